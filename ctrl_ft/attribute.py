@@ -1,0 +1,31 @@
+"""Rank the codes by how well each explains a text."""
+
+import dataclasses
+import sys
+
+from ctrl_ft import config, console
+from ctrl_ft.cli.command import JSON, Command, Values, print_json
+from ctrl_ft.errors import InputError
+from ctrl_ft.text import read_text
+
+
+def _run(values: Values) -> None:
+    from ctrl_ft import api
+
+    as_json = values.pop("json", False)
+    settings = config.Attribute(**main.renamed(values))
+    if (settings.text is None) == (settings.text_file is None):
+        raise InputError("Pass one of --text and --text_file.")
+    text = read_text(settings.text_file, settings.encoding) if settings.text_file else settings.text or ""
+    ranked = api.load(settings.model or "", **settings.only(config.Hardware)).attribute(text, settings.prior)
+    if as_json:
+        print_json({"codes": list(map(dataclasses.asdict, ranked))})
+    else:
+        rows = ([code.control_code, f"{code.probability:.1%}", f"{code.perplexity:,.1f}"] for code in ranked)
+        console.table(["code", "probability", "perplexity"], rows)
+
+
+main = Command(__doc__, config.Attribute, _run, JSON, {"model_dir": "model"})
+
+if __name__ == "__main__":
+    sys.exit(main())

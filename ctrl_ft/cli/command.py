@@ -1,0 +1,81 @@
+"""The frame around every command: --help, the original scripts' flags, and exit statuses."""
+
+import dataclasses
+import errno
+import json
+import os
+import sys
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from ctrl_ft import console
+from ctrl_ft.cli import flags
+from ctrl_ft.errors import Error, InputError, Interrupted
+from ctrl_ft.options import Options, kind
+from ctrl_ft.runtime import process
+
+Values = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Command:
+    summary: str
+    options: type[Options]
+    run: Callable[[Values], None]
+    extras: Mapping[str, tuple[type, str]] = dataclasses.field(default_factory=dict)
+    aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)  # The original scripts' name to ours.
+
+    def usage(self) -> list[tuple[str, str]]:
+        return [
+            *map(flags.describe, reversed(dataclasses.fields(self.options))),
+            *((f"--{name}", meaning) for name, (_, meaning) in self.extras.items()),
+            *((f"--{old}", f"The original scripts' name for --{new}.") for old, new in self.aliases.items()),
+            ("--config FILE", "A TOML file with these names as keys. Flags override it."),
+        ]
+
+    def _values(self, arguments: Sequence[str]) -> Values:
+        kinds = {field.name: kind(field) for field in dataclasses.fields(self.options)}
+        extras = {name: type_ for name, (type_, _) in self.extras.items()}
+        values = flags.parse(self.options, arguments, extras | {old: kinds[new] for old, new in self.aliases.items()})
+        self.options.of(**{self.aliases.get(name, name): value for name, value in values.items() if name not in extras})
+        return values
+
+    def __call__(self, arguments: Sequence[str] | None = None) -> int:
+        arguments = sys.argv[1:] if arguments is None else arguments
+        if {"-h", "--help"}.intersection(arguments):
+            print(self.summary, end="\n\n")
+            for usage, meaning in sorted(self.usage(), key=lambda flag: flag[0].replace("[no]", "")):
+                print(f"  {usage}\n{textwrap.indent(textwrap.fill(meaning, 94), ' ' * 6)}")
+            return 0
+        try:
+            values = self._values(arguments)
+            process.own()
+            self.run(values)
+        except Error as error:
+            if str(error):
+                console.say(str(error) if isinstance(error, Interrupted) else f"Error: {error}")
+            return error.exit_status
+        except KeyboardInterrupt:
+            console.say("Interrupted.")
+            return Interrupted.exit_status
+        except BrokenPipeError:  # As after `| head`. Python would complain again when it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except OSError as error:
+            console.say(
+                f"Error: {error}. Nothing that was saved before is harmed. Fix that, and run the command again."
+            )
+            return InputError.exit_status if error.errno in (errno.EACCES, errno.EROFS, errno.ENAMETOOLONG) else 1
+        return 0
+
+    def renamed(self, values: Values) -> Values:
+        """`values` with the original scripts' flags under our names."""
+        ours = {name: value for name, value in values.items() if name not in self.aliases}
+        return ours | {new: values[old] for old, new in self.aliases.items() if old in values}
+
+
+JSON = {"json": (bool, "Print JSON to stdout, and nothing else.")}
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value), flush=True)

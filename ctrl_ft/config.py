@@ -1,0 +1,197 @@
+"""Every option, with its default and its meaning. None stands for "work it out"."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ctrl_ft.errors import InputError
+from ctrl_ft.options import Options, option, parse_bytes
+
+DEFAULT_MODEL = "distilbert/distilgpt2"
+SCRATCH = "scratch"
+_MODEL = "A hub name (NAME or NAME@REVISION), a Hugging Face folder, a CTRL checkpoint, a model folder or a run folder."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware(Options):
+    device: str = option("auto", "Where to compute. auto takes a GPU if there is one.", choices=("auto", "cpu", "gpu"))
+    gpus: str | None = option(None, "The GPUs to use, such as 0,1. Default: all.")
+    cpu_replicas: int = option(1, "Split the CPU into this many logical devices.", low=1, high=64)
+    memory_growth: bool = option(True, "Take GPU memory as it is needed, not all at the start.")
+    memory_limit: str | None = option(None, "Memory to use on each device, such as 8GB or 7.5GiB.")
+    precision: str = option(
+        "auto",
+        "The type to compute in. auto takes the fastest that the hardware does natively.",
+        choices=("auto", "float32", "bfloat16", "float16"),
+    )
+    quantize: str = option("none", "Hold frozen weights in 8 bits.", choices=("none", "int8"))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.memory_limit is not None:
+            parse_bytes(self.memory_limit)
+        if self.gpus is not None and not re.fullmatch(r"\d+(, ?\d+)*", self.gpus):
+            raise InputError(f"--gpus takes numbers with commas between them, such as 0,1, not {self.gpus!r}.")
+        if (self.gpus or self.device == "gpu") and (self.device == "cpu" or self.cpu_replicas > 1):
+            raise InputError(
+                "These flags ask for both the CPU and a GPU. Drop one of --device, --gpus, --cpu_replicas."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Encoding(Options):
+    encoding: str | None = option(None, "The encoding of text files that have no byte-order mark and are not UTF-8.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Text(Encoding):
+    input: tuple[str, ...] = option((), "CODE=PATH (a file, folder, glob, or - for stdin), or a table. Repeatable.")
+    text_column: str = option("text", "The column of a table that holds the text.")
+    code_column: str = option("code", "The column of a table that holds the control code.")
+    prompt_column: str | None = option(None, "A column to put before the text, which does not count in the loss.")
+    code_case: str = option(
+        "refuse", "What to do with codes that differ only in case.", choices=("refuse", "merge", "keep")
+    )
+    validation_fraction: float = option(0.05, "The share of each code's text to hold out.", low=0, high=0.9)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.input, Mapping):
+            pairs = [
+                # The escape keeps a name that holds "=" apart from its path.
+                "{}={}".format(str(code).replace("=", r"\="), path)
+                for code, paths in self.input.items()
+                for path in (paths if isinstance(paths, list | tuple) else [paths])
+            ]
+            object.__setattr__(self, "input", pairs)
+        super().__post_init__()
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildRecords(Text):
+    model: str = option(DEFAULT_MODEL, f"The model whose tokenizer to use. {_MODEL}")
+    output: str | None = option(None, "The folder to create.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Train(Text, Hardware):
+    model: str = option(DEFAULT_MODEL, f"The model to start from. {_MODEL} Or scratch, for random weights.")
+    records: tuple[str, ...] = option((), "A folder from build_records, or an original .tfrecords file. Repeatable.")
+    output: str | None = option(None, "The run folder. Default: a folder under runs/.")
+    strategy: str = option("single", "How to spread each batch.", choices=("single", "mirrored", "multi_worker"))
+    all_reduce: str = option(
+        "auto", "How replicas sum gradients. Try ring where NCCL fails.", choices=("auto", "nccl", "ring")
+    )
+    steps: int | None = option(None, "Optimizer steps. Default: about two passes over the text.", low=1)
+    batch_size: int = option(8, "Windows in a step, over all devices together.", low=1)
+    sequence_len: int | None = option(None, "Tokens in a window, its code included. Default: 128.", low=2)
+    seed: int = option(0, "Fixes the order of the data, the dropout masks and new weights.", low=0)
+    method: str = option("full", "Tune every weight, or low-rank adapters.", choices=("full", "lora"))
+    lora_rank: int = option(16, "The rank of the adapters.", low=1, high=1024)
+    optimizer: str | None = option(
+        None, "Default: adamw, or adafactor if only that fits.", choices=("adamw", "adafactor", "adagrad")
+    )
+    learning_rate: float | None = option(None, "The peak rate. Default: by optimizer and method.", low=0)
+    warmup_steps: int | None = option(None, "Steps to reach the peak rate. Default: a twelfth, at most 200.", low=0)
+    weight_decay: float = option(0.01, "Decoupled decay of the matrices.", low=0, high=1)
+    clip_norm: float = option(1.0, "The largest global norm of a gradient. 0 is off.", low=0)
+    dropout: float = option(0.0, "Dropout on the embeddings and on each sub-layer's output.", low=0, high=0.9)
+    code_tokens: int = option(8, "New tokens for each new code.", low=1, high=64)
+    code_learning_rate: float = option(3e-3, "The peak rate of those tokens.", low=0)
+    no_code_share: float = option(0.1, 'The share of windows that teach the "no code" code.', low=0, high=0.9)
+    contrast: float = option(0.25, "How much more a code's own tokens weigh in its gradient. 0 is off.", low=0, high=1)
+    balance: float = option(0.75, "1 draws all codes equally often, 0 in proportion to their text.", low=0, high=1)
+    micro_batch_size: int | None = option(None, "Windows on a device at once. Default: what fits.", low=1)
+    recompute: bool | None = option(None, "Recompute activations, block by block. Default: if memory is short.")
+    half_gradients: bool | None = option(None, "Sum gradients in bfloat16. Default: if nothing else fits.")
+    loss_chunk: int | None = option(None, "Tokens whose logits exist at once. Default: what fits.", low=1)
+    validate_every: int | None = option(None, "Steps between validations. Default: a quarter, at most 500.", low=1)
+    patience: int = option(0, "Stop after this many validations without a new best, and keep it. 0 is off.", low=0)
+    checkpoint_every: int = option(500, "Steps between checkpoints.", low=1)
+    checkpoint_minutes: float = option(15.0, "Minutes between checkpoints.", low=0)
+    keep_checkpoints: int = option(2, "Recent checkpoints to keep, beside the best.", low=1)
+    show_samples: bool = option(True, "End with a sample for each code.")
+    max_restarts: int = option(0, "Train in a child process, and restart it this many times.", low=0)
+    hang_seconds: float = option(1800.0, "With --max_restarts, how long without progress is a hang.", low=1)
+    cpu_fallback: bool = option(False, "With --max_restarts, go on with the CPU if the GPU is gone.")
+    family: str = option("ctrl", "For --model scratch: the kind of transformer.", choices=("ctrl", "gpt2"))
+    layers: int = option(2, "For --model scratch: the number of blocks.", low=1)
+    width: int = option(64, "For --model scratch: the width of the residual stream.", low=2)
+    heads: int = option(4, "For --model scratch: the number of attention heads.", low=1)
+    context: int = option(256, "For --model scratch: the longest window.", low=2)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.input and self.records:
+            raise InputError("Pass --input or --records, not both.")
+        if self.quantize != "none" and self.method != "lora":
+            raise InputError("--quantize int8 freezes the weights, so it needs --method lora.")
+        if self.width % self.heads or self.width % 2:
+            raise InputError(f"--width {self.width} must be even, and a multiple of --heads {self.heads}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling(Options):
+    max_tokens: int = option(128, "The most tokens to add.", low=0)
+    temperature: float = option(1.0, "Higher is more varied. 0 is greedy.", low=0, high=1000)
+    top_k: int = option(40, "Draw from this many likeliest tokens. 0 is off.", low=0)
+    top_p: float = option(
+        1.0, "Draw from the likeliest tokens that hold this much probability. 1 is off.", low=0, high=1
+    )
+    penalty: float = option(1.0, "Discourage tokens that are already in the window. 1 is off.", low=0.01, high=100)
+    guidance: float | None = option(
+        None, "How hard to lean towards the code. 1 is off. Default: 1.5 for a tuned model.", low=0, high=100
+    )
+    seed: int | None = option(None, "Fixes the draws. Default: new ones each time.", low=-(2**31))
+    stop: tuple[str, ...] = option((), "End a sample before this text. Repeatable.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loading(Hardware):
+    model: str | None = option(None, _MODEL)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generate(Sampling, Encoding, Loading):
+    control_code: str | None = option(None, "A code, or a blend such as Moby:0.7,Austen:0.3.")
+    prompt: str | None = option(None, "The text to continue. Default: ask on a terminal, or read stdin's lines.")
+    prompts_file: str | None = option(None, "A file with one prompt on each line.")
+    samples: int = option(1, "Samples for each prompt.", low=1, high=100_000)
+    topn: int = option(0, "Also show this many likeliest tokens at each step.", low=0, high=1000)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Export(Options):
+    model: str | None = option(None, _MODEL)
+    output: str | None = option(None, "The folder to create.")
+    format: str = option("saved_model", "What to write.", choices=("saved_model", "huggingface", "ctrl_ft"))
+    precision: str = option(
+        "float32",
+        "The type of the stored weights. A SavedModel is float32.",
+        choices=("float32", "bfloat16", "float16"),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluate(Text, Loading):
+    records: tuple[str, ...] = option((), "The records to judge by. Default: those that the run was trained on.")
+    output: str | None = option(None, "The report to write. Default: report.html in the run folder.")
+    samples: int = option(24, "Samples for each code, with guidance and without.", low=1, high=10_000)
+    max_tokens: int = option(48, "Tokens in a sample.", low=4)
+    guidance: float | None = option(None, "The guidance to judge. Default: that of generate.", low=0, high=100)
+    seed: int = option(0, "Fixes the samples.", low=0)
+    max_codes: int = option(12, "Judge at most this many codes, taking those with the most text.", low=1)
+    reference_model: str | None = option(None, "The model that judges fluency. Default: the one that was tuned.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attribute(Encoding, Loading):
+    text: str | None = option(None, "The text to attribute.")
+    text_file: str | None = option(None, "A file that holds it.")
+    prior: str | None = option(None, "Relative odds before seeing the text, such as Moby:3,Austen:1. Others get 1.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Serve(Loading):
+    host: str = option("127.0.0.1", "The address to listen on.")
+    port: int = option(8000, "The port to listen on.", low=0, high=65535)
+    api_key: str | None = option(None, "Require this bearer token. Default: CTRL_FT_API_KEY, if it is set.")

@@ -1,0 +1,66 @@
+"""Messages, tables and progress. Everything but a command's results goes to stderr."""
+
+import contextlib
+import re
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TextIO
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Users' and models' text must not drive the terminal through escape sequences."""
+    return _CONTROL.sub("\ufffd", text)
+
+
+def say(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def warn(message: str) -> None:
+    say(f"Warning: {message}")
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]], file: TextIO | None = None) -> None:
+    from rich import box, console, table, text
+
+    grid = table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for index, title in enumerate(header):
+        grid.add_column(title, justify="right" if index else "left", overflow="fold")
+    for row in rows:
+        grid.add_row(*(text.Text(printable(cell)) for cell in row))
+    file = file or sys.stdout
+    console.Console(file=file, width=None if file.isatty() else 200).print(grid)
+
+
+@contextlib.contextmanager
+def progress(title: str, total: int, start: int = 0) -> Iterator[Callable[[int, str], None]]:
+    """Yield `update(done, note)`: a bar on a terminal, and a plain line every ten seconds elsewhere."""
+    if sys.stderr.isatty():
+        from rich import console, progress
+
+        columns = (
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.TextColumn("{task.fields[note]}", markup=False),
+            progress.TimeRemainingColumn(),
+        )
+        terminal = console.Console(stderr=True)
+        with progress.Progress(*columns, console=terminal, transient=True, refresh_per_second=2) as bar:
+            task = bar.add_task(title, total=total, completed=start, note="")
+            yield lambda done, note: bar.update(task, completed=done, note=note)
+        return
+
+    began = last = time.monotonic()
+
+    def update(done: int, note: str) -> None:
+        nonlocal last
+        now = time.monotonic()
+        if now - last >= 10 and done > start:
+            last = now
+            minutes, seconds = divmod(round((now - began) * max(total - done, 0) / (done - start)), 60)
+            say(f"{title}: {note}, {minutes}:{seconds:02} left")
+
+    yield update

@@ -1,0 +1,62 @@
+"""Text in, records out, as a stream."""
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TextIO
+
+import numpy as np
+
+from ctrl_ft import config, console, files
+from ctrl_ft.data import encoding, passages, records
+from ctrl_ft.data.records import CodeCounts, Record, Records
+from ctrl_ft.data.sources import Source
+from ctrl_ft.data.split import Splitter
+from ctrl_ft.tokenizers.base import Tokenizer
+
+_RECORD_BYTES = 4 * 8192
+
+
+def build(sources: Sequence[Source], settings: config.Text, tokenizer: Tokenizer, output: Path) -> Records:
+    total = sum(source.size for source in sources)
+    files.require_disk(output, total)
+    with (
+        records.writing(output, tokenizer) as writer,
+        contextlib.closing(Splitter(settings.validation_fraction)) as splitter,
+        console.progress("Reading", total) as progress,
+    ):
+        # Neighbouring passages of a document that fall on the same side are joined into one record.
+        tokens, side, document, characters = bytearray(), records.TRAIN, 0, 0
+
+        def flush(code: str, prompt_length: int = 0) -> None:
+            if tokens:
+                writer.add(side, Record(code, np.frombuffer(bytes(tokens), np.int32), prompt_length))
+                tokens.clear()
+                progress(characters, f"{characters / 1e6:,.0f} million characters")
+
+        for passage in encoding.encode(passages.read(sources, settings), tokenizer):
+            next_side = splitter.side(passage.code, passage.digest, len(passage.tokens) // 4)
+            if next_side != side or len(tokens) >= _RECORD_BYTES:
+                flush(passage.code)
+            side = next_side
+            tokens += passage.tokens
+            characters += passage.characters
+            document = hash((document, passage.digest))
+            counts = writer.counts.get(passage.code) or writer.counts.setdefault(passage.code, CodeCounts())
+            counts.unknown_tokens += passage.unknown_tokens
+            if passage.ends_document:
+                flush(passage.code, passage.prompt_length)
+                counts.documents += 1
+                counts.duplicates += splitter.is_duplicate(document)
+                document = 0
+    return Records(output)
+
+
+def show(codes: dict[str, CodeCounts], file: TextIO, limit: int | None = None) -> None:
+    rows = [
+        [code, *(f"{n:,}" for n in (c.documents, c.tokens, c.validation_tokens, c.unknown_tokens, c.duplicates))]
+        for code, c in list(codes.items())[:limit]
+    ]
+    if len(rows) < len(codes):
+        rows.append([f"and {len(codes) - len(rows):,} more"])
+    console.table(["code", "documents", "tokens", "held out", "unknown", "duplicates"], rows, file)

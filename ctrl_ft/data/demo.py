@@ -1,0 +1,39 @@
+"""Three kinds of text that come with Python itself, for a first run that needs no data."""
+
+import contextlib
+import sysconfig
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from pydoc_data.topics import topics
+
+from ctrl_ft.errors import InputError
+
+_MODULES = ("bdb", "calendar", "cmd", "ftplib", "mailbox", "plistlib", "symtable", "tarfile", "wave")
+
+
+def _licence(library: Path) -> str:
+    for folder in (library, library.parent):
+        for name in ("LICENSE.txt", "LICENSE"):
+            if (folder / name).is_file():
+                return (folder / name).read_text(encoding="utf-8")
+    raise InputError(
+        "This Python lacks the licence file that the demo reads. Pass text of your own: --input CODE=PATH."
+    )
+
+
+@contextlib.contextmanager
+def inputs() -> Iterator[list[str]]:
+    library = Path(sysconfig.get_path("stdlib"))
+    with tempfile.TemporaryDirectory() as folder:
+        # Indented paragraphs of the manual are code samples and grammar, and would blur it with the library.
+        prose = [part for topic in topics.values() for part in topic.split("\n\n") if part[:1].isalpha()]
+        texts = {
+            "Manual": "\n\n".join(" ".join(part.split()) for part in dict.fromkeys(prose) if len(part) > 150),
+            # GPT-2 spends a token on every space of an indent, and one on a tab.
+            "Code": "\n".join((library / f"{name}.py").read_text("utf-8").replace("    ", "\t") for name in _MODULES),
+            "Licence": _licence(library),
+        }
+        for code, text in texts.items():
+            Path(folder, code).write_text(text, encoding="utf-8")
+        yield [f"{code}={Path(folder, code)}" for code in texts]

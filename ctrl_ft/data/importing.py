@@ -1,0 +1,68 @@
+"""Gather several folders of records, and the original scripts' `.tfrecords` files, into one folder."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ctrl_ft.data import records
+from ctrl_ft.data.records import TRAIN, VALIDATION, Record, Records
+from ctrl_ft.data.split import Splitter
+from ctrl_ft.errors import InputError
+from ctrl_ft.runtime.process import import_tensorflow
+from ctrl_ft.tokenizers.base import Ids, Tokenizer
+
+
+def _original_windows(path: Path, tokenizer: Tokenizer) -> Iterator[tuple[int, Ids]]:
+    """Each example's code and tokens. Its `input` is the code and then `output` without its last token."""
+    tf = import_tensorflow()
+    from google.protobuf.message import DecodeError
+
+    number = 0
+    try:
+        for number, data in enumerate(tf.data.TFRecordDataset([str(path)]).as_numpy_iterator(), 1):
+            feature = tf.train.Example.FromString(data).features.feature
+            inputs, outputs = (np.array(feature[key].int64_list.value) for key in ("input", "output"))
+            if not len(inputs) or len(inputs) != len(outputs) or (inputs[1:] != outputs[:-1]).any():
+                raise InputError(
+                    f"{path}, record {number}, is not in the layout of the original make_tf_records.py. "
+                    "If build_records wrote it, pass its folder."
+                )
+            ids = np.append(inputs, outputs)
+            if tokenizer.kind != "ctrl" or ids.min() < 0 or ids.max() >= len(tokenizer):
+                raise InputError(f"{path} was made with another tokenizer than the model's. Use a CTRL model.")
+            yield int(inputs[0]), outputs.astype(np.int32)
+    except (tf.errors.OpError, DecodeError):
+        raise InputError(f"{path} is cut off or damaged after record {number}. Make or copy it again.") from None
+    if not number:
+        raise InputError(f"{path} is empty. Make it again from a longer text, or leave it out.")
+
+
+def gather(paths: Sequence[Path], tokenizer: Tokenizer, model: str, fraction: float, output: Path) -> Records:
+    lengths: list[int] = []
+    with (
+        records.writing(output, tokenizer, original_lengths=lengths) as writer,
+        contextlib.closing(Splitter(fraction)) as splitter,
+    ):
+        for path in paths:
+            if path.is_file():
+                for token, tokens in _original_windows(path, tokenizer):
+                    code = tokenizer.pieces[token]
+                    writer.add(splitter.side(code, hash(tuple(tokens.tolist())), len(tokens)), Record(code, tokens))
+                    writer.counts[code].documents += 1
+                    writer.counts[code].token = token
+                    lengths += {len(tokens)}.difference(lengths)
+                continue
+            part = Records(path)
+            part.require_tokenizer(tokenizer, model)
+            for code, counts in part.codes.items():
+                for split in (TRAIN, VALIDATION):
+                    for record in part.stream(split, code):
+                        writer.add(split, record)
+                total = writer.counts[code]
+                total.documents += counts.documents
+                total.unknown_tokens += counts.unknown_tokens
+                total.duplicates += counts.duplicates
+                total.token = counts.token
+    return Records(output)

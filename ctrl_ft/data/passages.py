@@ -1,0 +1,136 @@
+"""Documents cut into passages: the units that are tokenized, hashed, and given to training or to validation."""
+
+import io
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple, TextIO
+
+from ctrl_ft import config, console
+from ctrl_ft.codes import MAX_CODES, MAX_NAME_LENGTH, clean_name
+from ctrl_ft.data import tables
+from ctrl_ft.data.sources import Source, list_skipped
+from ctrl_ft.errors import InputError
+from ctrl_ft.text import NotText, open_text
+
+_SHORTEST, _USUAL, _LONGEST = 200, 2000, 32_768
+_SPACE = re.compile(r"\s")
+
+
+class Passage(NamedTuple):
+    origin: str
+    code: str
+    text: str
+    ends_document: bool = True
+    prompt: str = ""
+
+
+def _end(text: str, start: int) -> int:
+    """End at a paragraph if one is near, else at a line, else at a word.
+
+    The cut comes before the white space, where both tokenizers split anyway, so it changes no token.
+    """
+    for separator in ("\n\n", "\n"):
+        if (end := text.find(separator, start + _SHORTEST, start + _USUAL)) >= 0:
+            break
+    else:
+        space = _SPACE.search(text, start + _USUAL // 2, start + _LONGEST)
+        end = space.start() if space else min(start + _LONGEST, len(text))
+    return end if _SPACE.match(text, end) is None else start + (len(text[start:end].rstrip()) or end - start)
+
+
+def cut(file: TextIO) -> Iterator[tuple[str, bool]]:
+    """Yield each passage of a document, and whether it is the last. A blank document has none."""
+    text, start, held = "", 0, ""
+    while True:
+        if len(text) - start <= _LONGEST and (more := file.read(8 * _LONGEST)):
+            text, start = text[start:] + more, 0
+        if start == len(text):
+            break
+        end = _end(text, start)
+        passage, start = text[start:end], end
+        if held.strip() and (passage.strip() or len(held) > _LONGEST):
+            yield held, False
+            held = ""
+        held += passage
+    if held.strip() or len(held) < len(text):
+        yield held, True
+
+
+class _Names:
+    """Checks each spelling of a code once."""
+
+    def __init__(self, code_case: str) -> None:
+        self._code_case = code_case
+        self._names: dict[str, str] = {}
+        self._by_case: dict[str, str] = {}
+
+    def __call__(self, spelling: str, origin: str) -> str:
+        if spelling not in self._names:
+            name = clean_name(spelling)
+            if not name:
+                raise InputError(f"{origin} has text but no code. Give it one, or remove the row.")
+            if len(name) > MAX_NAME_LENGTH or len(self._by_case) >= MAX_CODES and name.casefold() not in self._by_case:  # noqa: RUF021
+                raise InputError(
+                    f"{origin}: there can be {MAX_CODES:,} codes of up to {MAX_NAME_LENGTH} characters, and "
+                    f"{name[:40]!r} is beyond that. Check that --code_column names the column of labels."
+                )
+            first = self._by_case.setdefault(name.casefold(), name)
+            if first != name and self._code_case == "refuse":
+                raise InputError(
+                    f"{origin}: the codes {first!r} and {name!r} differ only in case. "
+                    "Pass --code_case merge if they are one code, or --code_case keep if they are two."
+                )
+            self._names[spelling] = first if self._code_case == "merge" else name
+        return self._names[spelling]
+
+
+def _of_table(source: Source, file: TextIO, settings: config.Text, names: _Names) -> Iterator[Passage]:
+    columns = {"text_column": settings.text_column}
+    if source.code is None:
+        columns["code_column"] = settings.code_column
+    if settings.prompt_column:
+        columns["prompt_column"] = settings.prompt_column
+    blank = 0
+    for line, row in tables.rows(str(source.path), file, columns):
+        origin, text = f"{source.path}, line {line}", row["text_column"]
+        if not text.strip():
+            blank += 1
+            continue
+        code = names(source.code or row["code_column"], origin)
+        if row.get("prompt_column") or len(text) <= _SHORTEST:
+            yield Passage(origin, code, text, prompt=row.get("prompt_column", ""))
+        else:
+            yield from (Passage(origin, code, *piece) for piece in cut(io.StringIO(text)))
+    if blank:
+        console.say(f"Skipped (no text): {blank:,} of the rows of {source.path}")
+
+
+def read(sources: Sequence[Source], settings: config.Text) -> Iterator[Passage]:
+    names = _Names(settings.code_case)
+    skipped: list[Path] = []
+    without_text = {source.code: source for source in sources if source.code}
+    for source in sources:
+        origin, found = str(source.path), False
+        try:
+            with open_text(source.path, settings.encoding) as file:
+                if source.is_table:
+                    passages = _of_table(source, file, settings, names)
+                else:
+                    code = names(source.code or "", origin)
+                    passages = (Passage(origin, code, *piece) for piece in cut(file))
+                for passage in passages:
+                    found = True
+                    yield passage
+        except NotText:
+            if source.named:
+                raise
+        if found:
+            without_text.pop(source.code or "", None)
+        elif source.named:
+            raise InputError(f"{origin} is empty, or holds no text. Put text in it, or leave it out.")
+        else:
+            skipped.append(source.path)
+    list_skipped("empty or not text", skipped)
+    for code, source in without_text.items():
+        raise InputError(f"No file of the code {code} holds text (the last was {source.path}). Check the path.")

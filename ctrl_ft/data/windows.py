@@ -1,0 +1,124 @@
+"""Records to batches. Row r of step n is a pure function of the seed, n and r, so nothing needs to be replayed."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ctrl_ft import config
+from ctrl_ft.codes import Codes
+from ctrl_ft.data.frequencies import Frequencies
+from ctrl_ft.data.records import TRAIN, VALIDATION, Records
+
+_GOLDEN = (math.sqrt(5) - 1) / 2
+_MOST_CONTRAST = 4
+
+
+class Batch(NamedTuple):
+    """`[rows, length]` each, but `seeds`, which is `[rows]`. Without the first axis it is one row."""
+
+    ids: NDArray[Any]
+    positions: NDArray[Any]
+    targets: NDArray[Any]
+    weights: NDArray[Any]  # Of each target in the gradient. 0 for codes, prompts and padding, which count in no loss.
+    seeds: NDArray[Any]
+
+
+def blank_row(length: int) -> Batch:
+    ids, positions, targets = np.zeros((3, length), np.int32)
+    return Batch(ids, positions, targets, np.zeros(length, np.float32), np.zeros((), np.uint32))
+
+
+def stack(rows: Sequence[Batch], size: int, length: int) -> Batch:
+    """Blank rows make up the size, so that one compiled shape serves every batch."""
+    return Batch(*map(np.stack, zip(*rows, *[blank_row(length)] * (size - len(rows)), strict=True)))
+
+
+def _coprime_stride(count: int) -> int:
+    """Stepping by this, modulo `count`, visits every slot once and keeps neighbours far apart."""
+    return next(
+        stride for stride in range(max(1, round(count * _GOLDEN)), 2 * count + 1) if math.gcd(stride, count) == 1
+    )
+
+
+class Windows:
+    def __init__(self, records: Records, codes: Codes, length: int, settings: config.Train) -> None:
+        self._records, self._codes, self._length, self._settings = records, codes, length, settings
+        self._frequencies = Frequencies(records)
+        self._names = list(records.codes)
+        # One round of draws, repeated for ever. It spaces each code's turns evenly, so that every batch is a fair
+        # mix, and it tells in constant time how often a code has been drawn before any given row.
+        weights = np.array([counts.tokens_in(TRAIN) for counts in records.codes.values()]) ** (1.0 - settings.balance)
+        self._turns = np.maximum(1, np.rint(weights / weights.mean() * 32)).astype(int)
+        phases = np.random.default_rng(settings.seed).random(len(weights))
+        self._round = sorted(
+            ((turn + phase) / turns, code, turn)
+            for code, (turns, phase) in enumerate(zip(self._turns.tolist(), phases.tolist(), strict=True))
+            for turn in range(turns)
+        )
+
+    def _slot_size(self, name: str, split: str) -> int:
+        """The text in a full row. Short documents hold less, since each repeats the code."""
+        counts, prefix = self._records.codes[name], len(self._codes.window(name))
+        tokens = counts.tokens_in(split)
+        records = counts.validation_records if split == VALIDATION else counts.train_records
+        room = self._length + 1 - prefix
+        return room if tokens >= records * room else max(1, self._length * tokens // (tokens + records * (prefix - 1)))
+
+    def passes(self, rows: int) -> dict[str, float]:
+        """How many times `rows` rows go through each code's text."""
+        shares = self._turns / self._turns.sum()
+        return {
+            name: rows * share / math.ceil(self._records.codes[name].tokens_in(TRAIN) / self._slot_size(name, TRAIN))
+            for name, share in zip(self._names, shares.tolist(), strict=True)
+        }
+
+    def training_rows(self, numbers: Iterable[int]) -> list[Batch]:
+        return [self._training_row(number) for number in numbers]
+
+    def _training_row(self, number: int) -> Batch:
+        rounds, place = divmod(number, len(self._round))
+        _, code, turn = self._round[place]
+        name = self._names[code]
+        size, total = self._slot_size(name, TRAIN), self._records.codes[name].tokens_in(TRAIN)
+        slots = math.ceil(total / size)
+        epoch, draw = divmod(rounds * int(self._turns[code]) + turn, slots)
+        first, shift = np.random.default_rng([self._settings.seed, 1, code, epoch]).integers([slots, size]).tolist()
+        slot = (first + draw * _coprime_stride(slots)) % slots
+        position = min(slot * size + (shift if epoch and slot else 0), total - 1)
+
+        random = np.random.default_rng([self._settings.seed, 2, number])
+        label = None if random.random() < self._settings.no_code_share else name
+        row = self._row(TRAIN, name, label, position)
+        if label is not None:
+            # Contrast with the other codes, at no cost: what sets this one apart counts for more in the gradient.
+            ratio = np.clip(self._frequencies.ratio(name, row.targets), 1 / _MOST_CONTRAST, _MOST_CONTRAST)
+            row.weights[:] *= ratio**self._settings.contrast
+        return row._replace(seeds=np.array(random.integers(2**32), np.uint32))
+
+    def validation_rows(self, name: str, limit: int) -> list[Batch]:
+        total = self._records.codes[name].validation_tokens
+        stride = max(self._slot_size(name, VALIDATION), total // limit)
+        return [self._row(VALIDATION, name, name, position) for position in range(0, total, stride)[:limit]]
+
+    def _row(self, split: str, name: str, label: str | None, position: int) -> Batch:
+        """Pack documents from `position` on, each after its own code. One that fits in a row is never cut."""
+        row, used = blank_row(self._length), 0
+        prefix = len(self._codes.window(label))
+        for record in self._records.stream(split, name, position):
+            room = self._length + 1 - used - prefix
+            fits_a_row = len(record.tokens) <= self._length + 1 - len(self._codes.window(name))
+            if room < 1 or (used and fits_a_row and len(record.tokens) > room):
+                break
+            start = 0 if fits_a_row else max(0, position - record.position)
+            if record.prompt_length and start < room:
+                start = 0  # Keep a prompt with its completion.
+            window = self._codes.window(label, record.tokens[start : start + room].tolist())
+            span = slice(used, used + len(window) - 1)
+            row.ids[span], row.targets[span], row.positions[span] = window[:-1], window[1:], range(len(window) - 1)
+            row.weights[span][prefix - 1 + max(0, record.prompt_length - start) :] = 1
+            used = span.stop
+        row.targets[row.weights == 0] = 0
+        return row

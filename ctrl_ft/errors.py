@@ -1,0 +1,36 @@
+"""The errors that a caller can act on. Each message names the cause and the fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """A failure that needs no traceback to be understood."""
+
+    exit_status = 1
+
+
+class InputError(Error, ValueError):
+    """A flag, file, code or model is wrong. Trying again unchanged would fail again."""
+
+    exit_status = 2
+
+
+class Interrupted(Error):
+    """Training stopped early and saved. The same call resumes it."""
+
+    exit_status = 75
+
+
+class Diverged(Error):
+    """The loss or the gradients stayed non-finite, step after step."""
+
+
+def nearest(name: str, names: Iterable[str]) -> str:
+    """A sentence that offers the names closest to a mistyped one."""
+    folded = {known.casefold(): known for known in names}
+    if close := difflib.get_close_matches(name.casefold(), folded, n=3):
+        return f"Did you mean {' or '.join(folded[match] for match in close)}?"
+    known = list(folded.values())
+    more = f" and {len(known) - 12} more" if len(known) > 12 else ""
+    return f"Choose from: {', '.join(known[:12])}{more}." if known else "There are none to choose from."

@@ -1,0 +1,55 @@
+"""Plain words for whatever in the figures is off."""
+
+from collections.abc import Iterator
+
+from ctrl_ft.evaluation.figures import Figures
+
+_FEW_TOKENS = 10_000
+
+
+def _about_steering(figures: Figures) -> Iterator[str]:
+    names, judged, real = list(figures.codes), figures.guided.control, figures.real.control
+    if judged is None:
+        yield "With one code there is nothing to tell it from, so control accuracy is not measured."
+        return
+    chance = 1 / len(names)
+    if judged.low <= chance:
+        yield f"The codes do not steer: {judged.accuracy:.0%} of samples match their code, and chance is {chance:.0%}."
+    for index, (name, code) in enumerate(figures.codes.items()):
+        accuracy, on_real = judged.of_code(index) or 0, real.of_code(index) if real else None
+        if accuracy >= 0.8:
+            continue
+        row = judged.confusion[index]
+        rival = names[max((i for i in range(len(names)) if i != index), key=row.__getitem__)]
+        if code.train_tokens < _FEW_TOKENS:
+            cause = f"it has only {code.train_tokens:,} tokens. Give it more text"
+        elif on_real is not None and on_real < 0.75:
+            cause = f"even its real text is hard to tell from that of {rival}. Check the labels, or merge the two"
+        else:
+            cause = f"its samples pass for {rival}. Train for more --steps, or generate with more --guidance"
+        finding = "does not steer" if accuracy < (1 + chance) / 2 else "steers weakly"
+        yield f"{name} {finding} ({accuracy:.0%}): {cause}."
+
+
+def advise(figures: Figures) -> list[str]:
+    advice = list(_about_steering(figures))
+    for name, code in figures.codes.items():
+        if code.perplexity is None:
+            advice.append(f"{name} has no held-out text, so its perplexity is not measured. Give it more text.")
+        elif code.perplexity_before and code.perplexity > code.perplexity_before:
+            advice.append(f"Tuning made {name} worse on held-out text. Use fewer --steps or a lower --learning_rate.")
+    real, guided = figures.real, figures.guided
+    if copies := guided.copies + figures.unguided.copies:
+        advice.append(
+            f"The model copies its training text: {copies} of {2 * len(guided.samples)} samples stand in it for half "
+            "their length or more. Use fewer --steps or more text before you share the model."
+        )
+    if guided.distinct_pairs and guided.distinct_pairs < (real.distinct_pairs or 1) - 0.1:
+        advice.append("Samples repeat themselves more than real text does. Lower --guidance, or pass --penalty 1.2.")
+    if guided.fluency and real.fluency and guided.fluency > 1.5 * real.fluency:
+        advice.append(
+            "Samples are much less fluent than real text. Lower --guidance or --temperature, or train longer."
+        )
+    if figures.codes_left_out:
+        advice.append(f"{figures.codes_left_out} smaller codes were left out. Raise --max_codes to judge them.")
+    return advice

@@ -1,0 +1,194 @@
+"""Measure a tuned model: steering, perplexity, repetition, fluency and copying."""
+
+import collections
+import dataclasses
+import itertools
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ctrl_ft import config, console
+from ctrl_ft.data.records import TRAIN, VALIDATION, Records
+from ctrl_ft.evaluation.copying import longest_runs
+from ctrl_ft.evaluation.judge import Judge, Texts, Verdict
+from ctrl_ft.inference.engine import Engine
+from ctrl_ft.inference.requests import make_requests
+from ctrl_ft.tokenizers.base import Ids
+from ctrl_ft.weights.pretrained import Pretrained
+
+_JUDGE_PASSAGES = 1500
+_WRONG_CODES = 3
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The text is cut in three around its longest copied run."""
+
+    code: str
+    prompt: str
+    before: str
+    copied: str
+    after: str
+    copied_tokens: int
+    tokens: int
+
+    @property
+    def text(self) -> str:
+        return self.before + self.copied + self.after
+
+    @property
+    def is_copy(self) -> bool:
+        return len(self.copied) >= 40 and 2 * self.copied_tokens >= self.tokens
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The figures of one set of texts: real ones, or samples at one guidance."""
+
+    control: Verdict | None
+    distinct_pairs: float | None
+    fluency: float | None
+    longest_copy: int
+    copies: int
+    samples: list[Sample]
+
+
+@dataclass(frozen=True)
+class CodeFigures:
+    train_tokens: int
+    perplexity: float | None
+    perplexity_before: float | None
+    perplexity_wrong_code: float | None
+
+
+@dataclass(frozen=True)
+class Figures:
+    model: str
+    reference_model: str | None
+    guidance: float
+    codes_left_out: int
+    codes: dict[str, CodeFigures]
+    real: Reading
+    unguided: Reading
+    guided: Reading
+
+
+def distinct_pairs(texts: Sequence[str]) -> float | None:
+    """The mean share of a text's word pairs that are different from each other."""
+    pairs = [list(itertools.pairwise(text.split())) for text in texts]
+    shares = [len(set(own)) / len(own) for own in pairs if own]
+    return statistics.fmean(shares) if shares else None
+
+
+def perplexity(engine: Engine | None, codes: Sequence[str | None], texts: Sequence[Ids]) -> float | None:
+    tokens = len(codes) * sum(map(len, texts))
+    if engine is None or not tokens:
+        return None
+    return math.exp(min(-engine.score(list(itertools.product(codes, texts))).sum() / tokens, 700))
+
+
+def real_passages(
+    model: Pretrained, records: Records, split: str, names: Sequence[str], count: int, length: int
+) -> Texts:
+    return {name: [model.tokenizer.decode(ids) for ids in records.sample(split, name, count, length)] for name in names}
+
+
+def neutral_prompts(real: Texts) -> list[str]:
+    """No prompt, and the words that are common under every code. English ones would not be neutral everywhere."""
+    counts = [collections.Counter(word for text in own for word in text.split()) for own in real.values()]
+    shared = {
+        word: min(count[word] / count.total() for count in counts)
+        for word in counts[0]
+        if all(word in c for c in counts)
+    }
+    return ["", *sorted(shared, key=shared.__getitem__, reverse=True)[:7]]
+
+
+def write_samples(engine: Engine, names: Sequence[str], prompts: Sequence[str], settings: config.Sampling) -> Texts:
+    """Each code gets its own draws: shared ones would make the codes' samples alike, and the interval too narrow."""
+    requests = {
+        name: make_requests(
+            engine.source, [(prompt, name) for prompt in prompts], dataclasses.replace(settings, seed=seed)
+        )
+        for seed, name in enumerate(names, (settings.seed or 0) * len(names) % 2**30)
+    }
+    everything = [request for own in requests.values() for request in own]
+    with console.progress("Sampling", len(everything)) as progress:
+        for done, _ in enumerate((r for r in engine.write(everything) if r.finish_reason), 1):
+            progress(done, f"{done} of {len(everything)} samples")
+    return {name: [request.text for request in own] for name, own in requests.items()}
+
+
+def _reading(
+    texts: Texts,
+    prompts: Sequence[str],
+    model: Pretrained,
+    records: Records,
+    judge: Judge | None,
+    reference: Engine | None,
+) -> Reading:
+    flat = [(code, prompt, text) for code, own in texts.items() for prompt, text in zip(prompts, own, strict=False)]
+    encoded = [model.tokenizer.encode(text) for _, _, text in flat]
+    samples = []
+    for (code, prompt, _), ids, run in zip(flat, encoded, longest_runs(encoded, records), strict=True):
+        before, through, whole = (model.tokenizer.decode(ids[:end], prompt) for end in (run.start, run.stop, None))
+        parts = whole[: len(before)], whole[len(before) : len(through)], whole[len(through) :]
+        samples.append(Sample(code, prompt, *parts, run.stop - run.start, len(ids)))
+    theirs = [reference.source.tokenizer.encode(text) for _, _, text in flat] if reference else []
+    return Reading(
+        control=judge.verdict(texts) if judge else None,
+        distinct_pairs=distinct_pairs([text for _, _, text in flat]),
+        fluency=perplexity(reference, [None], theirs),
+        longest_copy=max((sample.copied_tokens for sample in samples), default=0),
+        copies=sum(sample.is_copy for sample in samples),
+        samples=samples,
+    )
+
+
+def measure(
+    model: Pretrained,
+    base: Pretrained | None,
+    reference: Pretrained | None,
+    records: Records,
+    settings: config.Evaluate,
+    load: Callable[[Pretrained], Engine],
+) -> Figures:
+    """The models are loaded one after another."""
+    largest = sorted(records.codes, key=lambda name: -records.codes[name].tokens)[: settings.max_codes]
+    names, length = sorted(largest), settings.max_tokens
+    real = real_passages(model, records, TRAIN, names, _JUDGE_PASSAGES, length)
+    held = {name: records.sample(VALIDATION, name, settings.samples, length) for name in names}
+    prompts = list(itertools.islice(itertools.cycle(neutral_prompts(real)), settings.samples))
+    guidance = model.codes.default_guidance if settings.guidance is None else settings.guidance
+
+    tuned = load(model)
+    sampling = config.Sampling(max_tokens=length, seed=settings.seed)
+    written = [write_samples(tuned, names, prompts, dataclasses.replace(sampling, guidance=g)) for g in (1.0, guidance)]
+    console.say("Scoring held-out text.")
+    after = {name: perplexity(tuned, [name], held[name]) for name in names}
+    others = {name: (names[index + 1 :] + names[:index])[:_WRONG_CODES] for index, name in enumerate(names)}
+    wrong = {name: perplexity(tuned, others[name] or [None], held[name]) for name in names}
+    del tuned
+
+    engine = load(base) if base else None
+    known = base.codes.prefixes if base else {}
+    before = {name: perplexity(engine, [name if name in known else None], held[name]) for name in names}
+    if reference is not base:
+        del engine
+        engine = load(reference) if reference else None
+
+    judge = Judge(real) if len(names) > 1 else None
+    held_texts = {name: [model.tokenizer.decode(ids) for ids in own] for name, own in held.items()}
+    return Figures(
+        model.name,
+        reference.name if reference else None,
+        guidance,
+        len(records.codes) - len(names),
+        {
+            name: CodeFigures(records.codes[name].tokens_in(TRAIN), after[name], before[name], wrong[name])
+            for name in names
+        },
+        _reading(held_texts, [""] * settings.samples, model, records, judge, engine),
+        *(_reading(texts, prompts, model, records, judge, engine) for texts in written),
+    )

@@ -1,0 +1,90 @@
+"""The figures as tables, and as one HTML page that needs nothing beside it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jinja2
+
+from ctrl_ft.evaluation.figures import Figures, Reading
+
+Table = tuple[list[str], list[list[str]]]
+_WIDTH, _HEIGHT, _MOST_POINTS = 640, 200, 300
+
+
+def _shown(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)
+
+
+def readings(figures: Figures) -> dict[str, Reading]:
+    return {
+        "real held-out text": figures.real,
+        "no guidance": figures.unguided,
+        f"guidance {figures.guidance:g}": figures.guided,
+    }
+
+
+def tables(figures: Figures) -> tuple[Table, Table]:
+    overall = [
+        [
+            title,
+            f"{r.control.accuracy:.0%} ({r.control.low:.0%} to {r.control.high:.0%})" if r.control else "-",
+            _shown(r.distinct_pairs, ".2f"),
+            _shown(r.fluency, ",.1f"),
+            f"{r.longest_copy} tokens",
+        ]
+        for title, r in readings(figures).items()
+    ]
+    by_code = [
+        [
+            name,
+            f"{code.train_tokens:,}",
+            *(
+                _shown(r.control.of_code(index) if r.control else None, ".0%")
+                for r in (figures.unguided, figures.guided)
+            ),
+            *(_shown(value, ",.1f") for value in (code.perplexity_before, code.perplexity, code.perplexity_wrong_code)),
+        ]
+        for index, (name, code) in enumerate(figures.codes.items())
+    ]
+    return (
+        (["text", "control accuracy (95%)", "distinct pairs", "fluency", "longest copy"], overall),
+        (["code", "tokens", "unguided", "guided", "perplexity before", "after", "wrong code"], by_code),
+    )
+
+
+def _chart(metrics: Sequence[dict[str, Any]], names: Sequence[str]) -> dict[str, Any] | None:
+    losses = [(line["step"], line["loss"]) for line in metrics if line.get("loss") is not None]
+    if not losses:
+        return None
+    size = -(-len(losses) // _MOST_POINTS)
+    groups = [losses[at : at + size] for at in range(0, len(losses), size)]
+    curves = [("training", [(group[-1][0], sum(loss for _, loss in group) / len(group)) for group in groups])]
+    for name in names:
+        points = [(line["step"], line.get("validation_loss_by_code", {}).get(name)) for line in metrics]
+        curves.append((name, [(step, loss) for step, loss in points if loss is not None]))
+    values = [loss for _, points in curves for _, loss in points]
+    low, high, last = min(values), max(values), losses[-1][0]
+    placed = [
+        (
+            name,
+            [
+                (round(step / last * _WIDTH, 1), round((high - y) / (high - low or 1) * _HEIGHT, 1))
+                for step, y in points
+            ],
+        )
+        for name, points in curves
+    ]
+    return {"curves": placed, "low": low, "high": high, "last": last, "width": _WIDTH, "height": _HEIGHT}
+
+
+def render(figures: Figures, advice: Sequence[str], metrics: Sequence[dict[str, Any]]) -> str:
+    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True, trim_blocks=True)
+    samples = figures.unguided.samples + figures.guided.samples
+    return environment.get_template("report.html").render(
+        figures=figures,
+        advice=advice,
+        tables=tables(figures),
+        readings=readings(figures),
+        chart=_chart(metrics, list(figures.codes)),
+        most_copied=sorted(samples, key=lambda sample: -sample.copied_tokens)[:3],
+    )

@@ -1,0 +1,18 @@
+"""Write a model for TensorFlow, for transformers, or for ctrl-ft on another machine."""
+
+import sys
+
+from ctrl_ft import config
+from ctrl_ft.cli.command import Command, Values
+
+
+def _run(values: Values) -> None:
+    from ctrl_ft import api
+
+    print(api.export(**main.renamed(values)))
+
+
+main = Command(__doc__, config.Export, _run, aliases={"model_dir": "model"})
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,96 @@
+"""Write text under a control code."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from ctrl_ft import config, console
+from ctrl_ft.cli.command import JSON, Command, Values, print_json
+from ctrl_ft.errors import InputError
+from ctrl_ft.text import STDIN, read_text
+
+if TYPE_CHECKING:
+    from ctrl_ft import api
+
+_ALIASES = {"model_dir": "model", "generate_num": "max_tokens", "nucleus": "top_p", "topk": "top_k"}
+_ORIGINAL_DEFAULTS = {"max_tokens": 256, "temperature": 0.0, "top_k": 0, "penalty": 1.2, "seed": 1337}
+
+
+def _prompt_batches(settings: config.Generate) -> Iterator[list[str]]:
+    if settings.prompt is not None and settings.prompts_file:
+        raise InputError("Pass --prompt or --prompts_file, not both.")
+    if settings.prompt is not None:
+        yield [settings.prompt]
+    elif settings.prompts_file or not sys.stdin.isatty():
+        lines = [
+            line for line in read_text(settings.prompts_file or STDIN, settings.encoding).split("\n") if line.strip()
+        ]
+        if not lines and settings.prompts_file:
+            raise InputError(f"{settings.prompts_file} is empty. Put one prompt on each line.")
+        yield lines or [""]
+    else:
+        console.say("Type a prompt, which may start with a code. Ctrl-D ends.")
+        with contextlib.suppress(EOFError):
+            while True:
+                print("> ", end="", file=sys.stderr, flush=True)
+                yield [input().replace(r"\n", "\n")]
+
+
+def _with_code(prompt: str, settings: config.Generate, codes: list[str]) -> tuple[str, str | None]:
+    """Without --control_code, a prompt may start with its code, as in the original generation.py."""
+    leading = [code for code in codes if f"{prompt} ".startswith(f"{code} ")]
+    if settings.control_code is not None or not leading:
+        return prompt, settings.control_code
+    code = max(leading, key=len)
+    return prompt[len(code) + 1 :], code
+
+
+def _show(sample: "api.Sample", as_json: bool, last: bool) -> None:
+    if as_json:
+        print_json({key: value for key, value in dataclasses.asdict(sample).items() if key != "likeliest" or value})
+        return
+    text = sample.prompt + sample.text
+    print(console.printable(text) if sys.stdout.isatty() else text)
+    for step, tokens in enumerate(sample.likeliest, 1):
+        print(f"{step:>4}: {', '.join(map(repr, tokens))}")
+    if not last:
+        print("---")
+
+
+def _run(given: Values) -> None:
+    from ctrl_ft import api
+
+    as_json, at_once = given.pop("json", False), given.pop("print_once", False)
+    if given.get("nucleus") == 0:  # There, 0 is off.
+        del given["nucleus"]
+    settings = config.Generate.of(**(_ORIGINAL_DEFAULTS if "model_dir" in given else {}) | main.renamed(given))
+    model = api.load(settings.model or "", **settings.only(config.Hardware))
+    model.check_code(settings.control_code)
+    for batch in _prompt_batches(settings):
+        prompts, codes = zip(*(_with_code(prompt, settings, model.codes) for prompt in batch), strict=True)
+        sampling = settings.only(config.Sampling)
+        if "generate_num" in given:  # It counts the code and the prompt too.
+            taken = max(
+                len(model.encode(prompt)) + (code is not None) for prompt, code in zip(prompts, codes, strict=True)
+            )
+            sampling["max_tokens"] = max(0, settings.max_tokens - taken)
+        if sys.stdout.isatty() and len(batch) == settings.samples == 1 and not (as_json or at_once or settings.topn):
+            lead = prompts[0]
+            for piece in model.stream(prompts[0], codes[0], **sampling):
+                print(console.printable(lead + piece), end="", flush=True)
+                lead = ""
+            print(lead)
+            continue
+        samples = model.generate(prompts, codes, samples=settings.samples, topn=settings.topn, **sampling)
+        for sample in samples:
+            _show(sample, as_json, sample is samples[-1])
+
+
+main = Command(
+    __doc__, config.Generate, _run, JSON | {"print_once": (bool, "Print when done, and do not stream.")}, _ALIASES
+)
+
+if __name__ == "__main__":
+    sys.exit(main())

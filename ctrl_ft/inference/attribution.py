@@ -1,0 +1,44 @@
+"""Rank a model's codes by how well each explains a text."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ctrl_ft.codes import Blend
+from ctrl_ft.errors import InputError
+from ctrl_ft.tokenizers.base import Ids
+from ctrl_ft.weights.pretrained import Array, Pretrained
+
+
+@dataclass(frozen=True)
+class Attribution:
+    control_code: str
+    perplexity: float
+    probability: float
+
+
+def _odds(model: Pretrained, prior: Blend) -> Mapping[str, float]:
+    odds = dict.fromkeys(model.codes.prefixes, 1.0) | model.codes.weights(prior)
+    if min(odds.values()) < 0 or not any(odds.values()):
+        raise InputError("A prior gives odds, such as Moby:3,Austen:1. None can be negative, and not all can be 0.")
+    return odds
+
+
+def attribute(
+    model: Pretrained, text: str, prior: Blend, score: Callable[[Sequence[tuple[str, Ids]]], Array]
+) -> list[Attribution]:
+    if not model.codes.prefixes:
+        raise InputError(f"{model.name} has no control codes to attribute a text to. Pass a tuned model.")
+    if not text.strip():
+        raise InputError("The text to attribute is empty. Pass a sentence or more.")
+    odds, ids = _odds(model, prior), model.tokenizer.encode(text)
+    scores = score([(name, ids) for name in odds])
+    posterior = scores + [math.log(value) if value else -math.inf for value in odds.values()]
+    probabilities = np.exp(posterior - np.logaddexp.reduce(posterior))
+    names = list(odds)
+    return [
+        Attribution(names[index], math.exp(min(-scores[index] / len(ids), 700)), float(probabilities[index]))
+        for index in np.argsort(-posterior, kind="stable")
+    ]

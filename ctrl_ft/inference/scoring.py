@@ -1,0 +1,62 @@
+"""How likely a text is under a code."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from ctrl_ft.inference.batch import padded
+from ctrl_ft.model.layers import Array
+from ctrl_ft.model.transformer import Transformer
+from ctrl_ft.weights.pretrained import Pretrained
+
+_BATCH_TOKENS = 1024
+_LOGITS = 2**25
+
+
+class Scorer:
+    def __init__(self, source: Pretrained, model: Transformer) -> None:
+        self._source, self._model = source, model
+        self.room = source.architecture.context - max(1, source.codes.longest)
+        lengths = tf.TensorSpec([None], tf.int32)
+        self.windows = tf.function(
+            self._windows, [tf.TensorSpec([None, None], tf.int32), lengths, lengths], autograph=False
+        )
+
+    def prefix(self, name: str | None) -> list[int]:
+        return self._source.codes.window(name) or [self._source.tokenizer.opening]
+
+    def _windows(self, ids: tf.Tensor, starts: tf.Tensor, ends: tf.Tensor) -> tf.Tensor:
+        """For each row of `[rows, length]`, the log-probability of `ids[start:end]` after what precedes it."""
+        places = tf.range(1, tf.shape(ids)[1])
+        scored = tf.where((places >= starts[:, None]) & (places < ends[:, None]))
+        hidden, targets = tf.gather_nd(self._model(ids[:, :-1])[0], scored), tf.gather_nd(ids[:, 1:], scored)
+        size = max(1, _LOGITS // self._model.architecture.vocabulary)
+
+        def add_chunk(at: tf.Tensor, totals: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            logits = self._model.embedding.logits(hidden[at : at + size])
+            chosen = tf.gather(tf.nn.log_softmax(logits), targets[at : at + size], batch_dims=1)
+            return at + size, tf.tensor_scatter_nd_add(totals, scored[at : at + size, :1], chosen)
+
+        start = 0, tf.zeros_like(starts, tf.float32)
+        return tf.while_loop(lambda at, _: at < tf.size(targets), add_chunk, start, parallel_iterations=1)[1]
+
+    def score(self, asked: Sequence[tuple[str | None, Sequence[int] | Array]]) -> Array:
+        """The log-probability of each (code, tokens). A long text goes in windows that each start with the code."""
+        windows = [
+            (index, self.prefix(name), list(tokens[at : at + self.room]))
+            for index, (name, tokens) in enumerate(asked)
+            for at in range(0, len(tokens), self.room)
+        ]
+        windows.sort(key=lambda window: len(window[1]) + len(window[2]), reverse=True)
+        totals = np.zeros(len(asked))
+        while windows:
+            count = max(1, _BATCH_TOKENS // (len(windows[0][1]) + len(windows[0][2])))
+            owners, prefixes, texts = zip(*windows[:count], strict=True)
+            del windows[:count]
+            rows = [prefix + text for prefix, text in zip(prefixes, texts, strict=True)]
+            scores = self.windows(
+                padded(rows), np.array(list(map(len, prefixes)), np.int32), np.array(list(map(len, rows)), np.int32)
+            )
+            np.add.at(totals, list(owners), scores.numpy())
+        return totals

@@ -1,0 +1,145 @@
+"""The layers that hold weights. Activations between them are float32; only matrix products are in half precision."""
+
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from ctrl_ft.architecture import Architecture
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Where a model's weights come from, how they are held, and which of them learn."""
+
+    weights: Mapping[str, Array]
+    precision: str = "float32"
+    method: str | None = None  # "full" or "lora" to train.
+    int8: bool = False
+    lora_rank: int = 0
+    dropout: float = 0.0
+    seed: int = 0
+
+    @property
+    def matrix_type(self) -> str:
+        if self.method == "full":
+            return "float32"
+        if self.precision == "float32" and (self.method == "lora" or self.int8):
+            return "float16"
+        return self.precision
+
+
+class Layer(keras.layers.Layer):
+    def __init__(self, setup: Setup, prefix: str) -> None:
+        super().__init__(name=prefix.rstrip(".") or None, autocast=False, dtype="float32")
+        self.prefix = prefix
+        self.precision = setup.precision
+        self.learns = setup.method == "full"
+        self.built = True
+
+    def hold(self, name: str, value: Array, trainable: bool | None = None) -> keras.Variable:
+        """Make a variable straight from its value: nothing is filled with random numbers first."""
+        return self.add_weight(
+            name=self.prefix + name,
+            shape=value.shape,
+            dtype=value.dtype.name,
+            initializer=lambda shape, dtype: tf.convert_to_tensor(value),
+            trainable=self.learns if trainable is None else trainable,
+        )
+
+    def load(self, setup: Setup, name: str, trainable: bool | None = None) -> keras.Variable:
+        return self.hold(name, setup.weights[self.prefix + name], trainable)
+
+    def project(self, x: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
+        """`[rows, inputs]` times `[outputs, inputs]`, the layout in which a CPU multiplies few rows fastest."""
+        product = tf.matmul(tf.cast(x, self.precision), tf.cast(matrix, self.precision), transpose_b=True)
+        return tf.cast(product, tf.float32)
+
+
+class LayerNorm(Layer):
+    def __init__(self, setup: Setup, prefix: str, epsilon: float) -> None:
+        super().__init__(setup, prefix)
+        self.epsilon = epsilon
+        self.scale, self.bias = self.load(setup, "scale"), self.load(setup, "bias")
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        x -= tf.reduce_mean(x, -1, keepdims=True)
+        return x * tf.math.rsqrt(tf.reduce_mean(x * x, -1, keepdims=True) + self.epsilon) * self.scale + self.bias
+
+
+class Linear(Layer):
+    """`x W' + b`, with W optionally in 8 bits, and optionally plus LoRA's `(x A') B'`."""
+
+    def __init__(self, setup: Setup, prefix: str) -> None:
+        super().__init__(setup, prefix)
+        kernel = setup.weights[prefix + "kernel"]
+        outputs, inputs = kernel.shape
+        self.step = self.lora_a = self.lora_b = None
+        if setup.int8:
+            step = np.maximum(np.abs(kernel).max(axis=1), 1e-12) / 127
+            self.step = self.hold("step", step)
+            self.kernel = self.hold("kernel", np.rint(kernel / step[:, None]).astype(np.int8))
+        else:
+            self.kernel = self.hold("kernel", kernel.astype(setup.matrix_type, copy=False))
+        self.bias = self.load(setup, "bias")
+        if setup.method == "lora":
+            random = np.random.default_rng([setup.seed, zlib.crc32(prefix.encode())])
+            start = random.uniform(-1, 1, (setup.lora_rank, inputs)) / np.sqrt(inputs)
+            self.lora_a = self.hold("lora_a", start.astype(np.float32), trainable=True)
+            self.lora_b = self.hold("lora_b", np.zeros((outputs, setup.lora_rank), np.float32), trainable=True)
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        rows = tf.reshape(x, [-1, self.kernel.shape[1]])
+        kernel = tf.convert_to_tensor(self.kernel)
+        if self.step is not None:  # Scale the kernel, not the product, which could overflow float16.
+            kernel = tf.cast(kernel, self.precision) * tf.cast(self.step, self.precision)[:, None]
+        y = self.project(rows, kernel) + self.bias
+        if self.lora_a is not None:
+            y += self.project(self.project(rows, self.lora_a), self.lora_b)
+        return tf.reshape(y, [tf.shape(x)[0], -1, self.kernel.shape[0]])
+
+
+class TiedEmbedding(Layer):
+    """One matrix turns ids into vectors, and vectors into logits."""
+
+    def __init__(self, setup: Setup, architecture: Architecture) -> None:
+        super().__init__(setup, "")
+        matrix = setup.weights["embedding"]
+        self.centre = None
+        if setup.matrix_type != "float32":
+            # GPT-2's logits lie near -100, where bfloat16 moves in steps of 0.5. That offset comes from the
+            # mean embedding, so the mean is held apart in float32.
+            centre = matrix.mean(axis=0, dtype=np.float64).astype(np.float32)
+            self.centre = self.hold("embedding_centre", centre)
+            matrix = np.subtract(matrix, centre, out=np.empty(matrix.shape, setup.matrix_type), casting="unsafe")
+        self.matrix = self.hold("embedding", matrix)
+        self.bias = self.load(setup, "softmax_bias") if architecture.is_ctrl else None
+        self.codes = self.load(setup, "code_embedding", setup.method is not None) if architecture.code_rows else None
+
+    def call(self, ids: tf.Tensor) -> tf.Tensor:
+        size = self.matrix.shape[0]
+        x = tf.cast(_rows(self.matrix, tf.minimum(ids, size - 1)), tf.float32)
+        if self.centre is not None:
+            x += self.centre
+        if self.codes is not None:
+            x = tf.where((ids < size)[..., None], x, _rows(self.codes, tf.maximum(ids - size, 0)))
+        return x
+
+    def logits(self, hidden: tf.Tensor, part: Callable[[tf.Tensor], tf.Tensor] = tf.identity) -> tf.Tensor:
+        """`[rows, width]` to `[rows, vocabulary]`, or to the entries that `part` cuts from the vocabulary."""
+        logits = self.project(hidden, part(tf.convert_to_tensor(self.matrix)))
+        if self.centre is not None:
+            logits += tf.reduce_sum(hidden * self.centre, -1, keepdims=True)
+        return logits if self.bias is None else logits + part(tf.convert_to_tensor(self.bias))
+
+
+def _rows(table: keras.Variable, ids: tf.Tensor) -> tf.Tensor:
+    """Gather from the value: gathering from the variable would make TensorFlow copy it on every later read."""
+    return tf.gather(tf.convert_to_tensor(table), ids)

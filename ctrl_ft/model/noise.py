@@ -1,0 +1,28 @@
+"""Random numbers as a hash of where they are used.
+
+A row's numbers depend on its own seed alone, so batching, replicas, recomputation and restarts cannot change them.
+"""
+
+import tensorflow as tf
+
+
+def mix(seed: tf.Tensor, counter: tf.Tensor | int) -> tf.Tensor:
+    """Derive new uint32 seeds, elementwise, with MurmurHash3's finalizer."""
+    bits = tf.cast(seed, tf.uint32) + (tf.cast(counter, tf.uint32) + 1) * tf.constant(0x9E3779B9, tf.uint32)
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        bits = tf.bitwise.bitwise_xor(bits, tf.bitwise.right_shift(bits, shift)) * tf.constant(factor, tf.uint32)
+    return tf.bitwise.bitwise_xor(bits, tf.bitwise.right_shift(bits, 16))
+
+
+def uniform(seed: tf.Tensor, counter: tf.Tensor) -> tf.Tensor:
+    """float32 in [0, 1)."""
+    return tf.cast(tf.bitwise.right_shift(mix(seed, counter), 8), tf.float32) * 2.0**-24
+
+
+def dropout(x: tf.Tensor, rate: float, seeds: tf.Tensor | None, site: int) -> tf.Tensor:
+    """`x` is `[batch, length, width]` and `seeds` is `[batch]`, or None outside training."""
+    if seeds is None or not rate:
+        return x
+    _, length, width = x.shape
+    draws = uniform(mix(seeds, site)[:, None, None], tf.reshape(tf.range(length * width), [length, width]))
+    return tf.where(draws < rate, 0.0, x / (1 - rate))

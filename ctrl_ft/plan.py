@@ -1,0 +1,28 @@
+"""Say what a run would need, and whether it fits, without loading the model."""
+
+import sys
+
+from ctrl_ft import config, console
+from ctrl_ft.cli.command import JSON, Command, Values, print_json
+from ctrl_ft.errors import InputError
+
+
+def _run(values: Values) -> None:
+    from ctrl_ft import api
+
+    as_json = values.pop("json", False)
+    plan = api.plan(**main.renamed(values))
+    if as_json:
+        print_json(plan)
+    else:
+        sizes = plan["parts"] | {name: plan[f"{name}_bytes"] for name in ("peak", "available", "disk")}
+        console.table(["part", "GB"], ([name, f"{size / 1e9:.2f}"] for name, size in sizes.items()))
+        print("\nSettings:", ", ".join(f"{name} {value}" for name, value in plan["settings"].items()))
+    if not plan["fits"]:
+        raise InputError(plan["advice"])
+
+
+main = Command(__doc__, config.Train, _run, JSON, {"model_dir": "model", "iterations": "steps"})
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,57 @@
+"""Settings that affect the whole process. Only a command applies them, since a library's caller owns its process."""
+
+import ctypes
+import functools
+import logging
+import os
+import platform
+from typing import Any
+
+from ctrl_ft.streams import native_stderr_silenced
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
+_state = {"owned": False}
+
+
+def own() -> None:
+    """Declare this process a ctrl-ft command. Set TF_CPP_MIN_LOG_LEVEL=0 to see TensorFlow's own log."""
+    _state["owned"] = True
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if _is_quiet():
+        logging.disable(logging.WARNING)
+    _mallopt(_M_ARENA_MAX, 1)
+
+
+def _is_quiet() -> bool:
+    return _state["owned"] and os.environ["TF_CPP_MIN_LOG_LEVEL"] == "3"
+
+
+@functools.cache
+def import_tensorflow() -> Any:
+    """Call this before importing any module that computes."""
+    os.environ["KERAS_BACKEND"] = "tensorflow"  # ~/.keras/keras.json may name another.
+    if _is_quiet():  # Its first lines come before it reads the log level.
+        with native_stderr_silenced():
+            import tensorflow
+    import tensorflow
+
+    return tensorflow
+
+
+def _mallopt(parameter: int, value: int) -> None:
+    if _state["owned"] and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(parameter, value)
+
+
+def keep_freed_memory(keep: bool) -> None:
+    """Trade memory for speed, or back.
+
+    XLA on a CPU allocates its scratch space anew at each step, and memory that went back to the kernel in between
+    has to be faulted in again, page by page.
+    """
+    _mallopt(_M_MMAP_MAX, 0 if keep else 65536)
+    _mallopt(_M_TRIM_THRESHOLD, -1 if keep else 1 << 27)
+    _mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+    if not keep and _state["owned"] and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,18 @@
+"""Serve a model over HTTP, with OpenAI's completions API and a playground."""
+
+import sys
+
+from ctrl_ft import config
+from ctrl_ft.cli.command import Command, Values
+
+
+def _run(values: Values) -> None:
+    from ctrl_ft import api
+
+    api.serve(**values)
+
+
+main = Command(__doc__, config.Serve, _run)
+
+if __name__ == "__main__":
+    sys.exit(main())

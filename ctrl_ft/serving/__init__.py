@@ -1,0 +1,1 @@
+"""The SavedModel and the HTTP server."""

@@ -1,0 +1,103 @@
+"""The one thread that touches the model. It batches whatever is waiting, and reports to the event loop."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import queue
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ctrl_ft.inference.requests import Request
+
+if TYPE_CHECKING:
+    from ctrl_ft.inference.engine import Engine
+
+_BURST = 8  # Tokens between the moments at which a request can join.
+
+
+class Piece(NamedTuple):
+    request: Request
+    text: str  # All of it so far.
+    finish_reason: str | None
+
+
+class Worker:
+    def __init__(self, engine: "Engine") -> None:
+        self.engine = engine
+        self._batch = engine.batch(_BURST)
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._listeners: dict[Request, Callable[[Piece | Exception], Any]] = {}
+        self._scoring = 0
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    @property
+    def load(self) -> int:
+        """Samples and attributions that are waiting or under way."""
+        return len(self._listeners) + self._scoring
+
+    def close(self) -> None:
+        self._jobs.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        while True:
+            if not self._batch or not self._jobs.empty():
+                if (job := self._jobs.get()) is None:
+                    return
+                job()
+                continue
+            try:
+                with self.engine.on_device():
+                    for request in self._batch.step():
+                        if listener := self._listeners.get(request):
+                            listener(Piece(request, request.text, request.finish_reason))
+            except Exception as error:  # Fail what was under way, and go on serving.
+                self._batch = self.engine.batch(_BURST)
+                for listener in list(self._listeners.values()):
+                    listener(error)
+
+    @contextlib.contextmanager
+    def writing(self, requests: Sequence[Request]) -> Iterator[AsyncIterator[Piece]]:
+        """Yield the pieces of `requests` as they come. Leaving the block frees the place of any that is unfinished."""
+        loop, inbox = asyncio.get_running_loop(), asyncio.Queue[Piece | Exception]()
+
+        async def pieces() -> AsyncIterator[Piece]:
+            unfinished = len(requests)
+            while unfinished:
+                piece = await inbox.get()
+                if isinstance(piece, Exception):
+                    raise piece
+                unfinished -= piece.finish_reason is not None
+                yield piece
+
+        for request in requests:
+            self._listeners[request] = lambda piece: loop.call_soon_threadsafe(inbox.put_nowait, piece)
+            if request.finish_reason:
+                inbox.put_nowait(Piece(request, "", request.finish_reason))
+        self._jobs.put(lambda: self._batch.waiting.extend(requests))
+        try:
+            yield pieces()
+        finally:
+            for request in requests:
+                del self._listeners[request]
+                request.finish_reason = request.finish_reason or "cancelled"
+
+    async def call(self, function: Callable[[], Any]) -> Any:
+        """Run `function` between two bursts, unless the caller is cancelled first."""
+        future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+
+        def job() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function())
+                except Exception as error:
+                    future.set_exception(error)
+
+        self._jobs.put(job)
+        self._scoring += 1
+        try:
+            return await asyncio.wrap_future(future)
+        finally:
+            self._scoring -= 1

@@ -1,0 +1,57 @@
+"""The state of a run besides its tensors, and the rules that move it."""
+
+import math
+from dataclasses import dataclass
+
+from ctrl_ft.errors import Diverged
+
+MAX_SKIPPED = 25  # More than float16's scale needs to come down from its start to 1.
+_SCALE_GROWS_EVERY = 500
+_OVERFIT_MARGIN = 0.05
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    updates: int = 0
+    loss_scale: float = 2.0**15
+    good_streak: int = 0
+    bad_streak: int = 0
+    best_step: int | None = None
+    best_loss: float | None = None
+    validations_since_best: int = 0
+    stopped_early: bool = False
+
+    def count_update(self, scaled: bool) -> None:
+        self.updates, self.good_streak, self.bad_streak = self.updates + 1, self.good_streak + 1, 0
+        if scaled and self.good_streak % _SCALE_GROWS_EVERY == 0:
+            self.loss_scale = min(self.loss_scale * 2, 2.0**24)
+
+    def count_skip(self, scaled: bool) -> None:
+        self.good_streak, self.bad_streak = 0, self.bad_streak + 1
+        if scaled:
+            self.loss_scale = max(self.loss_scale / 2, 1.0)
+        if self.bad_streak >= MAX_SKIPPED:
+            raise diverged(f"The loss or its gradients were not finite for {MAX_SKIPPED} steps in a row", self.step)
+
+    def count_validation(self, loss: float, patience: int) -> None:
+        if math.isfinite(loss) and (self.best_loss is None or loss < self.best_loss):
+            self.best_step, self.best_loss, self.validations_since_best = self.step, loss, 0
+        else:
+            self.validations_since_best += 1
+        self.stopped_early = 0 < patience <= self.validations_since_best
+
+    def overfits(self, loss: float) -> bool:
+        return self.best_loss is not None and loss > self.best_loss + _OVERFIT_MARGIN
+
+
+def diverged(what: str, step: int) -> Diverged:
+    return Diverged(
+        f"{what}, at step {step}. No weights from those steps were saved. Start a new run with a lower "
+        "--learning_rate, or resume this one with --precision float32."
+    )
+
+
+def schedule(step: int, warmup: int, steps: int) -> float:
+    """The share of the peak rate at a step counted from 1: up in a line, then down in a line."""
+    return step / warmup if step <= warmup else (steps - step + 1) / (steps - warmup)

@@ -1,0 +1,65 @@
+"""Give a model new codes that steer from the first step.
+
+A new code is several new tokens, which start as copies of the tokens that best tell its text from the others'.
+"""
+
+import dataclasses
+
+import numpy as np
+
+from ctrl_ft.data.frequencies import Frequencies
+from ctrl_ft.data.records import Records
+from ctrl_ft.tokenizers.base import Tokenizer
+from ctrl_ft.weights.pretrained import Array, Pretrained, Reader
+
+_DOMINANCE = 3  # A telling token is this many times as frequent under its code as under the others.
+
+
+def telling_tokens(frequencies: Frequencies, tokenizer: Tokenizer, count: int) -> dict[str | None, list[int]]:
+    """For each code, the words with the highest `p * log(p / mean p)`. "No code" gets the commonest of all."""
+    mean, rivals = frequencies.mean, len(frequencies.counts) - 1
+    used, is_word = np.flatnonzero(mean), np.zeros(len(mean), bool)
+    for index in used.tolist():
+        word = tokenizer.decode([index]).strip()
+        is_word[index] = word.isalpha() and len(word.encode()) >= 3
+
+    def best(ids: Array, merit: Array, preferred: Array) -> list[int]:
+        """Where too few are preferred, as with bytes, the others follow, and then repeats."""
+        return list(map(int, np.resize(ids[np.lexsort([merit, preferred])[::-1]], count)))
+
+    telling: dict[str | None, list[int]] = {None: best(used, mean[used], is_word[used])}
+    for name, (ids, counts) in frequencies.counts.items():
+        share = counts / counts.sum()
+        # A lone code is told from language at large: Zipf's law, since BPE numbers the common tokens first.
+        others = (mean[ids] * (rivals + 1) - share) / rivals if rivals else 0.1 / (ids + 1)
+        merit = share * np.log(share / (mean[ids] if rivals else others))
+        telling[name] = best(ids, merit, is_word[ids] & (share > _DOMINANCE * others))
+    return telling
+
+
+def starting_rows(base: Pretrained, records: Records, names: list[str | None], count: int) -> Array:
+    telling = telling_tokens(Frequencies(records), base.tokenizer, count)
+    return base.weights["embedding"][[index for name in names for index in telling[name]]]
+
+
+def with_codes(base: Pretrained, records: Records, count: int) -> Pretrained:
+    """The model to start from: `base`, plus the codes of `records` that it lacks."""
+    shape, tokenizer = base.architecture, base.tokenizer
+    words = {name: (counts.token,) for name, counts in records.codes.items() if counts.token is not None}
+    known = dataclasses.replace(base.codes, prefixes={**words, **base.codes.prefixes})
+    first_id = shape.vocabulary + shape.code_rows
+    codes = known.adding(list(records.codes), tokenizer.start, first_id, count)
+    windows = {name: codes.window(name) for name in (None, *records.codes)}
+    new = sorted((name for name in windows if windows[name][-1] >= first_id), key=windows.__getitem__)
+
+    def open_weights() -> Reader:
+        def read(name: str) -> Array:
+            if name != "code_embedding" or not new:
+                return base.weights[name]
+            rows = starting_rows(base, records, new, count)
+            return np.concatenate([base.weights[name], rows]) if shape.code_rows else rows
+
+        return read
+
+    grown = dataclasses.replace(shape, code_rows=shape.code_rows + count * len(new))
+    return Pretrained(base.name, grown, lambda: tokenizer, open_weights, codes)

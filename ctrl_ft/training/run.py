@@ -1,0 +1,104 @@
+"""The run folder: its lock, its settings, its metrics, and which of its checkpoints are kept."""
+
+import contextlib
+import itertools
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from ctrl_ft import files
+from ctrl_ft.errors import InputError
+from ctrl_ft.weights import checkpoint
+from ctrl_ft.weights.opening import RUN
+
+
+def require_run_or_unused(path: Path) -> None:
+    if not (path / RUN).is_file():
+        files.require_unused(path)
+
+
+class Run:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.records, self.model, self.metrics = path / "records", path / "model", path / "metrics.jsonl"
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Create the run if it is new. If its input then turns out to be wrong, leave nothing behind."""
+        is_new = not (self.path / RUN).is_file()
+        if is_new:
+            with files.new_folder(self.path) as folder:
+                files.write_versioned(folder / RUN, {})
+        lock = filelock.FileLock(self.path / ".lock")
+        try:
+            lock.acquire(timeout=0)
+        except filelock.Timeout:
+            raise InputError(f"Another process is training {self.path}. Stop it, or choose another --output.") from None
+        try:
+            for folder in (self.path, self.path / "checkpoints"):
+                files.remove_partials(folder)
+            yield
+        except InputError:
+            if is_new and not self.has_progress:
+                shutil.rmtree(self.path, ignore_errors=True)
+            raise
+        finally:
+            lock.release()
+
+    @property
+    def has_progress(self) -> bool:
+        return self.model.exists() or any((self.path / "checkpoints").glob("step-*"))
+
+    def read(self) -> dict[str, Any]:
+        return files.read_versioned(self.path / RUN)
+
+    def write(self, description: dict[str, Any]) -> None:
+        files.write_versioned(self.path / RUN, description)
+
+    def require_same(self, stored: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+        if changed := [name for name in given if given[name] != stored.get(name)]:
+            differences = "; ".join(f"{name} was {stored.get(name)}, and is now {given[name]}" for name in changed)
+            raise InputError(
+                f"{self.path} holds a run with other settings: {differences}. "
+                "Go back to those to resume it, or choose another --output for a new run."
+            )
+
+    def log(self, line: Mapping[str, Any]) -> None:
+        with self.metrics.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(line) + "\n")
+
+    def sync_metrics(self) -> None:
+        """Before a checkpoint, so that it is never ahead of the metrics after a power cut."""
+        with self.metrics.open("ab") as file:
+            os.fsync(file.fileno())
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        lines = []
+        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
+            with contextlib.suppress(ValueError):  # A kill can cut the last line short.
+                lines.append(json.loads(line))
+        return lines
+
+    def rewind(self, step: int) -> None:
+        """Forget the metrics after `step`, and set aside the checkpoints after it, which were found damaged."""
+        files.write_text(self.metrics, "".join(json.dumps(m) + "\n" for m in self.read_metrics() if m["step"] <= step))
+        for later in (checkpoint.path_of(self.path, n) for n in checkpoint.steps_in(self.path) if n > step):
+            _set_aside(later, "damaged")
+
+    def set_model_aside(self, steps: int) -> None:
+        _set_aside(self.model, f"step-{steps}")
+
+    def prune(self, keep: int, best: int | None) -> None:
+        for step in checkpoint.steps_in(self.path)[:-keep]:
+            if step != best:
+                files.remove_folder(checkpoint.path_of(self.path, step))
+
+
+def _set_aside(path: Path, label: str) -> None:
+    names = (path.with_name(f"{path.name}-{label}{f'-{n}' * (n > 1)}") for n in itertools.count(1))
+    path.rename(next(name for name in names if not name.exists()))

@@ -1,0 +1,194 @@
+"""The training step: sum gradients over micro-batches, reduce them over replicas, then update or discard.
+
+Each replica keeps its sums in variables of its own, so one code path serves any number of micro-batches and devices.
+What follows from the totals (clipping, skipping, the loss scale) is decided once, in Python, for all replicas.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from ctrl_ft import config
+from ctrl_ft.data.windows import Batch, stack
+from ctrl_ft.model.layers import Array
+from ctrl_ft.model.loss import Totals, cross_entropy
+from ctrl_ft.model.transformer import Block, Transformer
+from ctrl_ft.training.optimizers import OPTIMIZERS, Optimizer
+from ctrl_ft.training.planner import Plan
+from ctrl_ft.training.recompute import recomputing
+
+_CODES = "code_embedding"
+_compiled = functools.partial(tf.function, jit_compile=True)
+
+
+class Sums(NamedTuple):
+    """Over the whole global batch."""
+
+    loss: float
+    tokens: float
+    squared_norm: float
+    votes: list[float]
+
+
+class Step:
+    def __init__(self, model: Transformer, strategy: Any, settings: config.Train, plan: Plan) -> None:
+        self._model, self._strategy, self._settings = model, strategy, settings
+        self._replicas = len(strategy.extended.worker_devices)
+        self.weights = {variable.name: variable.value for variable in model.trainable_variables}
+        # The few rows of the new codes have far to go, and get Adam whatever the rest can afford.
+        self._optimizers = {name: OPTIMIZERS["adamw" if name == _CODES else plan.optimizer] for name in self.weights}
+        with strategy.scope():
+            sum_type = tf.bfloat16 if plan.half_gradients else tf.float32
+            self.sums = {name: _filled(weight.shape, 0, sum_type) for name, weight in self.weights.items()}
+            self._loss_and_tokens = _filled([2], 0)
+            self.state = {
+                name: [_filled(*slot) for slot in self._optimizers[name].state(tuple(weight.shape))]
+                for name, weight in self.weights.items()
+            }
+        self.reduce_graph, self.update_graph = tf.function(self._reduce), tf.function(self._update)
+        self._head, self._add_rows = _compiled(self._head_gradients), _compiled(_add_rows)
+        self._square, self._update_one = _compiled(_squared_norm), _compiled(_update_one)
+        self.follow(plan)
+
+    def follow(self, plan: Plan) -> None:
+        """Take a plan's micro-batch and recomputation, which can change in the middle of a run."""
+        self.plan = plan
+        self._run_block = recomputing(self._model.blocks[0]) if plan.recompute else Block.__call__
+
+        def distributed(function: Callable[..., Any]) -> Any:
+            whole = function if plan.recompute else _compiled(function)
+            # strategy.run fails when it is handed a compiled function directly.
+            return tf.function(lambda *inputs: self._strategy.run(lambda *own: whole(*own), inputs))
+
+        self._cross_entropy = functools.partial(cross_entropy, self._model.embedding, chunk=plan.loss_chunk)
+        self._losses = _compiled(lambda *inputs: self._cross_entropy(*inputs, totals=Totals())[0])
+        self.accumulate_graph, self.validate_graph = distributed(self._accumulate), distributed(self._validate)
+
+    def _hidden(self, batch: Batch, seeds: tf.Tensor | None) -> tf.Tensor:
+        return self._model(batch.ids, batch.positions, seeds=seeds, run_block=self._run_block)[0]
+
+    def _accumulate(self, batch: Batch, scale: tf.Tensor) -> None:
+        with tf.GradientTape() as tape:
+            hidden = self._hidden(batch, batch.seeds)
+        d_hidden = self._head(hidden, batch.targets, batch.weights, scale)
+        for name, gradient in tape.gradient(hidden, self.weights, d_hidden).items():
+            total = self.sums[name]
+            if isinstance(gradient, tf.IndexedSlices):
+                total.assign(self._add_rows(total, gradient.indices, gradient.values), read_value=False)
+            elif gradient is not None:
+                total.assign_add(tf.cast(gradient, total.dtype), read_value=False)
+
+    def _head_gradients(self, hidden: tf.Tensor, targets: tf.Tensor, weights: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
+        sums = Totals(*((self.sums[name],) if name in self.sums else () for name in ("embedding", "softmax_bias")))
+        totals = tf.nest.map_structure(tf.convert_to_tensor, sums)
+        loss, d_hidden, totals = self._cross_entropy(hidden, targets, weights * scale, totals=totals)
+        tf.nest.map_structure(lambda variable, total: variable.assign(total), sums, totals)
+        counted = tf.sign(weights)
+        self._loss_and_tokens.assign_add([tf.reduce_sum(loss * counted), tf.reduce_sum(counted)])
+        return d_hidden
+
+    def _validate(self, batch: Batch) -> tf.Tensor:
+        return tf.reduce_sum(self._losses(self._hidden(batch, None), batch.targets, batch.weights) * batch.weights, 1)
+
+    def _reduce(self, votes: tf.Tensor) -> list[tf.Tensor]:
+        def on_replica() -> list[tf.Tensor]:
+            summed = functools.partial(tf.distribute.get_replica_context().all_reduce, "sum")
+            tally = summed(tf.concat([self._loss_and_tokens, votes], 0))
+            done = [tally]
+            if self._strategy.num_replicas_in_sync > 1:
+                # A block at a time: all at once would hold a second copy of every gradient.
+                for _, names in itertools.groupby(self.sums, lambda name: name.split(".")[:2]):
+                    with tf.control_dependencies(done):
+                        totals = [self.sums[name] for name in names]
+                        reduced = summed([tf.cast(total, tf.float32) for total in totals])
+                        done = [
+                            t.assign(tf.cast(r, t.dtype), read_value=False)
+                            for t, r in zip(totals, reduced, strict=True)
+                        ]
+            return [tally, tf.add_n([self._square(tf.convert_to_tensor(total)) for total in self.sums.values()])]
+
+        return list(self._strategy.experimental_local_results(self._strategy.run(on_replica))[0])
+
+    def _update(self, factor: tf.Tensor, schedule: tf.Tensor, count: tf.Tensor) -> None:
+        settings = self._settings
+        for name, weight in self.weights.items():
+            rate = schedule * (settings.code_learning_rate if name == _CODES else settings.learning_rate)
+            decay = settings.weight_decay if weight.shape.rank == 2 and name != _CODES else 0.0
+            arguments = self.sums[name], self.state[name], self._optimizers[name], factor, rate, decay, count
+            self._strategy.extended.update(weight, self._update_one, arguments)
+        self._clear([self._loss_and_tokens])
+
+    def _clear(self, variables: Sequence[tf.Variable]) -> None:
+        for variable in variables:
+            self._strategy.extended.update(
+                variable, lambda own: own.assign(tf.zeros(own.shape, own.dtype), read_value=False)
+            )
+
+    def _micro_batches(self, rows: Sequence[Batch]) -> list[Any]:
+        size, length = self.plan.micro_batch_size, len(rows[0].ids) if rows else 0
+
+        def spread(start: int) -> Any:
+            def own(context: Any) -> Batch:
+                first = start + context.replica_id_in_sync_group % self._replicas * size
+                return Batch(*map(tf.constant, stack(rows[first : first + size], size, length)))
+
+            return self._strategy.experimental_distribute_values_from_function(own)
+
+        return [spread(start) for start in range(0, len(rows), size * self._replicas)]
+
+    def accumulate(self, rows: Sequence[Batch], scale: float) -> None:
+        """Add the gradients of `scale * sum(loss)` over this worker's rows."""
+        for batch in self._micro_batches(rows):
+            self.accumulate_graph(batch, tf.constant(scale, tf.float32))
+
+    def reduce(self, votes: Sequence[float] = ()) -> Sums:
+        """Sum over all replicas. `votes` ride along, so that workers agree on when to save and to stop."""
+        tally, squared_norm = self.reduce_graph(tf.constant(votes, tf.float32))
+        loss, tokens, *agreed = tally.numpy().tolist()
+        return Sums(loss, tokens, float(squared_norm), agreed)
+
+    def update(self, factor: float, schedule: float, count: int) -> None:
+        """Apply `factor` times the sums, at `schedule` times the peak rates, as update number `count`."""
+        self.update_graph(*(tf.constant(value, tf.float32) for value in (factor, schedule, count)))
+
+    def discard(self) -> None:
+        self._clear([self._loss_and_tokens, *self.sums.values()])
+
+    def validate(self, rows: Sequence[Batch]) -> Array:
+        """Each row's summed loss. It runs in the micro-batches of training, so it needs no more memory."""
+        local = self._strategy.experimental_local_results
+        losses = [part for batch in self._micro_batches(rows) for part in local(self.validate_graph(batch))]
+        return np.concatenate(losses)[: len(rows)]
+
+
+def _filled(shape: Sequence[int], value: float, dtype: tf.DType = tf.float32) -> tf.Variable:
+    return tf.Variable(lambda: tf.fill(shape, tf.constant(value, dtype)), trainable=False)
+
+
+def _add_rows(total: tf.Tensor, indices: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    return tf.tensor_scatter_nd_add(total, indices[:, None], tf.cast(rows, total.dtype))
+
+
+def _squared_norm(total: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(tf.square(tf.cast(total, tf.float32)))
+
+
+def _update_one(
+    weight: tf.Variable,
+    total: tf.Variable,
+    state: Sequence[tf.Variable],
+    optimizer: Optimizer,
+    factor: tf.Tensor,
+    rate: tf.Tensor,
+    decay: float,
+    count: tf.Tensor,
+) -> None:
+    direction, new_state = optimizer.update(tf.cast(total, tf.float32) * factor, state, count)
+    weight.assign_sub(rate * (direction + decay * weight))
+    for variable, value in zip(state, new_state, strict=True):
+        variable.assign(value)
+    total.assign(tf.zeros_like(total))

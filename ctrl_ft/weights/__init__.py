@@ -1,0 +1,1 @@
+"""Our model folder, and the layouts of other projects, in and out."""

@@ -1,0 +1,86 @@
+"""A checkpoint: what training changed, the optimizer's state, and the name and fingerprint of the base model."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ctrl_ft import console, files
+from ctrl_ft.architecture import Architecture
+from ctrl_ft.codes import Codes
+from ctrl_ft.errors import InputError
+from ctrl_ft.weights import shards
+from ctrl_ft.weights.pretrained import Array, Pretrained, Reader
+
+STATE, _SUMS = "checkpoint.json", "SHA256SUMS"
+Tensors = Iterable[tuple[str, Array]]
+
+
+def path_of(run: Path, step: int) -> Path:
+    return run / "checkpoints" / f"step-{step:08}"
+
+
+def steps_in(run: Path) -> list[int]:
+    names = (path.name for path in (run / "checkpoints").glob("step-*"))
+    return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-\d{8,}", name))
+
+
+def _sums(folder: Path) -> bytes:
+    covered = sorted([*folder.glob("*.safetensors"), folder / STATE])
+    return "".join(f"{files.checksum(path)}  {path.name}\n" for path in covered).encode()
+
+
+def write(path: Path, weights: Tensors, optimizer: Tensors, state: dict[str, Any]) -> None:
+    with files.new_folder(path) as folder:
+        shards.write(folder, "weights", weights)
+        shards.write(folder, "optimizer", optimizer)
+        files.write_versioned(folder / STATE, state)
+        (folder / _SUMS).write_bytes(_sums(folder))
+
+
+def is_whole(folder: Path) -> bool:
+    try:
+        return (folder / _SUMS).read_bytes() == _sums(folder)
+    except OSError:
+        return False
+
+
+def whole_ones(run: Path) -> Iterator[Path]:
+    """Newest first, warning of each damaged one that is passed over."""
+    for step in reversed(steps_in(run)):
+        if is_whole(path_of(run, step)):
+            yield path_of(run, step)
+        else:
+            console.warn(f"{path_of(run, step)} is damaged (its checksums do not match), so it is skipped.")
+
+
+def tensors(folder: Path, stem: str) -> shards.Shards:
+    return shards.Shards(folder.glob(f"{stem}-*.safetensors"))
+
+
+def read(folder: Path, open_base: Callable[[dict[str, Any]], Pretrained]) -> Pretrained:
+    """The model at this checkpoint: the trained tensors laid over the base, with any adapters merged in."""
+    state = files.read_versioned(folder / STATE)
+    base = functools.cache(lambda: open_base(state["history"]))
+
+    def open_weights() -> Reader:
+        trained = tensors(folder, "weights")
+        names = trained.keys()
+        if "embedding" not in names and base().fingerprint != state["history"]["base_fingerprint"]:
+            raise InputError(f"{base().name} has changed since {folder} was tuned from it. Put the original back.")
+
+        def read_one(name: str) -> Array:
+            if name in names:
+                return trained[name]
+            weight, layer = base().weights[name], name.removesuffix("kernel")
+            if layer + "lora_a" in names:
+                weight = weight + trained[layer + "lora_b"] @ trained[layer + "lora_a"]
+            return weight
+
+        return read_one
+
+    architecture, codes = Architecture(**state["architecture"]), Codes.from_json(state["codes"])
+    model = Pretrained(str(folder.resolve()), architecture, lambda: base().tokenizer, open_weights, codes)
+    return dataclasses.replace(model, history=state["history"])

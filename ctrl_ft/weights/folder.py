@@ -1,0 +1,47 @@
+"""Our model folder: architecture, codes, tokenizer and weights, with nothing that ties it to a machine."""
+
+import dataclasses
+import functools
+from pathlib import Path
+from typing import Any
+
+from ctrl_ft import files
+from ctrl_ft.architecture import Architecture
+from ctrl_ft.codes import Codes
+from ctrl_ft.errors import InputError
+from ctrl_ft.tokenizers import loading
+from ctrl_ft.weights import shards
+from ctrl_ft.weights.pretrained import Pretrained, Reader
+
+DESCRIPTION = "model.json"
+
+
+def describe(model: Pretrained) -> dict[str, Any]:
+    return {
+        "architecture": dataclasses.asdict(model.architecture),
+        "codes": dataclasses.asdict(model.codes),
+        "history": model.history,
+    }
+
+
+def write(model: Pretrained, path: Path, precision: str = "float32") -> None:
+    with files.new_folder(path) as folder:
+        tensors = ((name, model.weights[name].astype(precision, copy=False)) for name in model.weights)
+        shards.write(folder, "weights", tensors)
+        model.tokenizer.save(folder)
+        files.write_versioned(folder / DESCRIPTION, describe(model))
+
+
+def read(folder: Path) -> Pretrained:
+    stored = files.read_versioned(folder / DESCRIPTION)
+    architecture = Architecture(**stored["architecture"])
+
+    def open_weights() -> Reader:
+        tensors = shards.Shards(folder.glob("weights-*.safetensors"))
+        if missing := architecture.shapes().keys() - tensors.keys():
+            raise InputError(f"{folder} lacks the weights file that holds {min(missing)}. Copy the whole folder again.")
+        return tensors.__getitem__
+
+    open_tokenizer = functools.partial(loading.load, folder)
+    codes = Codes.from_json(stored["codes"])
+    return Pretrained(str(folder.resolve()), architecture, open_tokenizer, open_weights, codes, stored["history"])

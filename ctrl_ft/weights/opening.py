@@ -1,0 +1,71 @@
+"""Tell what a `--model` value is, and open it."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ctrl_ft import config, console
+from ctrl_ft.errors import InputError
+from ctrl_ft.tokenizers import loading
+from ctrl_ft.tokenizers.base import Tokenizer
+from ctrl_ft.weights import checkpoint, folder, huggingface, original, scratch
+from ctrl_ft.weights.pretrained import Pretrained
+
+RUN = "run.json"
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\S+)?")
+
+
+def open_base(history: Mapping[str, Any]) -> Pretrained:
+    """The model that a tuned one started from."""
+    return open_model(history["base"], config.Train(**history["settings"]))
+
+
+def _open_run(run: Path) -> Pretrained:
+    if (run / "model").is_dir():
+        return folder.read(run / "model")
+    for latest in checkpoint.whole_ones(run):
+        console.say(f"{run} is not finished, so its checkpoint {latest.name} is used.")
+        return checkpoint.read(latest, open_base)
+    raise InputError(f"{run} has no checkpoint yet. Run its train command again to go on with it.")
+
+
+def open_model(name: str | None, settings: config.Train | None = None) -> Pretrained:
+    """`settings` give the shape of a model from scratch."""
+    if not name:
+        raise InputError("Pass --model: a run folder, a model folder, or a hub name such as distilbert/distilgpt2.")
+    path = Path(name).expanduser()
+    if name == config.SCRATCH:
+        return scratch.build(settings or config.Train())
+    if (path / RUN).is_file():
+        return _open_run(path)
+    if (path / folder.DESCRIPTION).is_file():
+        return folder.read(path)
+    if (path / checkpoint.STATE).is_file():
+        if not checkpoint.is_whole(path):
+            raise InputError(f"{path} is damaged: its checksums do not match. Use another checkpoint of the run.")
+        return checkpoint.read(path, open_base)
+    if (path / "config.json").is_file():
+        return huggingface.read(str(path.resolve()), path)
+    if path.suffix in (".bin", ".safetensors") and path.is_file():
+        if not (path.parent / "config.json").is_file():
+            raise InputError(f"{path} holds only weights. Put the model's config.json and tokenizer files beside it.")
+        return huggingface.read(str(path.resolve()), path.parent, weights=path)
+    if path.name and (prefix := original.find_prefix(path)):
+        return original.read(prefix)
+    if path.exists():
+        hint = " A SavedModel is for TensorFlow alone: pass the run." if (path / "saved_model.pb").exists() else ""
+        raise InputError(f"{path} is not a model: it has no run.json, model.json, config.json or .index file.{hint}")
+    if not _HUB_NAME.fullmatch(name) or (len(path.parts) > 1 and Path(path.parts[0]).is_dir()):
+        raise InputError(f"The model {name} does not exist. Check the path.")
+    from ctrl_ft.weights import hub
+
+    return hub.read(name)
+
+
+def open_tokenizer(name: str) -> Tokenizer:
+    """Building records needs no more than a folder with the tokenizer's files."""
+    path = Path(name).expanduser()
+    if any((path / file).is_file() for file in ("vocab", "vocab.json", "tokenizer.json")):
+        return loading.load(path)
+    return open_model(name).tokenizer

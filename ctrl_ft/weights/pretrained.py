@@ -1,0 +1,81 @@
+"""A model as it lies on disk, whatever its layout. Nothing large is read until it is asked for."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ctrl_ft.architecture import Architecture
+from ctrl_ft.codes import Codes
+from ctrl_ft.errors import InputError
+from ctrl_ft.tokenizers.base import Tokenizer
+from ctrl_ft.tokenizers.ctrl import ORIGINAL_CODES
+
+Array = NDArray[Any]
+Reader = Callable[[str], Array]
+
+
+class Weights(Mapping[str, Array]):
+    """Our names to float32 arrays, each read anew when it is looked up and checked against its shape."""
+
+    def __init__(self, origin: str, shapes: Mapping[str, tuple[int, ...]], read: Reader) -> None:
+        self._origin, self._shapes, self._read = origin, shapes, read
+
+    def __getitem__(self, name: str) -> Array:
+        shape, tensor = self._shapes[name], self._read(name)
+        if tensor.shape != shape:
+            raise InputError(
+                f"In {self._origin}, {name} has the shape {list(tensor.shape)}, where its config implies "
+                f"{list(shape)}. The config and the weights belong to different models."
+            )
+        return np.ascontiguousarray(tensor, np.float32)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._shapes)
+
+    def __len__(self) -> int:
+        return len(self._shapes)
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    name: str  # What opens it again: a hub name or an absolute path.
+    architecture: Architecture
+    open_tokenizer: Callable[[], Tokenizer]
+    open_weights: Callable[[], Reader]
+    stored_codes: Codes | None = None
+    history: Mapping[str, Any] = field(default_factory=dict)  # How it was tuned, for reports and model cards.
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        tokenizer = self.open_tokenizer()
+        if len(tokenizer) > self.architecture.vocabulary:
+            raise InputError(
+                f"The tokenizer of {self.name} has {len(tokenizer):,} entries, and its embedding only "
+                f"{self.architecture.vocabulary:,}. They belong to different models."
+            )
+        return tokenizer
+
+    @functools.cached_property
+    def weights(self) -> Weights:
+        return Weights(self.name, self.architecture.shapes(), self.open_weights())
+
+    @functools.cached_property
+    def codes(self) -> Codes:
+        if self.stored_codes is not None:
+            return self.stored_codes
+        words = self.tokenizer.vocabulary if self.tokenizer.kind == "ctrl" else {}
+        return Codes({name: (words[name],) for name in ORIGINAL_CODES if name in words})
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Tells models apart cheaply. It covers a kernel of every block, since a merged LoRA changes nothing else."""
+        digest = hashlib.sha256(self.tokenizer.fingerprint.encode())
+        for name in self.weights:
+            if not name.endswith(("qkv.kernel", "up.kernel", "down.kernel")) and name != "embedding":
+                digest.update(self.weights[name].data)
+        return digest.hexdigest()[:16]

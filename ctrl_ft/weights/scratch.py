@@ -1,0 +1,38 @@
+"""A model with random weights and a tokenizer of bytes, which needs no download."""
+
+import zlib
+
+import numpy as np
+
+from ctrl_ft import config
+from ctrl_ft.architecture import Architecture
+from ctrl_ft.tokenizers.gpt2 import Gpt2Tokenizer
+from ctrl_ft.weights.pretrained import Array, Pretrained
+
+
+def random_weight(name: str, shape: tuple[int, ...], seed: int) -> Array:
+    if len(shape) == 1:
+        return np.full(shape, name.endswith(".scale"), np.float32)
+    weight = np.random.default_rng([seed, zlib.crc32(name.encode())]).standard_normal(shape, np.float32)
+    weight *= 0.02
+    return weight
+
+
+def build(settings: config.Train) -> Pretrained:
+    tokenizer = Gpt2Tokenizer.of_bytes()
+    architecture = Architecture(
+        family=settings.family,
+        vocabulary=len(tokenizer),
+        context=settings.context,
+        layers=settings.layers,
+        width=settings.width,
+        heads=settings.heads,
+        hidden=4 * settings.width,
+        epsilon=1e-5,
+    )
+    shapes = architecture.shapes()
+
+    def read(name: str) -> Array:
+        return random_weight(name, shapes[name], settings.seed)
+
+    return Pretrained(config.SCRATCH, architecture, lambda: tokenizer, lambda: read)

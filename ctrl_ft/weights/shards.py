@@ -1,0 +1,64 @@
+"""safetensors files, written a shard at a time and read a tensor at a time."""
+
+import errno
+from collections.abc import Iterable
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from ctrl_ft.errors import InputError
+from ctrl_ft.weights.pretrained import Array
+
+SHARD_BYTES = 200_000_000
+
+
+def write(folder: Path, stem: str, tensors: Iterable[tuple[str, Array]]) -> dict[str, str]:
+    """Write `STEM-00001.safetensors` and onward, and return the file that each tensor is in."""
+    placed: dict[str, str] = {}
+    shard: dict[str, Array] = {}
+
+    def flush() -> None:
+        path = folder / f"{stem}-{len(set(placed.values())) + 1:05}.safetensors"
+        try:
+            safetensors.numpy.save_file(shard, path, metadata={"format": "pt"})
+        except safetensors.SafetensorError as error:
+            raise OSError(errno.EIO, str(error), str(path)) from None
+        path.chmod(folder.stat().st_mode & 0o666)  # The library makes its files private, whatever the umask.
+        placed.update(dict.fromkeys(shard, path.name))
+        shard.clear()
+
+    for name, tensor in tensors:
+        shard[name] = np.ascontiguousarray(tensor)
+        del tensor  # Or it would outlive its shard, while the next tensor is read.
+        if sum(held.nbytes for held in shard.values()) >= SHARD_BYTES:
+            flush()
+    if shard:
+        flush()
+    return placed
+
+
+class Shards:
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._paths: dict[str, Path] = {}
+        for path in paths:
+            with self._open(path) as file:
+                self._paths |= dict.fromkeys(file.keys(), path)
+
+    @staticmethod
+    def _open(path: Path) -> safetensors.safe_open:
+        try:
+            # The pages of a mapped file would count as memory that the model uses a second time.
+            return safetensors.safe_open(path, "numpy", backend="pread")
+        except (OSError, safetensors.SafetensorError) as error:
+            raise InputError(f"{path} is missing or damaged ({error}). Copy or download it again.") from None
+
+    def keys(self) -> set[str]:
+        return set(self._paths)
+
+    def __getitem__(self, name: str) -> Array:
+        with self._open(self._paths[name]) as file:
+            tensor: Array = file.get_tensor(name)
+            return tensor
