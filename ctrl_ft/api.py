@@ -173,7 +173,8 @@ def _with_defaults(settings: config.Train) -> Iterator[config.Train]:
 
 
 def _show_samples(output: Path, settings: config.Train, codes: Sequence[str]) -> None:
-    model = load(output, **settings.only(config.Hardware))
+    # A LoRA run may have had no room for the model in float32.
+    model = load(output, **settings.only(config.Hardware) | {"quantize": "int8" if settings.method == "lora" else None})
     for sample in model.generate([""] * len(codes), list(codes), max_tokens=48, seed=settings.seed):
         console.say(f"\n[{sample.control_code}] {sample.text.strip()}")
 

@@ -27,7 +27,7 @@ _MARKS = {
 }
 # How other encodings look when read as Windows-1252: runs of accents, signs inside words, and letters that Western
 # languages lack or do not use together.
-_NOT_WESTERN = re.compile(r"[À-ÿ]{4}|[A-Za-z][ƒ¡-¬¯±-³¹¼-¿][A-Za-z]|[Ãð][\x80-¿]|[ðþý]|ø\w*[ìíù]|[ìí]\w*ø")
+_NOT_WESTERN = re.compile(r"[À-ÿ]{4}|[a-z][ƒ¡-¬¯±-³¹¼-¿][a-zà-ÿ]|[Ãð][\x80-¿]|[ðþý]|ø\w*[ìíù]|[ìí]\w*ø")
 
 
 class NotText(InputError):

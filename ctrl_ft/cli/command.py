@@ -28,7 +28,7 @@ class Command:
 
     def usage(self) -> list[tuple[str, str]]:
         return [
-            *map(flags.describe, reversed(dataclasses.fields(self.options))),
+            *map(flags.describe, dataclasses.fields(self.options)),
             *((f"--{name}", meaning) for name, (_, meaning) in self.extras.items()),
             *((f"--{old}", f"The original scripts' name for --{new}.") for old, new in self.aliases.items()),
             ("--config FILE", "A TOML file with these names as keys. Flags override it."),

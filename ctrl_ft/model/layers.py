@@ -1,5 +1,6 @@
 """The layers that hold weights. Activations between them are float32; only matrix products are in half precision."""
 
+import operator
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from ctrl_ft.architecture import Architecture
 
 Array = NDArray[Any]
+VOCABULARY_SLICE = 8192
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,8 @@ class Linear(Layer):
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         rows = tf.reshape(x, [-1, self.kernel.shape[1]])
-        kernel = tf.convert_to_tensor(self.kernel)
+        with tf.control_dependencies([rows]):  # Or a graph would expand every layer's kernel at once, ahead of need.
+            kernel = tf.identity(tf.convert_to_tensor(self.kernel))
         if self.step is not None:  # Scale the kernel, not the product, which could overflow float16.
             kernel = tf.cast(kernel, self.precision) * tf.cast(self.step, self.precision)[:, None]
         y = self.project(rows, kernel) + self.bias
@@ -132,8 +135,15 @@ class TiedEmbedding(Layer):
             x = tf.where((ids < size)[..., None], x, _rows(self.codes, tf.maximum(ids - size, 0)))
         return x
 
-    def logits(self, hidden: tf.Tensor, part: Callable[[tf.Tensor], tf.Tensor] = tf.identity) -> tf.Tensor:
+    def logits(self, hidden: tf.Tensor, part: Callable[[tf.Tensor], tf.Tensor] | None = None) -> tf.Tensor:
         """`[rows, width]` to `[rows, vocabulary]`, or to the entries that `part` cuts from the vocabulary."""
+        if part is None and self.matrix.dtype != self.precision:  # Convert a slice at a time, and never the whole.
+            slices: list[tf.Tensor] = []
+            for start in range(0, self.matrix.shape[0], VOCABULARY_SLICE):
+                with tf.control_dependencies(slices[-1:]):
+                    slices.append(self.logits(hidden, operator.itemgetter(slice(start, start + VOCABULARY_SLICE))))
+            return tf.concat(slices, 1)
+        part = part or tf.identity
         logits = self.project(hidden, part(tf.convert_to_tensor(self.matrix)))
         if self.centre is not None:
             logits += tf.reduce_sum(hidden * self.centre, -1, keepdims=True)

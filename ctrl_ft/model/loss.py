@@ -11,9 +11,7 @@ from typing import NamedTuple
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
-from ctrl_ft.model.layers import TiedEmbedding
-
-VOCABULARY_SLICE = 8192
+from ctrl_ft.model.layers import VOCABULARY_SLICE, TiedEmbedding
 
 
 class Totals(NamedTuple):

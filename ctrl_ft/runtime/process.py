@@ -1,10 +1,12 @@
 """Settings that affect the whole process. Only a command applies them, since a library's caller owns its process."""
 
+import contextlib
 import ctypes
 import functools
 import logging
 import os
 import platform
+import sys
 from typing import Any
 
 from ctrl_ft.streams import native_stderr_silenced
@@ -31,10 +33,15 @@ def _is_quiet() -> bool:
 def import_tensorflow() -> Any:
     """Call this before importing any module that computes."""
     os.environ["KERAS_BACKEND"] = "tensorflow"  # ~/.keras/keras.json may name another.
-    if _is_quiet():  # Its first lines come before it reads the log level.
-        with native_stderr_silenced():
-            import tensorflow
-    import tensorflow
+    with contextlib.ExitStack() as stack:
+        if _is_quiet():  # Its first lines come before it reads the log level.
+            stack.enter_context(native_stderr_silenced())
+        # Keras imports these if it can, for wrappers that we do not use. That costs seconds and 100 MB.
+        for name in {"sklearn", "scipy", "pandas", "matplotlib"} - sys.modules.keys() if _state["owned"] else ():
+            sys.modules[name] = None  # type: ignore[assignment]
+            stack.callback(sys.modules.pop, name)
+        import keras  # noqa: F401
+        import tensorflow
 
     return tensorflow
 

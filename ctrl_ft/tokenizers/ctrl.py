@@ -37,11 +37,17 @@ class CtrlTokenizer(Tokenizer):
     def __init__(self, vocabulary: dict[str, int], merges: Sequence[tuple[str, str]]) -> None:
         super().__init__(vocabulary, merges)
         self.unknown, self.newline = vocabulary["<unk>"], vocabulary["\n"]
-        self._ranks = {pair: rank for rank, pair in enumerate(merges)}
-        self._halves = {left + right: (left, right) for left, right in merges}
         self._cache: dict[str, bytes] = {}
         self._may_use_fastbpe = importlib.util.find_spec("fastBPE") is not None
         self._words_merged = 0
+
+    @functools.cached_property
+    def _ranks(self) -> dict[tuple[str, str], int]:
+        return {pair: rank for rank, pair in enumerate(self.merges)}
+
+    @functools.cached_property
+    def _halves(self) -> dict[str, tuple[str, str]]:
+        return {pair[0] + pair[1]: pair for pair in self.merges}
 
     def encode(self, text: str) -> Ids:
         lines = [line.split() for line in text.split("\n")]

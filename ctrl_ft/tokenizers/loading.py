@@ -1,5 +1,6 @@
 """Read a tokenizer from a model's files."""
 
+import sys
 from pathlib import Path
 
 from ctrl_ft import files
@@ -16,7 +17,7 @@ def _lines(path: Path) -> list[str]:
 
 def _pair(line: str) -> tuple[str, str]:
     left, right = line.split(" ")[:2]
-    return left, right
+    return sys.intern(left), sys.intern(right)
 
 
 def _tables(folder: Path) -> tuple[dict[str, int], list[tuple[str, str]]]:

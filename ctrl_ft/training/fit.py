@@ -67,7 +67,6 @@ def fit(settings: config.Train, output: Path) -> list[str]:
         shape.plan()
     strategy = placement.make_strategy(settings, shape.placement)
     is_chief = strategy.extended.should_checkpoint
-    console.say(f"{shape.placement.describe(shape.replicas)} Strategy: {settings.strategy}.")
 
     with run.locked() if is_chief else contextlib.nullcontext():
         if not is_chief:
@@ -101,11 +100,12 @@ def fit(settings: config.Train, output: Path) -> list[str]:
         if state["step"] < job.steps and not stopped:
             from ctrl_ft.training import loop
 
+            console.say(f"{shape.placement.describe(shape.replicas)} Strategy: {settings.strategy}.")
             prepare.announce(job)
             if latest:
                 console.say(f"Resuming from step {state['step']}.")
             loop.train(job, strategy, latest)
-            gc.collect()  # The graphs hold the weights in reference cycles.
+            gc.collect()  # The graphs of a large model are hundreds of megabytes, in reference cycles.
         if is_chief:
             _finish(job)
             signals.beat(job.placement.kind)

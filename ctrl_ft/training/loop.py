@@ -207,7 +207,9 @@ class Trainer:
 
 def train(job: Prepared, strategy: Any, resume_from: Path | None) -> None:
     try:
-        Trainer(job, strategy, resume_from).train()
+        trainer = Trainer(job, strategy, resume_from)
+        trainer.train()
+        trainer.step.release()
     except tf.errors.OpError as error:
         if is_out_of_memory(error):
             problem = "Out of memory. Pass a --memory_limit below what is free, and a leaner plan will be chosen"

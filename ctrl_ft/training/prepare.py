@@ -108,11 +108,10 @@ def make_records(run: Run, settings: config.Train, inputs: Sequence[Source], bas
     if run.records.exists():  # From a start that never reached a checkpoint, perhaps with other text.
         files.remove_folder(run.records)
     if inputs:
-        records = builder.build(inputs, settings, base.tokenizer, run.records)
+        builder.build(inputs, settings, base.tokenizer, run.records)
     else:
         paths = list(map(Path, settings.records))
-        records = importing.gather(paths, base.tokenizer, base.name, settings.validation_fraction, run.records)
-    builder.show(records.codes, sys.stderr, limit=20)
+        importing.gather(paths, base.tokenizer, base.name, settings.validation_fraction, run.records)
 
 
 def prepare(run: Run, settings: config.Train, base: Pretrained, placement: Placement, replicas: int) -> Prepared:
@@ -159,6 +158,7 @@ def announce(job: Prepared) -> None:
         f"Run: {job.run.path}, {job.steps:,} steps of {settings.batch_size} x {job.sequence_len} tokens, "
         f"in micro-batches of {plan.micro_batch_size}{savings}."
     )
+    builder.show(job.records.codes, sys.stderr, limit=20)
     passes = job.windows.passes(job.steps * settings.batch_size)
     if worn := sorted((name for name in passes if passes[name] > _TOO_MANY_PASSES), key=passes.__getitem__)[::-1]:
         listed = ", ".join(f"{name} {passes[name]:.0f} times" for name in worn[:5]) + ", ..." * (len(worn) > 5)

@@ -17,12 +17,13 @@ from ctrl_ft.data.windows import Batch, stack
 from ctrl_ft.model.layers import Array
 from ctrl_ft.model.loss import Totals, cross_entropy
 from ctrl_ft.model.transformer import Block, Transformer
-from ctrl_ft.training.optimizers import OPTIMIZERS, Optimizer
+from ctrl_ft.training import in_place
+from ctrl_ft.training.in_place import compiled
+from ctrl_ft.training.optimizers import OPTIMIZERS
 from ctrl_ft.training.planner import Plan
 from ctrl_ft.training.recompute import recomputing
 
 _CODES = "code_embedding"
-_compiled = functools.partial(tf.function, jit_compile=True)
 
 
 class Sums(NamedTuple):
@@ -50,8 +51,7 @@ class Step:
                 for name, weight in self.weights.items()
             }
         self.reduce_graph, self.update_graph = tf.function(self._reduce), tf.function(self._update)
-        self._head, self._add_rows = _compiled(self._head_gradients), _compiled(_add_rows)
-        self._square, self._update_one = _compiled(_squared_norm), _compiled(_update_one)
+        self._head = compiled(self._head_gradients)
         self.follow(plan)
 
     def follow(self, plan: Plan) -> None:
@@ -60,12 +60,12 @@ class Step:
         self._run_block = recomputing(self._model.blocks[0]) if plan.recompute else Block.__call__
 
         def distributed(function: Callable[..., Any]) -> Any:
-            whole = function if plan.recompute else _compiled(function)
+            whole = function if plan.recompute else compiled(function)
             # strategy.run fails when it is handed a compiled function directly.
             return tf.function(lambda *inputs: self._strategy.run(lambda *own: whole(*own), inputs))
 
         self._cross_entropy = functools.partial(cross_entropy, self._model.embedding, chunk=plan.loss_chunk)
-        self._losses = _compiled(lambda *inputs: self._cross_entropy(*inputs, totals=Totals())[0])
+        self._losses = compiled(lambda *inputs: self._cross_entropy(*inputs, totals=Totals())[0])
         self.accumulate_graph, self.validate_graph = distributed(self._accumulate), distributed(self._validate)
 
     def _hidden(self, batch: Batch, seeds: tf.Tensor | None) -> tf.Tensor:
@@ -78,7 +78,7 @@ class Step:
         for name, gradient in tape.gradient(hidden, self.weights, d_hidden).items():
             total = self.sums[name]
             if isinstance(gradient, tf.IndexedSlices):
-                total.assign(self._add_rows(total, gradient.indices, gradient.values), read_value=False)
+                in_place.add_rows(total, gradient.indices, gradient.values)
             elif gradient is not None:
                 total.assign_add(tf.cast(gradient, total.dtype), read_value=False)
 
@@ -109,7 +109,7 @@ class Step:
                             t.assign(tf.cast(r, t.dtype), read_value=False)
                             for t, r in zip(totals, reduced, strict=True)
                         ]
-            return [tally, tf.add_n([self._square(tf.convert_to_tensor(total)) for total in self.sums.values()])]
+            return [tally, tf.add_n([in_place.squared_norm(total) for total in self.sums.values()])]
 
         return list(self._strategy.experimental_local_results(self._strategy.run(on_replica))[0])
 
@@ -119,14 +119,12 @@ class Step:
             rate = schedule * (settings.code_learning_rate if name == _CODES else settings.learning_rate)
             decay = settings.weight_decay if weight.shape.rank == 2 and name != _CODES else 0.0
             arguments = self.sums[name], self.state[name], self._optimizers[name], factor, rate, decay, count
-            self._strategy.extended.update(weight, self._update_one, arguments)
+            self._strategy.extended.update(weight, in_place.update, arguments)
         self._clear([self._loss_and_tokens])
 
     def _clear(self, variables: Sequence[tf.Variable]) -> None:
         for variable in variables:
-            self._strategy.extended.update(
-                variable, lambda own: own.assign(tf.zeros(own.shape, own.dtype), read_value=False)
-            )
+            self._strategy.extended.update(variable, in_place.clear)
 
     def _micro_batches(self, rows: Sequence[Batch]) -> list[Any]:
         size, length = self.plan.micro_batch_size, len(rows[0].ids) if rows else 0
@@ -164,31 +162,11 @@ class Step:
         losses = [part for batch in self._micro_batches(rows) for part in local(self.validate_graph(batch))]
         return np.concatenate(losses)[: len(rows)]
 
+    def release(self) -> None:
+        """Free the model and all that goes with it. Nothing here can be used afterwards."""
+        for variable in tf.nest.flatten([[weight.value for weight in self._model.weights], self.sums, self.state]):
+            self._strategy.extended.update(variable, in_place.release, group=False)
+
 
 def _filled(shape: Sequence[int], value: float, dtype: tf.DType = tf.float32) -> tf.Variable:
     return tf.Variable(lambda: tf.fill(shape, tf.constant(value, dtype)), trainable=False)
-
-
-def _add_rows(total: tf.Tensor, indices: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-    return tf.tensor_scatter_nd_add(total, indices[:, None], tf.cast(rows, total.dtype))
-
-
-def _squared_norm(total: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_sum(tf.square(tf.cast(total, tf.float32)))
-
-
-def _update_one(
-    weight: tf.Variable,
-    total: tf.Variable,
-    state: Sequence[tf.Variable],
-    optimizer: Optimizer,
-    factor: tf.Tensor,
-    rate: tf.Tensor,
-    decay: float,
-    count: tf.Tensor,
-) -> None:
-    direction, new_state = optimizer.update(tf.cast(total, tf.float32) * factor, state, count)
-    weight.assign_sub(rate * (direction + decay * weight))
-    for variable, value in zip(state, new_state, strict=True):
-        variable.assign(value)
-    total.assign(tf.zeros_like(total))

@@ -74,6 +74,11 @@ def _architecture(name: str, config: dict[str, Any]) -> Architecture:
     for key, values in _IMPLEMENTED.items():
         if config.get(key, values[0]) not in values:
             raise InputError(f"{name} sets {key} to {config[key]!r}, which ctrl-ft does not implement.")
+    for key in config.keys() & {"vocab_size", "n_positions", "n_ctx", "n_layer", "n_embd", "n_head", "dff"}:
+        if type(config[key]) is not int or config[key] < 1:
+            raise InputError(f"{name} sets {key} to {config[key]!r}, which is not a size. Fix its config.json.")
+    if config.get("n_embd", 0) % config.get("n_head", 1):
+        raise InputError(f"In {name}, n_embd is not a multiple of n_head. Fix its config.json.")
     ctrl = family == "ctrl"
     width = config.get("n_embd", 1280 if ctrl else 768)
     context = config.get("n_positions", 256 if ctrl else 1024)

@@ -107,7 +107,8 @@ def _unpickle(file: IO[bytes]) -> Any:
                 function, arguments = pop(-2)
                 stack.append(function(*arguments))
             case "BINPERSID":
-                stack.append(_Storage(*(stack.pop()[index] for index in (1, 2, 4))))
+                _, dtype, key, _, size, *_ = stack.pop()
+                stack.append(_Storage(dtype, key, size))
             case "BUILD":
                 stack.pop()  # A state dict's `_metadata`.
             case "PROTO" | "FRAME" | "STOP":
@@ -137,7 +138,7 @@ def _index_zip(file: IO[bytes]) -> tuple[Any, dict[str, tuple[int, int]]]:
         members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
         if any(member.compress_type != zipfile.ZIP_STORED for member in members.values()):
             raise ValueError("it is a compressed archive")
-        if "byteorder" in members and archive.read(members["byteorder"]) != b"little":
+        if "byteorder" in members and archive.open(members["byteorder"]).read(6) != b"little":
             raise ValueError("it is not little-endian")
         with archive.open(members["data.pkl"]) as pickled:
             state = _unpickle(io.BytesIO(pickled.read(_MAX_PICKLE_BYTES)))
