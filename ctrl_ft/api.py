@@ -18,8 +18,7 @@ from ctrl_ft.errors import Diverged, Error, InputError, Interrupted
 from ctrl_ft.inference import attribution
 from ctrl_ft.inference.attribution import Attribution
 from ctrl_ft.inference.requests import Request, make_requests
-from ctrl_ft.runtime import machine, placement
-from ctrl_ft.runtime.process import import_tensorflow
+from ctrl_ft.runtime import machine, placement, process
 from ctrl_ft.training import fit, signals, supervisor
 from ctrl_ft.weights import folder, huggingface_export
 from ctrl_ft.weights.opening import open_model, open_tokenizer
@@ -67,7 +66,10 @@ def _engine(source: Pretrained, hardware: config.Hardware) -> "Engine":
     place = placement.place(hardware)
     from ctrl_ft.inference.engine import Engine
 
-    return Engine(source, place.precision, hardware.quantize == "int8", place.devices[0])
+    process.keep_freed_memory(False)
+    engine = Engine(source, place.precision, hardware.quantize == "int8", place.devices[0])
+    process.keep_freed_memory(hardware.quantize == "none")
+    return engine
 
 
 class Model:
@@ -217,16 +219,19 @@ def export(**options: Any) -> Path:
     """Write a model as a SavedModel, a Hugging Face folder or a model folder, and return where."""
     settings = config.Export.of(**options)
     model, output = open_model(settings.model), _output(settings.output)
-    if settings.format == "saved_model" and settings.precision != "float32":
+    precision = "float32" if settings.precision == "auto" else settings.precision
+    if settings.quantize != "none":
+        raise InputError("Exports are not quantized. Pass --quantize int8 when you load the model.")
+    if settings.format == "saved_model" and precision != "float32":
         raise InputError("A SavedModel is float32, so that it runs anywhere. For half the size, pass --format ctrl_ft.")
-    files.require_disk(output, model.architecture.parameters * (4 if settings.precision == "float32" else 2))
+    files.require_disk(output, model.architecture.parameters * (4 if precision == "float32" else 2))
     if settings.format == "saved_model":
-        import_tensorflow()
+        placement.place(settings)
         from ctrl_ft.serving import saved_model
 
         saved_model.write(model, output)
     else:
-        (folder if settings.format == "ctrl_ft" else huggingface_export).write(model, output, settings.precision)
+        (folder if settings.format == "ctrl_ft" else huggingface_export).write(model, output, precision)
     return output
 
 

@@ -160,14 +160,11 @@ class Generate(Sampling, Encoding, Loading):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Export(Options):
-    model: str | None = option(None, _MODEL)
+class Export(Loading):
     output: str | None = option(None, "The folder to create.")
     format: str = option("saved_model", "What to write.", choices=("saved_model", "huggingface", "ctrl_ft"))
     precision: str = option(
-        "float32",
-        "The type of the stored weights. A SavedModel is float32.",
-        choices=("float32", "bfloat16", "float16"),
+        "auto", "The type of the stored weights. auto is float32.", choices=("auto", "float32", "bfloat16", "float16")
     )
 
 

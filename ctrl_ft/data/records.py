@@ -112,8 +112,11 @@ class Writer:
 @contextlib.contextmanager
 def writing(path: Path, tokenizer: Tokenizer, **notes: Any) -> Iterator[Writer]:
     with files.new_folder(path) as folder:
-        with contextlib.closing(Writer(folder)) as writer:
-            yield writer
+        try:
+            with contextlib.closing(Writer(folder)) as writer:
+                yield writer
+        except (import_tensorflow().errors.OpError, sqlite3.OperationalError) as error:
+            raise OSError(f"Cannot write {path} ({getattr(error, 'message', error)})") from None
         for code, counts in writer.counts.items():
             if not counts.tokens_in(TRAIN):
                 raise InputError(
@@ -144,9 +147,10 @@ class Records:
 
     def stream(self, split: str, code: str, position: int = 0) -> Iterator[Record]:
         """The record that holds the token at `position`, and those after it."""
-        query = """SELECT position, shard, start, size, crc FROM records WHERE split = :split AND code = :code AND position >=
-            (SELECT max(position) FROM records WHERE split = :split AND code = :code AND position <= :at)
-            ORDER BY position"""
+        query = """SELECT position, shard, start, size, crc FROM records WHERE split = :split AND code = :code
+            AND position >= (
+                SELECT max(position) FROM records WHERE split = :split AND code = :code AND position <= :at
+            ) ORDER BY position"""
         uri = f"{(self.folder / _INDEX).absolute().as_uri()}?immutable=1"
         try:
             with contextlib.closing(sqlite3.connect(uri, uri=True)) as index:

@@ -46,8 +46,10 @@ def _records(settings: config.Evaluate, model: Pretrained, run: Run | None) -> I
 
 
 def _base(model: Pretrained) -> Pretrained | None:
+    if not model.history:  # Either never tuned, or imported from a layout that does not say from what.
+        return None if model.codes.no_code_is_learned else model
     try:
-        return open_base(model.history) if model.history else model
+        return open_base(model.history)
     except InputError as error:
         console.warn(f"The figures that need the base model are left out. {error}")
         return None

@@ -6,6 +6,7 @@ import functools
 import logging
 import os
 import platform
+import signal
 import sys
 from typing import Any
 
@@ -20,9 +21,11 @@ def own() -> None:
     _state["owned"] = True
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("TF_ONEDNN_USE_SYSTEM_ALLOCATOR", "1")  # Its own pool never gives memory back.
     if _is_quiet():
         logging.disable(logging.WARNING)
     _mallopt(_M_ARENA_MAX, 1)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that half-written files are cleaned up.
 
 
 def _is_quiet() -> bool:
@@ -60,5 +63,8 @@ def keep_freed_memory(keep: bool) -> None:
     _mallopt(_M_MMAP_MAX, 0 if keep else 65536)
     _mallopt(_M_TRIM_THRESHOLD, -1 if keep else 1 << 27)
     _mallopt(_M_MMAP_THRESHOLD, 1 << 20)
-    if not keep and _state["owned"] and platform.libc_ver()[0] == "glibc":
+
+
+def return_freed_memory() -> None:
+    if _state["owned"] and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -19,6 +19,7 @@ from ctrl_ft.inference.decoder import Rows, window_start
 from ctrl_ft.inference.engine import Engine
 from ctrl_ft.inference.requests import make_requests
 from ctrl_ft.model.transformer import Memory
+from ctrl_ft.runtime import process
 from ctrl_ft.serving.graph_tokenizer import GraphTokenizer, index_table, ragged
 from ctrl_ft.weights.pretrained import Pretrained
 
@@ -142,7 +143,7 @@ def write(source: Pretrained, path: Path) -> None:
     names = [*source.codes.prefixes, None][-len(_CHECK_PROMPTS) :]
     asked = [(prompt, names[index % len(names)]) for index, prompt in enumerate(_CHECK_PROMPTS)]
     with files.new_folder(path) as folder:
-        engine = Engine(source)
+        engine = Engine(source, device="/CPU:0")  # A model that was tuned in 8 bits may not fit its GPU in 32.
         requests = make_requests(source, asked, config.Sampling.of(**_CHECK))
         for _ in engine.write(requests):
             pass
@@ -151,7 +152,9 @@ def write(source: Pretrained, path: Path) -> None:
         del engine
         gc.collect()
 
-        loaded = tf.saved_model.load(str(folder))
+        process.return_freed_memory()
+        with tf.device("/CPU:0"):
+            loaded = tf.saved_model.load(str(folder))
         prompts, codes = tf.constant(_CHECK_PROMPTS), tf.constant([code or "" for _, code in asked])
         scalars = {name: tf.constant(_CHECK[name], dtype) for name, dtype in _SCALARS.items()}
         written = loaded.signatures["generate"](prompt=prompts, control_code=codes, **scalars)["text"].numpy()

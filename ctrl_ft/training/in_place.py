@@ -6,13 +6,16 @@ one whenever another of the same shape is passed.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 
 from ctrl_ft.training.optimizers import Optimizer
 
+_BAND_SIZE = 2**24  # Part of the checkpoint format: optimizer state is stored by band.
 compiled = functools.partial(tf.function, jit_compile=True)
 
 
@@ -48,7 +51,13 @@ def squared_norm(total: Ref) -> tf.Tensor:
 
 @_by_handle
 def clear(total: Ref) -> None:
-    total.write(tf.zeros(total.shape))
+    total.write(tf.zeros_like(total.read()))  # Reading it lets XLA reuse its memory.
+
+
+def bands(shape: Sequence[int]) -> list[tuple[int, tuple[int, ...]]]:
+    """The first row and the shape of each band. An optimizer sees one at a time, which bounds its scratch memory."""
+    rows = max(1, _BAND_SIZE // math.prod(shape[1:]))
+    return [(start, (min(rows, shape[0] - start), *shape[1:])) for start in range(0, shape[0], rows)]
 
 
 @_by_handle
@@ -56,19 +65,20 @@ def update(
     weight: Ref,
     total: Ref,
     state: Sequence[Ref],
+    corner: tf.Tensor,
+    shape: tuple[int, ...],
     optimizer: Optimizer,
     factor: tf.Tensor,
     rate: tf.Tensor,
     decay: float,
     count: tf.Tensor,
 ) -> None:
-    """Move `weight` by `factor` times its summed gradient, and clear the sum."""
-    gradient = tf.cast(total.read(), tf.float32) * factor
-    direction, new_state = optimizer.update(gradient, [slot.read() for slot in state], count)
-    weight.write(weight.read() - rate * (direction + decay * weight.read()))
+    """Move one band of `weight` by `factor` times its summed gradient."""
+    old, summed = (tf.cast(tf.slice(whole.read(), corner, shape), tf.float32) for whole in (weight, total))
+    direction, new_state = optimizer.update(summed * factor, [slot.read() for slot in state], count)
+    weight.write(xla.dynamic_update_slice(weight.read(), old - rate * (direction + decay * old), corner))
     for slot, value in zip(state, new_state, strict=True):
         slot.write(value)
-    total.write(tf.zeros(total.shape))
 
 
 def release(variable: tf.Variable) -> None:

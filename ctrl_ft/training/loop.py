@@ -1,28 +1,23 @@
-"""The plain Python loop around the step: data in, decisions, metrics, validation and checkpoints."""
+"""The plain Python loop around the step: data in, decisions, validation, and when to save."""
 
-import dataclasses
-import importlib.util
 import math
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from ctrl_ft import console, files
+from ctrl_ft import console
 from ctrl_ft.data.windows import Batch
 from ctrl_ft.errors import Error, Interrupted
-from ctrl_ft.model.layers import Array, Setup
-from ctrl_ft.model.transformer import Transformer
+from ctrl_ft.model.layers import Array
 from ctrl_ft.runtime import process
-from ctrl_ft.training import planner, signals
+from ctrl_ft.training import planner, signals, state
+from ctrl_ft.training.metrics import Metrics
 from ctrl_ft.training.prepare import Prepared
 from ctrl_ft.training.progress import Progress, diverged, schedule
-from ctrl_ft.training.step import Step
-from ctrl_ft.weights import checkpoint, folder
-from ctrl_ft.weights.pretrained import Weights
+from ctrl_ft.weights import checkpoint
 
 _VALIDATION_TOKENS = 4096  # Over all codes, but each gets at least one window.
 
@@ -34,73 +29,23 @@ def is_out_of_memory(error: tf.errors.OpError) -> bool:
 
 class Trainer:
     def __init__(self, job: Prepared, strategy: Any, resume_from: Path | None) -> None:
-        self._job, self._settings, self._run = job, job.settings, job.run
+        self._job, self._settings = job, job.settings
         self._is_chief = strategy.extended.should_checkpoint
         self._scaled = job.placement.precision == "float16"
-        self._events = None
-        if self._is_chief and importlib.util.find_spec("tensorboard"):
-            self._events = tf.summary.create_file_writer(str(job.run.path / "tensorboard"))
-
-        settings, start = job.settings, job.start
-        weights = start.weights
-        if resume_from:
-            saved = checkpoint.tensors(resume_from, "weights")
-            names, fresh = saved.keys(), weights
-            weights = Weights(
-                str(resume_from), start.architecture.shapes(), lambda n: (saved if n in names else fresh)[n]
-            )
-        int8 = settings.quantize == "int8"
-        setup = Setup(
-            weights, job.placement.precision, settings.method, int8, settings.lora_rank, settings.dropout, settings.seed
-        )
-        with strategy.scope():
-            self.model = Transformer(start.architecture, setup)
-        self.step = Step(self.model, strategy, settings, job.plan)
-        self.progress = self._restore(resume_from) if resume_from else Progress()
+        self.step, self.progress = state.load(job, strategy, resume_from), Progress.at(resume_from)
+        self.progress.stopped_early = False
+        self.metrics = Metrics(job.run) if self._is_chief else None
 
         local = len(strategy.extended.worker_devices)
         ids = strategy.experimental_distribute_values_from_function(lambda context: context.replica_id_in_sync_group)
         worker = int(strategy.experimental_local_results(ids)[0]) // local
-        self._own_rows = range(worker, settings.batch_size, strategy.num_replicas_in_sync // local)
+        self._own_rows = range(worker, job.settings.batch_size, strategy.num_replicas_in_sync // local)
         limit = max(1, _VALIDATION_TOKENS // job.sequence_len // len(job.records.codes))
         self._validation = {name: job.windows.validation_rows(name, limit) for name in job.records.codes}
 
-    def _optimizer_state(self) -> dict[str, tf.Variable]:
-        return {f"{name}.{i}": slot for name, slots in self.step.state.items() for i, slot in enumerate(slots)}
-
-    def _restore(self, path: Path) -> Progress:
-        adapters = {name: weight for name, weight in self.step.weights.items() if ".lora_" in name}
-        for stem, variables in (("weights", adapters), ("optimizer", self._optimizer_state())):
-            saved = checkpoint.tensors(path, stem)
-            for name, variable in variables.items():
-                variable.assign(saved[name])
-        return Progress(**{**files.read_versioned(path / checkpoint.STATE)["progress"], "stopped_early": False})
-
-    def _save(self) -> None:
-        def values(variables: dict[str, tf.Variable]) -> Iterator[tuple[str, Array]]:
-            for name, variable in variables.items():
-                value = np.asarray(memoryview(tf.convert_to_tensor(variable)))  # Unlike numpy(), this does not copy.
-                if not math.isfinite(value.min()) or not math.isfinite(value.max()):
-                    raise diverged(f"The weights of {name} are no longer finite", self.progress.step)
-                yield name, value
-
-        self._run.sync_metrics()
-        model = dataclasses.replace(self._job.start, history=self._job.history(self.progress.step))
-        state = {**folder.describe(model), "progress": dataclasses.asdict(self.progress)}
-        path = checkpoint.path_of(self._run.path, self.progress.step)
-        checkpoint.write(path, values(self.step.weights), values(self._optimizer_state()), state)
-        self._run.prune(self._settings.keep_checkpoints, self.progress.best_step)
-
-    def _log(self, **metrics: Any) -> None:
-        if not self._is_chief:
-            return
-        metrics = tf.nest.map_structure(lambda x: None if isinstance(x, float) and not math.isfinite(x) else x, metrics)
-        self._run.log({"step": self.progress.step, **metrics})
-        if self._events:
-            with self._events.as_default(self.progress.step):
-                for name, value in metrics.items():
-                    if isinstance(value, float):
-                        tf.summary.scalar(name, value)
+    def _log(self, **values: Any) -> None:
+        if self.metrics:
+            self.metrics.log(self.progress.step, values)
 
     def _accumulate(self, rows: list[Batch], scale: float) -> None:
         while True:
@@ -137,17 +82,10 @@ class Trainer:
         else:
             self.step.discard()
         speed = sums.tokens / (time.perf_counter() - began)
-        extras = {
-            **({"loss_scale": progress.loss_scale} if self._scaled else {}),
-            **({} if finite else {"skipped": True}),
-        }
-        self._log(
-            loss=loss,
-            tokens_per_second=speed,
-            gradient_norm=norm,
-            learning_rate=rate * (settings.learning_rate or 0),
-            **extras,
-        )
+        line = {"loss": loss, "tokens_per_second": speed, "gradient_norm": norm}
+        line["learning_rate"] = rate * (settings.learning_rate or 0)
+        line |= {"loss_scale": progress.loss_scale} if self._scaled else {}
+        self._log(**line if finite else line | {"skipped": True})
         if not finite:
             progress.count_skip(self._scaled)
         return loss, speed, sums.votes
@@ -169,39 +107,35 @@ class Trainer:
         if progress.overfits(loss) and progress.best_step is not None:
             console.warn(
                 f"The model is overfitting: validation loss was {progress.best_loss:.3f} at step {progress.best_step}. "
-                f"To use that step, pass --model {checkpoint.path_of(self._run.path, progress.best_step)}"
+                f"To use that step, pass --model {checkpoint.path_of(self._job.run.path, progress.best_step)}"
             )
 
     def train(self) -> None:
-        settings, progress, steps = self._settings, self.progress, self._job.steps
-        validate_every = settings.validate_every or max(1, min(500, math.ceil(steps / 4)))
-        process.keep_freed_memory(not self.step.plan.recompute)
-        with signals.stop_requests() as stop, console.progress("Training", steps, progress.step) as show:
-            saved_at = time.monotonic()
-            while progress.step < steps and not progress.stopped_early:
-                is_due = time.monotonic() - saved_at > 60 * settings.checkpoint_minutes
-                loss, speed, (stopping, due) = self.train_step([stop(), is_due])
-                stopping = stopping or (stop() and settings.strategy != "multi_worker")
-                signals.beat(self._job.placement.kind)
-                show(progress.step, f"step {progress.step}/{steps}, loss {loss:.3f}, {speed:,.0f} tokens/s")
-                if progress.step % validate_every == 0 or progress.step == steps:
+        job, settings, progress = self._job, self._settings, self.progress
+        validate_every = settings.validate_every or min(500, math.ceil(job.steps / 4))
+        with signals.stop_requests() as stop, console.progress("Training", job.steps, progress.step) as show:
+            saved_at, done = time.monotonic(), False
+            while not done:
+                is_late = self._is_chief and time.monotonic() - saved_at > 60 * settings.checkpoint_minutes
+                loss, speed, (stopping, is_due) = self.train_step([stop(), is_late])
+                stopping = stopping or (stop() and settings.strategy != "multi_worker")  # Alone, no vote is needed.
+                signals.beat(job.placement.kind)
+                process.keep_freed_memory(job.has_room)  # Not before, or compiling would leave holes in the heap.
+                show(progress.step, f"step {progress.step}/{job.steps}, loss {loss:.3f}, {speed:,.0f} tokens/s")
+                if progress.step % validate_every == 0 or progress.step == job.steps:
                     self._validate()
-                ending = stopping or progress.stopped_early or progress.step == steps
-                if (
-                    ending
-                    or due
-                    or progress.step % settings.checkpoint_every == 0
-                    or progress.step == progress.best_step
-                ):
-                    if ending and not math.isfinite(loss) and not stopping:
-                        raise diverged("The loss is not finite", progress.step)
-                    if self._is_chief and (ending or math.isfinite(loss)):
-                        self._save()
+
+                done = progress.stopped_early or progress.step == job.steps
+                if done and not math.isfinite(loss):
+                    raise diverged("The loss is not finite", progress.step)
+                is_due = math.isfinite(loss) and (is_due or progress.step % settings.checkpoint_every == 0)
+                if self._is_chief and (done or stopping or is_due or progress.step == progress.best_step):
+                    state.save(job, self.step, progress)
                     saved_at = time.monotonic()
-                    signals.beat(self._job.placement.kind)
-                if stopping and progress.step < steps:
+                    signals.beat(job.placement.kind)
+                if stopping and not done:
                     raise Interrupted(
-                        f"Stopped and saved at step {progress.step}. Run the same command again to go on."
+                        f"Stopped and saved at step {progress.step}. The same command goes on from there."
                     )
 
 
@@ -210,6 +144,8 @@ def train(job: Prepared, strategy: Any, resume_from: Path | None) -> None:
         trainer = Trainer(job, strategy, resume_from)
         trainer.train()
         trainer.step.release()
+        if trainer.metrics:
+            trainer.metrics.close()
     except tf.errors.OpError as error:
         if is_out_of_memory(error):
             problem = "Out of memory. Pass a --memory_limit below what is free, and a leaner plan will be chosen"

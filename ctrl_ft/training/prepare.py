@@ -46,12 +46,17 @@ class Prepared:
     records: Records
     placement: Placement
     plan: Plan
+    has_room: bool  # Whether memory can be spent on speed.
     steps: int
     sequence_len: int
 
     @functools.cached_property
     def windows(self) -> Windows:
         return Windows(self.records, self.start.codes, self.sequence_len, self.settings)
+
+    def description(self, data_fingerprint: str) -> dict[str, Any]:
+        fingerprints = {"data_fingerprint": data_fingerprint, "base_fingerprint": self.base.fingerprint}
+        return {"settings": dataclasses.asdict(self.settings), "plan": dataclasses.asdict(self.plan), **fingerprints}
 
     def history(self, step: int) -> dict[str, Any]:
         settings = {name: getattr(self.settings, name) for name in _MEANING}
@@ -144,7 +149,8 @@ def prepare(run: Run, settings: config.Train, base: Pretrained, placement: Place
         learning_rate=rate if settings.learning_rate is None else settings.learning_rate,
         warmup_steps=min(steps // 12, 200) if settings.warmup_steps is None else settings.warmup_steps,
     )
-    return Prepared(run, settled, base, start, records, placement, plan, steps, length)
+    has_room = 1.5 * job.peak(plan) < placement.memory
+    return Prepared(run, settled, base, start, records, placement, plan, has_room, steps, length)
 
 
 def announce(job: Prepared) -> None:

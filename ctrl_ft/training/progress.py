@@ -2,8 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
 
+from ctrl_ft import files
 from ctrl_ft.errors import Diverged
+from ctrl_ft.weights import checkpoint
 
 MAX_SKIPPED = 25  # More than float16's scale needs to come down from its start to 1.
 _SCALE_GROWS_EVERY = 500
@@ -21,6 +25,11 @@ class Progress:
     best_loss: float | None = None
     validations_since_best: int = 0
     stopped_early: bool = False
+
+    @classmethod
+    def at(cls, path: Path | None) -> Self:
+        """As it was at a checkpoint, or at the start."""
+        return cls(**files.read_versioned(path / checkpoint.STATE)["progress"]) if path else cls()
 
     def count_update(self, scaled: bool) -> None:
         self.updates, self.good_streak, self.bad_streak = self.updates + 1, self.good_streak + 1, 0

@@ -13,7 +13,7 @@ import filelock
 
 from ctrl_ft import files
 from ctrl_ft.errors import InputError
-from ctrl_ft.weights import checkpoint
+from ctrl_ft.weights import checkpoint, folder
 from ctrl_ft.weights.opening import RUN
 
 
@@ -32,16 +32,16 @@ class Run:
         """Create the run if it is new. If its input then turns out to be wrong, leave nothing behind."""
         is_new = not (self.path / RUN).is_file()
         if is_new:
-            with files.new_folder(self.path) as folder:
-                files.write_versioned(folder / RUN, {})
+            with files.new_folder(self.path) as new:
+                files.write_versioned(new / RUN, {})
         lock = filelock.FileLock(self.path / ".lock")
         try:
             lock.acquire(timeout=0)
         except filelock.Timeout:
             raise InputError(f"Another process is training {self.path}. Stop it, or choose another --output.") from None
         try:
-            for folder in (self.path, self.path / "checkpoints"):
-                files.remove_partials(folder)
+            files.remove_partials(self.path)
+            files.remove_partials(self.path / "checkpoints")
             yield
         except InputError:
             if is_new and not self.has_progress:
@@ -90,8 +90,13 @@ class Run:
         for later in (checkpoint.path_of(self.path, n) for n in checkpoint.steps_in(self.path) if n > step):
             _set_aside(later, "damaged")
 
-    def set_model_aside(self, steps: int) -> None:
-        _set_aside(self.model, f"step-{steps}")
+    def model_steps(self) -> int:
+        """The steps behind the finished model, or 0 if there is none."""
+        return int(folder.read(self.model).history["steps"]) if self.model.exists() else 0
+
+    def set_model_aside(self) -> None:
+        if steps := self.model_steps():
+            _set_aside(self.model, f"step-{steps}")
 
     def prune(self, keep: int, best: int | None) -> None:
         for step in checkpoint.steps_in(self.path)[:-keep]:

@@ -47,7 +47,10 @@ class Step:
             self.sums = {name: _filled(weight.shape, 0, sum_type) for name, weight in self.weights.items()}
             self._loss_and_tokens = _filled([2], 0)
             self.state = {
-                name: [_filled(*slot) for slot in self._optimizers[name].state(tuple(weight.shape))]
+                name: [
+                    [_filled(*slot) for slot in self._optimizers[name].state(shape)]
+                    for _, shape in in_place.bands(tuple(weight.shape))
+                ]
                 for name, weight in self.weights.items()
             }
         self.reduce_graph, self.update_graph = tf.function(self._reduce), tf.function(self._update)
@@ -118,13 +121,11 @@ class Step:
         for name, weight in self.weights.items():
             rate = schedule * (settings.code_learning_rate if name == _CODES else settings.learning_rate)
             decay = settings.weight_decay if weight.shape.rank == 2 and name != _CODES else 0.0
-            arguments = self.sums[name], self.state[name], self._optimizers[name], factor, rate, decay, count
-            self._strategy.extended.update(weight, in_place.update, arguments)
-        self._clear([self._loss_and_tokens])
-
-    def _clear(self, variables: Sequence[tf.Variable]) -> None:
-        for variable in variables:
-            self._strategy.extended.update(variable, in_place.clear)
+            rule = self._optimizers[name], factor, rate, decay, count
+            for (start, shape), state in zip(in_place.bands(tuple(weight.shape)), self.state[name], strict=True):
+                corner = tf.constant([start, 0][: len(shape)])
+                self._strategy.extended.update(weight, in_place.update, (self.sums[name], state, corner, shape, *rule))
+        self.discard()
 
     def _micro_batches(self, rows: Sequence[Batch]) -> list[Any]:
         size, length = self.plan.micro_batch_size, len(rows[0].ids) if rows else 0
@@ -154,7 +155,8 @@ class Step:
         self.update_graph(*(tf.constant(value, tf.float32) for value in (factor, schedule, count)))
 
     def discard(self) -> None:
-        self._clear([self._loss_and_tokens, *self.sums.values()])
+        for total in (self._loss_and_tokens, *self.sums.values()):
+            self._strategy.extended.update(total, in_place.clear)
 
     def validate(self, rows: Sequence[Batch]) -> Array:
         """Each row's summed loss. It runs in the micro-batches of training, so it needs no more memory."""

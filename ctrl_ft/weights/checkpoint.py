@@ -67,7 +67,7 @@ def read(folder: Path, open_base: Callable[[dict[str, Any]], Pretrained]) -> Pre
 
     def open_weights() -> Reader:
         trained = tensors(folder, "weights")
-        names = trained.keys()
+        names = trained.names
         if "embedding" not in names and base().fingerprint != state["history"]["base_fingerprint"]:
             raise InputError(f"{base().name} has changed since {folder} was tuned from it. Put the original back.")
 

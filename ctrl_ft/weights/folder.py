@@ -38,7 +38,7 @@ def read(folder: Path) -> Pretrained:
 
     def open_weights() -> Reader:
         tensors = shards.Shards(folder.glob("weights-*.safetensors"))
-        if missing := architecture.shapes().keys() - tensors.keys():
+        if missing := architecture.shapes().keys() - tensors.names:
             raise InputError(f"{folder} lacks the weights file that holds {min(missing)}. Copy the whole folder again.")
         return tensors.__getitem__
 

@@ -48,7 +48,8 @@ def read(name: str) -> Pretrained:
         if part == "tokenizer":
             with contextlib.suppress(InputError):  # Optional, so its absence from the cache is no error.
                 _download(name, "tokenizer_config.json")
-            any(all(_download(name, file) for file in group) for group in _TOKENIZERS)
+            if not any(all((config.parent / file).is_file() for file in group) for group in _TOKENIZERS):
+                any(all(_download(name, file) for file in group) for group in _TOKENIZERS)
             return config.parent
         cached = [file for file in _WEIGHTS if (config.parent / file).is_file()]
         found = next(filter(None, (_download(name, file) for file in cached or _WEIGHTS)), None)

@@ -111,7 +111,7 @@ def _tensors(folder: Path) -> Shards | TorchFiles:
 
 def _reader(folder: Path, architecture: Architecture) -> Reader:
     tensors, family = _tensors(folder), architecture.family
-    keys = {key.removeprefix("transformer."): key for key in tensors.keys()}  # noqa: SIM118
+    keys = {key.removeprefix("transformer."): key for key in tensors.names}
     if "lm_head.weight" in keys:  # Of two tied tensors, a file may keep either.
         keys.setdefault(their_names("embedding", family)[0], keys["lm_head.weight"])
     for name in architecture.shapes().keys() - {"code_embedding"}:
@@ -135,6 +135,8 @@ def read(
     """`fetch("tokenizer")` and `fetch("weights")` download those files, for a model on the hub."""
     config = files.read_json(folder / "config.json")
     architecture, ours = _architecture(name, config), config.get("ctrl_ft", {})
+    if ours.get("format_version", 0) > files.FORMAT_VERSION:
+        raise InputError(f"{name} was exported by a newer ctrl-ft. Upgrade it.")
     located = functools.cache(fetch or (lambda part: folder))
     return Pretrained(
         name,

@@ -55,7 +55,8 @@ class Shards:
         except (OSError, safetensors.SafetensorError) as error:
             raise InputError(f"{path} is missing or damaged ({error}). Copy or download it again.") from None
 
-    def keys(self) -> set[str]:
+    @property
+    def names(self) -> set[str]:
         return set(self._paths)
 
     def __getitem__(self, name: str) -> Array:

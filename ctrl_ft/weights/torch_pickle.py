@@ -180,7 +180,8 @@ class TorchFiles:
                         raise ValueError("it is cut off")
                     self._tensors[name] = path, start, tensor
 
-    def keys(self) -> set[str]:
+    @property
+    def names(self) -> set[str]:
         return set(self._tensors)
 
     def __getitem__(self, name: str) -> Array:
