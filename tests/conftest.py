@@ -1,0 +1,82 @@
+import os
+import shutil
+
+import hypothesis
+import pytest
+
+from ctrl_ft import api, config
+from ctrl_ft.errors import InputError
+from ctrl_ft.runtime import placement
+from ctrl_ft.runtime.process import import_tensorflow
+from ctrl_ft.tokenizers import loading
+from ctrl_ft.weights.opening import open_model
+from tests import support
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+placement.place(config.Hardware(cpu_replicas=4))
+import_tensorflow().config.list_logical_devices()  # Fixes those four for every test.
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=60,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    return support.write_corpus(tmp_path_factory.mktemp("corpus"))
+
+
+@pytest.fixture(scope="session")
+def table(tmp_path_factory):
+    return support.write_table(tmp_path_factory.mktemp("table") / "rows.jsonl")
+
+
+@pytest.fixture(scope="session")
+def tuned(corpus, tmp_path_factory):
+    """A finished run whose three codes steer, trained on two devices. Tests must leave it as it is."""
+    options = support.TINY | {
+        "steps": 300,
+        "batch_size": 16,
+        "learning_rate": 1e-2,
+        "strategy": "mirrored",
+        "cpu_replicas": 2,
+    }
+    return api.train(input=corpus, output=tmp_path_factory.mktemp("runs") / "tuned", **options)
+
+
+@pytest.fixture(scope="session")
+def ctrl_tokenizer(tmp_path_factory):
+    return loading.load(support.write_ctrl_vocabulary(tmp_path_factory.mktemp("vocabulary")))
+
+
+@pytest.fixture(scope="session")
+def real_ctrl_tokenizer():
+    return loading.load(support.shared("ctrl-vocab"))
+
+
+@pytest.fixture(scope="session")
+def distilgpt2():
+    try:
+        return open_model(config.DEFAULT_MODEL)
+    except InputError:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip("needs distilbert/distilgpt2 from the hub")
+
+
+@pytest.fixture(scope="session")
+def browser():
+    path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if not path:
+        pytest.skip("needs Chromium on the PATH")
+    from playwright.sync_api import sync_playwright
+
+    flags = "quic background-networking component-update sync gpu".split()
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=[f"--disable-{flag}" for flag in flags])

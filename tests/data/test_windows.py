@@ -1,0 +1,73 @@
+import collections
+import json
+import math
+
+import numpy as np
+import pytest
+
+from ctrl_ft import api, config
+from ctrl_ft.codes import Codes
+from ctrl_ft.data.records import Records
+from ctrl_ft.data.windows import Windows
+from tests.support import TINY, WORDS, metrics, prose
+
+CODES = Codes().adding(["A", "B"], start=(256,), first_id=257, count=1)
+
+
+def windows_of(tmp_path, rows, length, prompt_column=None, **settings):
+    (tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    options = {"model": "scratch", "validation_fraction": 0, "prompt_column": prompt_column}
+    api.build_records(input=tmp_path / "t.jsonl", output=tmp_path / "r", **options)
+    return Windows(Records(tmp_path / "r"), CODES, length, config.Train(**{"no_code_share": 0} | settings))
+
+
+def counted(row):
+    return row.targets[row.weights > 0].tolist()
+
+
+def test_one_pass_holds_every_token_once_and_any_row_can_be_made_alone(tmp_path):
+    text = prose(WORDS["Sea"], 10)
+    windows = windows_of(tmp_path, [{"text": text, "code": "A"}], 21)
+    count = math.ceil((len(text) + 1) / 20)
+    rows = windows.training_rows(range(count))
+    assert sorted(token for row in rows for token in counted(row)) == sorted([*text.encode(), 256])
+    assert all(row.ids[:2].tolist() == CODES.window("A") for row in rows)
+    assert windows.passes(count) == {"A": 1}
+    assert counted(windows.training_rows([17])[0]) == counted(rows[17]) != list(text.encode()[340:360])
+
+
+def test_short_documents_are_packed_whole_and_only_completions_count(tmp_path):
+    rows = [{"ask": f"{n}+{n}=", "text": str(2 * n), "code": "A"} for n in range(10, 40)]
+    for row in windows_of(tmp_path, rows, 32, prompt_column="ask").training_rows(range(8)):
+        starts = np.flatnonzero(row.ids == 256)
+        assert (row.positions[starts] == 0).all()
+        asked = [int(bytes(row.ids[start + 2 : start + 4].tolist())) for start in starts]
+        assert counted(row) == [token for n in asked for token in (*str(2 * n).encode(), 256)]
+        assert len(asked) == 3 or asked[-1] == 39
+
+
+@pytest.mark.parametrize(("balance", "share"), [(1, 0.5), (0.75, 0.24), (0, 0.015)])
+def test_a_corpus_a_hundredth_the_size_still_gets_its_turns(tmp_path, balance, share):
+    rows = [{"text": "a " * 200, "code": "A"}, {"text": "b " * 20_000, "code": "B"}]
+    drawn = windows_of(tmp_path, rows, 16, balance=balance, no_code_share=0.1).training_rows(range(1000))
+    texts, labels = (
+        collections.Counter(map(key, drawn)) for key in (lambda r: ord("a") in r.targets, lambda r: r.ids[1])
+    )
+    assert texts[True] / 1000 == pytest.approx(share, abs=0.02)
+    assert labels[CODES.no_code[1]] / 1000 == pytest.approx(0.1, abs=0.03)
+
+
+def test_a_codes_own_tokens_weigh_more_than_shared_ones(tmp_path):
+    rows = [{"text": "a " * 2000, "code": "A"}, {"text": "b " * 2000, "code": "B"}]
+    for row in windows_of(tmp_path, rows, 16, contrast=0.5).training_rows(range(4)):
+        np.testing.assert_allclose(row.weights[row.targets == ord(" ")], 1, atol=0.01)
+        np.testing.assert_allclose(row.weights[row.targets > ord(" ")], 2**0.5, atol=0.01)
+
+
+def test_a_step_with_nothing_to_count_is_no_nan(tmp_path):
+    (tmp_path / "t.jsonl").write_text(json.dumps({"ask": "long prompt " * 20, "text": "ok", "code": "A"}))
+    options = {"input": tmp_path / "t.jsonl", "prompt_column": "ask", "steps": 18, "batch_size": 1}
+    losses = metrics(api.train(**TINY | options, output=tmp_path / "run"))
+    assert 0 in losses
+    assert np.isfinite(losses).all()
+    assert max(losses) > 1

@@ -1,0 +1,110 @@
+import numpy as np
+import pytest
+
+from ctrl_ft import api, config
+from ctrl_ft.inference.requests import make_requests
+from tests.support import WORDS, log_softmax, prose, random_model, reference_logits
+
+PROMPTS = ["", "whale", "ship sail 42 wave", "whale shell 7 " * 20]
+
+
+@pytest.fixture(scope="module", params=["gpt2", "ctrl"])
+def model(request, ctrl_tokenizer):
+    source = random_model(request.param, ctrl_tokenizer if request.param == "ctrl" else None)
+    return api.Model(source, config.Hardware(precision="float32"))
+
+
+def uncached_greedy(source, prompt, mixture, count, penalty):
+    tokenizer = source.tokenizer
+    ids, room, start, new = tokenizer.encode(prompt).tolist(), 32 - source.codes.longest, 0, []
+    while len(new) < count:
+        while len(ids + new) - start > room:
+            start += room // 2
+        text = (ids + new)[start:]
+        logits = sum(
+            weight * reference_logits(source, source.codes.window(code, text))[-1] for code, weight in mixture.items()
+        )
+        for index in set(text) - {tokenizer.newline}:
+            logits[index] *= penalty if logits[index] < 0 else 1 / penalty
+        if tokenizer.unknown:
+            logits[tokenizer.unknown] = -np.inf
+        if logits.argmax() == tokenizer.end_of_text:
+            break
+        new.append(logits.argmax())
+    return new
+
+
+@pytest.mark.parametrize(
+    ("code", "guidance", "mixture", "penalty"),
+    [
+        ("A", 1, {"A": 1}, 1),
+        ("A", 3, {"A": 3, None: -2}, 1.5),
+        ("A:1,Café:-0.25", 2, {"A": 2, "Café": -0.5, None: -0.5}, 1.2),
+    ],
+)
+def test_cached_decoding_equals_uncached_past_the_context(model, code, guidance, mixture, penalty):
+    samples = model.generate(PROMPTS, code, temperature=0, max_tokens=50, guidance=guidance, penalty=penalty)
+    assert max(len(sample.token_ids) for sample in samples) == 50
+    for sample in samples:
+        assert sample.token_ids == uncached_greedy(model._source, sample.prompt, mixture, 50, penalty)
+
+
+def test_a_batch_gives_what_each_prompt_gives_alone_and_traces_once(model):
+    settings = {"max_tokens": 45, "seed": 3, "top_p": 0.9, "top_k": 0}
+    together = model.generate(PROMPTS, "A", **settings)
+    assert together == [model.generate(prompt, "A", **settings)[0] for prompt in PROMPTS]
+    assert "".join(model.stream(PROMPTS[1], "A", **settings)) == together[1].text
+    assert together != model.generate(PROMPTS, "A", **settings | {"seed": 4})
+    decoder = model._engine.decoder
+    assert decoder.advance.experimental_get_tracing_count() == decoder.prefill.experimental_get_tracing_count() == 1
+
+
+def test_many_samples_differ_and_hold_no_code_or_unknown_token(model):
+    samples = model.generate("", "A", samples=70, max_tokens=20, temperature=50, top_k=0, seed=0)
+    ids, tokenizer = {index for sample in samples for index in sample.token_ids}, model._source.tokenizer
+    assert len({sample.text for sample in samples}) > 65
+    assert max(ids) < len(tokenizer)
+    assert not ids & {tokenizer.unknown, tokenizer.end_of_text}
+
+
+def test_a_request_that_joins_midway_changes_nobodys_text(model):
+    def requests():
+        return make_requests(
+            model._source, [("whale", "A"), ("42 " * 30, None)], config.Sampling(max_tokens=40, seed=1)
+        )
+
+    alone, staggered, batch = requests(), requests(), model._engine.batch(burst=3)
+    for request in alone:
+        list(model._engine.write([request]))
+    for request in staggered:
+        batch.waiting.append(request)
+        batch.step()
+    while batch:
+        batch.step()
+    assert [r.token_ids for r in staggered] == [r.token_ids for r in alone]
+
+
+def test_a_stop_string_ends_the_text_and_is_never_streamed(tuned):
+    model, settings = api.load(tuned, precision="float32"), {"max_tokens": 50, "seed": 0}
+    text = model.generate("", "Sea", **settings)[0].text
+    stop = text[21:28]
+    (sample,) = model.generate("", "Sea", stop=["never", stop], **settings)
+    assert sample.text == text[: text.index(stop)] == bytes(sample.token_ids).decode()
+    assert sample.finish_reason == "stop"
+    assert "".join(model.stream("", "Sea", stop=stop, **settings)) == sample.text
+
+
+def test_attribution_is_bayes_rule_over_a_text_longer_than_the_context(model):
+    source, text = model._source, prose(WORDS["Sea"], 1)
+    ids, room, scores = source.tokenizer.encode(text).tolist(), 32 - source.codes.longest, {}
+    assert len(ids) > room
+    for code in model.codes:
+        for part in (ids[at : at + room] for at in range(0, len(ids), room)):
+            logits = reference_logits(source, source.codes.window(code, part))[-len(part) - 1 : -1]
+            scores[code] = scores.get(code, 0) + log_softmax(logits)[range(len(part)), part].sum()
+    posterior = np.exp(log_softmax(np.array([score + np.log(30) * (code == "A") for code, score in scores.items()])))
+    ranked = {entry.control_code: entry for entry in model.attribute(text, prior="A:30")}
+    assert list(ranked) == [list(scores)[index] for index in np.argsort(-posterior)]
+    for (code, score), probability in zip(scores.items(), posterior, strict=True):
+        assert ranked[code].perplexity == pytest.approx(np.exp(-score / len(ids)), rel=1e-4)
+        assert ranked[code].probability == pytest.approx(probability, rel=1e-2)

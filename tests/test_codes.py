@@ -1,0 +1,40 @@
+import pytest
+
+from ctrl_ft.codes import Codes
+from ctrl_ft.errors import InputError
+
+CODES = Codes().adding(["Moby", "Austen", "Café", "a,b:1"], start=(9,), first_id=10, count=2)
+
+
+def test_new_codes_get_ids_of_their_own_and_old_ones_keep_theirs():
+    assert CODES.window(None, [1]) == [9, 10, 11, 1]
+    assert CODES.window("Austen", [1]) == [9, 14, 15, 1]
+    more = CODES.adding(["Austen", "Legal"], start=(9,), first_id=20, count=1)
+    assert more.prefixes == {**CODES.prefixes, "Legal": (9, 20)}
+    assert more.no_code == CODES.no_code
+
+
+@pytest.mark.parametrize(
+    ("blend", "guidance", "expected"),
+    [
+        ("Moby", 1, {"Moby": 1}),
+        ("Moby", 2, {"Moby": 2, None: -1}),
+        ("Moby:0.75, Austen:0.25", 1, {"Moby": 0.75, "Austen": 0.25}),
+        ("Moby,Austen", 1, {"Moby": 0.5, "Austen": 0.5}),
+        ("Moby:1,Austen:-0.5", 2, {"Moby": 2, "Austen": -1}),
+        ("Moby:-1", 1, {"Moby": -1, None: 2}),
+        ({"Cafe\u0301": 1}, 1, {"Café": 1}),
+        ("a,b:1", 1, {"a,b:1": 1}),
+        (None, 3, {None: 1}),
+    ],
+)
+def test_blends_and_guidance_weigh_the_codes(blend, guidance, expected):
+    assert CODES.mixture(blend, guidance) == expected
+
+
+@pytest.mark.parametrize(
+    ("blend", "hint"), [("moby", "Did you mean Moby"), ("Moby:x", "not a number"), ("Moby:nan", "number")]
+)
+def test_a_wrong_code_is_explained(blend, hint):
+    with pytest.raises(InputError, match=hint):
+        CODES.weights(blend)

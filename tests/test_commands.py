@@ -1,0 +1,127 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+
+from ctrl_ft import api, attribute, generate
+from ctrl_ft.__main__ import COMMANDS
+from tests.support import ENVIRONMENT, ROOT, contents, run_command
+
+TRAIN = f"train --config {ROOT}/configs/tiny.toml --output new"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, ctrl_tokenizer, tuned):
+    folder = tmp_path_factory.mktemp("mistakes")
+    (folder / "model").symlink_to(tuned)
+    (folder / "taken").mkdir()
+    ctrl_tokenizer.save(folder / "taken")
+    for name, text in {
+        "a.txt": "whale ship",
+        "empty.txt": "",
+        "typo.toml": "stepz = 3",
+        "broken.toml": "steps =",
+    }.items():
+        (folder / name).write_text(text)
+    api.build_records(input={"A": folder / "a.txt"}, model=folder / "taken", output=folder / "other")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        (f"{TRAIN} --input A=missing.txt", "missing.txt does not exist"),
+        (f"{TRAIN} --input A=empty.txt", "empty.txt is empty"),
+        (f"{TRAIN} --input a.txt", "--input CODE=PATH"),
+        (f"{TRAIN} --stepz 3", "Did you mean --steps"),
+        (f"{TRAIN} --steps many", "--steps=many"),
+        (f"{TRAIN} --steps 0", "at least 1"),
+        (f"{TRAIN} --strategy mirror", "Did you mean mirrored"),
+        (f"{TRAIN} --memory_limit 8", "such as 8GB"),
+        (f"{TRAIN} --sequence_len 999", "Pass 256 or less"),
+        (f"{TRAIN} --sequence_len 9", "no room for text"),
+        (f"{TRAIN} --records other", "another tokenizer"),
+        (f"{TRAIN} --output taken", "already holds something"),
+        (f"{TRAIN} --model model --output model/model/inside --sequence_len 20", "never written to"),
+        (f"{TRAIN} --device gpu", "A GPU was asked for"),
+        ("train --config typo.toml", "Did you mean steps"),
+        ("train --config broken.toml", "not valid TOML"),
+        ("generate --model model --control_code See --prompt a", "Did you mean Sea"),
+        ("generate --model ./nowhere --prompt a", "does not exist"),
+        ("generate --model model --prompts_file empty.txt", "is empty"),
+        ("generate --model model --prompt It was", "Put quotes"),
+        ("generate --prompt a", "Pass --model"),
+        ("export --model model --output taken", "already holds something"),
+        ("build_records --input A=a.txt --output a.txt/inside", "not a writable folder"),
+        ("trian", "Did you mean train"),
+    ],
+    ids=lambda value: value.removeprefix(TRAIN),
+)
+def test_a_mistake_ends_with_status_2_and_one_message(folder, command, message):
+    before = contents(folder)
+    result = run_command(*command.split(), cwd=folder, env={"CUDA_VISIBLE_DEVICES": "", "TF_CPP_MIN_LOG_LEVEL": "3"})
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1), result.stderr
+    assert message in result.stderr
+    assert contents(folder) == before
+    assert not (folder / "new").exists()
+
+
+def test_help_and_the_api_do_not_wait_for_tensorflow():
+    script = f"""
+import sys, ctrl_ft.api
+from ctrl_ft.__main__ import command
+assert not any(command(name)(["--help"]) for name in {COMMANDS})
+assert "tensorflow" not in sys.modules
+"""
+    result = subprocess.run([sys.executable, "-c", script], env=ENVIRONMENT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "--control_code" in result.stdout
+
+
+def test_flags_override_a_config_and_both_files_may_be_utf16(tuned, tmp_path, capsys):
+    (tmp_path / "c.toml").write_text(
+        "max_tokens = 3\r\nsamples = 5\r\ncontrol_code = 'Sea'\r\nsteps = 1", encoding="utf-16"
+    )
+    (tmp_path / "prompts").write_text("café\r\n\r\nship\r\n", encoding="utf-16")
+    flags = [
+        f"--model={tuned}",
+        f"--config={tmp_path}/c.toml",
+        f"--prompts_file={tmp_path}/prompts",
+        "--samples=2",
+        "--json",
+    ]
+    assert generate.main(flags) == 0
+    lines = list(map(json.loads, capsys.readouterr().out.splitlines()))
+    assert [(line["prompt"], line["control_code"]) for line in lines] == [("café", "Sea")] * 2 + [("ship", "Sea")] * 2
+    assert all(len(line["token_ids"]) == 3 for line in lines)
+
+    assert attribute.main([f"--model={tuned}", "--text=whale ship wave", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["codes"][0]["control_code"] == "Sea"
+
+
+def test_a_terminal_gets_a_prompt_and_streamed_text(tuned):
+    (expected,) = api.load(tuned, precision="float32").generate("10", "Sums", temperature=0, max_tokens=20)
+    ours, theirs = pty.openpty()
+    command = [
+        sys.executable,
+        "-m",
+        "ctrl_ft.generate",
+        f"--model={tuned}",
+        "--temperature=0",
+        "--max_tokens=20",
+        "--precision=float32",
+    ]
+    with subprocess.Popen(command, env=ENVIRONMENT, stdin=theirs, stdout=theirs, stderr=theirs) as process:
+        os.write(ours, b"Sums 10\n\x04")
+        assert process.wait(120) == 0
+    assert f"> 10{expected.text}\n" in os.read(ours, 10_000).decode().replace("\r", "")
+
+
+@pytest.mark.parametrize(("script", "flag"), [("make_tf_records", "--text_file"), ("export_checkpoint", "--format")])
+def test_the_tools_run_from_anywhere(script, flag, tmp_path):
+    assert flag in subprocess.check_output(
+        [sys.executable, ROOT / f"tools/{script}.py", "--help"], cwd=tmp_path, text=True
+    )

@@ -1,0 +1,56 @@
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from ctrl_ft import __main__
+from tests.support import ENVIRONMENT, ROOT, WORDS, prose
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TINY = {
+    "build_records": ["--model=scratch"],
+    "plan": [f"--config={ROOT}/configs/tiny.toml"],
+    "train": [f"--config={ROOT}/configs/tiny.toml", "--steps=10"],
+    "evaluate": ["--samples=4"],
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.S)
+
+
+@pytest.mark.parametrize(
+    ("page", "made"), [("README.md", "runs/books/saved_model"), ("docs/tutorial.md", "exported/tensorflow")]
+)
+def test_the_commands_of_a_page_run_on_the_tiny_config(page, made, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name, words in zip(("moby.txt", "austen.txt"), WORDS.values(), strict=False):
+        (tmp_path / name).write_text(prose(words, 40))
+    for line in "".join(blocks(page, "sh")).splitlines():
+        program, name, *flags = shlex.split(line)
+        assert program == "ctrl-ft"
+        assert __main__.command(name)([*flags, *TINY.get(name, [])]) == 0, line
+    assert (tmp_path / made / "saved_model.pb").is_file()
+    assert "It was" in capsys.readouterr().out
+    if "tutorial" in page:
+        exec(blocks("docs/export.md", "python")[0], {})
+
+
+def test_the_flag_reference_is_that_of_the_real_flags():
+    written = subprocess.check_output(
+        [sys.executable, ROOT / "tools/write_flag_reference.py"], env=ENVIRONMENT, text=True
+    )
+    assert (ROOT / "docs/flags.md").read_text(encoding="utf-8") == written
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_and_flag_of_a_page_exists(page):
+    text = page.read_text(encoding="utf-8")
+    for target in re.findall(r"\]\(([^)#]+)", text):
+        assert (page.parent / target).exists(), target
+    usages = " ".join(usage for name in __main__.COMMANDS for usage, _ in __main__.command(name).usage())
+    known = {*re.findall(r"--\w+", usages.replace("[no]", "")), "--help", "--logdir"}
+    if page.name != "benchmarks.md":  # Its flags are those of tools/.
+        assert set(re.findall(r"--\w+", re.sub(r"```console.*?```", "", text, flags=re.S))) <= known

@@ -1,0 +1,70 @@
+import gzip
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ctrl_ft.errors import InputError
+from ctrl_ft.text import read_text
+
+TEXT = "Le café coûte 3 € — “c’est cher”, dit Zoë.\nIl était déjà tard, et la fenêtre était fermée.\n"
+RUSSIAN = "Все счастливые семьи похожи друг на друга, каждая несчастливая семья несчастлива по-своему.\n" * 3
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline, pack):
+    (tmp_path / "a").write_bytes(pack(TEXT.replace("\n", newline).encode(encoding)))
+    assert read_text(tmp_path / "a") == TEXT
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["café", "It’s “fine” – naïve.", "Größe: 5 µm, Straße", "¿Qué pasó, señor?", "£5", "x" * 2**21 + " é"],
+    ids=range(6),
+)
+def test_a_little_windows_1252_is_enough(tmp_path, text):
+    (tmp_path / "a").write_bytes(text.encode("cp1252"))
+    assert read_text(tmp_path / "a") == text
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (RUSSIAN, "cp1251"),
+        ("吾輩は猫である。名前はまだ無い。" * 5, "shift_jis"),
+        ("Zażółć gęślą jaźń, będzie łatwo.", "cp1250"),
+        (TEXT, "utf-16-le"),
+    ],
+    ids=range(4),
+)
+def test_an_ambiguous_encoding_asks_for_the_flag_that_settles_it(tmp_path, text, encoding):
+    (tmp_path / "a").write_bytes(text.encode(encoding))
+    with pytest.raises(InputError, match="--encoding"):
+        read_text(tmp_path / "a")
+    assert read_text(tmp_path / "a", encoding) == text
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"one\ntwo\n\x00\x01", "binary file .line 3"),
+        (b"\x89PNG\r\n\x1a\n\x00\x00", "binary file"),
+        (gzip.compress(TEXT.encode())[:-12], "cut-off"),
+        (TEXT.encode() + b"\xff", "line 3, is not UTF-8"),
+    ],
+)
+def test_a_broken_file_is_named_with_its_line(tmp_path, data, message):
+    (tmp_path / "broken").write_bytes(data)
+    with pytest.raises(InputError, match=f"broken.*{message}"):
+        read_text(tmp_path / "broken")
+
+
+@given(st.binary(max_size=60), st.sampled_from([b"", b"\xff\xfe", b"\x1f\x8b", b"\xef\xbb\xbf"]))
+def test_any_bytes_give_clean_text_or_a_clear_error(tmp_path, data, mark):
+    (tmp_path / "a").write_bytes(mark + data)
+    try:
+        assert not {"\r", "\0"}.intersection(read_text(tmp_path / "a"))
+    except InputError as error:
+        assert str(tmp_path) in str(error)

@@ -1,0 +1,42 @@
+import json
+
+import pytest
+
+from ctrl_ft import api
+from tests.support import ROOT, run_command
+
+
+@pytest.fixture
+def ctrl(tmp_path):
+    """Only the config of the full-size model."""
+    (tmp_path / "ctrl").mkdir()
+    (tmp_path / "ctrl" / "config.json").write_text(
+        json.dumps({"model_type": "ctrl", "n_positions": 50000, "n_ctx": 512})
+    )
+    return {"model": tmp_path / "ctrl", "sequence_len": 256, "device": "cpu"}
+
+
+def test_the_parts_are_those_of_the_arithmetic(ctrl):
+    plan = api.plan(**ctrl, optimizer="adagrad", memory_limit="32GB")
+    assert [round(plan["parts"][part] / 1e9, 2) for part in ("weights", "gradients", "optimizer")] == [6.55] * 3
+    assert plan["peak_bytes"] == sum(plan["parts"].values())
+
+
+def test_less_memory_gets_leaner_settings_and_never_another_method(ctrl):
+    plans = [api.plan(**ctrl, memory_limit=f"{size}GB") for size in (80, 15.65, 12, 8)]
+    chosen = [tuple(plan["settings"][key] for key in ("optimizer", "recompute", "half_gradients")) for plan in plans]
+    assert chosen[:3] == [("adamw", False, False), ("adafactor", True, False), ("adafactor", True, True)]
+    assert [plan["fits"] for plan in plans] == [True, True, True, False]
+
+
+def test_train_refuses_before_loading_with_flags_that_would_fit(ctrl, corpus, tmp_path):
+    with pytest.raises(api.InputError, match=r"would fit in .* with --method lora --quantize int8"):
+        api.train(**ctrl, input=corpus, memory_limit="4GB", output=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("recipe", ["ctrl-16gb", "ctrl-4gb"])
+def test_the_recipes_fit_their_cards(ctrl, recipe):
+    result = run_command("plan", "--config", ROOT / f"configs/{recipe}.toml", "--model", ctrl["model"], "--json")
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["fits"]

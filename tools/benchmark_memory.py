@@ -1,0 +1,97 @@
+"""Peak resident memory of whole `train` commands on the CPU, beside what `plan` said and beside transformers with PEFT.
+
+    python tools/benchmark_memory.py --vocabulary FOLDER_WITH_VOCAB_AND_CODES --work FOLDER [--peers PYTHON] [CASE ...]
+
+CTRL has its full shape and random weights, in a float32 Hugging Face folder. FOLDER needs 45 GB of disk.
+"""
+
+import argparse
+import json
+import shutil
+import statistics
+import sys
+from pathlib import Path
+
+from measuring import PEERS, ctrl_ft, measure, speeds
+
+CTRL = "--batch_size 1 --sequence_len 256"
+CASES = {
+    "full": f"{CTRL} --memory_limit 15.65GB",
+    "full-half": f"{CTRL} --memory_limit 12.5GB",
+    "lora": f"{CTRL} --method lora --memory_limit 5.5GB",
+    "lora-float32": f"{CTRL} --method lora --memory_limit 5.5GB --precision float32",
+    "int8": f"{CTRL} --method lora --quantize int8 --memory_limit 4GB",
+    "int8-float32": f"{CTRL} --method lora --quantize int8 --memory_limit 4GB --precision float32",
+    **{
+        f"{model.split('/')[1]}-{batch}x{length}": f"--model {model} --batch_size {batch} --sequence_len {length}"
+        for model in ("distilbert/distilgpt2", "openai-community/gpt2")
+        for batch in (1, 4)
+        for length in (64, 256)
+    },
+}
+# In a process of its own, since a child's peak starts from its parent's.
+MAKE_CTRL = """
+import sys
+from pathlib import Path
+from ctrl_ft.architecture import Architecture
+from ctrl_ft.tokenizers import loading
+from ctrl_ft.weights import huggingface_export, scratch
+from ctrl_ft.weights.pretrained import Pretrained
+shape = Architecture("ctrl", 246534, 512, 48, 1280, 16, 8192, 1e-6)
+read = lambda name: scratch.random_weight(name, shape.shapes()[name], 0)
+model = Pretrained("ctrl", shape, lambda: loading.load(Path(sys.argv[1])), lambda: read)
+huggingface_export.write(model, Path(sys.argv[2]), "float32")
+"""
+USE_SAVED_MODEL = """
+import sys, tensorflow as tf
+generate = tf.saved_model.load(sys.argv[1]).signatures["generate"]
+knobs = dict(max_tokens=8, top_k=40, seed=0, temperature=1.0, top_p=1.0, penalty=1.0, guidance=1.0)
+knobs |= dict(prompt=["It"], control_code=["Books"])
+print(generate(**{name: tf.constant(value) for name, value in knobs.items()}))
+"""
+
+
+def train(name: str, flags: list[object], run: Path) -> None:
+    shutil.rmtree(run, ignore_errors=True)
+    planned = json.loads(ctrl_ft("plan", *flags, "--json").output)
+    result, expected = ctrl_ft("train", *flags, "--output", run), planned["peak_bytes"]
+    print(
+        f"{name}: peak {result.peak_bytes / 1e9:.2f} GB, "
+        f"planned {expected / 1e9:.2f} ({expected / result.peak_bytes - 1:+.0%}), "
+        f"{statistics.median(speeds(run)[1:]):.1f} tokens/s, {result.seconds:.0f} s, {planned['settings']}",
+        flush=True,
+    )
+    shutil.rmtree(run)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", default=[*CASES, "peft", "export"])
+    parser.add_argument("--vocabulary", required=True)
+    parser.add_argument("--work", type=Path, required=True)
+    parser.add_argument("--peers", default=sys.executable)
+    arguments = parser.parse_args()
+    ctrl, text = arguments.work / "ctrl", arguments.work / "text.txt"
+    if not ctrl.exists():
+        measure(sys.executable, "-c", MAKE_CTRL, arguments.vocabulary, ctrl)
+    text.write_text(Path(argparse.__file__).read_text()[:8000])
+
+    for name in arguments.cases:
+        if name == "peft":
+            precision = json.loads(ctrl_ft("devices", "--json").output)["cpu"]["fast_precisions"][0]
+            result = measure(arguments.peers, PEERS, "train_peft", ctrl, precision)
+            speed = statistics.median(json.loads(result.output)["rates"])
+            print(f"transformers and PEFT: peak {result.peak_bytes / 1e9:.2f} GB, {speed:.1f} tokens/s", flush=True)
+        elif name == "export":
+            saved = arguments.work / "saved_model"
+            result = ctrl_ft("export", "--model", ctrl, "--output", saved)
+            print(f"export: peak {result.peak_bytes / 1e9:.2f} GB, {result.seconds:.0f} s", flush=True)
+            print(measure(sys.executable, "-c", USE_SAVED_MODEL, saved).output)
+            shutil.rmtree(saved)
+        else:
+            flags = ["--model", ctrl, "--input", f"Text={text}", "--device=cpu", "--steps=3", "--validate_every=3"]
+            train(name, [*flags, *CASES[name].split()], arguments.work / "benchmark-run")
+
+
+if __name__ == "__main__":
+    main()

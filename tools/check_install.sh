@@ -1,0 +1,22 @@
+#!/bin/sh
+# Install from a wheel and from a git URL, and run outside the checkout: check_install.sh PYTHON [FLAGS OF TRAIN]
+# PYTHON must have the dependencies. Without flags this trains the tiny model; pass --strategy single for the demo.
+set -eu
+clone=$(cd "$(dirname "$0")/.." && pwd)
+python=$(cd "$(dirname "$1")" && pwd)/$(basename "$1")
+shift
+[ $# -gt 0 ] || set -- --config "$clone/configs/tiny.toml" --steps 5
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+cd "$work"
+git clone --quiet "$clone" source
+"$python" -m pip wheel --quiet --disable-pip-version-check --no-deps ./source
+for origin in ctrl_ft-*.whl "git+file://$clone"; do
+    rm -rf site runs
+    "$python" -m pip install --quiet --disable-pip-version-check --no-deps --target site "$origin"
+    export PYTHONPATH="$work/site"
+    "$python" -c 'import ctrl_ft, sys; sys.exit(not ctrl_ft.__file__.startswith(sys.argv[1]))' "$work"
+    test -f site/ctrl_ft/evaluation/report.html -a -f site/ctrl_ft/serving/playground.html
+    "$python" site/bin/ctrl-ft train "$@"
+done
+echo "Both installs work."
