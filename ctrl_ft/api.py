@@ -68,7 +68,7 @@ def _engine(source: Pretrained, hardware: config.Hardware) -> "Engine":
 
     process.keep_freed_memory(False)
     engine = Engine(source, place.precision, hardware.quantize == "int8", place.devices[0])
-    process.keep_freed_memory(hardware.quantize == "none")
+    process.keep_freed_memory(True)
     return engine
 
 
@@ -175,8 +175,10 @@ def _with_defaults(settings: config.Train) -> Iterator[config.Train]:
 
 
 def _show_samples(output: Path, settings: config.Train, codes: Sequence[str]) -> None:
-    # A LoRA run may have had no room for the model in float32.
-    model = load(output, **settings.only(config.Hardware) | {"quantize": "int8" if settings.method == "lora" else None})
+    hardware = settings.only(config.Hardware)
+    if settings.method == "lora" and placement.place(settings).precision == "float32":
+        hardware["quantize"] = "int8"  # The run held its weights in 16 bits, and may have no room for 32.
+    model = load(output, **hardware)
     for sample in model.generate([""] * len(codes), list(codes), max_tokens=48, seed=settings.seed):
         console.say(f"\n[{sample.control_code}] {sample.text.strip()}")
 

@@ -53,12 +53,14 @@ def progress(title: str, total: int, start: int = 0) -> Iterator[Callable[[int, 
             yield lambda done, note: bar.update(task, completed=done, note=note)
         return
 
-    began = last = time.monotonic()
+    began = last = 0.0
 
     def update(done: int, note: str) -> None:
-        nonlocal last
+        nonlocal began, last, start
         now = time.monotonic()
-        if now - last >= 10 and done > start:
+        if not began:  # What came before the first update was warm-up, and says nothing of the pace.
+            began, last, start = now, now, done
+        elif now - last >= 10 and done > start:
             last = now
             minutes, seconds = divmod(round((now - began) * max(total - done, 0) / (done - start)), 60)
             say(f"{title}: {note}, {minutes}:{seconds:02} left")

@@ -84,7 +84,7 @@ def _chunk(
 
 
 def cross_entropy(
-    embedding: TiedEmbedding, hidden: tf.Tensor, targets: tf.Tensor, weights: tf.Tensor, chunk: int, totals: Totals
+    embedding: TiedEmbedding, chunk: int, hidden: tf.Tensor, targets: tf.Tensor, weights: tf.Tensor, totals: Totals
 ) -> tuple[tf.Tensor, tf.Tensor, Totals]:
     """Score `[batch, length, width]` against `[batch, length]` targets.
 

@@ -16,7 +16,8 @@ from tensorflow.compiler.tf2xla.python import xla
 from ctrl_ft.training.optimizers import Optimizer
 
 _BAND_SIZE = 2**24  # Part of the checkpoint format: optimizer state is stored by band.
-compiled = functools.partial(tf.function, jit_compile=True)
+traced = functools.partial(tf.function, autograph=False)  # AutoGraph would add seconds to every start.
+compiled = functools.partial(traced, jit_compile=True)
 
 
 class Ref(NamedTuple):

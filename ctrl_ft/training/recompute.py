@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from ctrl_ft.model.transformer import Block
+from ctrl_ft.training.in_place import compiled
 
 Tensors = Sequence[tf.Tensor]
 
@@ -27,7 +28,7 @@ def recomputing(template: Block) -> Callable[..., tuple[tf.Tensor, None]]:
             y = apply(x, learned, *rest)
         return list(tape.gradient(y, [x, *learned], dy))
 
-    forward, backward = tf.function(apply, jit_compile=True), tf.function(gradients, jit_compile=True)
+    forward, backward = compiled(apply), compiled(gradients)
 
     def run_block(
         block: Block, x: tf.Tensor, bias: tf.Tensor, seeds: tf.Tensor | None, *_: None

@@ -18,7 +18,7 @@ from ctrl_ft.model.layers import Array
 from ctrl_ft.model.loss import Totals, cross_entropy
 from ctrl_ft.model.transformer import Block, Transformer
 from ctrl_ft.training import in_place
-from ctrl_ft.training.in_place import compiled
+from ctrl_ft.training.in_place import compiled, traced
 from ctrl_ft.training.optimizers import OPTIMIZERS
 from ctrl_ft.training.planner import Plan
 from ctrl_ft.training.recompute import recomputing
@@ -53,7 +53,7 @@ class Step:
                 ]
                 for name, weight in self.weights.items()
             }
-        self.reduce_graph, self.update_graph = tf.function(self._reduce), tf.function(self._update)
+        self.reduce_graph, self.update_graph = traced(self._reduce), traced(self._update)
         self._head = compiled(self._head_gradients)
         self.follow(plan)
 
@@ -65,9 +65,10 @@ class Step:
         def distributed(function: Callable[..., Any]) -> Any:
             whole = function if plan.recompute else compiled(function)
             # strategy.run fails when it is handed a compiled function directly.
-            return tf.function(lambda *inputs: self._strategy.run(lambda *own: whole(*own), inputs))
+            return traced(lambda *inputs: self._strategy.run(lambda *own: whole(*own), inputs))
 
-        self._cross_entropy = functools.partial(cross_entropy, self._model.embedding, chunk=plan.loss_chunk)
+        # Its loops are the one place that needs AutoGraph.
+        self._cross_entropy = tf.function(functools.partial(cross_entropy, self._model.embedding, plan.loss_chunk))
         self._losses = compiled(lambda *inputs: self._cross_entropy(*inputs, totals=Totals())[0])
         self.accumulate_graph, self.validate_graph = distributed(self._accumulate), distributed(self._validate)
 
@@ -107,7 +108,8 @@ class Step:
                 for _, names in itertools.groupby(self.sums, lambda name: name.split(".")[:2]):
                     with tf.control_dependencies(done):
                         totals = [self.sums[name] for name in names]
-                        reduced = summed([tf.cast(total, tf.float32) for total in totals])
+                        # A variable's bare value names no device, and workers need one to reduce to.
+                        reduced = summed([tf.identity(tf.cast(total, tf.float32)) for total in totals])
                         done = [
                             t.assign(tf.cast(r, t.dtype), read_value=False)
                             for t, r in zip(totals, reduced, strict=True)
