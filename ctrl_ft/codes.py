@@ -17,6 +17,7 @@ Blend = str | Mapping[str, float] | None
 
 def clean_name(name: str) -> str:
     """One spelling for names that look the same: composed accents, and single spaces."""
+    name = name.encode(errors="surrogateescape").decode(errors="replace")  # As an ASCII locale hands over a flag.
     return " ".join(unicodedata.normalize("NFC", name).split())
 
 

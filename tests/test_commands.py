@@ -69,6 +69,14 @@ def test_a_mistake_ends_with_status_2_and_one_message(folder, command, message):
     assert not (folder / "new").exists()
 
 
+def test_an_ascii_locale_takes_and_prints_accents(folder, tmp_path):
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    result = run_command(
+        "build_records", f"--input=Café={folder}/a.txt", "--model=scratch", f"--output={tmp_path}/r", env=locale
+    )
+    assert "Caf\\xe9" in result.stdout, result.stderr
+
+
 def test_help_and_the_api_do_not_wait_for_tensorflow():
     script = f"""
 import sys, ctrl_ft.api

@@ -1,27 +1,43 @@
 """Kill a run at random moments, saves included, and check that it ends bit for bit as an uninterrupted one."""
 
 import argparse
+import contextlib
 import json
+import multiprocessing
+import os
 import random
-import subprocess
+import signal
 import sys
 import tempfile
 import time
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
+from ctrl_ft import train as command
+
 FLAGS = "--model scratch --layers 1 --width 32 --sequence_len 32 --dropout 0.1 --checkpoint_every 2 --noshow_samples"
-STEPS_PER_KILL = 12
+STEPS_PER_KILL = 8
 
 
-def start(run: Path, steps: int) -> subprocess.Popen[str]:
-    command = [sys.executable, "-m", "ctrl_ft.train", *FLAGS.split(), f"--steps={steps}", f"--output={run}"]
-    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+def train(run: Path, steps: int) -> None:
+    with run.with_suffix(".log").open("a") as log, contextlib.redirect_stderr(log):
+        sys.exit(command.main([*FLAGS.split(), f"--steps={steps}", f"--output={run}"]))
 
 
-def finish(process: subprocess.Popen[str]) -> None:
-    log = process.communicate()[1]
-    if process.returncode:
-        sys.exit(f"Training failed:\n{log}")
+def start(run: Path, steps: int) -> BaseProcess:
+    """Each start is a new process, forked from one that has only imported TensorFlow, which saves half the time."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["keras"])
+    process = context.Process(target=train, args=(run, steps))
+    process.start()
+    return process
+
+
+def require(process: BaseProcess, status: int, run: Path) -> None:
+    process.join()
+    log = run.with_suffix(".log")
+    if process.exitcode != status or (log.exists() and "damaged" in log.read_text()):
+        sys.exit(f"Training ended with {process.exitcode}, or met a damaged checkpoint:\n{log.read_text()[-2000:]}")
 
 
 def losses(run: Path) -> list[tuple[int, float]]:
@@ -38,33 +54,33 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
     kills, rng, during_saves = parser.parse_args().kills, random.Random(0), 0
-    steps = STEPS_PER_KILL * kills + 50
+    steps = STEPS_PER_KILL * kills + 200
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true")
     with tempfile.TemporaryDirectory() as folder:
         whole, killed = Path(folder, "whole"), Path(folder, "killed")
-        began = time.monotonic()
-        process = start(whole, steps)
-        while not losses(whole) and process.poll() is None:
+        process, began = start(whole, steps), time.monotonic()
+        while not losses(whole) and process.is_alive():
             time.sleep(0.05)
         starting = time.monotonic() - began
-        finish(process)
+        require(process, 0, whole)
 
-        for _ in range(kills):
+        for kill in range(1, kills + 1):
             process, moment = start(killed, steps), rng.choice(["starting", "training", "saving"])
-            deadline = time.monotonic() + rng.uniform(0, starting)
-            target = len(losses(killed)) + rng.randint(1, STEPS_PER_KILL // 2)
-            while process.poll() is None:
-                if moment == "starting" and time.monotonic() > deadline:
-                    break
-                if len(losses(killed)) >= target and (moment != "saving" or is_saving(killed)):
-                    time.sleep(rng.uniform(0, 0.004))
-                    break
-                time.sleep(0.001)
+            if moment == "starting":
+                process.join(starting * rng.random() ** 2 / 2)
+            else:
+                target = len(losses(killed)) + rng.randint(1, 6)
+                while process.is_alive() and len(losses(killed)) < target:
+                    time.sleep(0.02)
+                while process.is_alive() and moment == "saving" and not is_saving(killed):
+                    time.sleep(0.0005)
+                time.sleep(rng.uniform(0, 0.004))
             process.kill()
-            log = process.communicate()[1]
-            if process.returncode != -9 or "damaged" in log:
-                sys.exit(f"A restart ended by itself, or met a damaged checkpoint:\n{log}")
+            require(process, -signal.SIGKILL, killed)
             during_saves += is_saving(killed)
-        finish(start(killed, steps))
+            print(f"Kill {kill}, while {moment}", file=sys.stderr)
+        require(start(killed, steps), 0, killed)
 
         weights = [[path.read_bytes() for path in sorted(run.glob("model/*.safetensors"))] for run in (whole, killed)]
         if losses(whole) != losses(killed) or weights[0] != weights[1] or not weights[0]:

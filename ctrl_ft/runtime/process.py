@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import io
 import logging
 import os
 import platform
@@ -24,6 +25,8 @@ def own() -> None:
     os.environ.setdefault("TF_ONEDNN_USE_SYSTEM_ALLOCATOR", "1")  # Its own pool never gives memory back.
     if _is_quiet():
         logging.disable(logging.WARNING)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model writes characters that the locale may lack.
+        sys.stdout.reconfigure(errors="backslashreplace")
     _mallopt(_M_ARENA_MAX, 1)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that half-written files are cleaned up.
 
