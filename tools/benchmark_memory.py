@@ -18,7 +18,7 @@ CTRL = "--batch_size 1 --sequence_len 256"
 CASES = {
     "full": f"{CTRL} --memory_limit 15.65GB",
     "full-half": f"{CTRL} --memory_limit 12.5GB",
-    "lora": f"{CTRL} --method lora --memory_limit 5.5GB",
+    "lora": f"{CTRL} --method lora --memory_limit 5.5GB --steps 5",
     "lora-float32": f"{CTRL} --method lora --memory_limit 5.5GB --precision float32",
     "int8": f"{CTRL} --method lora --quantize int8 --memory_limit 4GB",
     "int8-float32": f"{CTRL} --method lora --quantize int8 --memory_limit 4GB --precision float32",
@@ -89,7 +89,7 @@ def main() -> None:
             print(measure(sys.executable, "-c", USE_SAVED_MODEL, saved).output)
             shutil.rmtree(saved)
         else:
-            flags = ["--model", ctrl, "--input", f"Text={text}", "--device=cpu", "--steps=3", "--validate_every=3"]
+            flags = ["--model", ctrl, "--input", f"Text={text}", "--device=cpu", "--steps=2", "--validate_every=9"]
             train(name, [*flags, *CASES[name].split()], arguments.work / "benchmark-run")
 
 

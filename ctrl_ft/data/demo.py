@@ -1,6 +1,7 @@
 """Three kinds of text that come with Python itself, for a first run that needs no data."""
 
 import contextlib
+import re
 import sysconfig
 import tempfile
 from collections.abc import Iterator
@@ -32,7 +33,7 @@ def inputs() -> Iterator[list[str]]:
             "Manual": "\n\n".join(" ".join(part.split()) for part in dict.fromkeys(prose) if len(part) > 150),
             # GPT-2 spends a token on every space of an indent, and one on a tab.
             "Code": "\n".join((library / f"{name}.py").read_text("utf-8").replace("    ", "\t") for name in _MODULES),
-            "Licence": _licence(library),
+            "Licence": re.sub(" +", " ", _licence(library)),
         }
         for code, text in texts.items():
             Path(folder, code).write_text(text, encoding="utf-8")

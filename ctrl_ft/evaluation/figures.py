@@ -38,8 +38,13 @@ class Sample:
         return self.before + self.copied + self.after
 
     @property
+    def copied_letters(self) -> int:
+        """A long run of white space is no copy."""
+        return len("".join(self.copied.split()))
+
+    @property
     def is_copy(self) -> bool:
-        return len(self.copied) >= 40 and 2 * self.copied_tokens >= self.tokens
+        return self.copied_letters >= 30 and 2 * self.copied_tokens >= self.tokens
 
 
 @dataclass(frozen=True)

@@ -86,5 +86,5 @@ def render(figures: Figures, advice: Sequence[str], metrics: Sequence[dict[str, 
         tables=tables(figures),
         readings=readings(figures),
         chart=_chart(metrics, list(figures.codes)),
-        most_copied=sorted(samples, key=lambda sample: -sample.copied_tokens)[:3],
+        most_copied=sorted(samples, key=lambda sample: -sample.copied_letters)[:3],
     )
