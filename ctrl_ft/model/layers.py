@@ -12,6 +12,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from ctrl_ft.architecture import Architecture
+from ctrl_ft.model.products import learning_product
 
 Array = NDArray[Any]
 VOCABULARY_SLICE = 8192
@@ -61,7 +62,8 @@ class Layer(keras.layers.Layer):
 
     def project(self, x: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
         """`[rows, inputs]` times `[outputs, inputs]`, the layout in which a CPU multiplies few rows fastest."""
-        product = tf.matmul(tf.cast(x, self.precision), tf.cast(matrix, self.precision), transpose_b=True)
+        x, matrix = tf.cast(x, self.precision), tf.cast(matrix, self.precision)
+        product = learning_product(x, matrix) if self.learns else tf.matmul(x, matrix, transpose_b=True)
         return tf.cast(product, tf.float32)
 
 
@@ -77,7 +79,7 @@ class LayerNorm(Layer):
 
 
 class Linear(Layer):
-    """`x W' + b`, with W optionally in 8 bits, and optionally plus LoRA's `(x A') B'`."""
+    """`x W' + b` for `[rows, inputs]`, with W optionally in 8 bits, and optionally plus LoRA's `(x A') B'`."""
 
     def __init__(self, setup: Setup, prefix: str) -> None:
         super().__init__(setup, prefix)
@@ -98,15 +100,14 @@ class Linear(Layer):
             self.lora_b = self.hold("lora_b", np.zeros((outputs, setup.lora_rank), np.float32), trainable=True)
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
-        rows = tf.reshape(x, [-1, self.kernel.shape[1]])
-        with tf.control_dependencies([rows]):  # Or a graph would expand every layer's kernel at once, ahead of need.
-            kernel = tf.identity(tf.convert_to_tensor(self.kernel))
-        if self.step is not None:  # Scale the kernel, not the product, which could overflow float16.
-            kernel = tf.cast(kernel, self.precision) * tf.cast(self.step, self.precision)[:, None]
-        y = self.project(rows, kernel) + self.bias
+        # Without this, a graph would convert every layer's kernel at once, ahead of need.
+        with tf.control_dependencies([x] * (self.kernel.dtype != self.precision)):
+            kernel = tf.cast(tf.convert_to_tensor(self.kernel), self.precision)
+        # Whole numbers up to 127 would overflow a float16 product, so x is made smaller by as much.
+        y = self.project(x, kernel) if self.step is None else self.project(x / 128, kernel) * (self.step * 128)
         if self.lora_a is not None:
-            y += self.project(self.project(rows, self.lora_a), self.lora_b)
-        return tf.reshape(y, [tf.shape(x)[0], -1, self.kernel.shape[0]])
+            y += self.project(self.project(x, self.lora_a), self.lora_b)
+        return y + self.bias
 
 
 class TiedEmbedding(Layer):
@@ -116,12 +117,13 @@ class TiedEmbedding(Layer):
         super().__init__(setup, "")
         matrix = setup.weights["embedding"]
         self.centre = None
-        if setup.matrix_type != "float32":
+        if {setup.matrix_type, setup.precision} != {"float32"}:
             # GPT-2's logits lie near -100, where bfloat16 moves in steps of 0.5. That offset comes from the
-            # mean embedding, so the mean is held apart in float32.
+            # mean embedding, so the mean is held apart in float32. A matrix that learns is centred as it is used.
             centre = matrix.mean(axis=0, dtype=np.float64).astype(np.float32)
-            self.centre = self.hold("embedding_centre", centre)
-            matrix = np.subtract(matrix, centre, out=np.empty(matrix.shape, setup.matrix_type), casting="unsafe")
+            self.centre = self.hold("embedding_centre", centre, trainable=False)
+            if not self.learns:
+                matrix = np.subtract(matrix, centre, out=np.empty(matrix.shape, setup.matrix_type), casting="unsafe")
         self.matrix = self.hold("embedding", matrix)
         self.bias = self.load(setup, "softmax_bias") if architecture.is_ctrl else None
         self.codes = self.load(setup, "code_embedding", setup.method is not None) if architecture.code_rows else None
@@ -129,11 +131,16 @@ class TiedEmbedding(Layer):
     def call(self, ids: tf.Tensor) -> tf.Tensor:
         size = self.matrix.shape[0]
         x = tf.cast(_rows(self.matrix, tf.minimum(ids, size - 1)), tf.float32)
-        if self.centre is not None:
+        if self.centre is not None and not self.learns:
             x += self.centre
         if self.codes is not None:
             x = tf.where((ids < size)[..., None], x, _rows(self.codes, tf.maximum(ids - size, 0)))
         return x
+
+    def centred(self, part: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
+        """The rows that `part` cuts from the matrix, ready for a product."""
+        rows = part(tf.convert_to_tensor(self.matrix))
+        return tf.cast(rows - self.centre if self.learns and self.centre is not None else rows, self.precision)
 
     def logits(self, hidden: tf.Tensor, part: Callable[[tf.Tensor], tf.Tensor] | None = None) -> tf.Tensor:
         """`[rows, width]` to `[rows, vocabulary]`, or to the entries that `part` cuts from the vocabulary."""
@@ -144,7 +151,7 @@ class TiedEmbedding(Layer):
                     slices.append(self.logits(hidden, operator.itemgetter(slice(start, start + VOCABULARY_SLICE))))
             return tf.concat(slices, 1)
         part = part or tf.identity
-        logits = self.project(hidden, part(tf.convert_to_tensor(self.matrix)))
+        logits = self.project(hidden, self.centred(part))
         if self.centre is not None:
             logits += tf.reduce_sum(hidden * self.centre, -1, keepdims=True)
         return logits if self.bias is None else logits + part(tf.convert_to_tensor(self.bias))

@@ -12,6 +12,7 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
 from ctrl_ft.model.layers import VOCABULARY_SLICE, TiedEmbedding
+from ctrl_ft.model.products import outer_sum
 
 
 class Totals(NamedTuple):
@@ -74,10 +75,9 @@ def _chunk(
         d_logits = (tf.exp(tiles.read(index) - normalizer[:, None]) - tf.cast(is_target, tf.float32)) * weights[:, None]
         d_narrow = tf.cast(d_logits, embedding.precision)
         # A row of d_logits sums to zero, so the embedding's centre adds nothing to d_hidden.
-        rows = tf.cast(slices.cut(index, tf.convert_to_tensor(embedding.matrix)), embedding.precision)
-        d_hidden += tf.cast(tf.matmul(d_narrow, rows), tf.float32)
+        d_hidden += tf.cast(tf.matmul(d_narrow, embedding.centred(functools.partial(slices.cut, index))), tf.float32)
         totals = Totals(
-            tuple(slices.add(index, total, tf.matmul(d_narrow, narrow, transpose_a=True)) for total in totals.matrix),
+            tuple(slices.add(index, total, outer_sum(d_narrow, narrow)) for total in totals.matrix),
             tuple(slices.add(index, total, tf.reduce_sum(d_logits, 0)) for total in totals.bias),
         )
     return normalizer - chosen, d_hidden, totals

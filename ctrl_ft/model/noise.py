@@ -20,9 +20,8 @@ def uniform(seed: tf.Tensor, counter: tf.Tensor) -> tf.Tensor:
 
 
 def dropout(x: tf.Tensor, rate: float, seeds: tf.Tensor | None, site: int) -> tf.Tensor:
-    """`x` is `[batch, length, width]` and `seeds` is `[batch]`, or None outside training."""
+    """`x` is `[batch * length, width]` and `seeds` is `[batch]`, or None outside training."""
     if seeds is None or not rate:
         return x
-    _, length, width = x.shape
-    draws = uniform(mix(seeds, site)[:, None, None], tf.reshape(tf.range(length * width), [length, width]))
+    draws = tf.reshape(uniform(mix(seeds, site)[:, None], tf.range(tf.size(x) // tf.size(seeds))), x.shape)
     return tf.where(draws < rate, 0.0, x / (1 - rate))

@@ -36,6 +36,7 @@ class Block(Layer):
         memory: Memory | None = None,
         slots: tf.Tensor | None = None,
     ) -> tuple[tf.Tensor, Memory]:
+        """`x` is `[batch * length, width]`, and `bias`, which masks attention, is `[batch, 1, length, keys]`."""
         attended, memory = self._attend(self.attention_norm(x), bias, memory, slots)
         x += noise.dropout(attended, self.dropout, seeds, site=0)
         activation = tf.nn.relu if self.architecture.is_ctrl else _gelu
@@ -45,7 +46,7 @@ class Block(Layer):
     def _attend(
         self, x: tf.Tensor, bias: tf.Tensor, memory: Memory | None, slots: tf.Tensor | None
     ) -> tuple[tf.Tensor, Memory]:
-        batch, width, heads = tf.shape(x)[0], self.architecture.width, self.architecture.heads
+        batch, width, heads = tf.shape(bias)[0], self.architecture.width, self.architecture.heads
         qkv = tf.reshape(self.qkv(x), [batch, -1, 3, heads, width // heads])
         queries, keys, values = tf.unstack(tf.transpose(qkv, [2, 0, 3, 1, 4]))
         if memory is not None:
@@ -53,7 +54,7 @@ class Block(Layer):
             values = tf.tensor_scatter_nd_update(memory.values, slots, values)
         scores = tf.matmul(queries * (width // heads) ** -0.5, keys, transpose_b=True)
         mixed = tf.matmul(tf.nn.softmax(scores + bias), values)
-        return self.out(tf.reshape(tf.transpose(mixed, [0, 2, 1, 3]), [batch, -1, width])), Memory(keys, values)
+        return self.out(tf.reshape(tf.transpose(mixed, [0, 2, 1, 3]), [-1, width])), Memory(keys, values)
 
 
 class Transformer(keras.Model):
@@ -92,14 +93,16 @@ class Transformer(keras.Model):
         bias = tf.where((distance >= 0) & (distance <= positions[..., None]), 0.0, -1e9)[:, None]
         slots = None if cache is None else _slots(positions, self.architecture.heads)
 
-        x = self.embedding(ids) * (self.architecture.width**0.5 if self.architecture.is_ctrl else 1.0)
-        x = noise.dropout(x + tf.gather(tf.convert_to_tensor(self.positions), positions), self.dropout, seeds, site=0)
+        width = self.architecture.width
+        x = self.embedding(ids) * (width**0.5 if self.architecture.is_ctrl else 1.0)
+        x += tf.gather(tf.convert_to_tensor(self.positions), positions)
+        x = noise.dropout(tf.reshape(x, [-1, width]), self.dropout, seeds, site=0)
         memories = []
         for index, block in enumerate(self.blocks):
             block_seeds = None if seeds is None else noise.mix(seeds, index + 1)
             x, memory = run_block(block, x, bias, block_seeds, None if cache is None else cache[index], slots)
             memories.append(memory)
-        return self.final_norm(x), memories
+        return tf.reshape(self.final_norm(x), [batch, length, width]), memories
 
 
 def _gelu(x: tf.Tensor) -> tf.Tensor:
