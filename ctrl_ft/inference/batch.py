@@ -63,7 +63,8 @@ class Batch:
         parts = [tf.nest.map_structure(lambda held: tf.gather(held, kept), self._cache)] if kept else []
         windows = [window[:-1] for request in joining for window in self._windows(request)]
         size = max(1, _PREFILL_TOKENS // max([1, *map(len, windows)]))
-        parts += [self._decoder.prefill(padded(windows[at : at + size])) for at in range(0, len(windows), size)]
+        for group in (windows[at : at + size] for at in range(0, len(windows), size)):
+            parts.append(self._decoder.prefill(padded(group), np.array(list(map(len, group)), np.int32)))
         if len(parts) > 1:
             capacity = max(part[0].keys.shape[2] for part in parts)
             parts = [part if part[0].keys.shape[2] == capacity else resized(part, capacity) for part in parts]

@@ -60,14 +60,15 @@ class Decoder:
             Rows(_INTS, _INTS, _INTS, _FLOATS),
             Knobs(_FLOATS, _INTS, _FLOATS, _FLOATS, tf.TensorSpec([None], tf.uint32)),
         )
-        self.prefill = tf.function(self._prefill, [table], autograph=False)
+        self.prefill = tf.function(self._prefill, [table, _INTS], autograph=False)
         self.advance = tf.function(
             self._advance, [self.cache_spec, rows, knobs, table, _INTS, count, count], autograph=False
         )
 
-    def _prefill(self, ids: tf.Tensor) -> list[Memory]:
-        """The cache for `[rows, length]` ids. Padding on the right is harmless: decoding overwrites it."""
-        return list(self._model(ids)[1])
+    def _prefill(self, ids: tf.Tensor, lengths: tf.Tensor) -> list[Memory]:
+        """The cache for the first `lengths` of `[rows, length]` ids."""
+        is_text = tf.sequence_mask(lengths, tf.shape(ids)[1], tf.float32)[:, None, :, None]
+        return list(tf.nest.map_structure(lambda held: held * is_text, self._model(ids)[1]))
 
     def _advance(
         self,

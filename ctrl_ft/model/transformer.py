@@ -13,7 +13,7 @@ from ctrl_ft.model.layers import Array, Layer, LayerNorm, Linear, Setup, TiedEmb
 
 
 class Memory(NamedTuple):
-    """One block's keys and values, each `[batch, heads, capacity, head width]`."""
+    """One block's keys and values, each `[batch, heads, capacity, head width]`, with zeros past a row's end."""
 
     keys: tf.Tensor
     values: tf.Tensor
@@ -47,11 +47,12 @@ class Block(Layer):
         self, x: tf.Tensor, bias: tf.Tensor, memory: Memory | None, slots: tf.Tensor | None
     ) -> tuple[tf.Tensor, Memory]:
         batch, width, heads = tf.shape(bias)[0], self.architecture.width, self.architecture.heads
-        qkv = tf.reshape(self.qkv(x), [batch, -1, 3, heads, width // heads])
-        queries, keys, values = tf.unstack(tf.transpose(qkv, [2, 0, 3, 1, 4]))
+        queries, keys, values = (
+            tf.transpose(tf.reshape(part, [batch, -1, heads, width // heads]), [0, 2, 1, 3])
+            for part in tf.split(self.qkv(x), 3, axis=1)
+        )
         if memory is not None:
-            keys = tf.tensor_scatter_nd_update(memory.keys, slots, keys)
-            values = tf.tensor_scatter_nd_update(memory.values, slots, values)
+            keys, values = _written(memory.keys, slots, keys), _written(memory.values, slots, values)
         scores = tf.matmul(queries * (width // heads) ** -0.5, keys, transpose_b=True)
         mixed = tf.matmul(tf.nn.softmax(scores + bias), values)
         return self.out(tf.reshape(tf.transpose(mixed, [0, 2, 1, 3]), [-1, width])), Memory(keys, values)
@@ -103,6 +104,11 @@ class Transformer(keras.Model):
             x, memory = run_block(block, x, bias, block_seeds, None if cache is None else cache[index], slots)
             memories.append(memory)
         return tf.reshape(self.final_norm(x), [batch, length, width]), memories
+
+
+def _written(held: tf.Tensor, slots: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
+    """The slots hold zeros. This op works in place, where `tensor_scatter_nd_update` copies the cache every time."""
+    return tf.raw_ops.ScatterNdNonAliasingAdd(input=held, indices=slots, updates=new)
 
 
 def _gelu(x: tf.Tensor) -> tf.Tensor:

@@ -78,8 +78,8 @@ class _Signatures:
             texts = tf.ragged.boolean_mask(ids, tf.ragged.range(ids.row_lengths()) >= starts[:, None])
             windows = tf.concat([prefixes, tf.gather(texts, sample)], 1)
             table, seen = windows.to_tensor(), texts.to_tensor(-1)
-            cache = tf.cond(tf.reduce_all(starts == cached_starts), lambda: cache, lambda: decoder.prefill(table))
             last = tf.cast(windows.row_lengths(), tf.int32) - 1
+            cache = tf.cond(tf.reduce_all(starts == cached_starts), lambda: cache, lambda: decoder.prefill(table, last))
             rows = Rows(tf.gather(table, last, batch_dims=1), last, sample, weights[used])
             steps = tf.reduce_min([_BURST, room + 1 - tf.shape(seen)[1], scalars["max_tokens"] - written])
             tokens, _, cache = decoder.advance(cache, rows, knobs, seen, tf.fill([count], written), steps, 0)
