@@ -12,13 +12,13 @@ import statistics
 import sys
 from pathlib import Path
 
-from measuring import PEERS, ctrl_ft, measure, speeds
+from measuring import Contender, ctrl_ft, measure, race, ratio, speeds
 
 CTRL = "--batch_size 1 --sequence_len 256"
 CASES = {
     "full": f"{CTRL} --memory_limit 15.65GB",
     "full-half": f"{CTRL} --memory_limit 12.5GB",
-    "lora": f"{CTRL} --method lora --memory_limit 5.5GB --steps 5",
+    "lora": f"{CTRL} --method lora --memory_limit 5.5GB",
     "lora-float32": f"{CTRL} --method lora --memory_limit 5.5GB --precision float32",
     "int8": f"{CTRL} --method lora --quantize int8 --memory_limit 4GB",
     "int8-float32": f"{CTRL} --method lora --quantize int8 --memory_limit 4GB --precision float32",
@@ -79,9 +79,12 @@ def main() -> None:
     for name in arguments.cases:
         if name == "peft":
             precision = json.loads(ctrl_ft("devices", "--json").output)["cpu"]["fast_precisions"][0]
-            result = measure(arguments.peers, PEERS, "train_peft", ctrl, precision)
-            speed = statistics.median(json.loads(result.output)["rates"])
-            print(f"transformers and PEFT: peak {result.peak_bytes / 1e9:.2f} GB, {speed:.1f} tokens/s", flush=True)
+            pair = [
+                Contender(sys.executable, "train_ctrl_ft_lora", ctrl, precision),
+                Contender(arguments.peers, "train_peft", ctrl, precision),
+            ]
+            race(pair, turns=5)
+            print(ratio(*pair), flush=True)
         elif name == "export":
             saved = arguments.work / "saved_model"
             result = ctrl_ft("export", "--model", ctrl, "--output", saved)

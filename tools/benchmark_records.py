@@ -6,7 +6,6 @@ The files' lines are shuffled again and again to reach each size, so that no pas
 """
 
 import argparse
-import json
 import random
 import shutil
 import statistics
@@ -14,7 +13,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from measuring import PEERS, ctrl_ft, measure
+from measuring import Contender, ctrl_ft, measure
+
+from ctrl_ft.tokenizers import loading
 
 TIME_READING = """
 import sys, time
@@ -35,6 +36,17 @@ def write_text(path: Path, lines: list[str], megabytes: int, separator: str) -> 
     with path.open("w", encoding="utf-8") as file:
         while file.tell() < megabytes * 1e6:
             file.write(separator.join(rng.choices(lines, k=10_000)) + separator)
+
+
+def tokenize_with_peers(text: Path, vocabulary: Path, peers: str | None) -> None:
+    bare = Contender(sys.executable, "tokenize_fastbpe", text, vocabulary)
+    print(f"100 MB, fastBPE: {bare.seconds_to_start:.1f} s")
+    bare.finish()
+    if peers:
+        loading.load(vocabulary).save(text.parent)
+        slow = Contender(peers, "tokenize_transformers", text, text.parent)
+        print(f"CTRLTokenizer, on 3 MB: {statistics.median(slow.take_turn() for _ in range(6)) / 1e6:.1f} MB a second")
+        slow.finish()
 
 
 def main() -> None:
@@ -59,18 +71,8 @@ def main() -> None:
                     flush=True,
                 )
                 shutil.rmtree(output)
-                if (layout, megabytes) != ("lines", 100):
-                    continue
-                bare = measure(sys.executable, PEERS, "tokenize_fastbpe", text, arguments.vocabulary, 99)
-                print(f"100 MB, fastBPE: {bare.seconds:.1f} s")
-                if arguments.peers:
-                    from ctrl_ft.tokenizers import loading
-
-                    loading.load(arguments.vocabulary).save(Path(folder))
-                    rates = json.loads(
-                        measure(arguments.peers, PEERS, "tokenize_transformers", text, folder, 6).output
-                    )["rates"]
-                    print(f"CTRLTokenizer, on the first 3 MB: {statistics.median(rates) / 1e6:.1f} MB a second")
+                if (layout, megabytes) == ("lines", 100):
+                    tokenize_with_peers(text, arguments.vocabulary, arguments.peers)
 
 
 if __name__ == "__main__":

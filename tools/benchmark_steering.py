@@ -17,12 +17,13 @@ from unittest import mock
 import numpy as np
 
 from ctrl_ft import api, config
+from ctrl_ft.arrays import Array
 from ctrl_ft.data.records import TRAIN, VALIDATION, Records
 from ctrl_ft.runtime import placement, process
 from ctrl_ft.tokenizers.base import Tokenizer
 from ctrl_ft.training import recipe
 from ctrl_ft.weights.opening import open_model
-from ctrl_ft.weights.pretrained import Array, Pretrained
+from ctrl_ft.weights.pretrained import Pretrained
 
 PROMPTS = ["It was a", "The", "And then", "There is", "In the", "But", "This is not", "When the"]
 SAMPLES_PER_CODE, LENGTH = 48, 48

@@ -2,14 +2,16 @@
 
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-PEERS = Path(__file__).with_name("peers.py")
+_CONTENDERS = Path(__file__).with_name("contenders.py")
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,55 @@ def measure(*command: object) -> Measured:
         if status:
             raise RuntimeError(f"{command} failed:\n{log.read()[-3000:]}")
         return Measured(output.read(), seconds, usage.ru_maxrss * 1024)
+
+
+class Contender:
+    """One of contenders.py. Its first round is warm-up, and counts only as the time to start."""
+
+    def __init__(self, python: str, name: str, *arguments: object) -> None:
+        self.name, self.rates = name, []
+        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        command = [python, _CONTENDERS, name, *map(str, arguments)]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
+        self._process = subprocess.Popen(command, text=True, **pipes)
+        self.seconds_to_start = self._round()[1]
+
+    def _round(self) -> tuple[float, float]:
+        began = time.perf_counter()
+        print(file=self._process.stdin, flush=True)
+        if not (amount := self._process.stdout.readline()):
+            self._log.seek(0)
+            raise RuntimeError(f"{self.name} failed:\n{self._log.read()[-3000:]}")
+        return float(amount), time.perf_counter() - began
+
+    def take_turn(self) -> float:
+        amount, seconds = self._round()
+        self.rates.append(amount / seconds)
+        return self.rates[-1]
+
+    def finish(self) -> int:
+        """End the process, and return its peak resident bytes."""
+        self._process.stdin.close()
+        self._log.close()
+        return os.wait4(self._process.pid, 0)[2].ru_maxrss * 1024
+
+
+def race(contenders: Sequence[Contender], turns: int) -> None:
+    """Give each a round in turn, and print the medians."""
+    for contender in list(contenders) * turns:
+        contender.take_turn()
+    print(f"{'':30}{'a second':>10} {'(least to most)':22}{'first round':>12}{'peak':>8}")
+    for each in contenders:
+        median, spread = statistics.median(each.rates), f"({min(each.rates):.3g} to {max(each.rates):.3g})"
+        ending = f"{each.seconds_to_start:10.0f} s{each.finish() / 1e9:5.1f} GB"
+        print(f"{each.name:30}{median:10.3g} {spread:22}{ending}", flush=True)
+
+
+def ratio(ours: Contender, theirs: Contender, factor: float = 1) -> str:
+    """Taken turn by turn, since a machine's speed drifts."""
+    ratios = [factor * a / b for a, b in zip(ours.rates, theirs.rates, strict=True)]
+    low, middle, high = statistics.quantiles(ratios, method="inclusive")
+    return f"{ours.name} / {theirs.name}: {middle:.2f} (quartiles {low:.2f} and {high:.2f})"
 
 
 def ctrl_ft(*arguments: object) -> Measured:

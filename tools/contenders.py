@@ -1,30 +1,36 @@
-"""One contender of a benchmark, in a process of its own: peers.py NAME MODEL PRECISION.
+"""One contender of a benchmark, in a process of its own: contenders.py NAME MODEL PRECISION.
 
-Each is a generator that yields, after every round, the number of tokens it has just handled. The first round is
-warm-up, and counts only as the time to start. Peers need no ctrl-ft, and get their best settings.
+Each is a generator that yields, after every round, the number of tokens it has just handled. It runs one round for each
+line on stdin, and is idle in between. Peers need no ctrl-ft, and get their best settings.
 """
 
+import argparse
 import functools
-import itertools
-import json
 import os
+import signal
+import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
 
 BATCH, LENGTH, NEW_TOKENS = 4, 256, 128
 PROMPT = "It was the best of"
-Rounds = Iterator[float]
+Rounds = Generator[float, None, None]
+
+
+def _torch() -> tuple[Any, str]:
+    import torch
+
+    return torch, "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def _torch_model(model: str, dtype: str, **settings: Any) -> tuple[Any, Any, str]:
-    import torch
     import transformers
 
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch, device = _torch()
     loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype), **settings)
     return torch, loaded.to(device), device
 
@@ -57,6 +63,7 @@ def train_peft(model: str, precision: str) -> Rounds:
 
 
 def train_keras_hub(model: str, precision: str) -> Rounds:
+    os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"  # The contenders share the card.
     import keras
     import keras_hub
     import numpy as np
@@ -73,12 +80,29 @@ def train_keras_hub(model: str, precision: str) -> Rounds:
         yield BATCH * LENGTH
 
 
+def train_ctrl_ft(model: str, precision: str, batch: int = BATCH, method: str = "") -> Rounds:
+    """The real command, frozen between its turns."""
+    with tempfile.TemporaryDirectory() as folder:
+        flags = f"--batch_size {batch} --sequence_len {LENGTH} --steps 1000 --precision {precision} {method}".split()
+        flags += [f"--model={model}", f"--input=Text={argparse.__file__}", f"--output={folder}/run"]
+        metrics, steps = Path(folder, "run", "metrics.jsonl"), 0
+        with subprocess.Popen([sys.executable, "-m", "ctrl_ft.train", *flags]) as child:
+            try:
+                while child.poll() is None:
+                    time.sleep(0.005)
+                    if metrics.exists() and metrics.read_bytes().count(b"\n") > steps:
+                        child.send_signal(signal.SIGSTOP)
+                        steps += 1
+                        yield batch * LENGTH
+                        child.send_signal(signal.SIGCONT)
+            finally:
+                child.kill()
+
+
 def sample_transformers(model: str, precision: str, batch: int) -> Rounds:
     torch, loaded, device = _torch_model(model, precision)
-    ids, lengths = (
-        torch.arange(300, 305, device=device).repeat(batch, 1),
-        dict.fromkeys(("min_new_tokens", "max_new_tokens"), NEW_TOKENS),
-    )
+    ids = torch.arange(300, 305, device=device).repeat(batch, 1)
+    lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
     while True:
         with torch.inference_mode():
             loaded.generate(ids, do_sample=True, top_k=40, pad_token_id=0, **lengths).tolist()
@@ -94,8 +118,8 @@ def sample_ctranslate2(model: str, precision: str, batch: int) -> Rounds:
         kind = precision if ctranslate2.get_cuda_device_count() else "float32"
         generator = ctranslate2.Generator(folder, "auto", compute_type=kind, intra_threads=os.cpu_count())
     prompts = [PROMPT.replace(" ", " Ġ").split()] * batch
+    options = {"min_length": NEW_TOKENS, "max_length": NEW_TOKENS, "include_prompt_in_result": False}
     while True:
-        options = {"min_length": NEW_TOKENS, "max_length": NEW_TOKENS, "include_prompt_in_result": False}
         yield sum(
             len(result.sequences_ids[0]) for result in generator.generate_batch(prompts, sampling_topk=40, **options)
         )
@@ -104,7 +128,7 @@ def sample_ctranslate2(model: str, precision: str, batch: int) -> Rounds:
 def sample_ctrl_ft(model: str, precision: str, batch: int, prompt: str = PROMPT, **settings: Any) -> Rounds:
     from ctrl_ft import api
 
-    loaded = api.load(model)
+    loaded = api.load(model, precision=precision)
     while True:
         samples = loaded.generate(
             prompt, "Text", samples=batch, seed=0, **{"guidance": 1, "max_tokens": NEW_TOKENS} | settings
@@ -131,15 +155,22 @@ def sample_saved_model(model: str, precision: str, batch: int) -> Rounds:
         yield batch * NEW_TOKENS
 
 
-def machine(_: str, precision: str, rows: int) -> Rounds:
-    """Operations a second of a large product, or with one row, the bytes a second that stream through a small one."""
-    import tensorflow as tf
-
-    x = tf.ones([rows, 768], precision)
-    matrices = [tf.random.normal([3072, 768], dtype=precision) for _ in range(64)]
+def matmul_rate(_: str, precision: str) -> Rounds:
+    """Yields the operations of large products."""
+    torch, device = _torch()
+    x, matrix = (torch.randn(rows, 768, dtype=getattr(torch, precision), device=device) for rows in (1024, 3072))
     while True:
-        [tf.matmul(x, matrix, transpose_b=True) for matrix in matrices][-1].numpy()
-        yield 64 * 3072 * 768 * (x.dtype.size if rows == 1 else 2 * rows)
+        sum((x @ matrix.T)[0, 0] for _ in range(64)).item()
+        yield 64 * 2 * 1024 * 3072 * 768
+
+
+def memory_bandwidth(*_: str) -> Rounds:
+    """Yields the bytes that a sum has read."""
+    torch, device = _torch()
+    values = torch.randn(2**27, device=device)
+    while True:
+        sum(values.sum() for _ in range(16)).item()
+        yield 16 * values.nbytes
 
 
 def tokenize_fastbpe(text: str, vocabulary: str) -> Rounds:
@@ -149,7 +180,7 @@ def tokenize_fastbpe(text: str, vocabulary: str) -> Rounds:
     with open(text, encoding="utf-8") as file:
         while lines := file.readlines(5_000_000):
             bpe.apply([line.rstrip("\n") for line in lines])
-            yield sum(map(len, lines))
+    yield Path(text).stat().st_size
 
 
 def tokenize_transformers(text: str, vocabulary: str) -> Rounds:
@@ -163,31 +194,28 @@ def tokenize_transformers(text: str, vocabulary: str) -> Rounds:
 
 
 CONTENDERS: dict[str, Callable[[str, str], Rounds]] = {
-    **{
-        f.__name__: f
-        for f in (train_transformers, train_peft, train_keras_hub, tokenize_fastbpe, tokenize_transformers)
-    },
+    **{f.__name__: f for f in (train_ctrl_ft, train_transformers, train_peft, train_keras_hub)},
+    **{f.__name__: f for f in (tokenize_fastbpe, tokenize_transformers, matmul_rate, memory_bandwidth)},
     **{
         f"{f.__name__}_{batch}": functools.partial(f, batch=batch)
         for f in (sample_transformers, sample_ctranslate2, sample_ctrl_ft, sample_saved_model)
         for batch in (1, 8)
     },
+    "train_ctrl_ft_lora": functools.partial(train_ctrl_ft, batch=1, method="--method lora --memory_limit 5.5GB"),
     "train_transformers_compiled": functools.partial(train_transformers, compiled=True),
     "sample_ctrl_ft_guided": functools.partial(sample_ctrl_ft, batch=1, guidance=None),
     "sample_ctrl_ft_sliding": functools.partial(sample_ctrl_ft, batch=1, prompt=" and so on" * 338, max_tokens=512),
-    "matmul_rate": functools.partial(machine, rows=1024),
-    "memory_bandwidth": functools.partial(machine, rows=1),
 }
 
 
 def main() -> None:
-    name, model, precision, *count = sys.argv[1:]
-    marks, amounts = [time.perf_counter()], []
-    for amount in itertools.islice(CONTENDERS[name](model, precision), 1 + int(count[0] if count else 2)):
-        marks.append(time.perf_counter())
-        amounts.append(amount)
-    rates = [amount / (end - start) for amount, start, end in zip(amounts, marks, marks[1:], strict=False)]
-    print(json.dumps({"first": marks[1] - marks[0], "rates": rates[1:]}))
+    name, model, precision = sys.argv[1:]
+    with os.fdopen(os.dup(1), "w") as results:
+        os.dup2(2, 1)  # Some libraries print.
+        rounds = CONTENDERS[name](model, precision)
+        for _ in sys.stdin:
+            print(next(rounds), file=results, flush=True)
+        rounds.close()
 
 
 if __name__ == "__main__":
