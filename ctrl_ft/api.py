@@ -224,14 +224,12 @@ def export(**options: Any) -> Path:
     precision = "float32" if settings.precision == "auto" else settings.precision
     if settings.quantize != "none":
         raise InputError("Exports are not quantized. Pass --quantize int8 when you load the model.")
-    if settings.format == "saved_model" and precision != "float32":
-        raise InputError("A SavedModel is float32, so that it runs anywhere. For half the size, pass --format ctrl_ft.")
     files.require_disk(output, model.architecture.parameters * (4 if precision == "float32" else 2))
     if settings.format == "saved_model":
         placement.place(settings)
         from ctrl_ft.serving import saved_model
 
-        saved_model.write(model, output)
+        saved_model.write(model, output, precision)
     else:
         (folder if settings.format == "ctrl_ft" else huggingface_export).write(model, output, precision)
     return output

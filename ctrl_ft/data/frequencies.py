@@ -1,10 +1,8 @@
 """How often each code uses each token, from a sample of bounded size, so that more text takes no longer."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
+from ctrl_ft.arrays import Array
 from ctrl_ft.data.records import TRAIN, Records
 
 _SAMPLED_TOKENS = 2_000_000
@@ -25,7 +23,7 @@ class Frequencies:
         for name, (ids, counts) in self.counts.items():
             self.mean[ids] += counts / self._sizes[name] / len(self.counts)
 
-    def ratio(self, name: str, tokens: NDArray[Any]) -> NDArray[Any]:
+    def ratio(self, name: str, tokens: Array) -> Array:
         """How many times as frequent each token is under this code as under the average code."""
         ids, counts = self.counts[name]
         places = np.minimum(np.searchsorted(ids, tokens), len(ids) - 1)

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ctrl_ft import config
+from ctrl_ft.arrays import Array
 from ctrl_ft.codes import Codes
 from ctrl_ft.data.frequencies import Frequencies
 from ctrl_ft.data.records import TRAIN, VALIDATION, Records
@@ -19,11 +19,11 @@ _MOST_CONTRAST = 4
 class Batch(NamedTuple):
     """`[rows, length]` each, but `seeds`, which is `[rows]`. Without the first axis it is one row."""
 
-    ids: NDArray[Any]
-    positions: NDArray[Any]
-    targets: NDArray[Any]
-    weights: NDArray[Any]  # Of each target in the gradient. 0 for codes, prompts and padding, which count in no loss.
-    seeds: NDArray[Any]
+    ids: Array
+    positions: Array
+    targets: Array
+    weights: Array  # Of each target in the gradient. 0 for codes, prompts and padding, which count in no loss.
+    seeds: Array
 
 
 def blank_row(length: int) -> Batch:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ctrl_ft.arrays import Array
 from ctrl_ft.codes import Blend
 from ctrl_ft.errors import InputError
 from ctrl_ft.tokenizers.base import Ids
-from ctrl_ft.weights.pretrained import Array, Pretrained
+from ctrl_ft.weights.pretrained import Pretrained
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from ctrl_ft.arrays import lengths, padded
 from ctrl_ft.inference import sampling
 from ctrl_ft.inference.decoder import Decoder, Rows, resized, window_start
 from ctrl_ft.inference.requests import Request
-from ctrl_ft.model.layers import Array
 from ctrl_ft.model.transformer import Memory
 from ctrl_ft.weights.pretrained import Pretrained
 
@@ -18,11 +18,10 @@ _MOST_ROWS = 64
 _PREFILL_TOKENS = 2048
 
 
-def padded(rows: Sequence[Sequence[int]], fill: int = 0) -> Array:
-    table = np.full((len(rows), max(1, *map(len, rows))), fill, np.int32)
-    for place, row in zip(table, rows, strict=True):
-        place[: len(row)] = row
-    return table
+def _seeds(requests: Sequence[Request]) -> list[int]:
+    prompts, seeds, repeats = zip(*((r.prompt_ids, r.seed, r.repeat) for r in requests), strict=True)
+    text = tf.ragged.constant(prompts, tf.int32, ragged_rank=1)
+    return list(sampling.sample_seeds(tf.constant(seeds), text, tf.constant(repeats)).numpy().tolist())
 
 
 class Batch:
@@ -64,7 +63,7 @@ class Batch:
         windows = [window[:-1] for request in joining for window in self._windows(request)]
         size = max(1, _PREFILL_TOKENS // max([1, *map(len, windows)]))
         for group in (windows[at : at + size] for at in range(0, len(windows), size)):
-            parts.append(self._decoder.prefill(padded(group), np.array(list(map(len, group)), np.int32)))
+            parts.append(self._decoder.prefill(padded(group), lengths(group)))
         if len(parts) > 1:
             capacity = max(part[0].keys.shape[2] for part in parts)
             parts = [part if part[0].keys.shape[2] == capacity else resized(part, capacity) for part in parts]
@@ -74,15 +73,7 @@ class Batch:
 
         self._seeds = {request: self._seeds[request] for request in live}
         if new := [request for request in joining if request not in self._seeds]:
-            prompts = tf.RaggedTensor.from_row_lengths(
-                np.array([i for r in new for i in r.prompt_ids], np.int32),
-                [len(r.prompt_ids) for r in new],
-                validate=False,
-            )
-            seeds = sampling.sample_seeds(
-                tf.constant([r.seed for r in new]), prompts, tf.constant([r.repeat for r in new])
-            )
-            self._seeds |= zip(new, seeds.numpy().tolist(), strict=True)
+            self._seeds |= zip(new, _seeds(new), strict=True)
 
     def step(self) -> list[Request]:
         """Run one burst, and return the requests that it added to."""
@@ -107,7 +98,7 @@ class Batch:
             Rows(*map(np.array, zip(*rows, strict=True), "iiif")),
             sampling.Knobs(*map(np.array, zip(*knobs, strict=True), "fiffI")),
             padded(texts, fill=-1),
-            np.array([len(request.token_ids) for request in active], np.int32),
+            lengths([request.token_ids for request in active]),
             steps,
             min(max(request.shown for request in active), self._model.architecture.vocabulary),
         )

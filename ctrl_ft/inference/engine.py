@@ -5,11 +5,12 @@ from typing import Any
 
 import tensorflow as tf
 
+from ctrl_ft.arrays import Array
 from ctrl_ft.inference.batch import Batch
 from ctrl_ft.inference.decoder import Decoder
 from ctrl_ft.inference.requests import Request
 from ctrl_ft.inference.scoring import Scorer
-from ctrl_ft.model.layers import Array, Setup
+from ctrl_ft.model.layers import Setup
 from ctrl_ft.model.transformer import Transformer
 from ctrl_ft.weights.pretrained import Pretrained
 

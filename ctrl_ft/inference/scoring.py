@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from ctrl_ft.inference.batch import padded
-from ctrl_ft.model.layers import Array
+from ctrl_ft.arrays import Array, lengths, padded
 from ctrl_ft.model.transformer import Transformer
 from ctrl_ft.weights.pretrained import Pretrained
 
@@ -18,10 +17,8 @@ class Scorer:
     def __init__(self, source: Pretrained, model: Transformer) -> None:
         self._source, self._model = source, model
         self.room = source.architecture.context - max(1, source.codes.longest)
-        lengths = tf.TensorSpec([None], tf.int32)
-        self.windows = tf.function(
-            self._windows, [tf.TensorSpec([None, None], tf.int32), lengths, lengths], autograph=False
-        )
+        table, vector = tf.TensorSpec([None, None], tf.int32), tf.TensorSpec([None], tf.int32)
+        self.windows = tf.function(self._windows, [table, vector, vector], autograph=False)
 
     def prefix(self, name: str | None) -> list[int]:
         return self._source.codes.window(name) or [self._source.tokenizer.opening]
@@ -55,8 +52,6 @@ class Scorer:
             owners, prefixes, texts = zip(*windows[:count], strict=True)
             del windows[:count]
             rows = [prefix + text for prefix, text in zip(prefixes, texts, strict=True)]
-            scores = self.windows(
-                padded(rows), np.array(list(map(len, prefixes)), np.int32), np.array(list(map(len, rows)), np.int32)
-            )
+            scores = self.windows(padded(rows), lengths(prefixes), lengths(rows))
             np.add.at(totals, list(owners), scores.numpy())
         return totals

@@ -4,17 +4,15 @@ import operator
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
 
 from ctrl_ft.architecture import Architecture
+from ctrl_ft.arrays import Array
 from ctrl_ft.model.products import learning_product
 
-Array = NDArray[Any]
 VOCABULARY_SLICE = 8192
 
 

@@ -8,8 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from ctrl_ft.architecture import Architecture
+from ctrl_ft.arrays import Array
 from ctrl_ft.model import noise
-from ctrl_ft.model.layers import Array, Layer, LayerNorm, Linear, Setup, TiedEmbedding
+from ctrl_ft.model.layers import Layer, LayerNorm, Linear, Setup, TiedEmbedding
 
 
 class Memory(NamedTuple):

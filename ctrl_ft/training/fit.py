@@ -9,7 +9,7 @@ from ctrl_ft import config, console
 from ctrl_ft.data import sources
 from ctrl_ft.errors import InputError
 from ctrl_ft.runtime import placement, process
-from ctrl_ft.training import prepare, signals
+from ctrl_ft.training import identity, prepare, signals
 from ctrl_ft.training.planner import Job
 from ctrl_ft.training.progress import Progress
 from ctrl_ft.training.run import Run, require_run_or_unused
@@ -58,7 +58,7 @@ def _write_model(job: prepare.Prepared) -> None:
 def fit(settings: config.Train, output: Path) -> list[str]:
     """Returns the codes that were trained. There are none if the run was finished, or if this is not the chief."""
     inputs = sources.find(settings.input)
-    data = prepare.data_fingerprint(settings, inputs)
+    data = identity.data_fingerprint(settings, inputs)
     require_run_or_unused(output)
     run, base = Run(output), open_model(settings.model, settings)
     if Path(base.name).is_absolute() and output.resolve().is_relative_to(base.name):
@@ -73,7 +73,7 @@ def fit(settings: config.Train, output: Path) -> list[str]:
         if not is_chief:
             _wait_for_all(strategy)  # Until the chief has written the records and the settings.
         if not is_chief or run.has_progress:
-            settings = prepare.inherit(run, settings, data, base)
+            settings = identity.inherit(run, settings, data, base)
         if is_chief:
             prepare.make_records(run, settings, inputs, base)
         job = prepare.prepare(run, settings, base, outline.placement, outline.replicas)

@@ -9,9 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from ctrl_ft import console
+from ctrl_ft.arrays import Array
 from ctrl_ft.data.windows import Batch
 from ctrl_ft.errors import Error, Interrupted
-from ctrl_ft.model.layers import Array
 from ctrl_ft.runtime import process
 from ctrl_ft.training import planner, signals, state
 from ctrl_ft.training.metrics import Metrics

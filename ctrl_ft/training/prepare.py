@@ -1,4 +1,4 @@
-"""Everything before the first step: settle the open settings, and check them against the model and the stored run."""
+"""Everything before the first step: make the records, settle the open settings, and say what they are."""
 
 import dataclasses
 import functools
@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from ctrl_ft import config, console, files
-from ctrl_ft.data import builder, importing, sources
-from ctrl_ft.data.records import MANIFEST, TRAIN, Records
+from ctrl_ft.data import builder, importing
+from ctrl_ft.data.records import TRAIN, Records
 from ctrl_ft.data.sources import Source
 from ctrl_ft.data.windows import Windows
 from ctrl_ft.errors import InputError
 from ctrl_ft.runtime.placement import Placement
 from ctrl_ft.training import recipe
+from ctrl_ft.training.identity import MEANING, stored_data
 from ctrl_ft.training.planner import Job, Plan
 from ctrl_ft.training.run import Run
 from ctrl_ft.weights.pretrained import Pretrained
@@ -29,12 +30,6 @@ _LEARNING_RATES = {
     "lora": {"adamw": 2e-3, "adafactor": 2e-3, "adagrad": 2e-1},
     config.SCRATCH: {"adamw": 2e-3, "adafactor": 2e-3, "adagrad": 1e-1},
 }
-# Settings that change what a run computes. Devices, precision and memory do not, and may differ when it resumes.
-_MEANING = """
-batch_size sequence_len seed method lora_rank quantize optimizer learning_rate warmup_steps weight_decay clip_norm
-dropout code_tokens code_learning_rate no_code_share contrast balance family layers width heads context
-text_column code_column prompt_column code_case validation_fraction
-""".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True)
@@ -59,7 +54,7 @@ class Prepared:
         return {"settings": dataclasses.asdict(self.settings), "plan": dataclasses.asdict(self.plan), **fingerprints}
 
     def history(self, step: int) -> dict[str, Any]:
-        settings = {name: getattr(self.settings, name) for name in _MEANING}
+        settings = {name: getattr(self.settings, name) for name in MEANING}
         return {"base": self.base.name, "base_fingerprint": self.base.fingerprint, "steps": step, "settings": settings}
 
 
@@ -72,43 +67,8 @@ def sequence_len(settings: config.Train, base: Pretrained, preferred: int = DEFA
     return settings.sequence_len or min(preferred, limit)
 
 
-def _stored_data(settings: config.Train) -> Path | None:
-    """The one folder of records that is used where it lies, if that is what was given."""
-    path = Path(settings.records[0]) if len(settings.records) == 1 else None
-    return None if path is None or path.is_file() else path
-
-
-def data_fingerprint(settings: config.Train, inputs: Sequence[Source]) -> str:
-    if stored := _stored_data(settings):
-        return str(Records(stored).manifest["fingerprint"])
-    paths = [path / MANIFEST if path.is_dir() else path for path in map(Path, settings.records)]
-    for path in paths:
-        if not path.is_file():
-            raise InputError(f"{path} does not exist. Pass a folder that build_records wrote, or a .tfrecords file.")
-    return sources.signature([*inputs, *(Source(path, None, False) for path in paths)])
-
-
-def inherit(run: Run, settings: config.Train, data: str, base: Pretrained) -> config.Train:
-    """For a run under way: fill the open settings as it did, and refuse any that would change its meaning."""
-    stored = run.read()
-    earlier = stored["settings"]
-    open_ones = [name for name in (*_MEANING, "steps") if getattr(settings, name) is None and name != "prompt_column"]
-    settings = dataclasses.replace(settings, **{name: earlier[name] for name in open_ones})
-    was = {f"--{name}": earlier[name] for name in _MEANING}
-    now = {f"--{name}": getattr(settings, name) for name in _MEANING}
-    if data != stored["data_fingerprint"]:
-        was["the text"], now["the text"] = f"fingerprint {stored['data_fingerprint']}", f"{data} (--input or --records)"
-    run.require_same(was, now)
-    if base.fingerprint != stored["base_fingerprint"]:
-        run.require_same(
-            {"--model": f"{earlier['model']} ({stored['base_fingerprint']})"},
-            {"--model": f"{base.name} ({base.fingerprint})"},
-        )
-    return settings
-
-
 def make_records(run: Run, settings: config.Train, inputs: Sequence[Source], base: Pretrained) -> None:
-    if _stored_data(settings) or (run.has_progress and run.records.exists()):
+    if stored_data(settings) or (run.has_progress and run.records.exists()):
         return
     if run.records.exists():  # From a start that never reached a checkpoint, perhaps with other text.
         files.remove_folder(run.records)
@@ -120,7 +80,7 @@ def make_records(run: Run, settings: config.Train, inputs: Sequence[Source], bas
 
 
 def prepare(run: Run, settings: config.Train, base: Pretrained, placement: Placement, replicas: int) -> Prepared:
-    records = Records(_stored_data(settings) or run.records)
+    records = Records(stored_data(settings) or run.records)
     records.require_tokenizer(base.tokenizer, base.name)
     start = recipe.with_codes(base, records, settings.code_tokens)
     length = sequence_len(settings, base, max(records.manifest.get("original_lengths") or [DEFAULT_LENGTH]))

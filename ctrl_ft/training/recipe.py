@@ -7,10 +7,11 @@ import dataclasses
 
 import numpy as np
 
+from ctrl_ft.arrays import Array
 from ctrl_ft.data.frequencies import Frequencies
 from ctrl_ft.data.records import Records
 from ctrl_ft.tokenizers.base import Tokenizer
-from ctrl_ft.weights.pretrained import Array, Pretrained, Reader
+from ctrl_ft.weights.pretrained import Pretrained, Reader
 
 _DOMINANCE = 3  # A telling token is this many times as frequent under its code as under the others.
 

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ctrl_ft.model.layers import Array, Setup
+from ctrl_ft.arrays import Array
+from ctrl_ft.model.layers import Setup
 from ctrl_ft.model.transformer import Transformer
 from ctrl_ft.training.prepare import Prepared
 from ctrl_ft.training.progress import Progress, diverged

@@ -13,8 +13,8 @@ import numpy as np
 import tensorflow as tf
 
 from ctrl_ft import config
+from ctrl_ft.arrays import Array
 from ctrl_ft.data.windows import Batch, stack
-from ctrl_ft.model.layers import Array
 from ctrl_ft.model.loss import Totals, cross_entropy
 from ctrl_ft.model.transformer import Block, Transformer
 from ctrl_ft.training import in_place

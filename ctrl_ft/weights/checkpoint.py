@@ -9,10 +9,11 @@ from typing import Any
 
 from ctrl_ft import console, files
 from ctrl_ft.architecture import Architecture
+from ctrl_ft.arrays import Array
 from ctrl_ft.codes import Codes
 from ctrl_ft.errors import InputError
 from ctrl_ft.weights import shards
-from ctrl_ft.weights.pretrained import Array, Pretrained, Reader
+from ctrl_ft.weights.pretrained import Pretrained, Reader
 
 STATE, _SUMS = "checkpoint.json", "SHA256SUMS"
 Tensors = Iterable[tuple[str, Array]]

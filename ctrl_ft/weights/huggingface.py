@@ -9,10 +9,11 @@ import numpy as np
 
 from ctrl_ft import files
 from ctrl_ft.architecture import Architecture
+from ctrl_ft.arrays import Array
 from ctrl_ft.codes import Codes
 from ctrl_ft.errors import InputError
 from ctrl_ft.tokenizers import loading
-from ctrl_ft.weights.pretrained import Array, Pretrained, Reader
+from ctrl_ft.weights.pretrained import Pretrained, Reader
 from ctrl_ft.weights.shards import Shards
 from ctrl_ft.weights.torch_pickle import TorchFiles
 

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from ctrl_ft import files
+from ctrl_ft.arrays import Array
 from ctrl_ft.weights import shards
 from ctrl_ft.weights.huggingface import is_transposed, their_names
-from ctrl_ft.weights.pretrained import Array, Pretrained
+from ctrl_ft.weights.pretrained import Pretrained
 
 _NEVER = -1e4  # A softmax bias that bans a token, and that float16 can hold.
 

@@ -6,11 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from ctrl_ft.architecture import Architecture
+from ctrl_ft.arrays import Array
 from ctrl_ft.errors import InputError
 from ctrl_ft.runtime.process import import_tensorflow
 from ctrl_ft.tokenizers import loading
 from ctrl_ft.tokenizers.base import Tokenizer
-from ctrl_ft.weights.pretrained import Array, Pretrained
+from ctrl_ft.weights.pretrained import Pretrained
 
 _HEADS = 16  # Fixed in the original code, and not to be read from any shape.
 

@@ -7,15 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ctrl_ft.architecture import Architecture
+from ctrl_ft.arrays import Array
 from ctrl_ft.codes import Codes
 from ctrl_ft.errors import InputError
 from ctrl_ft.tokenizers.base import Tokenizer
 from ctrl_ft.tokenizers.ctrl import ORIGINAL_CODES
 
-Array = NDArray[Any]
 Reader = Callable[[str], Array]
 
 

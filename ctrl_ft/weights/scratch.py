@@ -6,8 +6,9 @@ import numpy as np
 
 from ctrl_ft import config
 from ctrl_ft.architecture import Architecture
+from ctrl_ft.arrays import Array
 from ctrl_ft.tokenizers.gpt2 import Gpt2Tokenizer
-from ctrl_ft.weights.pretrained import Array, Pretrained
+from ctrl_ft.weights.pretrained import Pretrained
 
 
 def random_weight(name: str, shape: tuple[int, ...], seed: int) -> Array:

@@ -9,8 +9,8 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from ctrl_ft.arrays import Array
 from ctrl_ft.errors import InputError
-from ctrl_ft.weights.pretrained import Array
 
 SHARD_BYTES = 200_000_000
 

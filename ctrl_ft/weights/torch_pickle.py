@@ -19,8 +19,8 @@ from typing import IO, Any
 import ml_dtypes
 import numpy as np
 
+from ctrl_ft.arrays import Array
 from ctrl_ft.errors import InputError
-from ctrl_ft.weights.pretrained import Array
 
 _MAX_PICKLE_BYTES = 16_000_000
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C

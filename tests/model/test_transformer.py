@@ -22,7 +22,9 @@ def logits(source, ids, positions=None, **setup):
         ({}, 1e-5),
         ({"precision": "float16"}, 5e-3),
         ({"precision": "bfloat16"}, 4e-2),
+        ({"precision": "bfloat16", "method": "full"}, 4e-2),
         ({"int8": True}, 4e-2),
+        ({"int8": True, "precision": "float16"}, 4e-2),
         ({"method": "lora", "lora_rank": 2}, 5e-3),
     ],
 )
@@ -38,11 +40,13 @@ def test_packed_documents_do_not_see_each_other():
     np.testing.assert_allclose(packed[4:], reference_logits(source, IDS[4:]), atol=1e-4)
 
 
-def test_bfloat16_keeps_gpt2s_probabilities_although_its_logits_are_large(distilgpt2):
+@pytest.mark.parametrize("method", [None, "full"])
+def test_bfloat16_keeps_gpt2s_probabilities_although_its_logits_are_large(distilgpt2, method):
     ids = distilgpt2.tokenizer.encode(
         "It is a truth universally acknowledged, that a single man in possession"
     ).tolist()
-    exact, half = (log_softmax(logits(distilgpt2, ids, precision=precision)) for precision in ("float32", "bfloat16"))
+    exact = log_softmax(logits(distilgpt2, ids))
+    half = log_softmax(logits(distilgpt2, ids, precision="bfloat16", method=method))
     assert (np.exp(exact) * (exact - half)).sum(1).mean() < 2e-3
 
 

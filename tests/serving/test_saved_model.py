@@ -5,12 +5,13 @@ import sys
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 
 from ctrl_ft import api
 from ctrl_ft.inference.requests import Request
 from ctrl_ft.weights import folder
-from tests.support import random_model
+from tests.support import log_softmax, random_model, reference_logits
 
 USER = """
 import json, sys
@@ -62,6 +63,18 @@ def test_tensorflow_alone_gives_the_text_that_generate_gives(kind, tuned, ctrl_t
     for function in graph.library.function:
         assert "_XlaMustCompile" not in function.attr
         assert "_traced_" in function.signature.name or not any(node.device for node in function.node_def)
+
+
+def test_a_half_precision_export_is_smaller_and_scores_as_float32_does(tmp_path):
+    source = random_model()
+    folder.write(source, tmp_path / "model")
+    exported = api.export(model=tmp_path / "model", output=tmp_path / "exported", precision="bfloat16")
+    score = tf.saved_model.load(str(exported)).signatures["score"]
+    scored = score(text=tf.constant(["whale"]), control_code=tf.constant(["A"]))["log_probability"]
+    ids = source.tokenizer.encode("whale").tolist()
+    logits = reference_logits(source, source.codes.window("A", ids))[-len(ids) - 1 : -1]
+    assert float(scored[0]) == pytest.approx(log_softmax(logits)[range(len(ids)), ids].sum(), rel=2e-2)
+    assert sum(path.stat().st_size for path in exported.glob("variables/*.data*")) < 3 * source.architecture.parameters
 
 
 def test_an_export_that_disagrees_with_the_live_model_is_not_kept(tuned, tmp_path, monkeypatch):

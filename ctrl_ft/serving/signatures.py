@@ -1,0 +1,105 @@
+"""What a SavedModel offers: text in and text out, through the library's own decoder and scorer."""
+
+import unicodedata
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from ctrl_ft import config
+from ctrl_ft.inference import sampling
+from ctrl_ft.inference.decoder import Rows, window_start
+from ctrl_ft.inference.engine import Engine
+from ctrl_ft.model.transformer import Memory
+from ctrl_ft.serving.graph_tokenizer import GraphTokenizer, index_table, ragged
+
+_BURST = 32
+SCALARS = {"max_tokens": tf.int32, "top_k": tf.int32, "seed": tf.int32}
+SCALARS |= dict.fromkeys(("temperature", "top_p", "penalty", "guidance"), tf.float32)
+
+
+class Signatures:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._source = engine, engine.source
+        self.tokenizer = GraphTokenizer(engine.source.tokenizer)
+        names = list(engine.source.codes.prefixes)
+        self._names: list[str | None] = [None, *names, *names]
+        self.code_table = index_table(["", *(unicodedata.normalize("NFD", name) for name in names), *names], default=-1)
+        self._known = ", ".join(names[:50])
+
+    def _codes(self, control_code: tf.Tensor, texts: tf.Tensor) -> tf.Tensor:
+        """Each code's place in `_names`. The empty string is "no code"."""
+        places = self.code_table.lookup(control_code)
+        message = ["Unknown control_code", control_code[places < 0], "Choose from:", self._known]
+        checks = [
+            tf.Assert(tf.reduce_all(places >= 0), message),
+            tf.Assert(tf.size(texts) == tf.size(control_code), ["Pass one control_code for each text."]),
+        ]
+        with tf.control_dependencies(checks):
+            return tf.identity(places)
+
+    def generate(self, prompt: tf.Tensor, control_code: tf.Tensor, **scalars: tf.Tensor) -> dict[str, tf.Tensor]:
+        source, decoder, count = self._source, self._engine.decoder, tf.size(prompt)
+        codes, room = self._codes(control_code, prompt), source.architecture.context - source.codes.longest
+        end = -1 if source.tokenizer.end_of_text is None else source.tokenizer.end_of_text
+
+        # Each sample has a row under its code and one under "no code", unless that row's weight is zero.
+        guidance = tf.where(codes > 0, scalars["guidance"], 0.0)
+        weights = tf.reshape(tf.stack([guidance, 1 - guidance], 1), [-1])
+        used = weights != 0
+        sample = tf.repeat(tf.range(count), 2)[used]
+        row_codes = tf.reshape(tf.stack([codes, codes * 0], 1), [-1])[used]
+        prefixes = tf.gather(ragged([source.codes.window(name) for name in self._names]), row_codes)
+
+        prompts = self.tokenizer.encode(prompt)
+        is_bare = prompts.row_lengths() + tf.math.segment_min(prefixes.row_lengths(), sample) == 0
+        openings = tf.ragged.boolean_mask(tf.fill([count, 1], source.tokenizer.opening), is_bare[:, None])
+        prompts = tf.concat([prompts, openings], 1)
+        same = (prompt[:, None] == prompt) & (codes[:, None] == codes) & (tf.range(count)[:, None] > tf.range(count))
+        seeds = sampling.sample_seeds(scalars["seed"], prompts, tf.reduce_sum(tf.cast(same, tf.int32), 1))
+        each = {name: tf.fill([count], scalars[name]) for name in ("temperature", "top_k", "top_p", "penalty")}
+        knobs = sampling.Knobs(**each, seed=seeds)
+
+        def burst(new: tf.Tensor, cached_starts: tf.Tensor, cache: list[Memory]) -> tuple[Any, ...]:
+            ids, written = tf.concat([prompts, new], 1), tf.shape(new)[1]
+            starts = window_start(ids.row_lengths(), room)
+            texts = tf.ragged.boolean_mask(ids, tf.ragged.range(ids.row_lengths()) >= starts[:, None])
+            windows = tf.concat([prefixes, tf.gather(texts, sample)], 1)
+            table, seen = windows.to_tensor(), texts.to_tensor(-1)
+            last = tf.cast(windows.row_lengths(), tf.int32) - 1
+            cache = tf.cond(tf.reduce_all(starts == cached_starts), lambda: cache, lambda: decoder.prefill(table, last))
+            rows = Rows(tf.gather(table, last, batch_dims=1), last, sample, weights[used])
+            steps = tf.reduce_min([_BURST, room + 1 - tf.shape(seen)[1], scalars["max_tokens"] - written])
+            tokens, _, cache = decoder.advance(cache, rows, knobs, seen, tf.fill([count], written), steps, 0)
+            return tf.concat([new, tokens], 1), starts, cache
+
+        def going(new: tf.Tensor, *_: Any) -> tf.Tensor:
+            return (tf.shape(new)[1] < scalars["max_tokens"]) & ~tf.reduce_all(tf.reduce_any(new == end, 1))
+
+        empty = tf.nest.map_structure(lambda spec: tf.zeros([size or 0 for size in spec.shape]), decoder.cache_spec)
+        start = tf.zeros([count, 0], tf.int32), tf.fill([count], np.int64(-1)), empty
+        shapes = tf.TensorShape([None, None]), tf.TensorShape([None]), decoder.cache_spec
+        new = tf.while_loop(going, burst, start, shapes, parallel_iterations=1)[0]
+        before_end = tf.cumsum(tf.cast(new == end, tf.int32), 1) == 0
+        return {"text": self.tokenizer.decode(tf.ragged.boolean_mask(new, before_end), prompt)}
+
+    def serving_default(self, prompt: tf.Tensor, control_code: tf.Tensor) -> dict[str, tf.Tensor]:
+        defaults = config.Sampling(seed=0, guidance=self._source.codes.default_guidance)
+        scalars = {name: tf.constant(getattr(defaults, name), dtype) for name, dtype in SCALARS.items()}
+        return self.generate(prompt, control_code, **scalars)
+
+    def score(self, text: tf.Tensor, control_code: tf.Tensor) -> dict[str, tf.Tensor]:
+        scorer, ids = self._engine.scorer, self.tokenizer.encode(text)
+        prefixes = tf.gather(ragged([scorer.prefix(name) for name in self._names]), self._codes(control_code, text))
+        lengths = tf.cast(ids.row_lengths(), tf.int32)
+
+        def add_window(at: tf.Tensor, totals: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            windows = tf.concat([prefixes, ids[:, at : at + scorer.room]], 1)
+            spans = (tf.cast(part.row_lengths(), tf.int32) for part in (prefixes, windows))
+            return at + scorer.room, totals + scorer.windows(windows.to_tensor(), *spans)
+
+        start, shapes = (0, tf.zeros_like(lengths, tf.float32)), (tf.TensorShape([]), tf.TensorShape([None]))
+        totals = tf.while_loop(
+            lambda at, _: at < tf.reduce_max(lengths), add_window, start, shapes, parallel_iterations=1
+        )[1]
+        return {"log_probability": totals, "token_count": lengths}
