@@ -101,7 +101,7 @@ class Train(Text, Hardware):
     contrast: float = option(0.25, "How much more a code's own tokens weigh in its gradient. 0 is off.", low=0, high=1)
     balance: float = option(0.75, "1 draws all codes equally often, 0 in proportion to their text.", low=0, high=1)
     micro_batch_size: int | None = option(None, "Windows on a device at once. Default: what fits.", low=1)
-    recompute: bool | None = option(None, "Recompute activations, block by block. Default: if memory is short.")
+    recompute: bool | None = option(None, "Recompute activations. Default: if memory is short, or past 24 layers.")
     half_gradients: bool | None = option(None, "Sum gradients in bfloat16. Default: if nothing else fits.")
     loss_chunk: int | None = option(None, "Tokens whose logits exist at once. Default: what fits.", low=1)
     validate_every: int | None = option(None, "Steps between validations. Default: a quarter, at most 500.", low=1)
@@ -164,7 +164,9 @@ class Export(Loading):
     output: str | None = option(None, "The folder to create.")
     format: str = option("saved_model", "What to write.", choices=("saved_model", "huggingface", "ctrl_ft"))
     precision: str = option(
-        "auto", "The type of the stored weights. auto is float32.", choices=("auto", "float32", "bfloat16", "float16")
+        "auto",
+        "The type of the weights. auto is float32.",
+        choices=("auto", "float32", "bfloat16", "float16"),
     )
 
 

@@ -17,7 +17,7 @@ from measuring import Contender, ctrl_ft, measure, race, ratio, speeds
 CTRL = "--batch_size 1 --sequence_len 256"
 CASES = {
     "full": f"{CTRL} --memory_limit 15.65GB",
-    "full-half": f"{CTRL} --memory_limit 12.5GB",
+    "full-half": f"{CTRL} --memory_limit 11.4GB",
     "lora": f"{CTRL} --method lora --memory_limit 5.5GB",
     "lora-float32": f"{CTRL} --method lora --memory_limit 5.5GB --precision float32",
     "int8": f"{CTRL} --method lora --quantize int8 --memory_limit 4GB",

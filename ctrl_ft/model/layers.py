@@ -11,9 +11,10 @@ import tensorflow as tf
 
 from ctrl_ft.architecture import Architecture
 from ctrl_ft.arrays import Array
-from ctrl_ft.model.products import learning_product
+from ctrl_ft.model.products import Tap, learning_product
 
 VOCABULARY_SLICE = 8192
+Part = Callable[[tf.Tensor], tf.Tensor]  # Cuts some of the vocabulary from a table.
 
 
 @dataclass(frozen=True)
@@ -58,11 +59,11 @@ class Layer(keras.layers.Layer):
     def load(self, setup: Setup, name: str, trainable: bool | None = None) -> keras.Variable:
         return self.hold(name, setup.weights[self.prefix + name], trainable)
 
-    def project(self, x: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
+    def project(self, x: tf.Tensor, matrix: tf.Tensor, tap: Tap | None = None) -> tf.Tensor:
         """`[rows, inputs]` times `[outputs, inputs]`, the layout in which a CPU multiplies few rows fastest."""
         x, matrix = tf.cast(x, self.precision), tf.cast(matrix, self.precision)
         product = learning_product(x, matrix) if self.learns else tf.matmul(x, matrix, transpose_b=True)
-        return tf.cast(product, tf.float32)
+        return tf.cast(tap(product) if tap else product, tf.float32)
 
 
 class LayerNorm(Layer):
@@ -97,12 +98,14 @@ class Linear(Layer):
             self.lora_a = self.hold("lora_a", start.astype(np.float32), trainable=True)
             self.lora_b = self.hold("lora_b", np.zeros((outputs, setup.lora_rank), np.float32), trainable=True)
 
-    def call(self, x: tf.Tensor) -> tf.Tensor:
+    def call(self, x: tf.Tensor, tap: Tap | None = None) -> tf.Tensor:
         # Without this, a graph would convert every layer's kernel at once, ahead of need.
         with tf.control_dependencies([x] * (self.kernel.dtype != self.precision)):
             kernel = tf.cast(tf.convert_to_tensor(self.kernel), self.precision)
-        # Whole numbers up to 127 would overflow a float16 product, so x is made smaller by as much.
-        y = self.project(x, kernel) if self.step is None else self.project(x / 128, kernel) * (self.step * 128)
+        if self.step is None:
+            y = self.project(x, kernel, tap)
+        else:  # Whole numbers up to 127 could overflow a float16 product, so x is made smaller by as much.
+            y = self.project(x / 128, kernel, tap) * (self.step * 128)
         if self.lora_a is not None:
             y += self.project(self.project(x, self.lora_a), self.lora_b)
         return y + self.bias
@@ -135,12 +138,12 @@ class TiedEmbedding(Layer):
             x = tf.where((ids < size)[..., None], x, _rows(self.codes, tf.maximum(ids - size, 0)))
         return x
 
-    def centred(self, part: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
+    def centred(self, part: Part) -> tf.Tensor:
         """The rows that `part` cuts from the matrix, ready for a product."""
         rows = part(tf.convert_to_tensor(self.matrix))
         return tf.cast(rows - self.centre if self.learns and self.centre is not None else rows, self.precision)
 
-    def logits(self, hidden: tf.Tensor, part: Callable[[tf.Tensor], tf.Tensor] | None = None) -> tf.Tensor:
+    def logits(self, hidden: tf.Tensor, part: Part | None = None, tap: Tap | None = None) -> tf.Tensor:
         """`[rows, width]` to `[rows, vocabulary]`, or to the entries that `part` cuts from the vocabulary."""
         if part is None and self.matrix.dtype != self.precision:  # Convert a slice at a time, and never the whole.
             slices: list[tf.Tensor] = []
@@ -149,7 +152,7 @@ class TiedEmbedding(Layer):
                     slices.append(self.logits(hidden, operator.itemgetter(slice(start, start + VOCABULARY_SLICE))))
             return tf.concat(slices, 1)
         part = part or tf.identity
-        logits = self.project(hidden, self.centred(part))
+        logits = self.project(hidden, self.centred(part), tap)
         if self.centre is not None:
             logits += tf.reduce_sum(hidden * self.centre, -1, keepdims=True)
         return logits if self.bias is None else logits + part(tf.convert_to_tensor(self.bias))

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
 from ctrl_ft.model.layers import VOCABULARY_SLICE, TiedEmbedding
-from ctrl_ft.model.products import outer_sum
+from ctrl_ft.model.products import Tap, outer_sum
 
 
 class Totals(NamedTuple):
@@ -55,12 +55,17 @@ def _chunk(
 ) -> tuple[tf.Tensor, tf.Tensor, Totals]:
     """The loss `[tokens]`, and the gradients of `sum(weights * loss)`, for `[tokens, width]`."""
     slices = _Slices(embedding.matrix.shape[0])
-    tiles = tf.TensorArray(tf.float32, slices.count, element_shape=[hidden.shape[0], slices.size])
+
+    def tile(index: tf.Tensor, tap: Tap) -> tf.Tensor:
+        return tf.where(slices.fresh(index), embedding.logits(hidden, functools.partial(slices.cut, index), tap), -1e30)
+
+    products = tf.TensorArray(embedding.precision, slices.count, element_shape=[hidden.shape[0], slices.size])
     peak = tf.fill(targets.shape, -1e30)
     mass = chosen = tf.zeros(targets.shape)
     for index in tf.range(slices.count):
-        logits = tf.where(slices.fresh(index), embedding.logits(hidden, functools.partial(slices.cut, index)), -1e30)
-        tiles = tiles.write(index, logits)
+        tap = Tap()
+        logits = tile(index, tap)
+        products = products.write(index, tap.products[0])
         higher = tf.maximum(peak, tf.reduce_max(logits, 1))
         mass = mass * tf.exp(peak - higher) + tf.reduce_sum(tf.exp(logits - higher[:, None]), 1)
         peak = higher
@@ -72,7 +77,8 @@ def _chunk(
     narrow = tf.cast(hidden, embedding.precision)
     for index in tf.range(slices.count):
         is_target = (slices.ids(index) == targets[:, None]) & slices.fresh(index)
-        d_logits = (tf.exp(tiles.read(index) - normalizer[:, None]) - tf.cast(is_target, tf.float32)) * weights[:, None]
+        probabilities = tf.exp(tile(index, Tap([products.read(index)])) - normalizer[:, None])
+        d_logits = (probabilities - tf.cast(is_target, tf.float32)) * weights[:, None]
         d_narrow = tf.cast(d_logits, embedding.precision)
         # A row of d_logits sums to zero, so the embedding's centre adds nothing to d_hidden.
         d_hidden += tf.cast(tf.matmul(d_narrow, embedding.centred(functools.partial(slices.cut, index))), tf.float32)

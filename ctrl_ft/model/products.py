@@ -1,9 +1,24 @@
-"""The gradient of a matrix, in the form that XLA computes fastest."""
+"""Matrix products are most of the work: compute their gradients in the fastest form, and none of them twice."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
+
+
+class Tap:
+    """Records the products of a pass. Given those of an earlier pass, it puts them in place of the new ones.
+
+    Gradients go through the new product, but nothing reads its value, so XLA never computes it.
+    """
+
+    def __init__(self, earlier: Iterable[tf.Tensor] = ()) -> None:
+        self.products: list[tf.Tensor] = []
+        self._earlier = iter(earlier)
+
+    def __call__(self, product: tf.Tensor) -> tf.Tensor:
+        self.products.append(product)
+        return tf.grad_pass_through(lambda new: next(self._earlier, new))(product)
 
 
 @tf.function(jit_compile=True, autograph=False)

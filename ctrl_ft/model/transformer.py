@@ -11,6 +11,7 @@ from ctrl_ft.architecture import Architecture
 from ctrl_ft.arrays import Array
 from ctrl_ft.model import noise
 from ctrl_ft.model.layers import Layer, LayerNorm, Linear, Setup, TiedEmbedding
+from ctrl_ft.model.products import Tap
 
 
 class Memory(NamedTuple):
@@ -36,27 +37,29 @@ class Block(Layer):
         seeds: tf.Tensor | None = None,
         memory: Memory | None = None,
         slots: tf.Tensor | None = None,
+        tap: Tap | None = None,
     ) -> tuple[tf.Tensor, Memory]:
         """`x` is `[batch * length, width]`, and `bias`, which masks attention, is `[batch, 1, length, keys]`."""
-        attended, memory = self._attend(self.attention_norm(x), bias, memory, slots)
-        x += noise.dropout(attended, self.dropout, seeds, site=0)
+        attended, memory = self._attend(self.qkv(self.attention_norm(x), tap=tap), bias, memory, slots)
+        x += noise.dropout(self.out(attended, tap=tap), self.dropout, seeds, site=0)
         activation = tf.nn.relu if self.architecture.is_ctrl else _gelu
-        x += noise.dropout(self.down(activation(self.up(self.mlp_norm(x)))), self.dropout, seeds, site=1)
+        hidden = activation(self.up(self.mlp_norm(x), tap=tap))
+        x += noise.dropout(self.down(hidden, tap=tap), self.dropout, seeds, site=1)
         return x, memory
 
     def _attend(
-        self, x: tf.Tensor, bias: tf.Tensor, memory: Memory | None, slots: tf.Tensor | None
+        self, qkv: tf.Tensor, bias: tf.Tensor, memory: Memory | None, slots: tf.Tensor | None
     ) -> tuple[tf.Tensor, Memory]:
         batch, width, heads = tf.shape(bias)[0], self.architecture.width, self.architecture.heads
         queries, keys, values = (
             tf.transpose(tf.reshape(part, [batch, -1, heads, width // heads]), [0, 2, 1, 3])
-            for part in tf.split(self.qkv(x), 3, axis=1)
+            for part in tf.split(qkv, 3, axis=1)
         )
         if memory is not None:
             keys, values = _written(memory.keys, slots, keys), _written(memory.values, slots, values)
         scores = tf.matmul(queries * (width // heads) ** -0.5, keys, transpose_b=True)
         mixed = tf.matmul(tf.nn.softmax(scores + bias), values)
-        return self.out(tf.reshape(tf.transpose(mixed, [0, 2, 1, 3]), [-1, width])), Memory(keys, values)
+        return tf.reshape(tf.transpose(mixed, [0, 2, 1, 3]), [-1, width]), Memory(keys, values)
 
 
 class Transformer(keras.Model):

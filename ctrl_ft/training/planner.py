@@ -15,6 +15,7 @@ from ctrl_ft.runtime.placement import Placement
 _RUNTIME_BYTES = 1.0e9
 _LOGITS_BYTES = 2.7e8
 _CPU_MICRO_BATCH_TOKENS = 1024
+_MOST_LAYERS_IN_ONE_PROGRAM = 24  # Deeper models compile for minutes that way, so they go block by block.
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Plan:
     recompute: bool
     half_gradients: bool
     loss_chunk: int
+    keep_products: bool = False  # When recomputing, all but the matrix products.
 
 
 @dataclass(frozen=True)
@@ -63,9 +65,13 @@ class Job:
 
         tokens = plan.micro_batch_size * self.sequence_len
         per_block = 4 * tokens * (12 * shape.width + 3 * shape.hidden + 3 * shape.heads * self.sequence_len)
-        per_block += 4 * block  # Its kernels, cast to the type that it computes in, and their gradients.
+        size = 4 if self.placement.precision == "float32" else 2
+        if settings.method == "full" or settings.quantize == "int8" or size == 4:
+            per_block += 4 * block  # Its kernels, cast to the type that it computes in, and their gradients.
         held = 4 * tokens * shape.width * shape.layers + 2 * per_block if plan.recompute else per_block * shape.layers
-        logits = 4 * min(tokens, plan.loss_chunk) * shape.vocabulary
+        if plan.keep_products:
+            held += size * tokens * sum(outputs for outputs, _ in shape.linears().values()) * shape.layers
+        logits = size * min(tokens, plan.loss_chunk) * shape.vocabulary
         return {
             "weights": weights,
             "gradients": gradients,
@@ -91,14 +97,17 @@ class Job:
         if self.placement.kind == "CPU":  # Larger ones are no faster there.
             sizes = [size for size in sizes if size * self.sequence_len <= _CPU_MICRO_BATCH_TOKENS] or [1]
         chunk = 2 ** round(math.log2(max(_LOGITS_BYTES / 4 / self.architecture.vocabulary, 1)))
-        for optimizer, half_gradients, recompute, size, loss_chunk in itertools.product(
+        is_deep = self.architecture.layers > _MOST_LAYERS_IN_ONE_PROGRAM
+        schedules = [(False, False)] if not (is_deep if settings.recompute is None else settings.recompute) else []
+        schedules += [(True, True), (True, False)] if settings.recompute is not False else []
+        for optimizer, half_gradients, (recompute, keep_products), size, loss_chunk in itertools.product(
             [settings.optimizer] if settings.optimizer else ["adamw", "adafactor"],
             [False, True] if settings.half_gradients is None else [settings.half_gradients],
-            [False, True] if settings.recompute is None else [settings.recompute],
+            schedules,
             [min(settings.micro_batch_size, share)] if settings.micro_batch_size else sizes,
             [settings.loss_chunk] if settings.loss_chunk else [chunk, max(1, chunk // 4)],
         ):
-            yield Plan(optimizer, size, recompute, half_gradients, loss_chunk)
+            yield Plan(optimizer, size, recompute, half_gradients, loss_chunk, keep_products)
 
     def fitting(self) -> Plan | None:
         return next((plan for plan in self.candidates() if self.peak(plan) <= self.placement.memory), None)
@@ -133,4 +142,5 @@ def smaller(plan: Plan) -> Plan | None:
     """What to try after running out of memory all the same."""
     if plan.micro_batch_size > 1:
         return dataclasses.replace(plan, micro_batch_size=math.ceil(plan.micro_batch_size / 2))
-    return None if plan.recompute else dataclasses.replace(plan, recompute=True)
+    leanest = dataclasses.replace(plan, recompute=True, keep_products=False)
+    return None if plan == leanest else leanest

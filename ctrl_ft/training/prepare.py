@@ -25,7 +25,7 @@ from ctrl_ft.weights.pretrained import Pretrained
 DEFAULT_LENGTH = 128
 _PASSES, _FEWEST_STEPS, _MOST_STEPS = 2, 60, 5000
 _TOO_MANY_PASSES = 8
-_LEARNING_RATES = {
+LEARNING_RATES = {
     "full": {"adamw": 2e-4, "adafactor": 2e-4, "adagrad": 1e-2},
     "lora": {"adamw": 2e-3, "adafactor": 2e-3, "adagrad": 2e-1},
     config.SCRATCH: {"adamw": 2e-3, "adafactor": 2e-3, "adagrad": 1e-1},
@@ -99,7 +99,7 @@ def prepare(run: Run, settings: config.Train, base: Pretrained, placement: Place
     if settings.optimizer is None and plan.optimizer != "adamw":
         console.say(f"The state of AdamW would not fit in memory, so the optimizer is {plan.optimizer}.")
 
-    rate = _LEARNING_RATES[config.SCRATCH if base.name == config.SCRATCH else settings.method][plan.optimizer]
+    rate = LEARNING_RATES[config.SCRATCH if base.name == config.SCRATCH else settings.method][plan.optimizer]
     settled = dataclasses.replace(
         job.settings,
         model=base.name,

@@ -60,7 +60,7 @@ class Step:
     def follow(self, plan: Plan) -> None:
         """Take a plan's micro-batch and recomputation, which can change in the middle of a run."""
         self.plan = plan
-        self._run_block = recomputing(self._model.blocks[0]) if plan.recompute else Block.__call__
+        self._run_block = recomputing(self._model.blocks[0], plan.keep_products) if plan.recompute else Block.__call__
 
         def distributed(function: Callable[..., Any]) -> Any:
             whole = function if plan.recompute else compiled(function)

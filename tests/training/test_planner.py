@@ -24,9 +24,16 @@ def test_the_parts_are_those_of_the_arithmetic(ctrl):
 
 def test_less_memory_gets_leaner_settings_and_never_another_method(ctrl):
     plans = [api.plan(**ctrl, memory_limit=f"{size}GB") for size in (80, 15.65, 12, 8)]
-    chosen = [tuple(plan["settings"][key] for key in ("optimizer", "recompute", "half_gradients")) for plan in plans]
-    assert chosen[:3] == [("adamw", False, False), ("adafactor", True, False), ("adafactor", True, True)]
+    chosen = [tuple(p["settings"][key] for key in ("optimizer", "keep_products", "half_gradients")) for p in plans]
+    assert chosen[:3] == [("adamw", True, False), ("adafactor", False, False), ("adafactor", False, True)]
     assert [plan["fits"] for plan in plans] == [True, True, True, False]
+
+
+def test_only_a_deep_model_goes_block_by_block_when_memory_is_plentiful(ctrl):
+    def recomputes(**options):
+        return api.plan(**ctrl | options, memory_limit="80GB")["settings"]["recompute"]
+
+    assert [recomputes(), recomputes(recompute=False), recomputes(model="scratch")] == [True, False, False]
 
 
 def test_train_refuses_before_loading_with_flags_that_would_fit(ctrl, corpus, tmp_path):

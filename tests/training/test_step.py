@@ -36,7 +36,8 @@ def random_rows(count):
     [
         ("gpt2", {"method": "full"}, {}, 1e-4),
         ("ctrl", {"method": "full"}, {"recompute": True, "loss_chunk": 100}, 1e-4),
-        ("ctrl", {"method": "lora", "lora_rank": 2, "int8": True}, {"recompute": True}, 1e-4),
+        ("gpt2", {"method": "full"}, {"recompute": True, "keep_products": True}, 1e-4),
+        ("ctrl", {"method": "lora", "lora_rank": 2, "int8": True}, {"recompute": True, "keep_products": True}, 1e-4),
         ("ctrl", {"method": "full"}, {"recompute": True, "half_gradients": True}, 2e-2),
     ],
 )
