@@ -98,8 +98,8 @@ class Job:
             sizes = [size for size in sizes if size * self.sequence_len <= _CPU_MICRO_BATCH_TOKENS] or [1]
         chunk = 2 ** round(math.log2(max(_LOGITS_BYTES / 4 / self.architecture.vocabulary, 1)))
         is_deep = self.architecture.layers > _MOST_LAYERS_IN_ONE_PROGRAM
-        schedules = [(False, False)] if not (is_deep if settings.recompute is None else settings.recompute) else []
-        schedules += [(True, True), (True, False)] if settings.recompute is not False else []
+        whole, by_block = [(False, False)], [(True, True), (True, False)]  # As (recompute, keep_products).
+        schedules = {False: whole, True: by_block, None: by_block if is_deep else whole + by_block}[settings.recompute]
         for optimizer, half_gradients, (recompute, keep_products), size, loss_chunk in itertools.product(
             [settings.optimizer] if settings.optimizer else ["adamw", "adafactor"],
             [False, True] if settings.half_gradients is None else [settings.half_gradients],

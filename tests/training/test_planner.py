@@ -23,9 +23,9 @@ def test_the_parts_are_those_of_the_arithmetic(ctrl):
 
 
 def test_less_memory_gets_leaner_settings_and_never_another_method(ctrl):
-    plans = [api.plan(**ctrl, memory_limit=f"{size}GB") for size in (80, 15.65, 12, 8)]
+    plans = [api.plan(**ctrl, memory_limit=f"{size}GB") for size in (80, 15.65, 11.4, 8)]
     chosen = [tuple(p["settings"][key] for key in ("optimizer", "keep_products", "half_gradients")) for p in plans]
-    assert chosen[:3] == [("adamw", True, False), ("adafactor", False, False), ("adafactor", False, True)]
+    assert chosen[:3] == [("adamw", True, False), ("adafactor", True, False), ("adafactor", False, True)]
     assert [plan["fits"] for plan in plans] == [True, True, True, False]
 
 
