@@ -70,7 +70,8 @@ class _Names:
             name = clean_name(spelling)
             if not name:
                 raise InputError(f"{origin} has text but no code. Give it one, or remove the row.")
-            if len(name) > MAX_NAME_LENGTH or len(self._by_case) >= MAX_CODES and name.casefold() not in self._by_case:  # noqa: RUF021
+            is_one_too_many = len(self._by_case) >= MAX_CODES and name.casefold() not in self._by_case
+            if len(name) > MAX_NAME_LENGTH or is_one_too_many:
                 raise InputError(
                     f"{origin}: there can be {MAX_CODES:,} codes of up to {MAX_NAME_LENGTH} characters, and "
                     f"{name[:40]!r} is beyond that. Check that --code_column names the column of labels."

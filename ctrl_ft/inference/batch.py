@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from ctrl_ft.arrays import lengths, padded
+from ctrl_ft.arrays import Array, lengths, padded
 from ctrl_ft.inference import sampling
 from ctrl_ft.inference.decoder import Decoder, Rows, resized, window_start
 from ctrl_ft.inference.requests import Request
@@ -16,6 +16,10 @@ from ctrl_ft.weights.pretrained import Pretrained
 _CACHE_BYTES = 2.5e9
 _MOST_ROWS = 64
 _PREFILL_TOKENS = 2048
+
+
+def _columns(rows: Sequence[Sequence[float]], *types: type) -> list[Array]:
+    return [np.array(column, type_) for column, type_ in zip(zip(*rows, strict=True), types, strict=True)]
 
 
 def _seeds(requests: Sequence[Request]) -> list[int]:
@@ -95,8 +99,8 @@ class Batch:
         ]
         tokens, likeliest, self._cache = self._decoder.advance(
             self._cache,
-            Rows(*map(np.array, zip(*rows, strict=True), "iiif")),
-            sampling.Knobs(*map(np.array, zip(*knobs, strict=True), "fiffI")),
+            Rows(*_columns(rows, np.int32, np.int32, np.int32, np.float32)),
+            sampling.Knobs(*_columns(knobs, np.float32, np.int32, np.float32, np.float32, np.uint32)),
             padded(texts, fill=-1),
             lengths([request.token_ids for request in active]),
             steps,

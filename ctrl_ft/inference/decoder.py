@@ -14,7 +14,7 @@ from ctrl_ft.inference.sampling import Knobs
 from ctrl_ft.model.transformer import Memory, Transformer
 from ctrl_ft.tokenizers.base import Tokenizer
 
-CAPACITY_STEP = 32
+_CAPACITY_STEP = 32
 _INTS, _FLOATS = tf.TensorSpec([None], tf.int32), tf.TensorSpec([None], tf.float32)
 
 
@@ -33,7 +33,8 @@ def window_start(length: Any, room: int) -> Any:
     It slides by half its size at a time, so the cache is rebuilt rarely, and at moments that no other sample affects.
     """
     stride = max(1, room // 2)
-    return (length - room + stride - 1 + abs(length - room + stride - 1)) // 2 // stride * stride
+    excess = length - room + stride - 1
+    return (excess + abs(excess)) // 2 // stride * stride  # max(excess, 0), in a form that tensors have too.
 
 
 def resized(cache: list[Memory], capacity: tf.Tensor | int) -> list[Memory]:
@@ -56,10 +57,8 @@ class Decoder:
         held = tf.TensorSpec([None, shape.heads, None, shape.width // shape.heads])
         self.cache_spec = [Memory(held, held) for _ in range(shape.layers)]
         table, count = tf.TensorSpec([None, None], tf.int32), tf.TensorSpec([], tf.int32)
-        rows, knobs = (
-            Rows(_INTS, _INTS, _INTS, _FLOATS),
-            Knobs(_FLOATS, _INTS, _FLOATS, _FLOATS, tf.TensorSpec([None], tf.uint32)),
-        )
+        rows = Rows(_INTS, _INTS, _INTS, _FLOATS)
+        knobs = Knobs(_FLOATS, _INTS, _FLOATS, _FLOATS, tf.TensorSpec([None], tf.uint32))
         self.prefill = tf.function(self._prefill, [table, _INTS], autograph=False)
         self.advance = tf.function(
             self._advance, [self.cache_spec, rows, knobs, table, _INTS, count, count], autograph=False
@@ -109,7 +108,7 @@ class Decoder:
         def going(index: tf.Tensor, _: tf.Tensor, cache: list[Memory], new: tf.Tensor, top: tf.Tensor) -> tf.Tensor:
             return (index < steps) & ~tf.reduce_all(tf.reduce_any(new == self._end, 1))
 
-        capacity = -(-(tf.reduce_max(rows.position) + steps) // CAPACITY_STEP) * CAPACITY_STEP
+        capacity = -(-(tf.reduce_max(rows.position) + steps) // _CAPACITY_STEP) * _CAPACITY_STEP
         cache = tf.cond(capacity == tf.shape(cache[0].keys)[2], lambda: cache, lambda: resized(cache, capacity))
         start = 0, rows.token, cache, tf.zeros([samples, 0], tf.int32), tf.zeros([samples, 0, shown], tf.int32)
         scalar, vector, matrix, cube = (tf.TensorShape([None] * rank) for rank in range(4))

@@ -18,6 +18,7 @@ HOPELESS = "hopeless"  # A heartbeat that means: the same would happen again.
 _TICK = 0.2
 _STARTING_ALLOWANCE = 10  # Loading and compiling take many times as long as a step.
 _LONGEST_PAUSE = 300
+_STOPPED = "Stopped. Run the same command again to go on from the last checkpoint."
 
 
 class ChildFailed(Error):
@@ -73,7 +74,7 @@ def supervise(settings: config.Train) -> None:
             if not gpu_is_gone and (news == HOPELESS or status in (InputError.exit_status, Interrupted.exit_status)):
                 raise ChildFailed(status)
             if stop():
-                raise Interrupted("Stopped. Run the same command again to go on from the last checkpoint.")
+                raise Interrupted(_STOPPED)
             if hung:
                 why = f"made no progress for {settings.hang_seconds:g} seconds"
             elif status < 0:
@@ -89,5 +90,5 @@ def supervise(settings: config.Train) -> None:
             console.warn(f"Training {why}. Restart {restarts} of {settings.max_restarts} comes in {pause} s.")
             for _ in range(round(pause / _TICK)):
                 if stop():
-                    raise Interrupted("Stopped. Run the same command again to go on from the last checkpoint.")
+                    raise Interrupted(_STOPPED)
                 time.sleep(_TICK)
