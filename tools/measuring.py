@@ -50,6 +50,7 @@ class Contender:
         began = time.perf_counter()
         print(file=self._process.stdin, flush=True)
         if not (amount := self._process.stdout.readline()):
+            self._process.wait()
             self._log.seek(0)
             raise RuntimeError(f"{self.name} failed:\n{self._log.read()[-3000:]}")
         return float(amount), time.perf_counter() - began
