@@ -1,6 +1,6 @@
 """Training and sampling speed on distilgpt2, beside the peers. Each contender has its own process, and they take turns.
 
-python tools/benchmark_speed.py --peers PYTHON [--turns 9] [RACE ...]
+python tools/benchmark_speed.py --peers PYTHON [--turns 15] [RACE ...]
 """
 
 import argparse
@@ -34,7 +34,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("races", nargs="*", default=list(RACES))
     parser.add_argument("--peers", default=sys.executable)
-    parser.add_argument("--turns", type=int, default=9)
+    parser.add_argument("--turns", type=int, default=15)
     parser.add_argument("--precision", default="auto")
     arguments = parser.parse_args()
     plan = json.loads(ctrl_ft("plan", "--json", "--precision", arguments.precision).output)

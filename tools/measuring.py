@@ -44,9 +44,9 @@ class Contender:
         command = [python, _CONTENDERS, name, *map(str, arguments)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
         self._process = subprocess.Popen(command, text=True, **pipes)
-        self.seconds_to_start = self._round()[1]
+        self.seconds_to_start = self.run_round()[1]
 
-    def _round(self) -> tuple[float, float]:
+    def run_round(self) -> tuple[float, float]:
         began = time.perf_counter()
         print(file=self._process.stdin, flush=True)
         if not (amount := self._process.stdout.readline()):
@@ -56,7 +56,7 @@ class Contender:
         return float(amount), time.perf_counter() - began
 
     def take_turn(self) -> float:
-        amount, seconds = self._round()
+        amount, seconds = self.run_round()
         self.rates.append(amount / seconds)
         return self.rates[-1]
 
@@ -69,6 +69,8 @@ class Contender:
 
 def race(contenders: Sequence[Contender], turns: int) -> None:
     """Give each a round in turn, and print the medians."""
+    for contender in contenders:  # Heaps still grow in the second round.
+        contender.run_round()
     for contender in list(contenders) * turns:
         contender.take_turn()
     print(f"{'':30}{'a second':>10} {'(least to most)':22}{'first round':>12}{'peak':>8}")
