@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import json
 import multiprocessing
 import os
@@ -15,7 +16,10 @@ from pathlib import Path
 
 from ctrl_ft import train as command
 
-FLAGS = "--model scratch --layers 1 --width 32 --sequence_len 32 --dropout 0.1 --checkpoint_every 2 --noshow_samples"
+FLAGS = (
+    "--model scratch --layers 1 --width 32 --sequence_len 32 --dropout 0.1 --checkpoint_every 2 --noshow_samples "
+    "--precision bfloat16"  # On every machine alike, and with more state to get wrong than in float32.
+)
 STEPS_PER_KILL = 8
 
 
@@ -83,8 +87,11 @@ def main() -> None:
         require(start(killed, steps), 0, killed)
 
         weights = [[path.read_bytes() for path in sorted(run.glob("model/*.safetensors"))] for run in (whole, killed)]
-        if losses(whole) != losses(killed) or weights[0] != weights[1] or not weights[0]:
-            sys.exit("The killed run differs from the uninterrupted one.")
+        for expected, found in itertools.zip_longest(losses(whole), losses(killed)):
+            if expected != found:
+                sys.exit(f"The killed run has (step, loss) {found}, where the uninterrupted one has {expected}.")
+        if weights[0] != weights[1] or not weights[0]:
+            sys.exit("The killed run's weights differ from the uninterrupted one's.")
     print(
         f"{kills} kills, {during_saves} of which left a half-written save: {steps} steps and the weights are identical."
     )

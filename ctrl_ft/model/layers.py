@@ -28,6 +28,7 @@ class Setup:
     lora_rank: int = 0
     dropout: float = 0.0
     seed: int = 0
+    centre: Array | None = None  # In place of the mean of the embedding in `weights`.
 
     @property
     def matrix_type(self) -> str:
@@ -121,7 +122,7 @@ class TiedEmbedding(Layer):
         if {setup.matrix_type, setup.precision} != {"float32"}:
             # GPT-2's logits lie near -100, where bfloat16 moves in steps of 0.5. That offset comes from the
             # mean embedding, so the mean is held apart in float32. A matrix that learns is centred as it is used.
-            centre = matrix.mean(axis=0, dtype=np.float64).astype(np.float32)
+            centre = centre_of(matrix) if setup.centre is None else setup.centre
             self.centre = self.hold("embedding_centre", centre, trainable=False)
             if not self.learns:
                 matrix = np.subtract(matrix, centre, out=np.empty(matrix.shape, setup.matrix_type), casting="unsafe")
@@ -156,6 +157,11 @@ class TiedEmbedding(Layer):
         if self.centre is not None:
             logits += tf.reduce_sum(hidden * self.centre, -1, keepdims=True)
         return logits if self.bias is None else logits + part(tf.convert_to_tensor(self.bias))
+
+
+def centre_of(embedding: Array) -> Array:
+    centre: Array = embedding.mean(axis=0, dtype=np.float64).astype(np.float32)
+    return centre
 
 
 def _rows(table: keras.Variable, ids: tf.Tensor) -> tf.Tensor:

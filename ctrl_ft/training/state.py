@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from ctrl_ft.arrays import Array
-from ctrl_ft.model.layers import Setup
+from ctrl_ft.model.layers import Setup, centre_of
 from ctrl_ft.model.transformer import Transformer
 from ctrl_ft.training.prepare import Prepared
 from ctrl_ft.training.progress import Progress, diverged
@@ -42,6 +42,8 @@ def load(job: Prepared, strategy: Any, path: Path | None) -> Step:
         lora_rank=settings.lora_rank,
         dropout=settings.dropout,
         seed=settings.seed,
+        # The centre decides how half-precision logits round, so a resumed run keeps the one that it began with.
+        centre=centre_of(job.start.weights["embedding"]) if path else None,
     )
     with strategy.scope():
         model = Transformer(job.start.architecture, setup)

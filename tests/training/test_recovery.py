@@ -59,6 +59,23 @@ def test_damaged_checkpoints_are_skipped_and_kept(options, whole, run, capsys):
     assert len(list(run.glob("checkpoints/*-damaged"))) == 2
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"precision": "bfloat16"},
+        {"precision": "float16", "optimizer": "adafactor"},
+        {"precision": "bfloat16", "method": "lora", "lora_rank": 2, "quantize": "int8"},
+    ],
+    ids=["bfloat16", "float16", "lora"],
+)
+def test_half_precision_resumes_bit_for_bit(options, whole, settings, tmp_path):
+    options = options | settings | {"model": whole / "model", "steps": 12, "checkpoint_every": 6}
+    unbroken = api.train(**options, output=tmp_path / "unbroken")
+    run = shutil.copytree(unbroken, tmp_path / "run", ignore=shutil.ignore_patterns("model", "step-*12"))
+    assert checkpoint.steps_in(run) == [6]
+    assert_same_run(api.train(**options, output=run), unbroken)
+
+
 def test_a_failed_write_leaves_every_earlier_checkpoint_whole(options, run):
     before = contents(run / "checkpoints")
     process = start("train", options | {"output": run, "steps": STEPS + 1})
