@@ -42,10 +42,11 @@ class Judge:
         features = [TfidfVectorizer(sublinear_tf=True, token_pattern=r"\w+" if words_only else r"\w+|\S")]
         if not words_only:
             features.append(TfidfVectorizer(sublinear_tf=True, analyzer="char", ngram_range=(1, 3), lowercase=False))
-        self._classifier = make_pipeline(
-            make_union(*features), LogisticRegression(C=10, class_weight="balanced", max_iter=500)
-        )
-        self._classifier.fit(*_labelled(real))
+        samples, labels = _labelled(real)
+        regression = LogisticRegression(class_weight="balanced", max_iter=500)
+        self._classifier = make_pipeline(make_union(*features), regression)
+        # A tenth of the default regularization, given as weights because its own argument differs between versions.
+        self._classifier.fit(samples, labels, logisticregression__sample_weight=[10.0] * len(labels))
 
     def verdict(self, texts: Texts) -> Verdict | None:
         samples, asked = _labelled(texts)
