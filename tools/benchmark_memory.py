@@ -66,7 +66,7 @@ def train(name: str, flags: list[object], run: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="*", default=[*CASES, "peft", "export"])
+    parser.add_argument("cases", nargs="*", default=[*CASES, "peft", "peft-float32", "export"])
     parser.add_argument("--vocabulary", required=True)
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--peers", default=sys.executable)
@@ -77,8 +77,9 @@ def main() -> None:
     text.write_text(Path(argparse.__file__).read_text()[:8000])
 
     for name in arguments.cases:
-        if name == "peft":
-            precision = json.loads(ctrl_ft("devices", "--json").output)["cpu"]["fast_precisions"][0]
+        if name in ("peft", "peft-float32"):
+            fastest = json.loads(ctrl_ft("devices", "--json").output)["cpu"]["fast_precisions"][0]
+            precision = fastest if name == "peft" else "float32"
             pair = [
                 Contender(sys.executable, "train_ctrl_ft_lora", ctrl, precision),
                 Contender(arguments.peers, "train_peft", ctrl, precision),
