@@ -13,8 +13,6 @@ from ctrl_ft.weights.opening import open_model
 from tests import support
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-# Tiny models spend their time compiling, not running.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true")
 placement.place(config.Hardware(cpu_replicas=4))
 import_tensorflow().config.list_logical_devices()  # Fixes those four for every test.
 

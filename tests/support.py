@@ -20,6 +20,9 @@ from ctrl_ft.tokenizers.gpt2 import Gpt2Tokenizer
 from ctrl_ft.weights import checkpoint
 from ctrl_ft.weights.pretrained import Pretrained
 
+# Tiny models spend their time compiling, not running. Child processes need the same flags, to round as this one does.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true")
+
 ROOT = Path(__file__).parents[1]
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT)}
 TINY = {"model": "scratch", "layers": 1, "width": 32, "heads": 2, "context": 64, "sequence_len": 32, "code_tokens": 2}
