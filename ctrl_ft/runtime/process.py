@@ -3,12 +3,14 @@
 import contextlib
 import ctypes
 import functools
+import gc
 import io
 import logging
 import os
 import platform
 import signal
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from ctrl_ft.streams import native_stderr_silenced
@@ -35,6 +37,17 @@ def _is_quiet() -> bool:
     return _state["owned"] and os.environ["TF_CPP_MIN_LOG_LEVEL"] == "3"
 
 
+@contextlib.contextmanager
+def _lasting_objects() -> Iterator[None]:
+    """What is made here lives as long as the process, so the garbage collector need never search it."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @functools.cache
 def import_tensorflow() -> Any:
     """Call this before importing any module that computes."""
@@ -42,6 +55,8 @@ def import_tensorflow() -> Any:
     with contextlib.ExitStack() as stack:
         if _is_quiet():  # Its first lines come before it reads the log level.
             stack.enter_context(native_stderr_silenced())
+        if _state["owned"]:
+            stack.enter_context(_lasting_objects())
         # Keras imports these if it can, for wrappers that we do not use. That costs seconds and 100 MB.
         for name in {"sklearn", "scipy", "pandas", "matplotlib"} - sys.modules.keys() if _state["owned"] else ():
             sys.modules[name] = None  # type: ignore[assignment]
