@@ -57,10 +57,10 @@ def import_tensorflow() -> Any:
             stack.enter_context(native_stderr_silenced())
         if _state["owned"]:
             stack.enter_context(_lasting_objects())
-        # Keras imports these if it can, for wrappers that we do not use. That costs seconds and 100 MB.
-        for name in {"sklearn", "scipy", "pandas", "matplotlib"} - sys.modules.keys() if _state["owned"] else ():
-            sys.modules[name] = None  # type: ignore[assignment]
-            stack.callback(sys.modules.pop, name)
+            # Keras imports these if it can, for wrappers that we do not use. That costs seconds and 100 MB.
+            for name in {"sklearn", "scipy", "pandas", "matplotlib"} - sys.modules.keys():
+                sys.modules[name] = None  # type: ignore[assignment]
+                stack.callback(sys.modules.pop, name)
         import keras  # noqa: F401
         import tensorflow
 
