@@ -11,7 +11,7 @@ from ctrl_ft.data.records import Records
 from tests.support import ROOT, last_checkpoint, metrics
 
 
-@pytest.fixture(params=sorted(ROOT.glob("tests/fixtures/v*")), ids=lambda path: path.name)
+@pytest.fixture(params=sorted(ROOT.glob("tests/fixtures/v[0-9]")), ids=lambda path: path.name)
 def expected(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "stored"))
     return json.loads((request.param / "expected.json").read_text())
@@ -34,3 +34,25 @@ def test_a_run_resumes_as_it_would_have(expected):
     run = api.train(**expected["options"] | {"steps": 4})
     assert last_checkpoint(run).name == "step-00000004"
     assert metrics(run) == pytest.approx(expected["losses"], rel=1e-4)
+
+
+@pytest.fixture
+def unfinished(tmp_path, monkeypatch):
+    """Runs of version 1 that were killed at step 8 of 12, with what that release made of them when left alone."""
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/fixtures/v1-unfinished", tmp_path / "stored"))
+    return json.loads(Path("expected.json").read_text())
+
+
+@pytest.mark.parametrize(("name", "tolerance"), [("adafactor", 1e-4), ("lora", 1e-4), ("float16", 5e-3)])
+def test_a_half_done_run_ends_as_it_would_have(unfinished, name, tolerance, capsys):
+    expected = unfinished["runs"][name]
+    run = api.train(**expected["options"])
+    assert "Resuming from step 6" in capsys.readouterr().err
+    for key in ("loss", "gradient_norm", "validation_loss"):
+        assert metrics(run, key) == pytest.approx(expected[key], rel=tolerance)
+
+
+def test_a_stored_model_writes_the_same_seeded_samples(unfinished):
+    model = api.load("adafactor", precision="float32", device="cpu")
+    for case in unfinished["samples"]:
+        assert [" ".join(map(str, s.token_ids)) for s in model.generate(**case["asked"])] == case["token_ids"]
