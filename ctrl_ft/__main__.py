@@ -3,9 +3,10 @@
 import importlib
 import sys
 
-from ctrl_ft import __version__, console
+from ctrl_ft import __version__
 from ctrl_ft.cli.command import Command
-from ctrl_ft.errors import InputError, nearest
+from ctrl_ft.messages import console
+from ctrl_ft.messages.errors import InputError, nearest
 
 COMMANDS = ("build_records", "train", "generate", "evaluate", "attribute", "export", "serve", "plan", "devices")
 

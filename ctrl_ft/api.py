@@ -11,14 +11,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ctrl_ft import config, console, files
-from ctrl_ft.codes import Blend
+from ctrl_ft.control.codes import Blend
 from ctrl_ft.data import builder, demo, sources
-from ctrl_ft.errors import Diverged, Error, InputError, Interrupted
 from ctrl_ft.inference import attribution
 from ctrl_ft.inference.attribution import Attribution
 from ctrl_ft.inference.requests import Request, make_requests
+from ctrl_ft.messages import console
+from ctrl_ft.messages.errors import Diverged, Error, InputError, Interrupted
 from ctrl_ft.runtime import machine, placement, process
+from ctrl_ft.settings import config
+from ctrl_ft.storage import files
 from ctrl_ft.training import fit, signals, supervisor
 from ctrl_ft.weights import folder, huggingface_export
 from ctrl_ft.weights.opening import open_model, open_tokenizer

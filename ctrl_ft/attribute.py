@@ -3,10 +3,11 @@
 import dataclasses
 import sys
 
-from ctrl_ft import config, console
 from ctrl_ft.cli.command import JSON, Command, Values, print_json
-from ctrl_ft.errors import InputError
-from ctrl_ft.text import read_text
+from ctrl_ft.messages import console
+from ctrl_ft.messages.errors import InputError
+from ctrl_ft.settings import config
+from ctrl_ft.storage.text import read_text
 
 
 def _run(values: Values) -> None:

@@ -3,9 +3,10 @@
 import sys
 from pathlib import Path
 
-from ctrl_ft import config, console
 from ctrl_ft.cli.command import JSON, Command, Values, print_json
-from ctrl_ft.errors import InputError
+from ctrl_ft.messages import console
+from ctrl_ft.messages.errors import InputError
+from ctrl_ft.settings import config
 
 _ORIGINAL = {
     "text_file": (str, "As in the original make_tf_records.py: one file, written to FILE.tfrecords here."),

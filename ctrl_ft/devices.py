@@ -3,7 +3,7 @@
 import sys
 
 from ctrl_ft.cli.command import JSON, Command, Values, print_json
-from ctrl_ft.options import Options
+from ctrl_ft.settings.options import Options
 
 
 def _run(values: Values) -> None:

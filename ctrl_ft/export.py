@@ -2,8 +2,8 @@
 
 import sys
 
-from ctrl_ft import config
 from ctrl_ft.cli.command import Command, Values
+from ctrl_ft.settings import config
 
 
 def _run(values: Values) -> None:

@@ -6,10 +6,11 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from ctrl_ft import config, console
 from ctrl_ft.cli.command import JSON, Command, Values, print_json
-from ctrl_ft.errors import InputError
-from ctrl_ft.text import STDIN, read_text
+from ctrl_ft.messages import console
+from ctrl_ft.messages.errors import InputError
+from ctrl_ft.settings import config
+from ctrl_ft.storage.text import STDIN, read_text
 
 if TYPE_CHECKING:
     from ctrl_ft import api

@@ -2,9 +2,10 @@
 
 import sys
 
-from ctrl_ft import config, console
 from ctrl_ft.cli.command import JSON, Command, Values, print_json
-from ctrl_ft.errors import InputError
+from ctrl_ft.messages import console
+from ctrl_ft.messages.errors import InputError
+from ctrl_ft.settings import config
 
 
 def _run(values: Values) -> None:

@@ -4,9 +4,10 @@ import shlex
 import sys
 from pathlib import Path
 
-from ctrl_ft import config, console
 from ctrl_ft.cli.command import Command, Values
-from ctrl_ft.errors import InputError
+from ctrl_ft.messages import console
+from ctrl_ft.messages.errors import InputError
+from ctrl_ft.settings import config
 
 
 def _run(given: Values) -> None:

@@ -4,10 +4,11 @@ import shutil
 import hypothesis
 import pytest
 
-from ctrl_ft import api, config
-from ctrl_ft.errors import InputError
+from ctrl_ft import api
+from ctrl_ft.messages.errors import InputError
 from ctrl_ft.runtime import placement
 from ctrl_ft.runtime.process import import_tensorflow
+from ctrl_ft.settings import config
 from ctrl_ft.tokenizers import loading
 from ctrl_ft.weights.opening import open_model
 from tests import support

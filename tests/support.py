@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ctrl_ft.architecture import Architecture
-from ctrl_ft.codes import Codes
+from ctrl_ft.control.codes import Codes
+from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.tokenizers.ctrl import CtrlTokenizer
 from ctrl_ft.tokenizers.gpt2 import Gpt2Tokenizer
 from ctrl_ft.weights import checkpoint

@@ -33,7 +33,7 @@ CASES = {
 MAKE_CTRL = """
 import sys
 from pathlib import Path
-from ctrl_ft.architecture import Architecture
+from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.tokenizers import loading
 from ctrl_ft.weights import huggingface_export, scratch
 from ctrl_ft.weights.pretrained import Pretrained

@@ -20,7 +20,8 @@ from ctrl_ft.tokenizers import loading
 TIME_READING = """
 import sys, time
 from pathlib import Path
-from ctrl_ft import codes, config
+from ctrl_ft.control import codes
+from ctrl_ft.settings import config
 from ctrl_ft.data import records, windows
 records.import_tensorflow()
 began = time.perf_counter()

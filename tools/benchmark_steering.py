@@ -16,10 +16,10 @@ from unittest import mock
 
 import numpy as np
 
-from ctrl_ft import api, config
-from ctrl_ft.arrays import Array
+from ctrl_ft import api
 from ctrl_ft.data.records import TRAIN, VALIDATION, Records
 from ctrl_ft.runtime import placement, process
+from ctrl_ft.settings import config
 from ctrl_ft.tokenizers.base import Tokenizer
 from ctrl_ft.training import recipe
 from ctrl_ft.weights.opening import open_model
@@ -34,7 +34,7 @@ TRAINING = {"steps": 120, "batch_size": 16, "sequence_len": 64, "show_samples": 
 def usual_recipe(options: dict[str, Any]) -> Iterator[None]:
     """One new token at position 0, set to the mean embedding, and learning at the rate of the rest."""
 
-    def mean_rows(base: Pretrained, records: Records, names: list[str | None], count: int) -> Array:
+    def mean_rows(base: Pretrained, records: Records, names: list[str | None], count: int) -> np.ndarray:
         return np.tile(base.weights["embedding"].mean(axis=0), (len(names), 1))
 
     options |= {"code_tokens": 1, "code_learning_rate": 2e-4}

@@ -9,11 +9,11 @@ import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ctrl_ft import console
 from ctrl_ft.cli import flags
-from ctrl_ft.errors import Error, InputError, Interrupted
-from ctrl_ft.options import Options, kind
+from ctrl_ft.messages import console
+from ctrl_ft.messages.errors import Error, InputError, Interrupted
 from ctrl_ft.runtime import process
+from ctrl_ft.settings.options import Options, kind
 
 Values = dict[str, Any]
 

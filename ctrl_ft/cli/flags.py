@@ -7,10 +7,10 @@ from typing import Any
 
 from absl import flags
 
-from ctrl_ft import config
-from ctrl_ft.errors import InputError, nearest
-from ctrl_ft.options import Options, kind
-from ctrl_ft.text import read_text
+from ctrl_ft.messages.errors import InputError, nearest
+from ctrl_ft.settings import config
+from ctrl_ft.settings.options import Options, kind
+from ctrl_ft.storage.text import read_text
 
 _DEFINE: dict[type, Any] = {
     bool: flags.DEFINE_bool,

@@ -7,11 +7,13 @@ from typing import TextIO
 
 import numpy as np
 
-from ctrl_ft import config, console, files
 from ctrl_ft.data import encoding, passages, records
 from ctrl_ft.data.records import CodeCounts, Record, Records
 from ctrl_ft.data.sources import Source
 from ctrl_ft.data.split import Splitter
+from ctrl_ft.messages import console
+from ctrl_ft.settings import config
+from ctrl_ft.storage import files
 from ctrl_ft.tokenizers.base import Tokenizer
 
 _RECORD_BYTES = 4 * 8192

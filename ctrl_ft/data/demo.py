@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from ctrl_ft.errors import InputError
+from ctrl_ft.messages.errors import InputError
 
 _MODULES = ("bdb", "calendar", "cmd", "ftplib", "mailbox", "plistlib", "symtable", "tarfile", "wave")
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ctrl_ft.data.passages import Passage
-from ctrl_ft.errors import InputError
+from ctrl_ft.messages.errors import InputError
 from ctrl_ft.tokenizers.base import Tokenizer
 
 BATCH_CHARACTERS = 500_000

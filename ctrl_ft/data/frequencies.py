@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from ctrl_ft.arrays import Array
 from ctrl_ft.data.records import TRAIN, Records
 
 _SAMPLED_TOKENS = 2_000_000
@@ -23,7 +22,7 @@ class Frequencies:
         for name, (ids, counts) in self.counts.items():
             self.mean[ids] += counts / self._sizes[name] / len(self.counts)
 
-    def ratio(self, name: str, tokens: Array) -> Array:
+    def ratio(self, name: str, tokens: np.ndarray) -> np.ndarray:
         """How many times as frequent each token is under this code as under the average code."""
         ids, counts = self.counts[name]
         places = np.minimum(np.searchsorted(ids, tokens), len(ids) - 1)

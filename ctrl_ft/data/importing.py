@@ -9,7 +9,7 @@ import numpy as np
 from ctrl_ft.data import records
 from ctrl_ft.data.records import TRAIN, VALIDATION, Record, Records
 from ctrl_ft.data.split import Splitter
-from ctrl_ft.errors import InputError
+from ctrl_ft.messages.errors import InputError
 from ctrl_ft.runtime.process import import_tensorflow
 from ctrl_ft.tokenizers.base import Ids, Tokenizer
 

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
-from ctrl_ft import config, console
-from ctrl_ft.codes import MAX_CODES, MAX_NAME_LENGTH, clean_name
+from ctrl_ft.control.codes import MAX_CODES, MAX_NAME_LENGTH, clean_name
 from ctrl_ft.data import tables
 from ctrl_ft.data.sources import Source, list_skipped
-from ctrl_ft.errors import InputError
-from ctrl_ft.text import NotText, open_text
+from ctrl_ft.messages import console
+from ctrl_ft.messages.errors import InputError
+from ctrl_ft.settings import config
+from ctrl_ft.storage.text import NotText, open_text
 
 _SHORTEST, _USUAL, _LONGEST = 200, 2000, 32_768
 _SPACE = re.compile(r"\s")

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ctrl_ft import files
-from ctrl_ft.errors import InputError
+from ctrl_ft.messages.errors import InputError
 from ctrl_ft.runtime.process import import_tensorflow
+from ctrl_ft.storage import files
 from ctrl_ft.tokenizers.base import Ids, Tokenizer
 
 TRAIN, VALIDATION = "train", "validation"

@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
-from ctrl_ft.errors import InputError
+from ctrl_ft.messages.errors import InputError
 
 MAX_ROW_LENGTH = 50_000_000
 _HEADER_SEARCH_LINES = 30

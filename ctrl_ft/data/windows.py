@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ctrl_ft import config
-from ctrl_ft.arrays import Array
-from ctrl_ft.codes import Codes
+from ctrl_ft.control.codes import Codes
 from ctrl_ft.data.frequencies import Frequencies
 from ctrl_ft.data.records import TRAIN, VALIDATION, Records
+from ctrl_ft.settings import config
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _MOST_CONTRAST = 4
@@ -19,11 +18,11 @@ _MOST_CONTRAST = 4
 class Batch(NamedTuple):
     """`[rows, length]` each, but `seeds`, which is `[rows]`. Without the first axis it is one row."""
 
-    ids: Array
-    positions: Array
-    targets: Array
-    weights: Array  # Of each target in the gradient. 0 for codes, prompts and padding, which count in no loss.
-    seeds: Array
+    ids: np.ndarray
+    positions: np.ndarray
+    targets: np.ndarray
+    weights: np.ndarray  # Of each target in the gradient. 0 for codes, prompts and padding, which count in no loss.
+    seeds: np.ndarray
 
 
 def blank_row(length: int) -> Batch:

@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ctrl_ft import config, console, files
 from ctrl_ft.data import builder, importing, sources
 from ctrl_ft.data.records import Records
-from ctrl_ft.errors import InputError
+from ctrl_ft.messages import console
+from ctrl_ft.messages.errors import InputError
 from ctrl_ft.runtime.process import import_tensorflow
+from ctrl_ft.settings import config
+from ctrl_ft.storage import files
 from ctrl_ft.training.run import Run
 from ctrl_ft.weights.opening import RUN, open_base, open_model
 from ctrl_ft.weights.pretrained import Pretrained

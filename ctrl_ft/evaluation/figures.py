@@ -8,12 +8,13 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ctrl_ft import config, console
 from ctrl_ft.data.records import TRAIN, VALIDATION, Records
 from ctrl_ft.evaluation.copying import longest_runs
 from ctrl_ft.evaluation.judge import Judge, Texts, Verdict
 from ctrl_ft.inference.engine import Engine
 from ctrl_ft.inference.requests import make_requests
+from ctrl_ft.messages import console
+from ctrl_ft.settings import config
 from ctrl_ft.tokenizers.base import Ids
 from ctrl_ft.weights.pretrained import Pretrained
 

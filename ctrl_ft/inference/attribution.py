@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ctrl_ft.arrays import Array
-from ctrl_ft.codes import Blend
-from ctrl_ft.errors import InputError
+from ctrl_ft.control.codes import Blend
+from ctrl_ft.messages.errors import InputError
 from ctrl_ft.tokenizers.base import Ids
 from ctrl_ft.weights.pretrained import Pretrained
 
@@ -28,7 +27,7 @@ def _odds(model: Pretrained, prior: Blend) -> Mapping[str, float]:
 
 
 def attribute(
-    model: Pretrained, text: str, prior: Blend, score: Callable[[Sequence[tuple[str, Ids]]], Array]
+    model: Pretrained, text: str, prior: Blend, score: Callable[[Sequence[tuple[str, Ids]]], np.ndarray]
 ) -> list[Attribution]:
     if not model.codes.prefixes:
         raise InputError(f"{model.name} has no control codes to attribute a text to. Pass a tuned model.")

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from ctrl_ft.arrays import Array, lengths, padded
 from ctrl_ft.inference import sampling
 from ctrl_ft.inference.decoder import Decoder, Rows, resized, window_start
+from ctrl_ft.inference.padding import lengths, padded
 from ctrl_ft.inference.requests import Request
 from ctrl_ft.model.transformer import Memory
 from ctrl_ft.weights.pretrained import Pretrained
@@ -18,7 +18,7 @@ _MOST_ROWS = 64
 _PREFILL_TOKENS = 2048
 
 
-def _columns(rows: Sequence[Sequence[float]], *types: type) -> list[Array]:
+def _columns(rows: Sequence[Sequence[float]], *types: type) -> list[np.ndarray]:
     return [np.array(column, type_) for column, type_ in zip(zip(*rows, strict=True), types, strict=True)]
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from ctrl_ft.arrays import Array
 from ctrl_ft.inference.batch import Batch
 from ctrl_ft.inference.decoder import Decoder
 from ctrl_ft.inference.requests import Request
@@ -39,6 +39,6 @@ class Engine:
                 grown = batch.step()
             yield from grown
 
-    def score(self, asked: Sequence[tuple[str | None, Sequence[int] | Array]]) -> Array:
+    def score(self, asked: Sequence[tuple[str | None, Sequence[int] | np.ndarray]]) -> np.ndarray:
         with self.on_device():
             return self.scorer.score(asked)

@@ -5,9 +5,9 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ctrl_ft import config
-from ctrl_ft.codes import Blend
-from ctrl_ft.errors import InputError
+from ctrl_ft.control.codes import Blend
+from ctrl_ft.messages.errors import InputError
+from ctrl_ft.settings import config
 from ctrl_ft.tokenizers.base import Tokenizer
 from ctrl_ft.weights.pretrained import Pretrained
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from ctrl_ft.arrays import Array, lengths, padded
+from ctrl_ft.inference.padding import lengths, padded
 from ctrl_ft.model.transformer import Transformer
 from ctrl_ft.weights.pretrained import Pretrained
 
@@ -38,7 +38,7 @@ class Scorer:
         start = 0, tf.zeros_like(starts, tf.float32)
         return tf.while_loop(lambda at, _: at < tf.size(targets), add_chunk, start, parallel_iterations=1)[1]
 
-    def score(self, asked: Sequence[tuple[str | None, Sequence[int] | Array]]) -> Array:
+    def score(self, asked: Sequence[tuple[str | None, Sequence[int] | np.ndarray]]) -> np.ndarray:
         """The log-probability of each (code, tokens). A long text goes in windows that each start with the code."""
         windows = [
             (index, self.prefix(name), list(tokens[at : at + self.room]))

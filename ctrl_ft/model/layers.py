@@ -9,8 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ctrl_ft.architecture import Architecture
-from ctrl_ft.arrays import Array
+from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.model.products import Tap, learning_product
 
 VOCABULARY_SLICE = 8192
@@ -21,14 +20,14 @@ Part = Callable[[tf.Tensor], tf.Tensor]  # Cuts some of the vocabulary from a ta
 class Setup:
     """Where a model's weights come from, how they are held, and which of them learn."""
 
-    weights: Mapping[str, Array]
+    weights: Mapping[str, np.ndarray]
     precision: str = "float32"
     method: str | None = None  # "full" or "lora" to train.
     int8: bool = False
     lora_rank: int = 0
     dropout: float = 0.0
     seed: int = 0
-    centre: Array | None = None  # In place of the mean of the embedding in `weights`.
+    centre: np.ndarray | None = None  # In place of the mean of the embedding in `weights`.
 
     @property
     def matrix_type(self) -> str:
@@ -47,7 +46,7 @@ class Layer(keras.layers.Layer):
         self.learns = setup.method == "full"
         self.built = True
 
-    def hold(self, name: str, value: Array, trainable: bool | None = None) -> keras.Variable:
+    def hold(self, name: str, value: np.ndarray, trainable: bool | None = None) -> keras.Variable:
         """Make a variable straight from its value: nothing is filled with random numbers first."""
         return self.add_weight(
             name=self.prefix + name,
@@ -159,8 +158,8 @@ class TiedEmbedding(Layer):
         return logits if self.bias is None else logits + part(tf.convert_to_tensor(self.bias))
 
 
-def centre_of(embedding: Array) -> Array:
-    centre: Array = embedding.mean(axis=0, dtype=np.float64).astype(np.float32)
+def centre_of(embedding: np.ndarray) -> np.ndarray:
+    centre: np.ndarray = embedding.mean(axis=0, dtype=np.float64).astype(np.float32)
     return centre
 
 

@@ -7,9 +7,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ctrl_ft.architecture import Architecture
-from ctrl_ft.arrays import Array
 from ctrl_ft.model import noise
+from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.model.layers import Layer, LayerNorm, Linear, Setup, TiedEmbedding
 from ctrl_ft.model.products import Tap
 
@@ -120,7 +119,7 @@ def _gelu(x: tf.Tensor) -> tf.Tensor:
     return x * tf.sigmoid(x * (1.5957691216 + 0.0713548163 * x * x))
 
 
-def _sinusoids(architecture: Architecture) -> Array:
+def _sinusoids(architecture: Architecture) -> np.ndarray:
     """All the sines, then all the cosines."""
     rates = 10000.0 ** (-np.arange(0, architecture.width, 2) / architecture.width)
     angles = np.arange(architecture.context)[:, None] * rates

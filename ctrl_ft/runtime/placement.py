@@ -6,11 +6,11 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from ctrl_ft import config
-from ctrl_ft.errors import InputError
-from ctrl_ft.options import parse_bytes
+from ctrl_ft.messages.errors import InputError
 from ctrl_ft.runtime import machine
 from ctrl_ft.runtime.process import import_tensorflow
+from ctrl_ft.settings import config
+from ctrl_ft.settings.options import parse_bytes
 
 
 @dataclass(frozen=True)

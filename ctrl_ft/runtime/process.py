@@ -13,7 +13,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from ctrl_ft.streams import native_stderr_silenced
+from ctrl_ft.messages.streams import native_stderr_silenced
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
 _state = {"owned": False}

@@ -15,9 +15,9 @@ from fastapi.responses import HTMLResponse, JSONResponse, Response, StreamingRes
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from ctrl_ft.errors import InputError
 from ctrl_ft.inference import attribution
 from ctrl_ft.inference.requests import Request
+from ctrl_ft.messages.errors import InputError
 from ctrl_ft.serving import schemas
 from ctrl_ft.serving.worker import Worker
 

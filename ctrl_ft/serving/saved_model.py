@@ -9,12 +9,13 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from ctrl_ft import config, files
-from ctrl_ft.errors import Error
 from ctrl_ft.inference.engine import Engine
 from ctrl_ft.inference.requests import make_requests
+from ctrl_ft.messages.errors import Error
 from ctrl_ft.runtime import process
 from ctrl_ft.serving.signatures import SCALARS, Signatures
+from ctrl_ft.settings import config
+from ctrl_ft.storage import files
 from ctrl_ft.weights.pretrained import Pretrained
 
 _CHECK_PROMPTS = ["It was", "", "Zürich’s 42 <|endoftext|>\n\n  東京"]  # noqa: RUF001

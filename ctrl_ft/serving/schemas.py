@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from ctrl_ft import config
-from ctrl_ft.errors import InputError
 from ctrl_ft.inference.requests import Request, make_requests
+from ctrl_ft.messages.errors import InputError
+from ctrl_ft.settings import config
 from ctrl_ft.weights.pretrained import Pretrained
 
 MAX_BODY_BYTES = 1_000_000

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 
 import uvicorn
 
-from ctrl_ft import config, console
-from ctrl_ft.errors import InputError
+from ctrl_ft.messages import console
+from ctrl_ft.messages.errors import InputError
 from ctrl_ft.serving.routes import create_app
 from ctrl_ft.serving.worker import Worker
+from ctrl_ft.settings import config
 
 if TYPE_CHECKING:
     from ctrl_ft.inference.engine import Engine

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ctrl_ft import config
 from ctrl_ft.inference import sampling
 from ctrl_ft.inference.decoder import Rows, window_start
 from ctrl_ft.inference.engine import Engine
 from ctrl_ft.model.transformer import Memory
 from ctrl_ft.serving.graph_tokenizer import GraphTokenizer, index_table, ragged
+from ctrl_ft.settings import config
 
 _BURST = 32
 SCALARS = {"max_tokens": tf.int32, "top_k": tf.int32, "seed": tf.int32}

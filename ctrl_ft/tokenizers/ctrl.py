@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ctrl_ft.errors import InputError
-from ctrl_ft.streams import native_stderr_silenced
+from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.streams import native_stderr_silenced
 from ctrl_ft.tokenizers.base import Ids, Tokenizer
 
 END_OF_WORD = "</w>"

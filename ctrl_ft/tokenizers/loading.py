@@ -3,8 +3,8 @@
 import sys
 from pathlib import Path
 
-from ctrl_ft import files
-from ctrl_ft.errors import InputError
+from ctrl_ft.messages.errors import InputError
+from ctrl_ft.storage import files
 from ctrl_ft.tokenizers.base import Tokenizer
 from ctrl_ft.tokenizers.ctrl import CtrlTokenizer
 from ctrl_ft.tokenizers.gpt2 import Gpt2Tokenizer

@@ -5,10 +5,11 @@ import gc
 from pathlib import Path
 from typing import Any
 
-from ctrl_ft import config, console
 from ctrl_ft.data import sources
-from ctrl_ft.errors import InputError
+from ctrl_ft.messages import console
+from ctrl_ft.messages.errors import InputError
 from ctrl_ft.runtime import placement, process
+from ctrl_ft.settings import config
 from ctrl_ft.training import identity, prepare, signals
 from ctrl_ft.training.planner import Job
 from ctrl_ft.training.progress import Progress

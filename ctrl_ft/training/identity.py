@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from ctrl_ft import config
 from ctrl_ft.data import sources
 from ctrl_ft.data.records import MANIFEST, Records
 from ctrl_ft.data.sources import Source
-from ctrl_ft.errors import InputError
+from ctrl_ft.messages.errors import InputError
+from ctrl_ft.settings import config
 from ctrl_ft.training.run import Run
 from ctrl_ft.weights.pretrained import Pretrained
 

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ctrl_ft import console
-from ctrl_ft.arrays import Array
 from ctrl_ft.data.windows import Batch
-from ctrl_ft.errors import Error, Interrupted
+from ctrl_ft.messages import console
+from ctrl_ft.messages.errors import Error, Interrupted
 from ctrl_ft.runtime import process
 from ctrl_ft.training import planner, signals, state
 from ctrl_ft.training.metrics import Metrics
@@ -95,7 +94,7 @@ class Trainer:
         rows = [(name, row) for name, own in self._validation.items() for row in own if row.weights.any()]
         if not rows:
             return
-        sums: dict[str, Array] = {}
+        sums: dict[str, np.ndarray] = {}
         for (name, row), loss in zip(rows, self.step.validate([row for _, row in rows]), strict=True):
             sums[name] = sums.get(name, 0) + np.array([loss, row.weights.sum()], np.float64)
         by_code = {name: float(loss / tokens) for name, (loss, tokens) in sums.items()}

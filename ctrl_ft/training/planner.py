@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ctrl_ft import config
-from ctrl_ft.architecture import Architecture
-from ctrl_ft.errors import InputError
+from ctrl_ft.messages.errors import InputError
+from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.runtime.placement import Placement
+from ctrl_ft.settings import config
 
 # Fitted to tools/benchmark_memory.py on a CPU: Python, TensorFlow, the tokenizer and compiled programs.
 _RUNTIME_BYTES = 1.0e9

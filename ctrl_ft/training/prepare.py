@@ -9,13 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ctrl_ft import config, console, files
 from ctrl_ft.data import builder, importing
 from ctrl_ft.data.records import TRAIN, Records
 from ctrl_ft.data.sources import Source
 from ctrl_ft.data.windows import Windows
-from ctrl_ft.errors import InputError
+from ctrl_ft.messages import console
+from ctrl_ft.messages.errors import InputError
 from ctrl_ft.runtime.placement import Placement
+from ctrl_ft.settings import config
+from ctrl_ft.storage import files
 from ctrl_ft.training import recipe
 from ctrl_ft.training.identity import MEANING, stored_data
 from ctrl_ft.training.planner import Job, Plan

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from ctrl_ft import files
-from ctrl_ft.errors import Diverged
+from ctrl_ft.messages.errors import Diverged
+from ctrl_ft.storage import files
 from ctrl_ft.weights import checkpoint
 
 MAX_SKIPPED = 25  # More than float16's scale needs to come down from its start to 1.

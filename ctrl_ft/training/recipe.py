@@ -7,7 +7,6 @@ import dataclasses
 
 import numpy as np
 
-from ctrl_ft.arrays import Array
 from ctrl_ft.data.frequencies import Frequencies
 from ctrl_ft.data.records import Records
 from ctrl_ft.tokenizers.base import Tokenizer
@@ -24,7 +23,7 @@ def telling_tokens(frequencies: Frequencies, tokenizer: Tokenizer, count: int) -
         word = tokenizer.decode([index]).strip()
         is_word[index] = word.isalpha() and len(word.encode()) >= 3
 
-    def best(ids: Array, merit: Array, preferred: Array) -> list[int]:
+    def best(ids: np.ndarray, merit: np.ndarray, preferred: np.ndarray) -> list[int]:
         """Where too few are preferred, as with bytes, the others follow, and then repeats."""
         return list(map(int, np.resize(ids[np.lexsort([merit, preferred])[::-1]], count)))
 
@@ -38,7 +37,7 @@ def telling_tokens(frequencies: Frequencies, tokenizer: Tokenizer, count: int) -
     return telling
 
 
-def starting_rows(base: Pretrained, records: Records, names: list[str | None], count: int) -> Array:
+def starting_rows(base: Pretrained, records: Records, names: list[str | None], count: int) -> np.ndarray:
     telling = telling_tokens(Frequencies(records), base.tokenizer, count)
     return base.weights["embedding"][[index for name in names for index in telling[name]]]
 
@@ -54,7 +53,7 @@ def with_codes(base: Pretrained, records: Records, count: int) -> Pretrained:
     new = sorted((name for name in windows if windows[name][-1] >= first_id), key=windows.__getitem__)
 
     def open_weights() -> Reader:
-        def read(name: str) -> Array:
+        def read(name: str) -> np.ndarray:
             if name != "code_embedding" or not new:
                 return base.weights[name]
             rows = starting_rows(base, records, new, count)

@@ -11,8 +11,8 @@ from typing import Any
 
 import filelock
 
-from ctrl_ft import files
-from ctrl_ft.errors import InputError
+from ctrl_ft.messages.errors import InputError
+from ctrl_ft.storage import files
 from ctrl_ft.weights import checkpoint, folder
 from ctrl_ft.weights.opening import RUN
 

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ctrl_ft.arrays import Array
 from ctrl_ft.model.layers import Setup, centre_of
 from ctrl_ft.model.transformer import Transformer
 from ctrl_ft.training.prepare import Prepared
@@ -58,7 +57,7 @@ def load(job: Prepared, strategy: Any, path: Path | None) -> Step:
 
 
 def save(job: Prepared, step: Step, progress: Progress) -> None:
-    def values(variables: Mapping[str, tf.Variable]) -> Iterator[tuple[str, Array]]:
+    def values(variables: Mapping[str, tf.Variable]) -> Iterator[tuple[str, np.ndarray]]:
         for name, variable in variables.items():
             value = np.asarray(memoryview(tf.convert_to_tensor(variable)))  # Unlike numpy(), this does not copy.
             if not math.isfinite(value.min()) or not math.isfinite(value.max()):

@@ -12,11 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from ctrl_ft import config
-from ctrl_ft.arrays import Array
 from ctrl_ft.data.windows import Batch, stack
 from ctrl_ft.model.loss import Totals, cross_entropy
 from ctrl_ft.model.transformer import Block, Transformer
+from ctrl_ft.settings import config
 from ctrl_ft.training import in_place
 from ctrl_ft.training.in_place import compiled, traced
 from ctrl_ft.training.optimizers import OPTIMIZERS
@@ -160,7 +159,7 @@ class Step:
         for total in (self._loss_and_tokens, *self.sums.values()):
             self._strategy.extended.update(total, in_place.clear)
 
-    def validate(self, rows: Sequence[Batch]) -> Array:
+    def validate(self, rows: Sequence[Batch]) -> np.ndarray:
         """Each row's summed loss. It runs in the micro-batches of training, so it needs no more memory."""
         local = self._strategy.experimental_local_results
         losses = [part for batch in self._micro_batches(rows) for part in local(self.validate_graph(batch))]

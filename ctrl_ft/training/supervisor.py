@@ -10,8 +10,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from ctrl_ft import config, console
-from ctrl_ft.errors import Error, InputError, Interrupted
+from ctrl_ft.messages import console
+from ctrl_ft.messages.errors import Error, InputError, Interrupted
+from ctrl_ft.settings import config
 from ctrl_ft.training import signals
 
 HOPELESS = "hopeless"  # A heartbeat that means: the same would happen again.

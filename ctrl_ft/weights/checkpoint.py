@@ -7,16 +7,18 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ctrl_ft import console, files
-from ctrl_ft.architecture import Architecture
-from ctrl_ft.arrays import Array
-from ctrl_ft.codes import Codes
-from ctrl_ft.errors import InputError
+import numpy as np
+
+from ctrl_ft.control.codes import Codes
+from ctrl_ft.messages import console
+from ctrl_ft.messages.errors import InputError
+from ctrl_ft.model.architecture import Architecture
+from ctrl_ft.storage import files
 from ctrl_ft.weights import shards
 from ctrl_ft.weights.pretrained import Pretrained, Reader
 
 STATE, _SUMS = "checkpoint.json", "SHA256SUMS"
-Tensors = Iterable[tuple[str, Array]]
+Tensors = Iterable[tuple[str, np.ndarray]]
 
 
 def path_of(run: Path, step: int) -> Path:
@@ -72,7 +74,7 @@ def read(folder: Path, open_base: Callable[[dict[str, Any]], Pretrained]) -> Pre
         if "embedding" not in names and base().fingerprint != state["history"]["base_fingerprint"]:
             raise InputError(f"{base().name} has changed since {folder} was tuned from it. Put the original back.")
 
-        def read_one(name: str) -> Array:
+        def read_one(name: str) -> np.ndarray:
             if name in names:
                 return trained[name]
             weight, layer = base().weights[name], name.removesuffix("kernel")

@@ -5,10 +5,10 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from ctrl_ft import files
-from ctrl_ft.architecture import Architecture
-from ctrl_ft.codes import Codes
-from ctrl_ft.errors import InputError
+from ctrl_ft.control.codes import Codes
+from ctrl_ft.messages.errors import InputError
+from ctrl_ft.model.architecture import Architecture
+from ctrl_ft.storage import files
 from ctrl_ft.tokenizers import loading
 from ctrl_ft.weights import shards
 from ctrl_ft.weights.pretrained import Pretrained, Reader

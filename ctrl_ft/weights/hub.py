@@ -6,8 +6,8 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import errors
 
-from ctrl_ft import files
-from ctrl_ft.errors import InputError
+from ctrl_ft.messages.errors import InputError
+from ctrl_ft.storage import files
 from ctrl_ft.weights import huggingface
 from ctrl_ft.weights.pretrained import Pretrained
 

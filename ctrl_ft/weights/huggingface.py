@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ctrl_ft import files
-from ctrl_ft.architecture import Architecture
-from ctrl_ft.arrays import Array
-from ctrl_ft.codes import Codes
-from ctrl_ft.errors import InputError
+from ctrl_ft.control.codes import Codes
+from ctrl_ft.messages.errors import InputError
+from ctrl_ft.model.architecture import Architecture
+from ctrl_ft.storage import files
 from ctrl_ft.tokenizers import loading
 from ctrl_ft.weights.pretrained import Pretrained, Reader
 from ctrl_ft.weights.shards import Shards
@@ -119,7 +118,7 @@ def _reader(folder: Path, architecture: Architecture) -> Reader:
         for key in set(their_names(name, family)) - keys.keys():
             raise InputError(f"The weights in {folder} lack {key}. They do not match its config.json.")
 
-    def read(name: str) -> Array:
+    def read(name: str) -> np.ndarray:
         parts = [tensors[keys[key]] for key in their_names(name.removeprefix("code_"), family)]
         tensor = parts[0] if len(parts) == 1 else np.concatenate(parts)
         if architecture.code_rows and name in ("embedding", "code_embedding", "softmax_bias"):

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ctrl_ft import files
-from ctrl_ft.arrays import Array
+from ctrl_ft.storage import files
 from ctrl_ft.weights import shards
 from ctrl_ft.weights.huggingface import is_transposed, their_names
 from ctrl_ft.weights.pretrained import Pretrained
@@ -44,7 +43,7 @@ generation_config.json suppresses the codes' own tokens. A sampling loop of your
 """
 
 
-def _tensors(model: Pretrained, precision: str) -> Iterator[tuple[str, Array]]:
+def _tensors(model: Pretrained, precision: str) -> Iterator[tuple[str, np.ndarray]]:
     shape = model.architecture
     for name in model.weights:
         if name == "code_embedding":

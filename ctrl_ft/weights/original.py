@@ -5,9 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ctrl_ft.architecture import Architecture
-from ctrl_ft.arrays import Array
-from ctrl_ft.errors import InputError
+from ctrl_ft.messages.errors import InputError
+from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.runtime.process import import_tensorflow
 from ctrl_ft.tokenizers import loading
 from ctrl_ft.tokenizers.base import Tokenizer
@@ -70,9 +69,9 @@ def read(prefix: Path) -> Pretrained:
     layers = next(n for n in itertools.count() if their_names(f"blocks.{n}.up.bias", 0)[0] not in shapes)
     context = 256 if "seqlen256" in str(prefix.resolve()) else 512
 
-    def read_one(name: str) -> Array:
+    def read_one(name: str) -> np.ndarray:
         try:
-            parts: list[Array] = [reader.get_tensor(key) for key in their_names(name, layers)]
+            parts: list[np.ndarray] = [reader.get_tensor(key) for key in their_names(name, layers)]
         except (tf.errors.OpError, IndexError, ValueError, RuntimeError) as error:
             raise damaged(error) from None
         tensor = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)

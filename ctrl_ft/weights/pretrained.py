@@ -8,23 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from ctrl_ft.architecture import Architecture
-from ctrl_ft.arrays import Array
-from ctrl_ft.codes import Codes
-from ctrl_ft.errors import InputError
+from ctrl_ft.control.codes import Codes
+from ctrl_ft.messages.errors import InputError
+from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.tokenizers.base import Tokenizer
 from ctrl_ft.tokenizers.ctrl import ORIGINAL_CODES
 
-Reader = Callable[[str], Array]
+Reader = Callable[[str], np.ndarray]
 
 
-class Weights(Mapping[str, Array]):
+class Weights(Mapping[str, np.ndarray]):
     """Our names to float32 arrays, each read anew when it is looked up and checked against its shape."""
 
     def __init__(self, origin: str, shapes: Mapping[str, tuple[int, ...]], read: Reader) -> None:
         self._origin, self._shapes, self._read = origin, shapes, read
 
-    def __getitem__(self, name: str) -> Array:
+    def __getitem__(self, name: str) -> np.ndarray:
         shape, tensor = self._shapes[name], self._read(name)
         if tensor.shape != shape:
             raise InputError(

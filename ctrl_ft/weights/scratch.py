@@ -4,14 +4,13 @@ import zlib
 
 import numpy as np
 
-from ctrl_ft import config
-from ctrl_ft.architecture import Architecture
-from ctrl_ft.arrays import Array
+from ctrl_ft.model.architecture import Architecture
+from ctrl_ft.settings import config
 from ctrl_ft.tokenizers.gpt2 import Gpt2Tokenizer
 from ctrl_ft.weights.pretrained import Pretrained
 
 
-def random_weight(name: str, shape: tuple[int, ...], seed: int) -> Array:
+def random_weight(name: str, shape: tuple[int, ...], seed: int) -> np.ndarray:
     if len(shape) == 1:
         return np.full(shape, name.endswith(".scale"), np.float32)
     weight = np.random.default_rng([seed, zlib.crc32(name.encode())]).standard_normal(shape, np.float32)
@@ -33,7 +32,7 @@ def build(settings: config.Train) -> Pretrained:
     )
     shapes = architecture.shapes()
 
-    def read(name: str) -> Array:
+    def read(name: str) -> np.ndarray:
         return random_weight(name, shapes[name], settings.seed)
 
     return Pretrained(config.SCRATCH, architecture, lambda: tokenizer, lambda: read)

@@ -9,16 +9,15 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from ctrl_ft.arrays import Array
-from ctrl_ft.errors import InputError
+from ctrl_ft.messages.errors import InputError
 
 SHARD_BYTES = 200_000_000
 
 
-def write(folder: Path, stem: str, tensors: Iterable[tuple[str, Array]]) -> dict[str, str]:
+def write(folder: Path, stem: str, tensors: Iterable[tuple[str, np.ndarray]]) -> dict[str, str]:
     """Write `STEM-00001.safetensors` and onward, and return the file that each tensor is in."""
     placed: dict[str, str] = {}
-    shard: dict[str, Array] = {}
+    shard: dict[str, np.ndarray] = {}
 
     def flush() -> None:
         path = folder / f"{stem}-{len(set(placed.values())) + 1:05}.safetensors"
@@ -59,7 +58,7 @@ class Shards:
     def names(self) -> set[str]:
         return set(self._paths)
 
-    def __getitem__(self, name: str) -> Array:
+    def __getitem__(self, name: str) -> np.ndarray:
         with self._open(self._paths[name]) as file:
-            tensor: Array = file.get_tensor(name)
+            tensor: np.ndarray = file.get_tensor(name)
             return tensor

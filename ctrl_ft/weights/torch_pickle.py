@@ -19,8 +19,7 @@ from typing import IO, Any
 import ml_dtypes
 import numpy as np
 
-from ctrl_ft.arrays import Array
-from ctrl_ft.errors import InputError
+from ctrl_ft.messages.errors import InputError
 
 _MAX_PICKLE_BYTES = 16_000_000
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -184,7 +183,7 @@ class TorchFiles:
     def names(self) -> set[str]:
         return set(self._tensors)
 
-    def __getitem__(self, name: str) -> Array:
+    def __getitem__(self, name: str) -> np.ndarray:
         path, start, tensor = self._tensors[name]
         with _blaming(path):
             storage = np.fromfile(path, tensor.storage.dtype, tensor.storage.size, offset=start)

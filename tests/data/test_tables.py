@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ctrl_ft.data import tables
-from ctrl_ft.errors import InputError
+from ctrl_ft.messages.errors import InputError
 
 COLUMNS = {"text_column": "text", "code_column": "code"}
 ROWS = [('He said, "no";\nthen left.', "A"), ("plain", "B")]

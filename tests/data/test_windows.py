@@ -5,10 +5,11 @@ import math
 import numpy as np
 import pytest
 
-from ctrl_ft import api, config
-from ctrl_ft.codes import Codes
+from ctrl_ft import api
+from ctrl_ft.control.codes import Codes
 from ctrl_ft.data.records import Records
 from ctrl_ft.data.windows import Windows
+from ctrl_ft.settings import config
 from tests.support import TINY, WORDS, metrics, prose
 
 CODES = Codes().adding(["A", "B"], start=(256,), first_id=257, count=1)

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from ctrl_ft import api, config
+from ctrl_ft import api
 from ctrl_ft.inference.requests import make_requests
+from ctrl_ft.settings import config
 from tests.support import WORDS, log_softmax, prose, random_model, reference_logits
 
 PROMPTS = ["", "whale", "ship sail 42 wave", "whale shell 7 " * 20]

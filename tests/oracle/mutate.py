@@ -5,7 +5,7 @@ import resource
 import sys
 from pathlib import Path
 
-from ctrl_ft.errors import InputError
+from ctrl_ft.messages.errors import InputError
 from ctrl_ft.weights.torch_pickle import TorchFiles
 
 resource.setrlimit(resource.RLIMIT_AS, (2**30, 2**30))

@@ -3,8 +3,9 @@
 import pytest
 import tensorflow as tf
 
-from ctrl_ft import api, config, devices
+from ctrl_ft import api, devices
 from ctrl_ft.runtime import machine, placement
+from ctrl_ft.settings import config
 
 CARDS = "0, GPU-aa11, Tesla V100-SXM2-16GB, 16384, 16000, 7.0\n1, GPU-bb22, NVIDIA A100, 40960, 100, 8.0"
 

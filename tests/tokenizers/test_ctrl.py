@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ctrl_ft.errors import InputError
+from ctrl_ft.messages.errors import InputError
 from ctrl_ft.tokenizers import ctrl, loading
 from tests.support import shared
 

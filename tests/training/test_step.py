@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from ctrl_ft import config
 from ctrl_ft.data.windows import Batch, stack
 from ctrl_ft.model import loss
 from ctrl_ft.model.layers import Setup
 from ctrl_ft.model.transformer import Transformer
+from ctrl_ft.settings import config
 from ctrl_ft.training.planner import Plan
 from ctrl_ft.training.step import Step
 from tests.support import random_model

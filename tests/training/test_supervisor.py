@@ -8,8 +8,8 @@ import time
 
 import pytest
 
-from ctrl_ft import config
-from ctrl_ft.errors import Error
+from ctrl_ft.messages.errors import Error
+from ctrl_ft.settings import config
 from ctrl_ft.training import supervisor
 from tests.support import ENVIRONMENT
 

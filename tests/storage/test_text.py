@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ctrl_ft.errors import InputError
-from ctrl_ft.text import read_text
+from ctrl_ft.messages.errors import InputError
+from ctrl_ft.storage.text import read_text
 
 TEXT = "Le café coûte 3 € — “c’est cher”, dit Zoë.\nIl était déjà tard, et la fenêtre était fermée.\n"
 RUSSIAN = "Все счастливые семьи похожи друг на друга, каждая несчастливая семья несчастлива по-своему.\n" * 3

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ctrl_ft.errors import InputError
-from ctrl_ft.options import Options, option, parse_bytes
+from ctrl_ft.messages.errors import InputError
+from ctrl_ft.settings.options import Options, option, parse_bytes
 
 DEFAULT_MODEL = "distilbert/distilgpt2"
 SCRATCH = "scratch"

@@ -1,7 +1,7 @@
 import pytest
 
-from ctrl_ft.codes import Codes
-from ctrl_ft.errors import InputError
+from ctrl_ft.control.codes import Codes
+from ctrl_ft.messages.errors import InputError
 
 CODES = Codes().adding(["Moby", "Austen", "Café", "a,b:1"], start=(9,), first_id=10, count=2)
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ctrl_ft.errors import InputError
+from ctrl_ft.messages.errors import InputError
 
 FORMAT_VERSION = 1
 _TEMPORARY = re.compile(r"\..*\.[0-9a-f]{8}\.partial")

@@ -8,7 +8,7 @@ import re
 import typing
 from typing import Any, Self
 
-from ctrl_ft.errors import InputError, nearest
+from ctrl_ft.messages.errors import InputError, nearest
 
 
 def option(

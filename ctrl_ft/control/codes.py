@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from ctrl_ft.errors import InputError, nearest
+from ctrl_ft.messages.errors import InputError, nearest
 
 DEFAULT_GUIDANCE = 1.5
 MAX_CODES = 10_000

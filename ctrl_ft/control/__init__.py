@@ -1,0 +1,1 @@
+"""Control codes, and how they steer."""

@@ -1,0 +1,1 @@
+"""What the user is told: progress, warnings and errors."""

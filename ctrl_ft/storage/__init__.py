@@ -1,0 +1,1 @@
+"""Files: safe writes, versions of the stored formats, and reading text."""
