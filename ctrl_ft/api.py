@@ -64,12 +64,17 @@ class Sample:
     likeliest: list[list[str]]  # With `topn`, the likeliest tokens at each step.
 
 
-def _engine(source: Pretrained, hardware: config.Hardware) -> "Engine":
+def _engine(source: Pretrained, hardware: config.Hardware, is_brief: bool = False) -> "Engine":
+    """`is_brief` work ends sooner than compiling for it would."""
     place = placement.place(hardware)
     from ctrl_ft.inference.engine import Engine
 
     process.keep_freed_memory(False)
-    engine = Engine(source, place.precision, hardware.quantize == "int8", place.devices[0])
+    compiles = place.kind == "GPU" and not is_brief
+    precision = place.precision
+    if place.kind == "CPU" and hardware.precision == "auto" and os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "0":
+        precision = "float32"  # Outside XLA, only oneDNN uses a CPU's bfloat16.
+    engine = Engine(source, precision, hardware.quantize == "int8", place.devices[0], compiles)
     process.keep_freed_memory(True)
     return engine
 
@@ -115,7 +120,7 @@ class Model:
     ) -> list[Sample]:
         """Continue each prompt `samples` times, under one code or blend, or under a list with one for each prompt."""
         settings = config.Sampling.of(**sampling)
-        config.Generate(samples=samples, topn=topn)
+        config.Generate.check(samples=samples, topn=topn)
         prompts = [prompts] if isinstance(prompts, str) else prompts
         codes: Sequence[Any] = control_code if isinstance(control_code, list | tuple) else [control_code] * len(prompts)
         if len(codes) != len(prompts):
@@ -124,8 +129,7 @@ class Model:
             )
         asked = [pair for pair in zip(prompts, codes, strict=True) for _ in range(samples)]
         requests = make_requests(self._source, asked, settings, topn)
-        for _ in self._engine.write(requests):
-            pass
+        self._engine.finish(requests)
         return list(map(self._sample, requests))
 
     def stream(self, prompt: str = "", control_code: Blend = None, **sampling: Any) -> Iterator[str]:
@@ -180,9 +184,11 @@ def _show_samples(output: Path, settings: config.Train, codes: Sequence[str]) ->
     hardware = settings.only(config.Hardware)
     if settings.method == "lora" and placement.place(settings).precision == "float32":
         hardware["quantize"] = "int8"  # The run held its weights in 16 bits, and may have no room for 32.
-    model = load(output, **hardware)
-    for sample in model.generate([""] * len(codes), list(codes), max_tokens=48, seed=settings.seed):
-        console.say(f"\n[{sample.control_code}] {sample.text.strip()}")
+    source, sampling = open_model(str(output)), config.Sampling(max_tokens=48, seed=settings.seed)
+    requests = make_requests(source, [("", code) for code in codes], sampling)
+    _engine(source, config.Hardware(**hardware), is_brief=True).finish(requests)
+    for request in requests:
+        console.say(f"\n[{request.control_code}] {request.text.strip()}")
 
 
 def train(**options: Any) -> Path:
@@ -205,17 +211,17 @@ def train(**options: Any) -> Path:
 def plan(**options: Any) -> dict[str, Any]:
     """What `train` would need with these options, from the model's config alone."""
     settings = config.Train.of(**options)
-    job = fit.job_for(settings, open_model(settings.model, settings))
-    fitting = job.fitting()
-    chosen = fitting or job.smallest()
+    planner = fit.planner_for(settings, open_model(settings.model, settings))
+    fitting, footprint = planner.fitting(), planner.footprint
+    chosen = fitting or planner.smallest()
     return {
         "fits": fitting is not None,
-        "peak_bytes": job.peak(chosen),
-        "parts": job.parts(chosen),
-        "available_bytes": job.placement.memory,
-        "disk_bytes": job.disk(chosen),
-        "settings": {"device": job.placement.kind, "precision": job.placement.precision, **dataclasses.asdict(chosen)},
-        "advice": None if fitting else job.advice(),
+        "peak_bytes": footprint.peak(chosen),
+        "parts": footprint.parts(chosen),
+        "available_bytes": planner.placement.memory,
+        "disk_bytes": footprint.disk(chosen),
+        "settings": chosen.summary(),
+        "advice": None if fitting else planner.advice(),
     }
 
 

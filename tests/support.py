@@ -1,6 +1,7 @@
 """Tiny models and texts, and a way to run the commands."""
 
 import collections
+import dataclasses
 import itertools
 import json
 import os
@@ -14,7 +15,9 @@ import numpy as np
 import pytest
 
 from ctrl_ft.control.codes import Codes
-from ctrl_ft.model.architecture import Architecture
+from ctrl_ft.families import FAMILIES
+from ctrl_ft.settings import config
+from ctrl_ft.settings.spec import RunSpec
 from ctrl_ft.tokenizers.ctrl import CtrlTokenizer
 from ctrl_ft.tokenizers.gpt2 import Gpt2Tokenizer
 from ctrl_ft.weights import checkpoint
@@ -27,6 +30,14 @@ ROOT = Path(__file__).parents[1]
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT)}
 TINY = {"model": "scratch", "layers": 1, "width": 32, "heads": 2, "context": 64, "sequence_len": 32, "code_tokens": 2}
 TINY |= {"precision": "float32", "device": "cpu", "show_samples": False}
+OTHER_TRAITS = {
+    "positions": "rotary",
+    "rotary_rates": (1.0, 0.1, 0.01),
+    "head_width": 6,
+    "kv_heads": 2,
+    "qk_norm": True,
+}
+OTHER_TRAITS |= {"norm": "rms", "mlp": "gated_silu", "biases": ("qkv",), "tied": False}
 HOSTILE = "<script>window.hacked=1</script>"
 WORDS = {
     "Sea": "whale ship sail wave whelp shell swell lash".split(),
@@ -83,48 +94,88 @@ def write_ctrl_vocabulary(folder):
     return folder
 
 
-def random_model(family="gpt2", tokenizer=None, layers=2, context=32, heads=4, with_codes=True):
+def random_model(family="gpt2", tokenizer=None, layers=2, context=32, heads=4, with_codes=True, **traits):
     """Every weight is far from its usual start, so that a mistake in any of them shows."""
     tokenizer = tokenizer or Gpt2Tokenizer.of_bytes()
     size = len(tokenizer)
-    shape = Architecture(family, size, context, layers, 32, heads, 48, 1e-6, code_rows=6 * with_codes)
+    sized = FAMILIES[family].sized(size, context, layers, 32, heads)
+    architecture = dataclasses.replace(sized, hidden=48, epsilon=1e-6, code_rows=6 * with_codes, **traits)
     rng = np.random.default_rng(0)
     weights = {
-        name: rng.normal(name.endswith("scale"), 0.25, s).astype(np.float32) for name, s in shape.shapes().items()
+        name: rng.normal(name.endswith("scale"), 0.25, s).astype(np.float32)
+        for name, s in architecture.shapes().items()
     }
     own = {"Wikipedia": (tokenizer.vocabulary["Wikipedia"],)} if isinstance(tokenizer, CtrlTokenizer) else {}
     codes = Codes(own).adding(["A", "Café"], tokenizer.start, size, 2) if with_codes else None
-    return Pretrained("random", shape, lambda: tokenizer, lambda: weights.__getitem__, codes)
+    return Pretrained("random", architecture, lambda: tokenizer, lambda: weights.__getitem__, codes)
+
+
+def built(source, precision="float32", method=None, int8=False, dropout=0.0):
+    """The Keras model, set up as for `--method`, or frozen."""
+    from ctrl_ft.model import adapters
+    from ctrl_ft.model.transformer import Transformer
+
+    model = Transformer(source.architecture, precision, dropout)
+    model.trainable = method is not None
+    if int8:
+        adapters.quantize(model)
+    if method == "lora":
+        adapters.add_lora(model, rank=2, seed=0)
+    return model.load(source.weights, compact=int8 or method == "lora")
+
+
+def logits_of(model, ids, positions=None):
+    return model.softmax.logits(model(np.array([ids], "i"), positions and np.array([positions], "i"))[0]).numpy()
+
+
+def run_spec(**options):
+    settled = {"steps": 1, "optimizer": "adamw", "learning_rate": 1e-3, "warmup_steps": 0}
+    return RunSpec.of(vars(config.Train(**settled | options)), "", "")
 
 
 def reference_logits(model, ids):
     """The forward pass again, in NumPy and float64, for one row."""
-    w, shape = {name: model.weights[name].astype(np.float64) for name in model.weights}, model.architecture
+    w, traits = {name: model.weights[name].astype(np.float64) for name in model.weights}, model.architecture
 
     def norm(x, name):
-        x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + shape.epsilon)
+        if traits.norm == "rms":
+            return x / np.sqrt((x**2).mean(-1, keepdims=True) + traits.epsilon) * w[f"{name}.scale"]
+        x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + traits.epsilon)
         return x * w[f"{name}.scale"] + w[f"{name}.bias"]
 
     def linear(x, name):
-        return x @ w[f"{name}.kernel"].T + w[f"{name}.bias"]
+        return x @ w[f"{name}.kernel"].T + w.get(f"{name}.bias", 0)
 
-    x = np.concatenate([w["embedding"], w.get("code_embedding", np.zeros((0, shape.width)))])[ids]
-    if shape.is_ctrl:
-        angles = np.outer(range(len(ids)), [10000 ** (-i / shape.width) for i in range(0, shape.width, 2)])
-        x = x * shape.width**0.5 + np.hstack([np.sin(angles), np.cos(angles)])
-    else:
+    def placed(x, name):
+        x = norm(x, name) if traits.qk_norm else x
+        if traits.positions != "rotary":
+            return x
+        real, imaginary = np.split(x, 2, axis=1)
+        turned = (real + 1j * imaginary) * np.exp(1j * np.outer(range(len(x)), traits.rotary_rates))
+        return np.hstack([turned.real, turned.imag])
+
+    x = np.concatenate([w["embedding"], w.get("code_embedding", np.zeros((0, traits.width)))])[ids]
+    if traits.positions == "sinusoid":
+        angles = np.outer(range(len(ids)), [10000 ** (-i / traits.width) for i in range(0, traits.width, 2)])
+        x = x * traits.width**0.5 + np.hstack([np.sin(angles), np.cos(angles)])
+    elif traits.positions == "learned":
         x = x + w["positions"][: len(ids)]
-    for block in (f"blocks.{index}." for index in range(shape.layers)):
-        qkv = np.split(linear(norm(x, block + "attention_norm"), block + "qkv"), 3, axis=1)
+    for block in (f"blocks.{index}." for index in range(traits.layers)):
+        qkv = np.split(linear(norm(x, block + "attention_norm"), block + "qkv"), traits.heads + 2 * traits.kv_heads, 1)
         heads = []
-        for q, k, v in zip(*(np.split(part, shape.heads, axis=1) for part in qkv), strict=True):
+        for head in range(traits.heads):
+            shared = traits.heads + head * traits.kv_heads // traits.heads
+            q, k = placed(qkv[head], block + "query_norm"), placed(qkv[shared], block + "key_norm")
             scores = np.tril(np.exp(q @ k.T / q.shape[1] ** 0.5))
-            heads.append(scores / scores.sum(1, keepdims=True) @ v)
+            heads.append(scores / scores.sum(1, keepdims=True) @ qkv[shared + traits.kv_heads])
         x = x + linear(np.hstack(heads), block + "out")
         h = linear(norm(x, block + "mlp_norm"), block + "up")
-        h = np.maximum(h, 0) if shape.is_ctrl else h / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (h + 0.044715 * h**3)))
-        x = x + linear(h, block + "down")
-    return norm(x, "final_norm") @ w["embedding"].T + w.get("softmax_bias", 0)
+        if traits.mlp == "gated_silu":
+            h = h[:, : traits.hidden] / (1 + np.exp(-h[:, : traits.hidden])) * h[:, traits.hidden :]
+        elif traits.mlp == "gelu":
+            h = h / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (h + 0.044715 * h**3)))
+        x = x + linear(np.maximum(h, 0) if traits.mlp == "relu" else h, block + "down")
+    return norm(x, "final_norm") @ w.get("softmax", w["embedding"]).T + w.get("softmax_bias", 0)
 
 
 def log_softmax(logits):

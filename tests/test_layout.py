@@ -10,6 +10,7 @@ ROWS = [
     ["evaluation", "serving"],
     ["training", "inference"],
     ["weights"],
+    ["families"],
     ["model", "data"],
     ["runtime"],
 ]

@@ -33,11 +33,12 @@ CASES = {
 MAKE_CTRL = """
 import sys
 from pathlib import Path
-from ctrl_ft.model.architecture import Architecture
+from ctrl_ft.families import FAMILIES
+from ctrl_ft.families.family import Config
 from ctrl_ft.tokenizers import loading
 from ctrl_ft.weights import huggingface_export, scratch
 from ctrl_ft.weights.pretrained import Pretrained
-shape = Architecture("ctrl", 246534, 512, 48, 1280, 16, 8192, 1e-6)
+shape = FAMILIES["ctrl"].read(Config("ctrl", {"n_positions": 512}))
 read = lambda name: scratch.random_weight(name, shape.shapes()[name], 0)
 model = Pretrained("ctrl", shape, lambda: loading.load(Path(sys.argv[1])), lambda: read)
 huggingface_export.write(model, Path(sys.argv[2]), "float32")
@@ -81,8 +82,8 @@ def main() -> None:
             fastest = json.loads(ctrl_ft("devices", "--json").output)["cpu"]["fast_precisions"][0]
             precision = fastest if name == "peft" else "float32"
             pair = [
-                Contender(sys.executable, "train_ctrl_ft_lora", ctrl, precision),
-                Contender(arguments.peers, "train_peft", ctrl, precision),
+                Contender(sys.executable, 'train_ctrl_ft batch=1 method="lora" memory_limit="5.5GB"', ctrl, precision),
+                Contender(arguments.peers, "train_transformers batch=1 lora=true", ctrl, precision),
             ]
             race(pair, turns=5)
             print(ratio(*pair), flush=True)

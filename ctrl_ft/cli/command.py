@@ -38,7 +38,9 @@ class Command:
         kinds = {field.name: kind(field) for field in dataclasses.fields(self.options)}
         extras = {name: type_ for name, (type_, _) in self.extras.items()}
         values = flags.parse(self.options, arguments, extras | {old: kinds[new] for old, new in self.aliases.items()})
-        self.options.of(**{self.aliases.get(name, name): value for name, value in values.items() if name not in extras})
+        self.options.check(
+            **{self.aliases.get(name, name): value for name, value in values.items() if name not in extras}
+        )
         return values
 
     def __call__(self, arguments: Sequence[str] | None = None) -> int:

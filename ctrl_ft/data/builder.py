@@ -7,7 +7,7 @@ from typing import TextIO
 
 import numpy as np
 
-from ctrl_ft.data import encoding, passages, records
+from ctrl_ft.data import passages, records, tokenizing
 from ctrl_ft.data.records import CodeCounts, Record, Records
 from ctrl_ft.data.sources import Source
 from ctrl_ft.data.split import Splitter
@@ -36,7 +36,7 @@ def build(sources: Sequence[Source], settings: config.Text, tokenizer: Tokenizer
                 tokens.clear()
                 progress(characters, f"{characters / 1e6:,.0f} million characters")
 
-        for passage in encoding.encode(passages.read(sources, settings), tokenizer):
+        for passage in tokenizing.encode(passages.read(sources, settings), tokenizer):
             next_side = splitter.side(passage.code, passage.digest, len(passage.tokens) // 4)
             if next_side != side or len(tokens) >= _RECORD_BYTES:
                 flush(passage.code)

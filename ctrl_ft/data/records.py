@@ -12,17 +12,17 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.runtime.process import import_tensorflow
-from ctrl_ft.storage import files
+from ctrl_ft.storage import files, formats
 from ctrl_ft.tokenizers.base import Ids, Tokenizer
 
 TRAIN, VALIDATION = "train", "validation"
-MANIFEST, _INDEX = "manifest.json", "index.sqlite"
+_INDEX = "index.sqlite"
 SHARD_BYTES = 128_000_000
 _HEADER, _FOOTER = 12, 4  # TFRecord's framing: a length and its checksum before, a checksum after.
 
@@ -123,16 +123,45 @@ def writing(path: Path, tokenizer: Tokenizer, **notes: Any) -> Iterator[Writer]:
                     f"All the text of {code} repeats text that another code holds out for validation, so none is "
                     "left to train on. Give it text of its own, or pass --validation_fraction 0."
                 )
-        files.write_versioned(folder / MANIFEST, {"tokenizer": tokenizer.fingerprint, **notes, **writer.manifest()})
+        formats.RECORDS.write(folder, {"tokenizer": tokenizer.fingerprint, **notes, **writer.manifest()})
+
+
+class Reader:
+    """For one thread. `opened` closes the shards."""
+
+    def __init__(self, folder: Path, index: sqlite3.Connection, opened: contextlib.ExitStack) -> None:
+        self._folder, self._index, self._opened = folder, index, opened
+        self._shards: dict[str, BinaryIO] = {}
+
+    def stream(self, split: str, code: str, position: int) -> Iterator[Record]:
+        """The record that holds the token at `position`, and those after it."""
+        query = """SELECT position, shard, start, size, crc FROM records WHERE split = :split AND code = :code
+            AND position >= (
+                SELECT max(position) FROM records WHERE split = :split AND code = :code AND position <= :at
+            ) ORDER BY position"""
+        for first, shard, *place in self._index.execute(query, {"split": split, "code": code, "at": position}):
+            feature = self._read(_shard(split, shard), *place).features.feature
+            tokens = np.frombuffer(feature["tokens"].bytes_list.value[0], "<i4")
+            yield Record(code, tokens, feature["prompt_length"].int64_list.value[0], first)
+
+    def _read(self, shard: str, start: int, size: int, crc: int) -> Any:
+        if shard not in self._shards:
+            self._shards[shard] = self._opened.enter_context((self._folder / shard).open("rb"))
+        self._shards[shard].seek(start)
+        data = self._shards[shard].read(size)
+        if zlib.crc32(data) != crc:
+            path = self._folder / shard
+            raise InputError(f"{path} is damaged near byte {start:,}. Copy it again, or build the records again.")
+        return import_tensorflow().train.Example.FromString(data)
 
 
 class Records:
     def __init__(self, folder: Path) -> None:
-        if not (folder / MANIFEST).is_file():
-            problem = f"has no {MANIFEST}" if folder.exists() else "does not exist"
+        if not formats.RECORDS.is_in(folder):
+            problem = f"has no {formats.RECORDS.file}" if folder.exists() else "does not exist"
             raise InputError(f"{folder} {problem}. Pass a folder that build_records wrote, or use --input.")
         self.folder = folder
-        self.manifest = files.read_versioned(folder / MANIFEST)
+        self.manifest = formats.RECORDS.read(folder)
         self.codes = {code: CodeCounts(**counts) for code, counts in self.manifest["codes"].items()}
         for name in (_INDEX, *(shard for shards in self.manifest["shards"].values() for shard in shards)):
             if not (folder / name).is_file():
@@ -145,37 +174,28 @@ class Records:
                 f"Build the records again with --model {model}."
             )
 
-    def stream(self, split: str, code: str, position: int = 0) -> Iterator[Record]:
-        """The record that holds the token at `position`, and those after it."""
-        query = """SELECT position, shard, start, size, crc FROM records WHERE split = :split AND code = :code
-            AND position >= (
-                SELECT max(position) FROM records WHERE split = :split AND code = :code AND position <= :at
-            ) ORDER BY position"""
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[Reader]:
+        """Opening costs more than reading a row does, so a whole batch shares one reader."""
         uri = f"{(self.folder / _INDEX).absolute().as_uri()}?immutable=1"
         try:
-            with contextlib.closing(sqlite3.connect(uri, uri=True)) as index:
-                for first, shard, *place in index.execute(query, {"split": split, "code": code, "at": position}):
-                    yield self._read(self.folder / _shard(split, shard), *place)._replace(position=first)
+            with contextlib.ExitStack() as opened:
+                yield Reader(
+                    self.folder, opened.enter_context(contextlib.closing(sqlite3.connect(uri, uri=True))), opened
+                )
         except sqlite3.DatabaseError as error:
             raise InputError(f"{self.folder / _INDEX} is damaged ({error}). Build the records again.") from None
 
-    def _read(self, path: Path, start: int, size: int, crc: int) -> Record:
-        with path.open("rb") as file:
-            file.seek(start)
-            data = file.read(size)
-        if zlib.crc32(data) != crc:
-            raise InputError(f"{path} is damaged near byte {start:,}. Copy it again, or build the records again.")
-        feature = import_tensorflow().train.Example.FromString(data).features.feature
-        tokens = np.frombuffer(feature["tokens"].bytes_list.value[0], "<i4")
-        return Record(
-            feature["code"].bytes_list.value[0].decode(), tokens, feature["prompt_length"].int64_list.value[0]
-        )
+    def stream(self, split: str, code: str, position: int = 0) -> Iterator[Record]:
+        with self.reading() as reader:
+            yield from reader.stream(split, code, position)
 
     def sample(self, split: str, code: str, count: int, length: int) -> list[Ids]:
         """Up to `count` stretches of up to `length` tokens that do not overlap, spread evenly over a stream."""
         total, stretches = self.codes[code].tokens_in(split), []
         stride = max(length, total // count)
-        for position in range(0, total, stride)[:count]:
-            record = next(self.stream(split, code, position))
-            stretches.append(record.tokens[position - record.position :][:length])
+        with self.reading() as reader:
+            for position in range(0, total, stride)[:count]:
+                record = next(reader.stream(split, code, position))
+                stretches.append(record.tokens[position - record.position :][:length])
         return stretches

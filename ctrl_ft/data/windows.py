@@ -1,5 +1,6 @@
 """Records to batches. Row r of step n is a pure function of the seed, n and r, so nothing needs to be replayed."""
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -8,8 +9,8 @@ import numpy as np
 
 from ctrl_ft.control.codes import Codes
 from ctrl_ft.data.frequencies import Frequencies
-from ctrl_ft.data.records import TRAIN, VALIDATION, Records
-from ctrl_ft.settings import config
+from ctrl_ft.data.records import TRAIN, VALIDATION, Reader, Records
+from ctrl_ft.settings.spec import DataSpec
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _MOST_CONTRAST = 4
@@ -26,8 +27,8 @@ class Batch(NamedTuple):
 
 
 def blank_row(length: int) -> Batch:
-    ids, positions, targets = np.zeros((3, length), np.int32)
-    return Batch(ids, positions, targets, np.zeros(length, np.float32), np.zeros((), np.uint32))
+    ids, targets = np.zeros((2, length), np.int32)
+    return Batch(ids, np.arange(length, dtype=np.int32), targets, np.zeros(length, np.float32), np.zeros((), np.uint32))
 
 
 def stack(rows: Sequence[Batch], size: int, length: int) -> Batch:
@@ -35,6 +36,7 @@ def stack(rows: Sequence[Batch], size: int, length: int) -> Batch:
     return Batch(*map(np.stack, zip(*rows, *[blank_row(length)] * (size - len(rows)), strict=True)))
 
 
+@functools.cache
 def _coprime_stride(count: int) -> int:
     """Stepping by this, modulo `count`, visits every slot once and keeps neighbours far apart."""
     return next(
@@ -43,15 +45,15 @@ def _coprime_stride(count: int) -> int:
 
 
 class Windows:
-    def __init__(self, records: Records, codes: Codes, length: int, settings: config.Train) -> None:
-        self._records, self._codes, self._length, self._settings = records, codes, length, settings
+    def __init__(self, records: Records, codes: Codes, spec: DataSpec) -> None:
+        self._records, self._codes, self._length, self._spec = records, codes, spec.sequence_len, spec
         self._frequencies = Frequencies(records)
         self._names = list(records.codes)
         # One round of draws, repeated for ever. It spaces each code's turns evenly, so that every batch is a fair
         # mix, and it tells in constant time how often a code has been drawn before any given row.
-        weights = np.array([counts.tokens_in(TRAIN) for counts in records.codes.values()]) ** (1.0 - settings.balance)
+        weights = np.array([counts.tokens_in(TRAIN) for counts in records.codes.values()]) ** (1.0 - spec.balance)
         self._turns = np.maximum(1, np.rint(weights / weights.mean() * 32)).astype(int)
-        phases = np.random.default_rng(settings.seed).random(len(weights))
+        phases = np.random.default_rng(spec.seed).random(len(weights))
         self._round = sorted(
             ((turn + phase) / turns, code, turn)
             for code, (turns, phase) in enumerate(zip(self._turns.tolist(), phases.tolist(), strict=True))
@@ -75,38 +77,40 @@ class Windows:
         }
 
     def training_rows(self, numbers: Iterable[int]) -> list[Batch]:
-        return [self._training_row(number) for number in numbers]
+        with self._records.reading() as reader:
+            return [self._training_row(reader, number) for number in numbers]
 
-    def _training_row(self, number: int) -> Batch:
+    def _training_row(self, reader: Reader, number: int) -> Batch:
         rounds, place = divmod(number, len(self._round))
         _, code, turn = self._round[place]
         name = self._names[code]
         size, total = self._slot_size(name, TRAIN), self._records.codes[name].tokens_in(TRAIN)
         slots = math.ceil(total / size)
         epoch, draw = divmod(rounds * int(self._turns[code]) + turn, slots)
-        first, shift = np.random.default_rng([self._settings.seed, 1, code, epoch]).integers([slots, size]).tolist()
+        first, shift = np.random.default_rng([self._spec.seed, 1, code, epoch]).integers([slots, size]).tolist()
         slot = (first + draw * _coprime_stride(slots)) % slots
         position = min(slot * size + (shift if epoch and slot else 0), total - 1)
 
-        random = np.random.default_rng([self._settings.seed, 2, number])
-        label = None if random.random() < self._settings.no_code_share else name
-        row = self._row(TRAIN, name, label, position)
+        random = np.random.default_rng([self._spec.seed, 2, number])
+        label = None if random.random() < self._spec.no_code_share else name
+        row = self._row(reader, TRAIN, name, label, position)
         if label is not None:
             # Contrast with the other codes, at no cost: what sets this one apart counts for more in the gradient.
             ratio = np.clip(self._frequencies.ratio(name, row.targets), 1 / _MOST_CONTRAST, _MOST_CONTRAST)
-            row.weights[:] *= ratio**self._settings.contrast
+            row.weights[:] *= ratio**self._spec.contrast
         return row._replace(seeds=np.array(random.integers(2**32), np.uint32))
 
     def validation_rows(self, name: str, limit: int) -> list[Batch]:
         total = self._records.codes[name].validation_tokens
         stride = max(self._slot_size(name, VALIDATION), total // limit)
-        return [self._row(VALIDATION, name, name, position) for position in range(0, total, stride)[:limit]]
+        with self._records.reading() as reader:
+            return [self._row(reader, VALIDATION, name, name, position) for position in range(0, total, stride)[:limit]]
 
-    def _row(self, split: str, name: str, label: str | None, position: int) -> Batch:
+    def _row(self, reader: Reader, split: str, name: str, label: str | None, position: int) -> Batch:
         """Pack documents from `position` on, each after its own code. One that fits in a row is never cut."""
         row, used = blank_row(self._length), 0
         prefix = len(self._codes.window(label))
-        for record in self._records.stream(split, name, position):
+        for record in reader.stream(split, name, position):
             room = self._length + 1 - used - prefix
             fits_a_row = len(record.tokens) <= self._length + 1 - len(self._codes.window(name))
             if room < 1 or (used and fits_a_row and len(record.tokens) > room):
@@ -116,7 +120,8 @@ class Windows:
                 start = 0  # Keep a prompt with its completion.
             window = self._codes.window(label, record.tokens[start : start + room].tolist())
             span = slice(used, used + len(window) - 1)
-            row.ids[span], row.targets[span], row.positions[span] = window[:-1], window[1:], range(len(window) - 1)
+            row.ids[span], row.targets[span] = window[:-1], window[1:]
+            row.positions[used:] = np.arange(self._length - used)  # Padding is the tail of the last document.
             row.weights[span][prefix - 1 + max(0, record.prompt_length - start) :] = 1
             used = span.stop
         row.targets[row.weights == 0] = 0

@@ -13,9 +13,9 @@ from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.runtime.process import import_tensorflow
 from ctrl_ft.settings import config
-from ctrl_ft.storage import files
+from ctrl_ft.storage import files, formats
 from ctrl_ft.training.run import Run
-from ctrl_ft.weights.opening import RUN, open_base, open_model
+from ctrl_ft.weights.opening import open_base, open_model
 from ctrl_ft.weights.pretrained import Pretrained
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ _OUR_REPORT = b'<meta name="generator" content="ctrl-ft">'
 
 
 def _run_of(model: Pretrained) -> Run | None:
-    return next((Run(folder) for folder in Path(model.name).parents[:2] if (folder / RUN).is_file()), None)
+    return next((Run(folder) for folder in Path(model.name).parents[:2] if formats.RUN.is_in(folder)), None)
 
 
 @contextlib.contextmanager

@@ -23,7 +23,7 @@ _WRONG_CODES = 3
 
 
 @dataclass(frozen=True)
-class Sample:
+class Example:
     """The text is cut in three around its longest copied run."""
 
     code: str
@@ -57,7 +57,7 @@ class Reading:
     fluency: float | None
     longest_copy: int
     copies: int
-    samples: list[Sample]
+    samples: list[Example]
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,7 @@ def _reading(
     for (code, prompt, _), ids, run in zip(flat, encoded, longest_runs(encoded, records), strict=True):
         before, through, whole = (model.tokenizer.decode(ids[:end], prompt) for end in (run.start, run.stop, None))
         parts = whole[: len(before)], whole[len(before) : len(through)], whole[len(through) :]
-        samples.append(Sample(code, prompt, *parts, run.stop - run.start, len(ids)))
+        samples.append(Example(code, prompt, *parts, run.stop - run.start, len(ids)))
     theirs = [reference.source.tokenizer.encode(text) for _, _, text in flat] if reference else []
     return Reading(
         control=judge.verdict(texts) if judge else None,

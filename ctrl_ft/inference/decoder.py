@@ -1,9 +1,11 @@
-"""Cached decoding as two graphs, which the library, the server and the SavedModel all run.
+"""Cached decoding as graphs, which the library, the server and the SavedModel all run.
 
 A *sample* is one text being written. It takes one *row* of the model for each code that it mixes: two with guidance,
-more in a blend. Every dimension is dynamic, so each graph is traced once, whatever is asked of it.
+more in a blend. The graphs take any shapes, and are traced once. The burst also has a form that XLA compiles, once for
+each size of cache.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +13,16 @@ import tensorflow as tf
 
 from ctrl_ft.inference import sampling
 from ctrl_ft.inference.sampling import Knobs
-from ctrl_ft.model.transformer import Memory, Transformer
+from ctrl_ft.messages import console
+from ctrl_ft.model.cache import KVCache
+from ctrl_ft.model.transformer import Transformer
+from ctrl_ft.runtime.graphs import compiled, traced
 from ctrl_ft.tokenizers.base import Tokenizer
 
-_CAPACITY_STEP = 32
+LONGEST_BURST = 32
+Tensors = list[tf.Tensor]
 _INTS, _FLOATS = tf.TensorSpec([None], tf.int32), tf.TensorSpec([None], tf.float32)
+_TABLE, _COUNT = tf.TensorSpec([None, None], tf.int32), tf.TensorSpec([], tf.int32)
 
 
 class Rows(NamedTuple):
@@ -25,6 +32,21 @@ class Rows(NamedTuple):
     position: tf.Tensor
     sample: tf.Tensor
     weight: tf.Tensor  # Of this row's logits in its sample's.
+
+
+class Samples(NamedTuple):
+    """`[samples]` each, but `seen`."""
+
+    knobs: Knobs
+    seen: tf.Tensor  # `[samples, any]`: the text in each window, padded with -1.
+    written: tf.Tensor  # The count of tokens so far.
+    steps: tf.Tensor  # The most to add in this burst.
+
+
+class Burst(NamedTuple):
+    tokens: tf.Tensor  # `[samples, LONGEST_BURST]`, and -1 from where the burst stopped.
+    logits: tf.Tensor  # `[samples, vocabulary]`, of its last step.
+    cache: Tensors
 
 
 def window_start(length: Any, room: int) -> Any:
@@ -37,81 +59,83 @@ def window_start(length: Any, room: int) -> Any:
     return (excess + abs(excess)) // 2 // stride * stride  # max(excess, 0), in a form that tensors have too.
 
 
-def resized(cache: list[Memory], capacity: tf.Tensor | int) -> list[Memory]:
-    def resize(held: tf.Tensor) -> tf.Tensor:
-        held = held[:, :, :capacity]
-        return tf.pad(held, [[0, 0], [0, 0], [0, capacity - tf.shape(held)[2]], [0, 0]])
-
-    return list(tf.nest.map_structure(resize, cache))
-
-
 class Decoder:
     def __init__(self, model: Transformer, tokenizer: Tokenizer) -> None:
-        self._model, shape = model, model.architecture
-        self._end = -1 if tokenizer.end_of_text is None else tokenizer.end_of_text
+        self._model = model
+        self._end = -2 if tokenizer.end_of_text is None else tokenizer.end_of_text
         self._spared = -1 if tokenizer.newline is None else tokenizer.newline
         # New codes lie outside the softmax. That leaves <unk>, and any rows that pad the vocabulary.
-        banned = (np.arange(shape.vocabulary) >= len(tokenizer)) | (np.arange(shape.vocabulary) == tokenizer.unknown)
+        ids = np.arange(model.architecture.vocabulary)
+        banned = (ids >= len(tokenizer)) | (ids == tokenizer.unknown)
         self._bans = np.where(banned, -1e30, 0).astype(np.float32) if banned.any() else None
 
-        held = tf.TensorSpec([None, shape.heads, None, shape.width // shape.heads])
-        self.cache_spec = [Memory(held, held) for _ in range(shape.layers)]
-        table, count = tf.TensorSpec([None, None], tf.int32), tf.TensorSpec([], tf.int32)
-        rows = Rows(_INTS, _INTS, _INTS, _FLOATS)
+        self.cache_spec = cache = KVCache.spec(model.architecture, model.precision)
         knobs = Knobs(_FLOATS, _INTS, _FLOATS, _FLOATS, tf.TensorSpec([None], tf.uint32))
-        self.prefill = tf.function(self._prefill, [table, _INTS], autograph=False)
-        self.advance = tf.function(
-            self._advance, [self.cache_spec, rows, knobs, table, _INTS, count, count], autograph=False
-        )
+        inputs = [cache, Rows(_INTS, _INTS, _INTS, _FLOATS), Samples(knobs, _TABLE, _INTS, _INTS)]
+        self.seeds = traced(sampling.sample_seeds, input_signature=[_INTS, _TABLE, _INTS])
+        self.prefill = traced(self._prefill, input_signature=[_TABLE, _INTS, _COUNT])
+        self.resize = traced(self._resize, input_signature=[cache, _INTS, _COUNT])
+        self.join = traced(self._join, input_signature=[cache, cache])
+        self.burst = traced(self._burst, input_signature=inputs)
+        self.programs: dict[tuple[int, ...], Callable[..., Burst]] = {}
 
-    def _prefill(self, ids: tf.Tensor, lengths: tf.Tensor) -> list[Memory]:
-        """The cache for the first `lengths` of `[rows, length]` ids."""
-        is_text = tf.sequence_mask(lengths, tf.shape(ids)[1], tf.float32)[:, None, :, None]
-        return list(tf.nest.map_structure(lambda held: held * is_text, self._model(ids)[1]))
+    def compiled_burst(self, cache: Tensors, rows: Rows, samples: Samples) -> Burst:
+        """`burst` as one call to the device, for a caller that keeps to a few shapes."""
+        size = (len(rows.token), *samples.seen.shape)
+        if size in self.programs:
+            return self.programs[size](cache, rows, samples)
+        with console.waiting("Compiling the decoder"):
+            program: Callable[..., Burst] = compiled(self._burst)
+            burst = program(cache, rows, samples)
+        self.programs[size] = program
+        return burst
 
-    def _advance(
-        self,
-        cache: list[Memory],
-        rows: Rows,
-        knobs: Knobs,
-        seen: tf.Tensor,
-        written: tf.Tensor,
-        steps: tf.Tensor,
-        shown: tf.Tensor,
-    ) -> tuple[tf.Tensor, tf.Tensor, list[Memory]]:
-        """Write up to `steps` more tokens for each sample, stopping once all have ended their text.
+    def _prefill(self, ids: tf.Tensor, lengths: tf.Tensor, chunk: tf.Tensor) -> Tensors:
+        """The cache for the first `lengths` of `[rows, capacity]` ids. Only `chunk` of each row are read at a time."""
 
-        `seen` is the text in each window, padded with -1, and `written` counts each sample's tokens so far. Returns
-        the tokens `[samples, steps]`, the `shown` likeliest `[samples, steps, shown]`, and the cache.
-        """
-        samples = tf.shape(seen)[0]
-        penalized = tf.reduce_any(knobs.penalty != 1)
+        def read(at: tf.Tensor, tensors: Tensors) -> tuple[tf.Tensor, Tensors]:
+            cache, part = KVCache(tensors), ids[:, at : at + chunk]
+            self._model(part, tf.broadcast_to(at + tf.range(tf.shape(part)[1]), tf.shape(part)), cache=cache)
+            return at + chunk, cache.tensors
 
-        def step(
-            index: tf.Tensor, token: tf.Tensor, cache: list[Memory], new: tf.Tensor, top: tf.Tensor
-        ) -> tuple[Any, ...]:
-            hidden, cache = self._model(token[:, None], (rows.position + index)[:, None], cache)
-            # Logits are linear in the hidden state, so rows are mixed before the largest product and not after it.
-            mixed = tf.math.unsorted_segment_sum(hidden[:, 0] * rows.weight[:, None], rows.sample, samples)
-            raw = self._model.embedding.logits(mixed)
+        empty = KVCache.empty(self._model.architecture, self._model.precision, *tf.unstack(tf.shape(ids))).tensors
+        _, full = tf.while_loop(lambda at, _: at < tf.reduce_max(lengths), read, (0, empty), parallel_iterations=1)
+        return KVCache(full).truncated(lengths).tensors
+
+    def _resize(self, cache: Tensors, rows: tf.Tensor, capacity: tf.Tensor) -> Tensors:
+        return KVCache(cache).resized(rows, capacity).tensors
+
+    def _join(self, first: Tensors, second: Tensors) -> Tensors:
+        return KVCache(first).joined(KVCache(second)).tensors
+
+    def _burst(self, cache: Tensors, rows: Rows, samples: Samples) -> Burst:
+        """Write until every sample has had its steps or has ended its text. The cache must have room."""
+        model, knobs, count = self._model, samples.knobs, tf.size(samples.steps)
+        # Logits are linear in the hidden state, so rows are mixed before the largest product and not after it.
+        mixing = tf.where(tf.range(count)[:, None] == rows.sample, rows.weight, 0.0)
+        is_penalized = tf.reduce_any(knobs.penalty != 1)
+
+        def step(index: tf.Tensor, token: tf.Tensor, so_far: Burst) -> tuple[tf.Tensor, tf.Tensor, Burst]:
+            cache = KVCache(so_far.cache)
+            hidden = model(token[:, None], (rows.position + index)[:, None], cache=cache)
+            raw = model.softmax.logits(tf.matmul(mixing, hidden[:, 0]))
             raw = raw if self._bans is None else raw + self._bans
 
-            def with_penalty() -> tf.Tensor:
-                repeats = tf.concat([seen, new], 1)
-                return sampling.penalize(raw, tf.where(repeats == self._spared, -1, repeats), knobs.penalty)
+            def penalized() -> tf.Tensor:
+                seen = tf.concat([samples.seen, so_far.tokens], 1)
+                return sampling.penalize(raw, tf.where(seen == self._spared, -1, seen), knobs.penalty)
 
-            logits = tf.cond(penalized, with_penalty, lambda: raw)
-            drawn = sampling.sample(logits, knobs, written + index)
-            top = tf.concat([top, tf.math.top_k(logits, shown).indices[:, None]], 1)
-            return index + 1, tf.gather(drawn, rows.sample), cache, tf.concat([new, drawn[:, None]], 1), top
+            logits = tf.cond(is_penalized, penalized, lambda: raw)
+            drawn = sampling.sample(logits, knobs, samples.written + index)
+            tokens = tf.where(tf.range(LONGEST_BURST) == index, drawn[:, None], so_far.tokens)
+            state = tf.gather(drawn, rows.sample), Burst(tokens, logits, cache.tensors)
+            return index + 1, *tf.nest.map_structure(
+                lambda x, like: tf.ensure_shape(x, like.shape), state, (token, so_far)
+            )
 
-        def going(index: tf.Tensor, _: tf.Tensor, cache: list[Memory], new: tf.Tensor, top: tf.Tensor) -> tf.Tensor:
-            return (index < steps) & ~tf.reduce_all(tf.reduce_any(new == self._end, 1))
+        def going(index: tf.Tensor, _: tf.Tensor, so_far: Burst) -> tf.Tensor:
+            return tf.reduce_any((index < samples.steps) & ~tf.reduce_any(so_far.tokens == self._end, 1))
 
-        capacity = -(-(tf.reduce_max(rows.position) + steps) // _CAPACITY_STEP) * _CAPACITY_STEP
-        cache = tf.cond(capacity == tf.shape(cache[0].keys)[2], lambda: cache, lambda: resized(cache, capacity))
-        start = 0, rows.token, cache, tf.zeros([samples, 0], tf.int32), tf.zeros([samples, 0, shown], tf.int32)
-        scalar, vector, matrix, cube = (tf.TensorShape([None] * rank) for rank in range(4))
-        invariants = scalar, vector, self.cache_spec, matrix, cube
-        _, _, cache, new, top = tf.while_loop(going, step, start, invariants, parallel_iterations=1)
-        return new, top, cache
+        start = Burst(tf.fill([count, LONGEST_BURST], -1), tf.zeros([count, model.architecture.vocabulary]), cache)
+        burst: Burst = tf.while_loop(going, step, (0, rows.token, start), parallel_iterations=1)[2]
+        return burst

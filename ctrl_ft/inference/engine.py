@@ -6,38 +6,53 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ctrl_ft.inference.batch import Batch
-from ctrl_ft.inference.decoder import Decoder
+from ctrl_ft.inference import sizes
+from ctrl_ft.inference.decoder import LONGEST_BURST, Decoder
 from ctrl_ft.inference.requests import Request
+from ctrl_ft.inference.scheduler import Scheduler
 from ctrl_ft.inference.scoring import Scorer
-from ctrl_ft.model.layers import Setup
+from ctrl_ft.model import adapters
 from ctrl_ft.model.transformer import Transformer
 from ctrl_ft.weights.pretrained import Pretrained
 
 
 class Engine:
     def __init__(
-        self, source: Pretrained, precision: str = "float32", int8: bool = False, device: str | None = None
+        self,
+        source: Pretrained,
+        precision: str = "float32",
+        int8: bool = False,
+        device: str | None = None,
+        compiles: bool = False,
     ) -> None:
         self.source, self._device = source, device
+        self._sizes = sizes.COMPILED if compiles else sizes.PLAIN
+        self.model = Transformer(source.architecture, precision)
+        self.model.trainable = False
+        if int8:
+            adapters.quantize(self.model)
         with self.on_device():
-            self.model = Transformer(source.architecture, Setup(source.weights, precision, int8=int8))
+            self.model.load(source.weights, compact=int8)
         self.decoder, self.scorer = Decoder(self.model, source.tokenizer), Scorer(source, self.model)
 
     def on_device(self) -> Any:
         return tf.device(self._device)
 
-    def batch(self, burst: int) -> Batch:
-        return Batch(self.source, self.decoder, burst)
+    def scheduler(self, burst: int) -> Scheduler:
+        return Scheduler(self.source, self.decoder, self._sizes, burst)
 
-    def write(self, requests: Sequence[Request], burst: int = 32) -> Iterator[Request]:
+    def write(self, requests: Sequence[Request], burst: int = LONGEST_BURST) -> Iterator[Request]:
         """Yield each request whenever it has grown, by up to `burst` tokens."""
-        batch = self.batch(burst)
-        batch.waiting.extend(requests)
-        while batch:
+        scheduler = self.scheduler(burst)
+        scheduler.waiting.extend(requests)
+        while scheduler:
             with self.on_device():
-                grown = batch.step()
+                grown = scheduler.step()
             yield from grown
+
+    def finish(self, requests: Sequence[Request]) -> None:
+        for _ in self.write(requests):
+            pass
 
     def score(self, asked: Sequence[tuple[str | None, Sequence[int] | np.ndarray]]) -> np.ndarray:
         with self.on_device():

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 
-def padded(rows: Sequence[Sequence[int]], fill: int = 0) -> np.ndarray:
-    table = np.full((len(rows), max(1, *map(len, rows))), fill, np.int32)
+def padded(rows: Sequence[Sequence[int]], fill: int = 0, width: int = 1) -> np.ndarray:
+    """As wide as the longest row, or as `width` if that is more."""
+    table = np.full((len(rows), max(width, *map(len, rows))), fill, np.int32)
     for place, row in zip(table, rows, strict=True):
         place[: len(row)] = row
     return table

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from ctrl_ft.inference.padding import lengths, padded
 from ctrl_ft.model.transformer import Transformer
+from ctrl_ft.runtime.graphs import traced
 from ctrl_ft.weights.pretrained import Pretrained
 
 _BATCH_TOKENS = 1024
@@ -18,7 +19,7 @@ class Scorer:
         self._source, self._model = source, model
         self.room = source.architecture.context - max(1, source.codes.longest)
         table, vector = tf.TensorSpec([None, None], tf.int32), tf.TensorSpec([None], tf.int32)
-        self.windows = tf.function(self._windows, [table, vector, vector], autograph=False)
+        self.windows = traced(self._windows, input_signature=[table, vector, vector])
 
     def prefix(self, name: str | None) -> list[int]:
         return self._source.codes.window(name) or [self._source.tokenizer.opening]
@@ -27,11 +28,11 @@ class Scorer:
         """For each row of `[rows, length]`, the log-probability of `ids[start:end]` after what precedes it."""
         places = tf.range(1, tf.shape(ids)[1])
         scored = tf.where((places >= starts[:, None]) & (places < ends[:, None]))
-        hidden, targets = tf.gather_nd(self._model(ids[:, :-1])[0], scored), tf.gather_nd(ids[:, 1:], scored)
+        hidden, targets = tf.gather_nd(self._model(ids[:, :-1]), scored), tf.gather_nd(ids[:, 1:], scored)
         size = max(1, _LOGITS // self._model.architecture.vocabulary)
 
         def add_chunk(at: tf.Tensor, totals: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            logits = self._model.embedding.logits(hidden[at : at + size])
+            logits = self._model.softmax.logits(hidden[at : at + size])
             chosen = tf.gather(tf.nn.log_softmax(logits), targets[at : at + size], batch_dims=1)
             return at + size, tf.tensor_scatter_nd_add(totals, scored[at : at + size, :1], chosen)
 

@@ -3,10 +3,12 @@
 import contextlib
 import re
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TextIO
 
+_FIRST_NOTICE_SECONDS = 5.0
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -33,6 +35,30 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], file: TextIO | N
         grid.add_row(*(text.Text(printable(cell)) for cell in row))
     file = file or sys.stdout
     console.Console(file=file, width=None if file.isatty() else 200).print(grid)
+
+
+def listing(items: Sequence[str], most: int) -> str:
+    return ", ".join([*items[:most], "..."] if len(items) > most else items)
+
+
+@contextlib.contextmanager
+def waiting(title: str) -> Iterator[None]:
+    """For one long call that cannot report its progress. It is silent if that ends within a few seconds."""
+    began, done = time.monotonic(), threading.Event()
+
+    def report() -> None:
+        pause = _FIRST_NOTICE_SECONDS
+        while not done.wait(pause):
+            say(f"{title}: {time.monotonic() - began:.0f} s so far.")
+            pause = 3 * _FIRST_NOTICE_SECONDS
+
+    reporter = threading.Thread(target=report, daemon=True)
+    reporter.start()
+    try:
+        yield
+    finally:
+        done.set()
+        reporter.join()
 
 
 @contextlib.contextmanager

@@ -1,27 +1,29 @@
-"""Matrix products are most of the work: compute their gradients in the fastest form, and none of them twice."""
+"""Matrix products are most of the work, so each is written in the form that its runtime computes fastest."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
-
-class Tap:
-    """Records the products of a pass. Given those of an earlier pass, it puts them in place of the new ones.
-
-    Gradients go through the new product, but nothing reads its value, so XLA never computes it.
-    """
-
-    def __init__(self, earlier: Iterable[tf.Tensor] = ()) -> None:
-        self.products: list[tf.Tensor] = []
-        self._earlier = iter(earlier)
-
-    def __call__(self, product: tf.Tensor) -> tf.Tensor:
-        self.products.append(product)
-        return tf.grad_pass_through(lambda new: next(self._earlier, new))(product)
+from ctrl_ft.runtime.graphs import compiled, is_compiling
 
 
-@tf.function(jit_compile=True, autograph=False)
+def project(x: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
+    """`[rows, inputs]` times `[outputs, inputs]`."""
+    if is_compiling():
+        return _product(x, matrix)
+    if x.dtype != tf.float32:
+        return tf.matmul(x, matrix, transpose_b=True)
+    # Without oneDNN, the form above is ten times slower for a few rows, and a SavedModel cannot know where it will run.
+    return tf.transpose(tf.matmul(matrix, x, transpose_b=True))
+
+
+@tf.custom_gradient
+def _product(x: tf.Tensor, matrix: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], list[tf.Tensor]]]:
+    return tf.matmul(x, matrix, transpose_b=True), lambda dy: [tf.matmul(dy, matrix), outer_sum(dy, x)]
+
+
+@compiled
 def outer_sum(left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
     """`[rows, a]` and `[rows, b]` to `[a, b]`.
 
@@ -33,9 +35,3 @@ def outer_sum(left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
         return tf.matmul(left, right, transpose_a=True)
     (flat,) = xla.optimization_barrier(tf.reshape(tf.transpose(xla.optimization_barrier(left)[0]), [-1]))
     return tf.matmul(tf.reshape(flat, left.shape[::-1]), right)
-
-
-@tf.custom_gradient
-def learning_product(x: tf.Tensor, matrix: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], list[tf.Tensor]]]:
-    """`x` times the transpose of a `matrix` that is being trained."""
-    return tf.matmul(x, matrix, transpose_b=True), lambda dy: [tf.matmul(dy, matrix), outer_sum(dy, x)]

@@ -1,7 +1,7 @@
-"""CTRL and GPT-2 as one Keras model. Training, scoring, cached decoding and the SavedModel all run this pass."""
+"""The transformer, as one Keras model. Training, scoring, cached decoding and the SavedModel all run this pass."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+import dataclasses
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -9,114 +9,126 @@ import tensorflow as tf
 
 from ctrl_ft.model import noise
 from ctrl_ft.model.architecture import Architecture
-from ctrl_ft.model.layers import Layer, LayerNorm, Linear, Setup, TiedEmbedding
-from ctrl_ft.model.products import Tap
+from ctrl_ft.model.attention import Attention
+from ctrl_ft.model.cache import KVCache
+from ctrl_ft.model.layers import Layer, Linear, Norm, Table, Vocabulary, Weights
 
 
-class Memory(NamedTuple):
-    """One block's keys and values, each `[batch, heads, capacity, head width]`, with zeros past a row's end."""
+class Mlp(Layer):
+    def __init__(self, index: int, architecture: Architecture, precision: str) -> None:
+        super().__init__(f"blocks.{index}.mlp", precision)
+        self.activation = {"relu": tf.nn.relu, "gelu": _gelu, "gated_silu": _gated_silu}[architecture.mlp]
+        self.up, self.down = (Linear(f"blocks.{index}.{name}", architecture, precision) for name in ("up", "down"))
 
-    keys: tf.Tensor
-    values: tf.Tensor
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        return self.down(self.activation(self.up(x)))
 
 
 class Block(Layer):
-    def __init__(self, setup: Setup, prefix: str, architecture: Architecture) -> None:
-        super().__init__(setup, prefix)
-        self.architecture, self.dropout = architecture, setup.dropout
-        self.attention_norm = LayerNorm(setup, prefix + "attention_norm.", architecture.epsilon)
-        self.qkv, self.out = Linear(setup, prefix + "qkv."), Linear(setup, prefix + "out.")
-        self.mlp_norm = LayerNorm(setup, prefix + "mlp_norm.", architecture.epsilon)
-        self.up, self.down = Linear(setup, prefix + "up."), Linear(setup, prefix + "down.")
+    def __init__(self, index: int, architecture: Architecture, precision: str, dropout: float) -> None:
+        super().__init__(f"blocks.{index}", precision)
+        self.dropout = dropout
+        self.attention_norm = Norm(f"blocks.{index}.attention_norm", architecture)
+        self.attention = Attention(index, architecture, precision)
+        self.mlp_norm = Norm(f"blocks.{index}.mlp_norm", architecture)
+        self.mlp = Mlp(index, architecture, precision)
 
     def call(
-        self,
-        x: tf.Tensor,
-        bias: tf.Tensor,
-        seeds: tf.Tensor | None = None,
-        memory: Memory | None = None,
-        slots: tf.Tensor | None = None,
-        tap: Tap | None = None,
-    ) -> tuple[tf.Tensor, Memory]:
-        """`x` is `[batch * length, width]`, and `bias`, which masks attention, is `[batch, 1, length, keys]`."""
-        attended, memory = self._attend(self.qkv(self.attention_norm(x), tap=tap), bias, memory, slots)
-        x += noise.dropout(self.out(attended, tap=tap), self.dropout, seeds, site=0)
-        activation = tf.nn.relu if self.architecture.is_ctrl else _gelu
-        hidden = activation(self.up(self.mlp_norm(x), tap=tap))
-        x += noise.dropout(self.down(hidden, tap=tap), self.dropout, seeds, site=1)
-        return x, memory
+        self, x: tf.Tensor, positions: tf.Tensor, seeds: tf.Tensor | None = None, cache: KVCache | None = None
+    ) -> tf.Tensor:
+        """`x` is the residual stream, `[batch * length, width]` in float32."""
+        attended = self.attention(self.attention_norm(x), positions, cache=cache)
+        x += noise.dropout(tf.cast(attended, tf.float32), self.dropout, seeds, site=0)
+        x += noise.dropout(tf.cast(self.mlp(self.mlp_norm(x)), tf.float32), self.dropout, seeds, site=1)
+        return x
 
-    def _attend(
-        self, qkv: tf.Tensor, bias: tf.Tensor, memory: Memory | None, slots: tf.Tensor | None
-    ) -> tuple[tf.Tensor, Memory]:
-        batch, width, heads = tf.shape(bias)[0], self.architecture.width, self.architecture.heads
-        queries, keys, values = (
-            tf.transpose(tf.reshape(part, [batch, -1, heads, width // heads]), [0, 2, 1, 3])
-            for part in tf.split(qkv, 3, axis=1)
-        )
-        if memory is not None:
-            keys, values = _written(memory.keys, slots, keys), _written(memory.values, slots, values)
-        scores = tf.matmul(queries * (width // heads) ** -0.5, keys, transpose_b=True)
-        mixed = tf.matmul(tf.nn.softmax(scores + bias), values)
-        return tf.reshape(tf.transpose(mixed, [0, 2, 1, 3]), [-1, width]), Memory(keys, values)
+    def linears(self) -> list[tuple[Layer, Linear]]:
+        """Each linear layer, after the layer that holds it."""
+        attention, mlp = self.attention, self.mlp
+        return [(attention, attention.qkv), (attention, attention.out), (mlp, mlp.up), (mlp, mlp.down)]
 
 
 class Transformer(keras.Model):
-    def __init__(self, architecture: Architecture, setup: Setup) -> None:
+    """It has no weights until `load`. Before that, it can be frozen, and `adapters` can change its layers."""
+
+    def __init__(self, architecture: Architecture, precision: str = "float32", dropout: float = 0.0) -> None:
         super().__init__(name="transformer", autocast=False, dtype="float32")
-        self.architecture, self.dropout = architecture, setup.dropout
-        # The largest tensor is read first, while there is the most room for its float32 copy.
-        self.embedding = TiedEmbedding(setup, architecture)
-        if architecture.is_ctrl:
-            self.positions = self.embedding.hold("positions", _sinusoids(architecture), trainable=False)
-        else:
-            self.positions = self.embedding.load(setup, "positions")
-        self.blocks = [Block(setup, f"blocks.{index}.", architecture) for index in range(architecture.layers)]
-        self.final_norm = LayerNorm(setup, "final_norm.", architecture.epsilon)
+        self.architecture, self.precision, self.dropout = architecture, precision, dropout
+        biased = "softmax" in architecture.biases
+        # The largest tensors come first, to be read while there is the most room for their float32 copies.
+        self.embedding = Vocabulary("embedding", precision, biased and architecture.tied)
+        self.softmax = self.embedding if architecture.tied else Vocabulary("softmax", precision, biased)
+        self.code_embedding = Table("code_embedding") if architecture.code_rows else None
+        self.positions = Table("positions") if architecture.positions == "learned" else None
+        self.blocks = [Block(index, architecture, precision, dropout) for index in range(architecture.layers)]
+        self.final_norm = Norm("final_norm", architecture)
         self.built = True
+
+    def sublayers(self) -> list[Layer]:
+        return list(self._flatten_layers(include_self=False))
+
+    def load(self, weights: Weights, compact: bool = False) -> Self:
+        """Read the weights one by one. `compact` holds frozen matrices in 16 bits even to compute in float32."""
+        frozen_type = "float16" if compact and self.precision == "float32" else self.precision
+        for layer in self.sublayers():
+            layer.load(weights, frozen_type)
+        return self
 
     def call(
         self,
         ids: tf.Tensor,
         positions: tf.Tensor | None = None,
-        cache: list[Memory] | None = None,
         seeds: tf.Tensor | None = None,
-        run_block: Callable[..., tuple[tf.Tensor, Memory]] = Block.__call__,
-    ) -> tuple[tf.Tensor, list[Memory]]:
-        """Map `[batch, length]` ids to `[batch, length, width]`, and return every block's keys and values.
+        cache: KVCache | None = None,
+    ) -> tf.Tensor:
+        """Map `[batch, length]` ids to `[batch, length, width]`, which `softmax.logits` turns into logits.
 
-        `positions` restart at 0 where a row packs another document. With a `cache`, they say where in it these
-        tokens go. `seeds` turn dropout on, and `run_block` lets training recompute each block.
+        `positions` start again at 0 where a row packs another document. With a `cache`, they say where in it these
+        tokens go. `seeds`, one for each row, turn dropout on.
         """
-        batch, length = tf.shape(ids)[0], tf.shape(ids)[1]
         if positions is None:
-            positions = tf.broadcast_to(tf.range(length), [batch, length])
-        # A token sees itself and the `position` tokens before it: its own document, and no other.
-        here = tf.range(length)[None] if cache is None else positions
-        distance = here[..., None] - tf.range(length if cache is None else tf.shape(cache[0].keys)[2])
-        bias = tf.where((distance >= 0) & (distance <= positions[..., None]), 0.0, -1e9)[:, None]
-        slots = None if cache is None else _slots(positions, self.architecture.heads)
-
-        width = self.architecture.width
-        x = self.embedding(ids) * (width**0.5 if self.architecture.is_ctrl else 1.0)
-        x += tf.gather(tf.convert_to_tensor(self.positions), positions)
-        x = noise.dropout(tf.reshape(x, [-1, width]), self.dropout, seeds, site=0)
-        memories = []
+            positions = tf.broadcast_to(tf.range(tf.shape(ids)[1]), tf.shape(ids))
+        if not self.dropout:
+            seeds = None
+        x = tf.reshape(self._embed(ids, positions), [-1, self.architecture.width])
+        x = noise.dropout(x, self.dropout, seeds, site=0)
         for index, block in enumerate(self.blocks):
-            block_seeds = None if seeds is None else noise.mix(seeds, index + 1)
-            x, memory = run_block(block, x, bias, block_seeds, None if cache is None else cache[index], slots)
-            memories.append(memory)
-        return tf.reshape(self.final_norm(x), [batch, length, width]), memories
+            x = block(x, positions, None if seeds is None else noise.mix(seeds, index + 1), cache=cache)
+        return tf.reshape(self.final_norm(x), [*tf.unstack(tf.shape(ids)), self.architecture.width])
 
+    def _embed(self, ids: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
+        architecture, size = self.architecture, self.architecture.vocabulary
+        x = self.embedding(tf.minimum(ids, size - 1))
+        if self.code_embedding is not None:
+            x = tf.where((ids < size)[..., None], x, self.code_embedding(tf.maximum(ids - size, 0)))
+        if architecture.scaled_embedding:
+            x *= architecture.width**0.5
+        if architecture.positions == "sinusoid":
+            x += tf.gather(_sinusoids(architecture), positions)
+        return x if self.positions is None else x + self.positions(positions)
 
-def _written(held: tf.Tensor, slots: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
-    """The slots hold zeros. This op works in place, where `tensor_scatter_nd_update` copies the cache every time."""
-    return tf.raw_ops.ScatterNdNonAliasingAdd(input=held, indices=slots, updates=new)
+    def get_config(self) -> dict[str, Any]:
+        return {
+            "architecture": dataclasses.asdict(self.architecture),
+            "precision": self.precision,
+            "dropout": self.dropout,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        return cls(Architecture.from_json(config["architecture"]), config["precision"], config["dropout"])
 
 
 def _gelu(x: tf.Tensor) -> tf.Tensor:
     """GPT-2's tanh approximation, written with a sigmoid in fewer operations."""
+    x = tf.cast(x, tf.float32)
     return x * tf.sigmoid(x * (1.5957691216 + 0.0713548163 * x * x))
+
+
+def _gated_silu(x: tf.Tensor) -> tf.Tensor:
+    """SwiGLU: the first half of the features gates the second."""
+    gate, x = tf.split(tf.cast(x, tf.float32), 2, axis=1)
+    return gate * tf.sigmoid(gate) * x
 
 
 def _sinusoids(architecture: Architecture) -> np.ndarray:
@@ -124,11 +136,3 @@ def _sinusoids(architecture: Architecture) -> np.ndarray:
     rates = 10000.0 ** (-np.arange(0, architecture.width, 2) / architecture.width)
     angles = np.arange(architecture.context)[:, None] * rates
     return np.concatenate([np.sin(angles), np.cos(angles)], axis=1).astype(np.float32)
-
-
-def _slots(positions: tf.Tensor, heads: int) -> tf.Tensor:
-    """The (row, head, position) of each new key in the cache, as `[batch, heads, length, 3]`."""
-    rows = tf.range(tf.shape(positions)[0])
-    parts = rows[:, None, None], tf.range(heads)[None, :, None], positions[:, None, :]
-    shape = [tf.shape(positions)[0], heads, tf.shape(positions)[1]]
-    return tf.stack([tf.broadcast_to(part, shape) for part in parts], axis=-1)

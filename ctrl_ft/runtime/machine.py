@@ -41,13 +41,15 @@ class Gpu:
 
 def gpu_precisions(capability: float) -> list[str]:
     """Fastest and safest first. V100 and T4 (7.x) have tensor cores for float16 alone, and older cards have none."""
-    return ["bfloat16"] * (capability >= 8) + ["float16"] * (capability >= 7) + ["float32"]
+    if capability >= 8:
+        return ["bfloat16", "float16", "float32"]
+    return ["float16", "float32"] if capability >= 7 else ["float32"]
 
 
 def cpu_precisions() -> list[str]:
     cpuinfo = Path("/proc/cpuinfo")
     flags = cpuinfo.read_text().split() if cpuinfo.exists() else []
-    return ["bfloat16"] * ("avx512_bf16" in flags or "amx_bf16" in flags) + ["float32"]
+    return ["bfloat16", "float32"] if "avx512_bf16" in flags or "amx_bf16" in flags else ["float32"]
 
 
 def free_host_bytes() -> int:

@@ -1,16 +1,19 @@
-"""Choose devices, precision and a tf.distribute strategy from the flags."""
+"""Choose devices and precision from the flags."""
 
 import contextlib
-import json
 import os
 from dataclasses import dataclass
-from typing import Any
 
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.runtime import machine
 from ctrl_ft.runtime.process import import_tensorflow
 from ctrl_ft.settings import config
 from ctrl_ft.settings.options import parse_bytes
+
+# What the driver counts for a process besides TensorFlow's tensors: CUDA's context, its libraries and compiled code.
+CUDA_BYTES = 750_000_000
+# Trying Triton's kernels against cuBLAS's, and cuBLAS's against each other, would be most of the time to start.
+_QUICK_START = {"xla_gpu_enable_triton_gemm": "false", "xla_gpu_autotune_level": "0"}
 
 
 @dataclass(frozen=True)
@@ -20,9 +23,11 @@ class Placement:
     label: str
     precision: str
     memory: int  # Bytes to plan with, on each device.
+    has_flash_attention: bool = False
 
     def describe(self, count: int = 1) -> str:
-        return f"Device: {f'{count} x ' * (count > 1)}{self.label}. Precision: {self.precision}."
+        devices = f"{count} x {self.label}" if count > 1 else self.label
+        return f"Device: {devices}. Precision: {self.precision}."
 
 
 def _chosen_gpus(settings: config.Hardware) -> list[int]:
@@ -37,17 +42,29 @@ def _chosen_gpus(settings: config.Hardware) -> list[int]:
     return chosen
 
 
+def _compile_quickly() -> None:
+    """XLA reads its flags when it first compiles. One that the user has set stays as it is."""
+    given = os.environ.get("XLA_FLAGS", "")
+    ours = [f"--{name}={value}" for name, value in _QUICK_START.items() if name not in given]
+    os.environ["XLA_FLAGS"] = " ".join([given, *ours]).strip()
+
+
 def place(settings: config.Hardware) -> Placement:
     """Configure TensorFlow's devices. That is possible only before their first use, so later calls keep what is set."""
     tf = import_tensorflow()
     limit = parse_bytes(settings.memory_limit) if settings.memory_limit else None
     chosen = _chosen_gpus(settings)
     gpus = [tf.config.list_physical_devices("GPU")[index] for index in chosen]
+    if gpus and limit and limit <= CUDA_BYTES:
+        raise InputError(f"CUDA itself takes {CUDA_BYTES / 1e9:.2f} GB of a GPU. Pass a higher --memory_limit.")
+    if gpus:
+        _compile_quickly()
     with contextlib.suppress(RuntimeError):
         tf.config.set_visible_devices(gpus, "GPU")
         for gpu in gpus:
             if limit:  # A limit and growth exclude each other.
-                tf.config.set_logical_device_configuration(gpu, [tf.config.LogicalDeviceConfiguration(limit >> 20)])
+                share = tf.config.LogicalDeviceConfiguration((limit - CUDA_BYTES) >> 20)
+                tf.config.set_logical_device_configuration(gpu, [share])
             else:
                 tf.config.experimental.set_memory_growth(gpu, settings.memory_growth)
         if settings.cpu_replicas > 1:
@@ -71,43 +88,5 @@ def place(settings: config.Hardware) -> Placement:
         label = "CPU" if settings.device == "cpu" or len(devices) > 1 else "CPU (no GPU: ctrl-ft devices says why)"
         memory = machine.free_host_bytes() // len(devices)
     precision = fast[0] if settings.precision == "auto" else settings.precision
-    return Placement(kind, tuple(devices), label, precision, limit or memory)
-
-
-def cluster_size() -> int:
-    """The number of workers that the environment describes."""
-    try:
-        if "TF_CONFIG" not in os.environ:
-            return int(os.environ["SLURM_STEP_NUM_TASKS"])
-        described = json.loads(os.environ["TF_CONFIG"])
-        described["cluster"][described["task"]["type"]][described["task"]["index"]]
-        return sum(len(described["cluster"].get(job, ())) for job in ("chief", "worker"))
-    except (LookupError, TypeError, ValueError):
-        raise InputError(
-            "--strategy multi_worker needs to be started by Slurm's srun, or with TF_CONFIG set to the likes of "
-            '{"cluster": {"worker": ["host1:2222", "host2:2222"]}, "task": {"type": "worker", "index": 0}}.'
-        ) from None
-
-
-def make_strategy(settings: config.Train, placement: Placement) -> Any:
-    distribute = import_tensorflow().distribute
-    if settings.strategy == "single":
-        return distribute.OneDeviceStrategy(placement.devices[0])
-    if settings.all_reduce == "nccl" and placement.kind == "CPU":
-        raise InputError("--all_reduce nccl needs GPUs. Pass --all_reduce ring.")
-    if settings.strategy == "mirrored":
-        nccl = placement.kind == "GPU" and settings.all_reduce != "ring"
-        reduction = distribute.NcclAllReduce() if nccl else distribute.ReductionToOneDevice()
-        return distribute.MirroredStrategy(placement.devices, reduction)
-    resolvers = distribute.cluster_resolver
-    gpus = len(placement.devices) * (placement.kind == "GPU")
-    if "TF_CONFIG" in os.environ:
-        resolver = resolvers.TFConfigClusterResolver()
-    else:
-        tasks_here = int(os.environ["SLURM_STEP_TASKS_PER_NODE"].split("(")[0].split(",")[0])
-        resolver = resolvers.SlurmClusterResolver(
-            gpus_per_node=gpus * tasks_here, gpus_per_task=gpus, auto_set_gpu=False
-        )
-    implementation = distribute.experimental.CommunicationImplementation[settings.all_reduce.upper()]
-    options = distribute.experimental.CommunicationOptions(implementation=implementation)
-    return distribute.MultiWorkerMirroredStrategy(resolver, options)
+    has_flash_attention = kind == "GPU" and "bfloat16" in fast and precision != "float32"  # Ampere and later.
+    return Placement(kind, tuple(devices), label, precision, limit or memory, has_flash_attention)

@@ -10,12 +10,14 @@ import os
 import platform
 import signal
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any
 
 from ctrl_ft.messages.streams import native_stderr_silenced
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
+_GAP_BYTES = 2**26
 _state = {"owned": False}
 
 
@@ -29,7 +31,8 @@ def own() -> None:
         logging.disable(logging.WARNING)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model writes characters that the locale may lack.
         sys.stdout.reconfigure(errors="backslashreplace")
-    _mallopt(_M_ARENA_MAX, 1)
+    if libc := _glibc():
+        libc.mallopt(_M_ARENA_MAX, 1)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that half-written files are cleaned up.
 
 
@@ -67,9 +70,9 @@ def import_tensorflow() -> Any:
     return tensorflow
 
 
-def _mallopt(parameter: int, value: int) -> None:
-    if _state["owned"] and platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(parameter, value)
+def _glibc() -> ctypes.CDLL | None:
+    """The allocator, where it is ours to tune."""
+    return ctypes.CDLL(None) if _state["owned"] and platform.libc_ver()[0] == "glibc" else None
 
 
 def keep_freed_memory(keep: bool) -> None:
@@ -78,11 +81,34 @@ def keep_freed_memory(keep: bool) -> None:
     XLA on a CPU allocates its scratch space anew at each step, and memory that went back to the kernel in between
     has to be faulted in again, page by page.
     """
-    _mallopt(_M_MMAP_MAX, 0 if keep else 65536)
-    _mallopt(_M_TRIM_THRESHOLD, -1 if keep else 1 << 27)
-    _mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+    if not (libc := _glibc()):
+        return
+    libc.mallopt(_M_MMAP_MAX, 0 if keep else 65536)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1 if keep else 1 << 27)
+    libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+    if keep:
+        # One small object beyond the scratch space would keep it from being used again, and the heap would hold two.
+        # So leave a gap for them, under a block that is never touched and so costs nothing.
+        libc.malloc.restype = ctypes.c_void_p
+        libc.free(ctypes.c_void_p(min(libc.malloc(_GAP_BYTES), libc.malloc(_GAP_BYTES))))
 
 
 def return_freed_memory() -> None:
-    if _state["owned"] and platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
+@contextlib.contextmanager
+def returning_freed_memory() -> Iterator[None]:
+    """Around a call that compiles and then runs. What the compiler has freed would otherwise add to the run's peak."""
+    done = threading.Event()
+
+    def trim() -> None:
+        while not done.wait(0.2):
+            return_freed_memory()
+
+    threading.Thread(target=trim, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()

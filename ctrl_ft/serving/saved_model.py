@@ -50,8 +50,7 @@ def write(source: Pretrained, path: Path, precision: str) -> None:
     with files.new_folder(path) as folder:
         engine = Engine(source, precision, device="/CPU:0")  # What was tuned in 8 bits may not fit its GPU in 32.
         requests = make_requests(source, asked, config.Sampling.of(**_CHECK))
-        for _ in engine.write(requests):
-            pass
+        engine.finish(requests)
         scores = engine.score([(code, source.tokenizer.encode(prompt)) for prompt, code in asked])
         _save(engine, folder)
         del engine

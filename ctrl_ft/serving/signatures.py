@@ -7,13 +7,12 @@ import numpy as np
 import tensorflow as tf
 
 from ctrl_ft.inference import sampling
-from ctrl_ft.inference.decoder import Rows, window_start
+from ctrl_ft.inference.decoder import LONGEST_BURST, Rows, Samples, Tensors, window_start
 from ctrl_ft.inference.engine import Engine
-from ctrl_ft.model.transformer import Memory
 from ctrl_ft.serving.graph_tokenizer import GraphTokenizer, index_table, ragged
 from ctrl_ft.settings import config
 
-_BURST = 32
+_CHUNK = 256  # Of a prompt, read at once.
 SCALARS = {"max_tokens": tf.int32, "top_k": tf.int32, "seed": tf.int32}
 SCALARS |= dict.fromkeys(("temperature", "top_p", "penalty", "guidance"), tf.float32)
 
@@ -56,27 +55,33 @@ class Signatures:
         openings = tf.ragged.boolean_mask(tf.fill([count, 1], source.tokenizer.opening), is_bare[:, None])
         prompts = tf.concat([prompts, openings], 1)
         same = (prompt[:, None] == prompt) & (codes[:, None] == codes) & (tf.range(count)[:, None] > tf.range(count))
-        seeds = sampling.sample_seeds(scalars["seed"], prompts, tf.reduce_sum(tf.cast(same, tf.int32), 1))
+        seeds = sampling.sample_seeds(scalars["seed"], prompts.to_tensor(-1), tf.reduce_sum(tf.cast(same, tf.int32), 1))
         each = {name: tf.fill([count], scalars[name]) for name in ("temperature", "top_k", "top_p", "penalty")}
         knobs = sampling.Knobs(**each, seed=seeds)
 
-        def burst(new: tf.Tensor, cached_starts: tf.Tensor, cache: list[Memory]) -> tuple[Any, ...]:
+        def burst(new: tf.Tensor, cached_starts: tf.Tensor, cache: Tensors) -> tuple[Any, ...]:
             ids, written = tf.concat([prompts, new], 1), tf.shape(new)[1]
             starts = window_start(ids.row_lengths(), room)
             texts = tf.ragged.boolean_mask(ids, tf.ragged.range(ids.row_lengths()) >= starts[:, None])
             windows = tf.concat([prefixes, tf.gather(texts, sample)], 1)
             table, seen = windows.to_tensor(), texts.to_tensor(-1)
             last = tf.cast(windows.row_lengths(), tf.int32) - 1
-            cache = tf.cond(tf.reduce_all(starts == cached_starts), lambda: cache, lambda: decoder.prefill(table, last))
+            cache = tf.cond(
+                tf.reduce_all(starts == cached_starts), lambda: cache, lambda: decoder.prefill(table, last, _CHUNK)
+            )
             rows = Rows(tf.gather(table, last, batch_dims=1), last, sample, weights[used])
-            steps = tf.reduce_min([_BURST, room + 1 - tf.shape(seen)[1], scalars["max_tokens"] - written])
-            tokens, _, cache = decoder.advance(cache, rows, knobs, seen, tf.fill([count], written), steps, 0)
-            return tf.concat([new, tokens], 1), starts, cache
+            steps = tf.reduce_min([LONGEST_BURST, room + 1 - tf.shape(seen)[1], scalars["max_tokens"] - written])
+            cache = decoder.resize(cache, tf.range(tf.size(last)), tf.reduce_max(last) + steps)
+            samples = Samples(knobs, seen, tf.fill([count], written), tf.fill([count], steps))
+            tokens, _, cache = decoder.burst(cache, rows, samples)
+            return tf.concat([new, tokens[:, :steps]], 1), starts, cache
 
         def going(new: tf.Tensor, *_: Any) -> tf.Tensor:
             return (tf.shape(new)[1] < scalars["max_tokens"]) & ~tf.reduce_all(tf.reduce_any(new == end, 1))
 
-        empty = tf.nest.map_structure(lambda spec: tf.zeros([size or 0 for size in spec.shape]), decoder.cache_spec)
+        empty = tf.nest.map_structure(
+            lambda spec: tf.zeros([size or 0 for size in spec.shape], spec.dtype), decoder.cache_spec
+        )
         start = tf.zeros([count, 0], tf.int32), tf.fill([count], np.int64(-1)), empty
         shapes = tf.TensorShape([None, None]), tf.TensorShape([None]), decoder.cache_spec
         new = tf.while_loop(going, burst, start, shapes, parallel_iterations=1)[0]

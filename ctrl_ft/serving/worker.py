@@ -25,7 +25,7 @@ class Piece(NamedTuple):
 class Worker:
     def __init__(self, engine: "Engine") -> None:
         self.engine = engine
-        self._batch = engine.batch(_BURST)
+        self._scheduler = engine.scheduler(_BURST)
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._listeners: dict[Request, Callable[[Piece | Exception], Any]] = {}
         self._scoring = 0
@@ -43,18 +43,18 @@ class Worker:
 
     def _run(self) -> None:
         while True:
-            if not self._batch or not self._jobs.empty():
+            if not self._scheduler or not self._jobs.empty():
                 if (job := self._jobs.get()) is None:
                     return
                 job()
                 continue
             try:
                 with self.engine.on_device():
-                    for request in self._batch.step():
+                    for request in self._scheduler.step():
                         if listener := self._listeners.get(request):
                             listener(Piece(request, request.text, request.finish_reason))
             except Exception as error:  # Fail what was under way, and go on serving.
-                self._batch = self.engine.batch(_BURST)
+                self._scheduler = self.engine.scheduler(_BURST)
                 for listener in list(self._listeners.values()):
                     listener(error)
 
@@ -76,7 +76,7 @@ class Worker:
             self._listeners[request] = lambda piece: loop.call_soon_threadsafe(inbox.put_nowait, piece)
             if request.finish_reason:
                 inbox.put_nowait(Piece(request, "", request.finish_reason))
-        self._jobs.put(lambda: self._batch.waiting.extend(requests))
+        self._jobs.put(lambda: self._scheduler.waiting.extend(requests))
         try:
             yield pieces()
         finally:

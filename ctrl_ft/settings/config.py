@@ -104,6 +104,7 @@ class Train(Text, Hardware):
     recompute: bool | None = option(None, "Recompute activations. Default: if memory is short, or past 24 layers.")
     half_gradients: bool | None = option(None, "Sum gradients in bfloat16. Default: if nothing else fits.")
     loss_chunk: int | None = option(None, "Tokens whose logits exist at once. Default: what fits.", low=1)
+    deterministic: bool = option(False, "Make equal runs equal bit for bit on a GPU too, at a cost in speed.")
     validate_every: int | None = option(None, "Steps between validations. Default: a quarter, at most 500.", low=1)
     patience: int = option(0, "Stop after this many validations without a new best, and keep it. 0 is off.", low=0)
     checkpoint_every: int = option(500, "Steps between checkpoints.", low=1)

@@ -63,6 +63,11 @@ class Options:
             raise InputError(f"There is no option {name!r}. {nearest(name, cls.names())}")
         return cls(**values)
 
+    @classmethod
+    def check(cls, **values: Any) -> None:
+        """Raise `InputError` if these would be refused."""
+        cls.of(**values)
+
     def only(self, group: type["Options"]) -> dict[str, Any]:
         """The values that belong to one of the groups of options that this class is made of."""
         return {name: getattr(self, name) for name in group.names()}

@@ -1,4 +1,4 @@
-"""Writes that either happen whole or not at all, and versioned JSON."""
+"""Writes that either happen whole or not at all."""
 
 import contextlib
 import hashlib
@@ -13,7 +13,6 @@ from typing import Any
 
 from ctrl_ft.messages.errors import InputError
 
-FORMAT_VERSION = 1
 _TEMPORARY = re.compile(r"\..*\.[0-9a-f]{8}\.partial")
 
 
@@ -118,17 +117,3 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
     write_text(path, json.dumps(content, indent=1, ensure_ascii=False) + "\n")
-
-
-def write_versioned(path: Path, content: dict[str, Any]) -> None:
-    write_json(path, {"format_version": FORMAT_VERSION, **content})
-
-
-def read_versioned(path: Path) -> dict[str, Any]:
-    content = read_json(path)
-    version = content.pop("format_version", None)
-    if version is None:
-        raise InputError(f"{path} was not written by ctrl-ft. Check the path.")
-    if version != FORMAT_VERSION:
-        raise InputError(f"{path} has format version {version}, which needs a newer ctrl-ft. Upgrade it.")
-    return content

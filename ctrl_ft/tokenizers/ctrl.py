@@ -63,7 +63,9 @@ class CtrlTokenizer(Tokenizer):
         parts = []
         after_word = bool(after) and not after[-1].isspace()
         for piece in (self.pieces[index] for index in ids):
-            parts.append(" " * (after_word and piece != "\n") + piece.removesuffix(CONTINUES))
+            if after_word and piece != "\n":
+                parts.append(" ")
+            parts.append(piece.removesuffix(CONTINUES))
             after_word = piece != "\n" and not piece.endswith(CONTINUES)
         return "".join(parts)
 

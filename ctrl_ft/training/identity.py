@@ -1,23 +1,20 @@
-"""What makes two commands the same run: the settings that change its result, its text and its base model."""
+"""Whether a command asks for the run that is already in its folder."""
 
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
 from ctrl_ft.data import sources
-from ctrl_ft.data.records import MANIFEST, Records
+from ctrl_ft.data.records import Records
 from ctrl_ft.data.sources import Source
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings import config
+from ctrl_ft.settings.spec import RunSpec
+from ctrl_ft.storage import formats
 from ctrl_ft.training.run import Run
 from ctrl_ft.weights.pretrained import Pretrained
 
-# Settings that change what a run computes. Devices, precision and memory do not, and may differ when it resumes.
-MEANING = """
-batch_size sequence_len seed method lora_rank quantize optimizer learning_rate warmup_steps weight_decay clip_norm
-dropout code_tokens code_learning_rate no_code_share contrast balance family layers width heads context
-text_column code_column prompt_column code_case validation_fraction
-""".split()  # noqa: SIM905
+_WORKED_OUT = "steps", "sequence_len", "optimizer", "learning_rate", "warmup_steps"  # Where they are not given.
 
 
 def stored_data(settings: config.Train) -> Path | None:
@@ -29,7 +26,7 @@ def stored_data(settings: config.Train) -> Path | None:
 def data_fingerprint(settings: config.Train, inputs: Sequence[Source]) -> str:
     if stored := stored_data(settings):
         return str(Records(stored).manifest["fingerprint"])
-    paths = [path / MANIFEST if path.is_dir() else path for path in map(Path, settings.records)]
+    paths = [path / formats.RECORDS.file if path.is_dir() else path for path in map(Path, settings.records)]
     for path in paths:
         if not path.is_file():
             raise InputError(f"{path} does not exist. Pass a folder that build_records wrote, or a .tfrecords file.")
@@ -37,19 +34,26 @@ def data_fingerprint(settings: config.Train, inputs: Sequence[Source]) -> str:
 
 
 def inherit(run: Run, settings: config.Train, data: str, base: Pretrained) -> config.Train:
-    """For a run under way: fill the open settings as it did, and refuse any that would change its meaning."""
+    """For a run under way: fill the open settings as it did, and refuse any that would make it another run."""
     stored = run.read()
     earlier = stored["settings"]
-    open_ones = [name for name in (*MEANING, "steps") if getattr(settings, name) is None and name != "prompt_column"]
-    settings = dataclasses.replace(settings, **{name: earlier[name] for name in open_ones})
-    was = {f"--{name}": earlier[name] for name in MEANING}
-    now = {f"--{name}": getattr(settings, name) for name in MEANING}
-    if data != stored["data_fingerprint"]:
-        was["the text"], now["the text"] = f"fingerprint {stored['data_fingerprint']}", f"{data} (--input or --records)"
-    run.require_same(was, now)
-    if base.fingerprint != stored["base_fingerprint"]:
-        run.require_same(
-            {"--model": f"{earlier['model']} ({stored['base_fingerprint']})"},
-            {"--model": f"{base.name} ({base.fingerprint})"},
-        )
-    return settings
+    settings = dataclasses.replace(
+        settings, **{name: earlier[name] for name in _WORKED_OUT if getattr(settings, name) is None}
+    )
+    was = RunSpec.of(earlier, stored["data_fingerprint"], stored["base_fingerprint"])
+    now = RunSpec.of(vars(settings), data, base.fingerprint)
+    if was == now:
+        return settings
+
+    changes = [(f"--{name}", value, now.options()[name]) for name, value in was.options().items()]
+    changes = [(flag, old, new) for flag, old, new in changes if old != new]
+    if was.data_fingerprint != data:
+        changes.append(("the text", f"fingerprint {was.data_fingerprint}", f"{data} (--input or --records)"))
+    changes = changes or [
+        ("--model", f"{earlier['model']} ({was.base_fingerprint})", f"{base.name} ({base.fingerprint})")
+    ]
+    differences = "; ".join(f"{name} was {old}, and is now {new}" for name, old, new in changes)
+    raise InputError(
+        f"{run.path} holds a run with other settings: {differences}. "
+        "Go back to those to resume it, or choose another --output for a new run."
+    )

@@ -1,23 +1,24 @@
 """Compiled changes to one replica's variables, without a second copy of them.
 
-Each function is compiled once for a shape and then serves every weight of that shape. Variables are therefore passed as
-raw handles: given a replica's variable itself, `tf.function` keeps the first one that it saw, and silently changes that
-one whenever another of the same shape is passed.
+Each function is traced once for a shape and then serves every weight of that shape, alone or inside a larger program.
+Variables are therefore passed as raw handles: given a replica's variable itself, `tf.function` keeps the first one that
+it saw, and silently changes that one whenever another of the same shape is passed.
 """
 
-import functools
+import contextlib
+import ctypes
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
+from ctrl_ft.runtime.graphs import compiled
 from ctrl_ft.training.optimizers import Optimizer
 
 _BAND_SIZE = 2**24  # Part of the checkpoint format: optimizer state is stored by band.
-traced = functools.partial(tf.function, autograph=False)  # AutoGraph would add seconds to every start.
-compiled = functools.partial(traced, jit_compile=True)
+_abandoned: set[int] = set()
 
 
 class Ref(NamedTuple):
@@ -32,6 +33,14 @@ class Ref(NamedTuple):
         tf.raw_ops.AssignVariableOp(resource=self.handle, value=tf.cast(value, self.dtype))
 
 
+class Move(NamedTuple):
+    """Scalars that every weight of an update shares."""
+
+    is_taken: tf.Tensor
+    factor: tf.Tensor  # Turns a sum of gradients into their clipped mean.
+    count: tf.Tensor  # Of the updates, this one included.
+
+
 def _by_handle(function: Callable[..., Any]) -> Callable[..., Any]:
     def as_ref(x: Any) -> Any:
         return Ref(tf.identity(x.handle), tuple(x.shape), x.dtype.name) if isinstance(x, tf.Variable) else x
@@ -40,14 +49,18 @@ def _by_handle(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *arguments: shared(*tf.nest.map_structure(as_ref, arguments))
 
 
+def _value(x: Ref | tf.Tensor) -> tf.Tensor:
+    return x.read() if isinstance(x, Ref) else x
+
+
 @_by_handle
 def add_rows(total: Ref, indices: tf.Tensor, rows: tf.Tensor) -> None:
     total.write(tf.tensor_scatter_nd_add(total.read(), indices[:, None], tf.cast(rows, total.dtype)))
 
 
 @_by_handle
-def squared_norm(total: Ref) -> tf.Tensor:
-    return tf.reduce_sum(tf.square(tf.cast(total.read(), tf.float32)))
+def squared_norm(total: Ref | tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(tf.square(tf.cast(_value(total), tf.float32)))
 
 
 @_by_handle
@@ -64,24 +77,47 @@ def bands(shape: Sequence[int]) -> list[tuple[int, tuple[int, ...]]]:
 @_by_handle
 def update(
     weight: Ref,
-    total: Ref,
+    total: Ref | tf.Tensor,
     state: Sequence[Ref],
     corner: tf.Tensor,
     shape: tuple[int, ...],
     optimizer: Optimizer,
-    factor: tf.Tensor,
+    move: Move,
     rate: tf.Tensor,
     decay: float,
-    count: tf.Tensor,
 ) -> None:
-    """Move one band of `weight` by `factor` times its summed gradient."""
-    old, summed = (tf.cast(tf.slice(whole.read(), corner, shape), tf.float32) for whole in (weight, total))
-    direction, new_state = optimizer.update(summed * factor, [slot.read() for slot in state], count)
-    weight.write(xla.dynamic_update_slice(weight.read(), old - rate * (direction + decay * old), corner))
-    for slot, value in zip(state, new_state, strict=True):
+    """Move one band of `weight` against its summed gradient. A branch around this would make a GPU wait."""
+    old, summed = (tf.cast(tf.slice(_value(whole), corner, shape), tf.float32) for whole in (weight, total))
+    gradient, before = summed * move.factor, [slot.read() for slot in state]
+    pairs = zip(optimizer.accumulate(gradient, before, move.count), before, strict=True)
+    # Without the barrier, XLA would work the direction out from the old state, and copy all of that to keep it.
+    after = xla.optimization_barrier(*(tf.where(move.is_taken, *pair) for pair in pairs))
+    for slot, value in zip(state, after, strict=True):
         slot.write(value)
+    new = old - rate * (optimizer.direction(gradient, after, move.count) + decay * old)
+    weight.write(xla.dynamic_update_slice(weight.read(), tf.where(move.is_taken, new, old), corner))
 
 
-def release(variable: tf.Variable) -> None:
-    """Give a variable's memory back now. TensorFlow's caches of functions can keep the variable itself for long."""
-    tf.raw_ops.AssignVariableOp(resource=variable.handle, value=tf.zeros([0], variable.dtype))
+@contextlib.contextmanager
+def writing(variables: Iterable[tf.Variable]) -> Iterator[None]:
+    """Around a compiled call that changes these variables. If it fails, they are never used or freed again.
+
+    XLA takes their buffers for its results, and frees them when it fails, though the variables still point to them.
+    Freeing them a second time would abort the process.
+    """
+    try:
+        yield
+    except tf.errors.OpError:
+        for variable in variables:
+            _abandoned.add(id(variable))
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(variable))  # Not even when Python exits.
+        raise
+
+
+def release(strategy: Any, variables: Iterable[tf.Variable]) -> None:
+    """Give the memory of variables back now. TensorFlow's caches of functions can keep them for long."""
+    for variable in variables:
+        if id(variable) not in _abandoned:
+            for part in strategy.experimental_local_results(variable):
+                with tf.device(part.device):
+                    tf.raw_ops.AssignVariableOp(resource=part.handle, value=tf.zeros([0], part.dtype))

@@ -1,5 +1,10 @@
-"""The plain Python loop around the step: data in, decisions, validation, and when to save."""
+"""The plain Python loop around the step: data in, figures out, validation, and when to save."""
 
+import collections
+import concurrent.futures
+import contextlib
+import dataclasses
+import gc
 import math
 import time
 from pathlib import Path
@@ -8,150 +13,184 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ctrl_ft.data.windows import Batch
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import Error, Interrupted
-from ctrl_ft.runtime import process
-from ctrl_ft.training import planner, signals, state
+from ctrl_ft.runtime import process, strategies
+from ctrl_ft.training import signals, state
+from ctrl_ft.training.feed import read_ahead
 from ctrl_ft.training.metrics import Metrics
 from ctrl_ft.training.prepare import Prepared
 from ctrl_ft.training.progress import Progress, diverged, schedule
+from ctrl_ft.training.step import Figures, Step
 from ctrl_ft.weights import checkpoint
 
 _VALIDATION_TOKENS = 4096  # Over all codes, but each gets at least one window.
 
 
-def is_out_of_memory(error: tf.errors.OpError) -> bool:
-    """TensorFlow reports a failed copy to a full GPU as an internal error."""
-    return isinstance(error, tf.errors.ResourceExhaustedError) or "Dst tensor is not initialized" in error.message
+def _fetch(figures: tf.Tensor) -> tuple[Figures, float]:
+    """Wait for a step to end, and tell when it did."""
+    return Figures(*figures.numpy().tolist()), time.perf_counter()
 
 
 class Trainer:
-    def __init__(self, job: Prepared, strategy: Any, resume_from: Path | None) -> None:
-        self._job, self._settings = job, job.settings
-        self._is_chief = strategy.extended.should_checkpoint
-        self._scaled = job.placement.precision == "float16"
-        self.step, self.progress = state.load(job, strategy, resume_from), Progress.at(resume_from)
-        self.progress.stopped_early = False
-        self.metrics = Metrics(job.run) if self._is_chief else None
-
-        local = len(strategy.extended.worker_devices)
-        ids = strategy.experimental_distribute_values_from_function(lambda context: context.replica_id_in_sync_group)
-        worker = int(strategy.experimental_local_results(ids)[0]) // local
-        self._own_rows = range(worker, job.settings.batch_size, strategy.num_replicas_in_sync // local)
-        limit = max(1, _VALIDATION_TOKENS // job.sequence_len // len(job.records.codes))
-        self._validation = {name: job.windows.validation_rows(name, limit) for name in job.records.codes}
+    def __init__(self, prepared: Prepared, strategy: Any, step: Step, progress: Progress) -> None:
+        self._prepared, self._settings, self._spec = prepared, prepared.settings, prepared.spec
+        self._step, self._progress, self._windows = step, progress, prepared.windows
+        self._workers = strategies.Workers(strategy)
+        self._metrics = Metrics(prepared.run) if self._workers.is_chief else None
+        limit = max(1, _VALIDATION_TOKENS // self._spec.data.sequence_len // len(prepared.records.codes))
+        self._validation = {name: self._windows.validation_rows(name, limit) for name in prepared.records.codes}
+        self._validate_every = self._settings.validate_every or min(500, math.ceil(self._spec.steps / 4))
 
     def _log(self, **values: Any) -> None:
-        if self.metrics:
-            self.metrics.log(self.progress.step, values)
+        if self._metrics:
+            self._metrics.log(self._progress.step, values)
 
-    def _accumulate(self, rows: list[Batch], scale: float) -> None:
-        while True:
-            try:
-                return self.step.accumulate(rows, scale)
-            except tf.errors.OpError as error:
-                if not is_out_of_memory(error) or not (plan := planner.smaller(self.step.plan)):
-                    raise
-                recomputed = ", with activations recomputed" * plan.recompute
-                console.warn(
-                    f"Out of memory. Trying the same batch in micro-batches of {plan.micro_batch_size}{recomputed}."
-                )
-                self.step.discard()
-                self.step.follow(plan)
+    def _share_of_peak(self, number: int) -> float:
+        return schedule(number, self._spec.optimization.warmup_steps, self._spec.steps)
 
-    def train_step(self, votes: list[float]) -> tuple[float, float, list[float]]:
-        """Take the next step. Returns its loss, its tokens a second, and every worker's votes summed."""
-        settings, progress, began = self._settings, self.progress, time.perf_counter()
-        rows = self._job.windows.training_rows(progress.step * settings.batch_size + row for row in self._own_rows)
-        # The count of real tokens is known only after the reduction, so the sums are scaled by a stand-in until then.
-        scale = (progress.loss_scale if self._scaled else 1.0) / (settings.batch_size * self._job.sequence_len)
-        self._accumulate(rows, scale)
-        sums = self.step.reduce(votes)
+    def _feed(self, number: int) -> Any:
+        size, optimization, share = self._spec.data.batch_size, self._spec.optimization, self._share_of_peak(number)
+        own = range((number - 1) * size, number * size)[self._workers.index :: self._workers.count]
+        rates = share * optimization.learning_rate, share * optimization.code_learning_rate
+        return self._step.feeder.send(self._windows.training_rows(own), *rates)
+
+    def _first_step(self, feed: Any) -> tf.Tensor:
+        with console.waiting("Compiling"), process.returning_freed_memory():
+            figures = self._step(feed)
+        process.keep_freed_memory(self._prepared.has_room)  # Not before, or compiling would leave holes in the heap.
+        return figures
+
+    def _record(self, figures: Figures, seconds: float) -> str:
+        """Count and log a step that has ended, and describe it."""
+        progress, speed = self._progress, figures.tokens / seconds
         progress.step += 1
-
-        tokens = max(sums.tokens, 1.0)
-        loss, norm = sums.loss / tokens, math.sqrt(sums.squared_norm) / (scale * tokens)
-        rate = schedule(progress.step, settings.warmup_steps or 0, self._job.steps)
-        finite = math.isfinite(loss) and math.isfinite(norm)
-        if finite and sums.tokens:
-            progress.count_update(self._scaled)
-            clip = settings.clip_norm / norm if norm > settings.clip_norm > 0 else 1.0
-            self.step.update(clip / (scale * tokens), rate, progress.updates)
+        line = {"loss": figures.loss, "tokens_per_second": speed, "gradient_norm": figures.gradient_norm}
+        line["learning_rate"] = self._share_of_peak(progress.step) * self._spec.optimization.learning_rate
+        if self._prepared.plan.placement.precision == "float16":
+            line["loss_scale"] = figures.loss_scale
+        if math.isfinite(figures.loss) and math.isfinite(figures.gradient_norm):
+            self._log(**line)
+            progress.bad_streak = 0
         else:
-            self.step.discard()
-        speed = sums.tokens / (time.perf_counter() - began)
-        line = {"loss": loss, "tokens_per_second": speed, "gradient_norm": norm}
-        line["learning_rate"] = rate * (settings.learning_rate or 0)
-        line |= {"loss_scale": progress.loss_scale} if self._scaled else {}
-        self._log(**line if finite else line | {"skipped": True})
-        if not finite:
-            progress.count_skip(self._scaled)
-        return loss, speed, sums.votes
+            self._log(**line, skipped=True)
+            progress.count_skip()
+        signals.beat(self._prepared.plan.placement.kind)
+        return f"step {progress.step}/{self._spec.steps}, loss {figures.loss:.3f}, {speed:,.0f} tokens/s"
 
     def _validate(self) -> None:
         """Every worker validates the same rows, so all of them reach the same decision to stop."""
         rows = [(name, row) for name, own in self._validation.items() for row in own if row.weights.any()]
         if not rows:
             return
+        with console.waiting("Validating"):
+            losses = self._step.validate([row for _, row in rows])
         sums: dict[str, np.ndarray] = {}
-        for (name, row), loss in zip(rows, self.step.validate([row for _, row in rows]), strict=True):
+        for (name, row), loss in zip(rows, losses, strict=True):
             sums[name] = sums.get(name, 0) + np.array([loss, row.weights.sum()], np.float64)
         by_code = {name: float(loss / tokens) for name, (loss, tokens) in sums.items()}
-        loss, progress = sum(by_code.values()) / len(by_code), self.progress
+        loss, progress = sum(by_code.values()) / len(by_code), self._progress
         self._log(validation_loss=loss, validation_loss_by_code=by_code)
-        each = ", ".join(f"{name} {value:.3f}" for name, value in list(by_code.items())[:8])
-        console.say(f"Step {progress.step}: validation loss {loss:.3f} ({each}{', ...' * (len(by_code) > 8)})")
+        each = console.listing([f"{name} {value:.3f}" for name, value in by_code.items()], 8)
+        console.say(f"Step {progress.step}: validation loss {loss:.3f} ({each})")
         progress.count_validation(loss, self._settings.patience)
         if progress.overfits(loss) and progress.best_step is not None:
+            best = checkpoint.path_of(self._prepared.run.path, progress.best_step)
             console.warn(
                 f"The model is overfitting: validation loss was {progress.best_loss:.3f} at step {progress.best_step}. "
-                f"To use that step, pass --model {checkpoint.path_of(self._job.run.path, progress.best_step)}"
+                f"To use that step, pass --model {best}"
             )
 
+    def _pause(self, loss: float, is_due: bool, is_stopping: bool) -> bool:
+        """With every step so far recorded: validate, save and stop as is due. Returns whether it saved."""
+        progress, is_last = self._progress, self._progress.step == self._spec.steps
+        if is_last or progress.step % self._validate_every == 0:
+            self._validate()
+        is_done = is_last or progress.stopped_early
+        if is_done and not math.isfinite(loss):
+            raise diverged("The loss is not finite", progress.step)
+        saves = is_done or is_stopping or (is_due and math.isfinite(loss)) or progress.step == progress.best_step
+        if saves and self._workers.is_chief:
+            state.save(self._prepared, self._step, progress)
+            signals.beat(self._prepared.plan.placement.kind)
+        if is_stopping and not is_done:
+            raise Interrupted(f"Stopped and saved at step {progress.step}. The same command goes on from there.")
+        return saves
+
     def train(self) -> None:
-        job, settings, progress = self._job, self._settings, self.progress
-        validate_every = settings.validate_every or min(500, math.ceil(job.steps / 4))
-        with signals.stop_requests() as stop, console.progress("Training", job.steps, progress.step) as show:
-            saved_at, done = time.monotonic(), False
-            while not done:
-                is_late = self._is_chief and time.monotonic() - saved_at > 60 * settings.checkpoint_minutes
-                loss, speed, (stopping, is_due) = self.train_step([stop(), is_late])
-                stopping = stopping or (stop() and settings.strategy != "multi_worker")  # Alone, no vote is needed.
-                signals.beat(job.placement.kind)
-                process.keep_freed_memory(job.has_room)  # Not before, or compiling would leave holes in the heap.
-                show(progress.step, f"step {progress.step}/{job.steps}, loss {loss:.3f}, {speed:,.0f} tokens/s")
-                if progress.step % validate_every == 0 or progress.step == job.steps:
-                    self._validate()
+        settings, progress, steps = self._settings, self._progress, self._spec.steps
+        numbers = range(progress.step + 1, steps + 1)
+        # A GPU is given its next step before the last one's figures are read, so it never waits for Python.
+        lead = 1 if self._prepared.plan.placement.kind == "GPU" else 0
+        under_way: collections.deque[concurrent.futures.Future[tuple[Figures, float]]] = collections.deque()
+        with (
+            signals.stop_requests() as stop,
+            console.progress("Training", steps, progress.step) as show,
+            contextlib.closing(read_ahead(self._feed, numbers)) as feeds,
+            concurrent.futures.ThreadPoolExecutor(1) as fetcher,
+            contextlib.closing(self._metrics) if self._metrics else contextlib.nullcontext(),
+        ):
+            saved_at = ended = time.perf_counter()
+            for number, feed in zip(numbers, feeds, strict=True):
+                figures_to_come = self._first_step(feed) if number == numbers[0] else self._step(feed)
+                under_way.append(fetcher.submit(_fetch, figures_to_come))
 
-                done = progress.stopped_early or progress.step == job.steps
-                if done and not math.isfinite(loss):
-                    raise diverged("The loss is not finite", progress.step)
-                is_due = math.isfinite(loss) and (is_due or progress.step % settings.checkpoint_every == 0)
-                if self._is_chief and (done or stopping or is_due or progress.step == progress.best_step):
-                    state.save(job, self.step, progress)
-                    saved_at = time.monotonic()
-                    signals.beat(job.placement.kind)
-                if stopping and not done:
-                    raise Interrupted(
-                        f"Stopped and saved at step {progress.step}. The same command goes on from there."
-                    )
+                is_late = self._workers.is_chief and time.perf_counter() - saved_at > 60 * settings.checkpoint_minutes
+                is_stopping, is_late = self._workers.any(stop(), is_late)
+                is_due = is_late or number % settings.checkpoint_every == 0
+                pauses = is_stopping or is_due or number in (numbers[0], steps) or number % self._validate_every == 0
+                while len(under_way) > (0 if pauses else lead):
+                    began, (figures, ended) = ended, under_way.popleft().result()
+                    show(progress.step + 1, self._record(figures, ended - began))
+                if pauses:
+                    if self._pause(figures.loss, is_due, is_stopping):
+                        saved_at = time.perf_counter()
+                    if progress.stopped_early:
+                        return
+                    ended = time.perf_counter()
 
 
-def train(job: Prepared, strategy: Any, resume_from: Path | None) -> None:
+def _is_out_of_memory(error: tf.errors.OpError) -> bool:
+    """TensorFlow reports a failed copy to a full GPU as an internal error."""
+    return isinstance(error, tf.errors.ResourceExhaustedError) or "Dst tensor is not initialized" in error.message
+
+
+def _explained(error: tf.errors.OpError, prepared: Prepared) -> Error | None:
+    if _is_out_of_memory(error):
+        problem = "Out of memory. Pass a --memory_limit below what is free, and a leaner plan will be chosen"
+    elif "nccl" in error.message.lower() and prepared.settings.all_reduce != "ring":
+        problem = "NCCL, which sums the gradients between GPUs, has failed. Pass --all_reduce ring to do without it"
+    elif prepared.settings.strategy == "multi_worker":
+        problem = f"Lost contact with another worker ({type(error).__name__}). Start all of them again to resume"
+    else:
+        return None
+    return Error(f"{problem}. The checkpoints so far are whole.")
+
+
+def _train_from(prepared: Prepared, strategy: Any, path: Path | None) -> None:
+    progress = dataclasses.replace(Progress.at(path), stopped_early=False)
+    step = state.load(prepared, strategy, path, progress)
     try:
-        trainer = Trainer(job, strategy, resume_from)
-        trainer.train()
-        trainer.step.release()
-        if trainer.metrics:
-            trainer.metrics.close()
-    except tf.errors.OpError as error:
-        if is_out_of_memory(error):
-            problem = "Out of memory. Pass a --memory_limit below what is free, and a leaner plan will be chosen"
-        elif job.settings.strategy == "multi_worker":
-            problem = f"Lost contact with another worker ({type(error).__name__}). Start all of them again to resume"
-        else:
-            raise
-        raise Error(f"{problem}. The checkpoints so far are whole.") from error
+        Trainer(prepared, strategy, step, progress).train()
     finally:
         process.keep_freed_memory(False)
+        step.release()
+
+
+def train(prepared: Prepared, strategy: Any, resume_from: Path | None) -> None:
+    """Nothing on the device can be trusted after running out of memory, so that goes back to the last checkpoint."""
+    while True:
+        try:
+            return _train_from(prepared, strategy, resume_from)
+        except tf.errors.OpError as error:
+            leaner = prepared.plan.leaner()
+            # One worker cannot go back alone.
+            if not (_is_out_of_memory(error) and leaner and prepared.settings.strategy != "multi_worker"):
+                if explained := _explained(error, prepared):
+                    raise explained from error
+                raise
+        gc.collect()
+        prepared = dataclasses.replace(prepared, plan=leaner)
+        resume_from = next(checkpoint.whole_ones(prepared.run.path), None)
+        prepared.run.rewind(step := Progress.at(resume_from).step)
+        console.warn(f"Out of memory. Going on from step {step} with the same batch, {leaner.describe()}.")

@@ -3,9 +3,12 @@
 import contextlib
 import importlib.util
 import math
+import os
+import time
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.core.util import event_pb2
 
 from ctrl_ft.training.run import Run
 
@@ -14,20 +17,31 @@ def _finite_or_none(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def _event(step: int, values: dict[str, Any]) -> bytes:
+    """TensorBoard's record of a step. `tf.summary.scalar` for each number would take as long as a GPU's whole step."""
+    event = event_pb2.Event(step=step, wall_time=time.time())
+    for name, value in values.items():
+        if isinstance(value, float):
+            number = {"dtype": tf.float32.as_datatype_enum, "float_val": [value]}
+            event.summary.value.add(tag=name, tensor=number).metadata.plugin_data.plugin_name = "scalars"
+    return bytes(event.SerializeToString())
+
+
 class Metrics:
     def __init__(self, run: Run) -> None:
-        self._run = run
-        has_tensorboard = importlib.util.find_spec("tensorboard")
-        self._events = tf.summary.create_file_writer(str(run.path / "tensorboard")) if has_tensorboard else None
+        self._run, self._events = run, None
+        if importlib.util.find_spec("tensorboard"):
+            path = run.path / "tensorboard" / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
+            path.parent.mkdir(exist_ok=True)
+            self._events = tf.io.TFRecordWriter(str(path))
 
     def log(self, step: int, values: dict[str, Any]) -> None:
         values = tf.nest.map_structure(_finite_or_none, values)
         self._run.log({"step": step, **values})
         if self._events:
-            with contextlib.suppress(tf.errors.OpError), self._events.as_default(step):  # Not worth a run.
-                for name, value in values.items():
-                    if isinstance(value, float):
-                        tf.summary.scalar(name, value)
+            with contextlib.suppress(tf.errors.OpError):  # Not worth a run.
+                self._events.write(_event(step, values))
+                self._events.flush()
 
     def close(self) -> None:
         if self._events:

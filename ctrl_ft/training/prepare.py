@@ -15,12 +15,14 @@ from ctrl_ft.data.sources import Source
 from ctrl_ft.data.windows import Windows
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
-from ctrl_ft.runtime.placement import Placement
+from ctrl_ft.runtime.process import import_tensorflow
 from ctrl_ft.settings import config
+from ctrl_ft.settings.spec import RunSpec
 from ctrl_ft.storage import files
 from ctrl_ft.training import recipe
-from ctrl_ft.training.identity import MEANING, stored_data
-from ctrl_ft.training.planner import Job, Plan
+from ctrl_ft.training.identity import stored_data
+from ctrl_ft.training.plan import Plan
+from ctrl_ft.training.planner import Planner
 from ctrl_ft.training.run import Run
 from ctrl_ft.weights.pretrained import Pretrained
 
@@ -37,27 +39,27 @@ LEARNING_RATES = {
 @dataclass(frozen=True)
 class Prepared:
     run: Run
-    settings: config.Train
-    base: Pretrained
-    start: Pretrained
-    records: Records
-    placement: Placement
+    settings: config.Train  # As they were asked for. The loop takes from them only when to validate and save.
+    spec: RunSpec
     plan: Plan
     has_room: bool  # Whether memory can be spent on speed.
-    steps: int
-    sequence_len: int
+    base: Pretrained
+    start: Pretrained  # The base with its new codes.
+    records: Records
 
     @functools.cached_property
     def windows(self) -> Windows:
-        return Windows(self.records, self.start.codes, self.sequence_len, self.settings)
+        return Windows(self.records, self.start.codes, self.spec.data)
 
-    def description(self, data_fingerprint: str) -> dict[str, Any]:
-        fingerprints = {"data_fingerprint": data_fingerprint, "base_fingerprint": self.base.fingerprint}
-        return {"settings": dataclasses.asdict(self.settings), "plan": dataclasses.asdict(self.plan), **fingerprints}
+    def description(self) -> dict[str, Any]:
+        spec, records = self.spec, [str(Path(path).resolve()) for path in self.settings.records]
+        settled = spec.options() | {"steps": spec.steps, "model": self.base.name, "records": records}
+        fingerprints = {"data_fingerprint": spec.data_fingerprint, "base_fingerprint": spec.base_fingerprint}
+        return {"settings": vars(self.settings) | settled, "plan": self.plan.summary(), **fingerprints}
 
     def history(self, step: int) -> dict[str, Any]:
-        settings = {name: getattr(self.settings, name) for name in MEANING}
-        return {"base": self.base.name, "base_fingerprint": self.base.fingerprint, "steps": step, "settings": settings}
+        base = {"base": self.base.name, "base_fingerprint": self.spec.base_fingerprint}
+        return base | {"steps": step, "settings": self.spec.options()}
 
 
 def sequence_len(settings: config.Train, base: Pretrained, preferred: int = DEFAULT_LENGTH) -> int:
@@ -81,7 +83,8 @@ def make_records(run: Run, settings: config.Train, inputs: Sequence[Source], bas
         importing.gather(paths, base.tokenizer, base.name, settings.validation_fraction, run.records)
 
 
-def prepare(run: Run, settings: config.Train, base: Pretrained, placement: Placement, replicas: int) -> Prepared:
+def prepare(run: Run, settings: config.Train, base: Pretrained, outline: Planner, data_fingerprint: str) -> Prepared:
+    """`outline` is the planner for `base`, from before the text was read."""
     records = Records(stored_data(settings) or run.records)
     records.require_tokenizer(base.tokenizer, base.name)
     start = recipe.with_codes(base, records, settings.code_tokens)
@@ -94,42 +97,55 @@ def prepare(run: Run, settings: config.Train, base: Pretrained, placement: Place
     tokens = sum(counts.tokens_in(TRAIN) for counts in records.codes.values())
     natural = math.ceil(_PASSES * tokens / (settings.batch_size * length))
     steps = settings.steps or min(max(natural, _FEWEST_STEPS), _MOST_STEPS)
-    job = Job(start.architecture, dataclasses.replace(settings, steps=steps), placement, length, replicas)
-    plan = job.plan()
+    planner = Planner(
+        start.architecture, dataclasses.replace(settings, steps=steps), outline.placement, length, outline.replicas
+    )
+    plan = planner.plan()
+    if plan.flash_attention and not _flash_attention_works(planner):
+        planner = dataclasses.replace(planner, placement=dataclasses.replace(plan.placement, has_flash_attention=False))
+        plan = planner.plan()
     if not run.has_progress:
-        files.require_disk(run.path, job.disk(plan))
+        files.require_disk(run.path, planner.footprint.disk(plan))
     if settings.optimizer is None and plan.optimizer != "adamw":
         console.say(f"The state of AdamW would not fit in memory, so the optimizer is {plan.optimizer}.")
 
     rate = LEARNING_RATES[config.SCRATCH if base.name == config.SCRATCH else settings.method][plan.optimizer]
-    settled = dataclasses.replace(
-        job.settings,
-        model=base.name,
-        records=tuple(str(Path(path).resolve()) for path in settings.records),
-        sequence_len=length,
-        optimizer=plan.optimizer,
-        learning_rate=rate if settings.learning_rate is None else settings.learning_rate,
-        warmup_steps=min(steps // 12, 200) if settings.warmup_steps is None else settings.warmup_steps,
-    )
-    has_room = 1.5 * job.peak(plan) < placement.memory
-    return Prepared(run, settled, base, start, records, placement, plan, has_room, steps, length)
+    settled = {
+        "steps": steps,
+        "sequence_len": length,
+        "optimizer": plan.optimizer,
+        "learning_rate": rate if settings.learning_rate is None else settings.learning_rate,
+        "warmup_steps": min(steps // 12, 200) if settings.warmup_steps is None else settings.warmup_steps,
+    }
+    spec = RunSpec.of(vars(settings) | settled, data_fingerprint, base.fingerprint)
+    has_room = 1.5 * planner.footprint.peak(plan) < plan.placement.memory
+    return Prepared(run, settings, spec, plan, has_room, base, start, records)
 
 
-def announce(job: Prepared) -> None:
-    settings, plan = job.settings, job.plan
-    savings = ", activations recomputed" * plan.recompute + ", gradients in bfloat16" * plan.half_gradients
+def _flash_attention_works(planner: Planner) -> bool:
+    from ctrl_ft.model import flash
+
+    with import_tensorflow().device(planner.placement.devices[0]), console.waiting("Checking flash attention"):
+        fault = flash.fault(planner.architecture, planner.placement.precision, planner.sequence_len)
+    if fault:
+        console.warn(f"cuDNN's flash attention is not used, since {fault}. Plain attention is slower and larger.")
+    return fault is None
+
+
+def announce(prepared: Prepared) -> None:
+    spec, base = prepared.spec, prepared.base
     console.say(
-        f"Model: {job.base.name}, {job.base.architecture.parameters / 1e6:,.1f} million parameters, "
-        f"{settings.method} tuning with {plan.optimizer} at {settings.learning_rate:g}."
+        f"Model: {base.name}, {base.architecture.parameters / 1e6:,.1f} million parameters, "
+        f"{spec.model.method} tuning with {spec.optimization.optimizer} at {spec.optimization.learning_rate:g}."
     )
     console.say(
-        f"Run: {job.run.path}, {job.steps:,} steps of {settings.batch_size} x {job.sequence_len} tokens, "
-        f"in micro-batches of {plan.micro_batch_size}{savings}."
+        f"Run: {prepared.run.path}, {spec.steps:,} steps of {spec.data.batch_size} x {spec.data.sequence_len} tokens, "
+        f"{prepared.plan.describe()}."
     )
-    builder.show(job.records.codes, sys.stderr, limit=20)
-    passes = job.windows.passes(job.steps * settings.batch_size)
+    builder.show(prepared.records.codes, sys.stderr, limit=20)
+    passes = prepared.windows.passes(spec.steps * spec.data.batch_size)
     if worn := sorted((name for name in passes if passes[name] > _TOO_MANY_PASSES), key=passes.__getitem__)[::-1]:
-        listed = ", ".join(f"{name} {passes[name]:.0f} times" for name in worn[:5]) + ", ..." * (len(worn) > 5)
+        listed = console.listing([f"{name} {passes[name]:.0f} times" for name in worn], 5)
         console.warn(
             f"Some text will be seen so often that the model may learn it by heart: {listed}. "
             "Give it more text, or pass fewer --steps or a lower --balance."

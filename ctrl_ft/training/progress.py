@@ -6,11 +6,9 @@ from pathlib import Path
 from typing import Self
 
 from ctrl_ft.messages.errors import Diverged
-from ctrl_ft.storage import files
-from ctrl_ft.weights import checkpoint
+from ctrl_ft.storage import formats
 
 MAX_SKIPPED = 25  # More than float16's scale needs to come down from its start to 1.
-_SCALE_GROWS_EVERY = 500
 _OVERFIT_MARGIN = 0.05
 
 
@@ -29,17 +27,10 @@ class Progress:
     @classmethod
     def at(cls, path: Path | None) -> Self:
         """As it was at a checkpoint, or at the start."""
-        return cls(**files.read_versioned(path / checkpoint.STATE)["progress"]) if path else cls()
+        return cls(**formats.CHECKPOINT.read(path)["progress"]) if path else cls()
 
-    def count_update(self, scaled: bool) -> None:
-        self.updates, self.good_streak, self.bad_streak = self.updates + 1, self.good_streak + 1, 0
-        if scaled and self.good_streak % _SCALE_GROWS_EVERY == 0:
-            self.loss_scale = min(self.loss_scale * 2, 2.0**24)
-
-    def count_skip(self, scaled: bool) -> None:
-        self.good_streak, self.bad_streak = 0, self.bad_streak + 1
-        if scaled:
-            self.loss_scale = max(self.loss_scale / 2, 1.0)
+    def count_skip(self) -> None:
+        self.bad_streak += 1
         if self.bad_streak >= MAX_SKIPPED:
             raise diverged(f"The loss or its gradients were not finite for {MAX_SKIPPED} steps in a row", self.step)
 

@@ -44,10 +44,10 @@ def starting_rows(base: Pretrained, records: Records, names: list[str | None], c
 
 def with_codes(base: Pretrained, records: Records, count: int) -> Pretrained:
     """The model to start from: `base`, plus the codes of `records` that it lacks."""
-    shape, tokenizer = base.architecture, base.tokenizer
+    architecture, tokenizer = base.architecture, base.tokenizer
     words = {name: (counts.token,) for name, counts in records.codes.items() if counts.token is not None}
     known = dataclasses.replace(base.codes, prefixes={**words, **base.codes.prefixes})
-    first_id = shape.vocabulary + shape.code_rows
+    first_id = architecture.vocabulary + architecture.code_rows
     codes = known.adding(list(records.codes), tokenizer.start, first_id, count)
     windows = {name: codes.window(name) for name in (None, *records.codes)}
     new = sorted((name for name in windows if windows[name][-1] >= first_id), key=windows.__getitem__)
@@ -57,9 +57,9 @@ def with_codes(base: Pretrained, records: Records, count: int) -> Pretrained:
             if name != "code_embedding" or not new:
                 return base.weights[name]
             rows = starting_rows(base, records, new, count)
-            return np.concatenate([base.weights[name], rows]) if shape.code_rows else rows
+            return np.concatenate([base.weights[name], rows]) if architecture.code_rows else rows
 
         return read
 
-    grown = dataclasses.replace(shape, code_rows=shape.code_rows + count * len(new))
+    grown = dataclasses.replace(architecture, code_rows=architecture.code_rows + count * len(new))
     return Pretrained(base.name, grown, lambda: tokenizer, open_weights, codes)

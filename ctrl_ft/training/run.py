@@ -12,13 +12,12 @@ from typing import Any
 import filelock
 
 from ctrl_ft.messages.errors import InputError
-from ctrl_ft.storage import files
+from ctrl_ft.storage import files, formats
 from ctrl_ft.weights import checkpoint, folder
-from ctrl_ft.weights.opening import RUN
 
 
 def require_run_or_unused(path: Path) -> None:
-    if not (path / RUN).is_file():
+    if not formats.RUN.is_in(path):
         files.require_unused(path)
 
 
@@ -30,10 +29,10 @@ class Run:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Create the run if it is new. If its input then turns out to be wrong, leave nothing behind."""
-        is_new = not (self.path / RUN).is_file()
+        is_new = not formats.RUN.is_in(self.path)
         if is_new:
             with files.new_folder(self.path) as new:
-                files.write_versioned(new / RUN, {})
+                formats.RUN.write(new, {})
         lock = filelock.FileLock(self.path / ".lock")
         try:
             lock.acquire(timeout=0)
@@ -55,18 +54,10 @@ class Run:
         return self.model.exists() or any((self.path / "checkpoints").glob("step-*"))
 
     def read(self) -> dict[str, Any]:
-        return files.read_versioned(self.path / RUN)
+        return formats.RUN.read(self.path)
 
     def write(self, description: dict[str, Any]) -> None:
-        files.write_versioned(self.path / RUN, description)
-
-    def require_same(self, stored: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-        if changed := [name for name in given if given[name] != stored.get(name)]:
-            differences = "; ".join(f"{name} was {stored.get(name)}, and is now {given[name]}" for name in changed)
-            raise InputError(
-                f"{self.path} holds a run with other settings: {differences}. "
-                "Go back to those to resume it, or choose another --output for a new run."
-            )
+        formats.RUN.write(self.path, description)
 
     def log(self, line: Mapping[str, Any]) -> None:
         with self.metrics.open("a", encoding="utf-8") as file:
@@ -105,5 +96,6 @@ class Run:
 
 
 def _set_aside(path: Path, label: str) -> None:
-    names = (path.with_name(f"{path.name}-{label}{f'-{n}' * (n > 1)}") for n in itertools.count(1))
+    suffixes = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+    names = (path.with_name(f"{path.name}-{label}{suffix}") for suffix in suffixes)
     path.rename(next(name for name in names if not name.exists()))

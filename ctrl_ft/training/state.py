@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ctrl_ft.model.layers import Setup, centre_of
+from ctrl_ft.model import adapters
+from ctrl_ft.model.layers import centre_of
 from ctrl_ft.model.transformer import Transformer
 from ctrl_ft.training.prepare import Prepared
 from ctrl_ft.training.progress import Progress, diverged
@@ -22,41 +23,42 @@ def _optimizer_state(step: Step) -> dict[str, tf.Variable]:
     return {f"{name}.{i}": slot for name, state in step.state.items() for i, slot in enumerate(tf.nest.flatten(state))}
 
 
-def _weights(job: Prepared, path: Path | None) -> Weights:
+def _weights(prepared: Prepared, path: Path | None) -> Weights:
+    start = prepared.start
     if path is None:
-        return job.start.weights
+        return start.weights
     saved = checkpoint.tensors(path, "weights")
-    names, shapes = saved.names, job.start.architecture.shapes()
-    return Weights(str(path), shapes, lambda name: saved[name] if name in names else job.start.weights[name])
+    names, shapes = saved.names, start.architecture.shapes()
+    return Weights(str(path), shapes, lambda name: saved[name] if name in names else start.weights[name])
 
 
-def load(job: Prepared, strategy: Any, path: Path | None) -> Step:
+def load(prepared: Prepared, strategy: Any, path: Path | None, progress: Progress) -> Step:
     """The step, with its model and optimizer as they are at the checkpoint `path`, or at the start."""
-    settings = job.settings
-    setup = Setup(
-        _weights(job, path),
-        job.placement.precision,
-        settings.method,
-        int8=settings.quantize == "int8",
-        lora_rank=settings.lora_rank,
-        dropout=settings.dropout,
-        seed=settings.seed,
-        # The centre decides how half-precision logits round, so a resumed run keeps the one that it began with.
-        centre=centre_of(job.start.weights["embedding"]) if path else None,
-    )
+    spec, start, precision = prepared.spec, prepared.start, prepared.plan.placement.precision
+    model = Transformer(start.architecture, precision, spec.model.dropout)
+    if spec.model.quantize == "int8":
+        adapters.quantize(model)
+    if spec.model.method == "lora":
+        adapters.add_lora(model, spec.model.lora_rank, spec.data.seed)
+    # The centre decides how half-precision logits round, so a resumed run keeps the one that it began with.
+    is_recentred = path is not None and spec.model.method == "full" and precision != "float32"
+    centre = centre_of(start.weights[model.softmax.name]) if is_recentred else None
     with strategy.scope():
-        model = Transformer(job.start.architecture, setup)
-    step = Step(model, strategy, settings, job.plan)
+        model.load(_weights(prepared, path), compact=True)
+    if model.softmax.centre is not None and centre is not None:
+        model.softmax.centre.value.assign(centre)
+
+    step = Step(model, strategy, spec, prepared.plan, progress)
     if path:
-        adapters = {name: weight for name, weight in step.weights.items() if ".lora_" in name}
-        for stem, variables in (("weights", adapters), ("optimizer", _optimizer_state(step))):
+        lora = {name: weight for name, weight in step.weights.items() if ".lora_" in name}
+        for stem, variables in (("weights", lora), ("optimizer", _optimizer_state(step))):
             saved = checkpoint.tensors(path, stem)
             for name, variable in variables.items():
                 variable.assign(saved[name])
     return step
 
 
-def save(job: Prepared, step: Step, progress: Progress) -> None:
+def save(prepared: Prepared, step: Step, progress: Progress) -> None:
     def values(variables: Mapping[str, tf.Variable]) -> Iterator[tuple[str, np.ndarray]]:
         for name, variable in variables.items():
             value = np.asarray(memoryview(tf.convert_to_tensor(variable)))  # Unlike numpy(), this does not copy.
@@ -64,9 +66,11 @@ def save(job: Prepared, step: Step, progress: Progress) -> None:
                 raise diverged(f"The weights of {name} are no longer finite", progress.step)
             yield name, value
 
-    job.run.sync_metrics()
-    model = dataclasses.replace(job.start, history=job.history(progress.step))
+    updates, good_streak, loss_scale = (float(counter.numpy()) for counter in step.counters)
+    progress = dataclasses.replace(progress, updates=int(updates), good_streak=int(good_streak), loss_scale=loss_scale)
+    prepared.run.sync_metrics()
+    model = dataclasses.replace(prepared.start, history=prepared.history(progress.step))
     description = {**folder.describe(model), "progress": dataclasses.asdict(progress)}
-    path = checkpoint.path_of(job.run.path, progress.step)
+    path = checkpoint.path_of(prepared.run.path, progress.step)
     checkpoint.write(path, values(step.weights), values(_optimizer_state(step)), description)
-    job.run.prune(job.settings.keep_checkpoints, progress.best_step)
+    prepared.run.prune(prepared.settings.keep_checkpoints, progress.best_step)

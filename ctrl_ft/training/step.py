@@ -1,175 +1,213 @@
-"""The training step: sum gradients over micro-batches, reduce them over replicas, then update or discard.
+"""The training step: sum gradients over micro-batches and replicas, take their norm, clip them, and update or skip.
 
-Each replica keeps its sums in variables of its own, so one code path serves any number of micro-batches and devices.
-What follows from the totals (clipping, skipping, the loss scale) is decided once, in Python, for all replicas.
+It decides everything on the device, so Python can queue the next step without waiting for this one. The plan chooses
+only where XLA's programs begin and end: around the whole step, around the gradients and the update, or around a block.
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from ctrl_ft.data.windows import Batch, stack
-from ctrl_ft.model.loss import Totals, cross_entropy
-from ctrl_ft.model.transformer import Block, Transformer
-from ctrl_ft.settings import config
+from ctrl_ft.data.windows import Batch
+from ctrl_ft.model import flash
+from ctrl_ft.model.loss import Tile, cross_entropy
+from ctrl_ft.model.transformer import Transformer
+from ctrl_ft.runtime.graphs import compiled, fold, traced
+from ctrl_ft.settings.spec import RunSpec
 from ctrl_ft.training import in_place
-from ctrl_ft.training.in_place import compiled, traced
+from ctrl_ft.training.feed import Feeder
 from ctrl_ft.training.optimizers import OPTIMIZERS
-from ctrl_ft.training.planner import Plan
-from ctrl_ft.training.recompute import recomputing
+from ctrl_ft.training.plan import Plan
+from ctrl_ft.training.progress import Progress
+from ctrl_ft.training.recompute import recompute_blocks
+from ctrl_ft.training.sums import HeldSums, Sums, filled
 
 _CODES = "code_embedding"
+_TALLY = "loss_and_tokens"  # Summed beside the gradients.
+_SCALE_GROWS_EVERY, _LARGEST_SCALE = 500, 2.0**24
 
 
-class Sums(NamedTuple):
-    """Over the whole global batch."""
+class Figures(NamedTuple):
+    """Of one step, over the whole global batch."""
 
     loss: float
     tokens: float
-    squared_norm: float
-    votes: list[float]
+    gradient_norm: float
+    loss_scale: float
+
+
+class Counters(NamedTuple):
+    """The part of `Progress` that a step needs from the one before, and so keeps on the device."""
+
+    updates: tf.Variable
+    good_streak: tf.Variable
+    loss_scale: tf.Variable
 
 
 class Step:
-    def __init__(self, model: Transformer, strategy: Any, settings: config.Train, plan: Plan) -> None:
-        self._model, self._strategy, self._settings = model, strategy, settings
-        self._replicas = len(strategy.extended.worker_devices)
+    def __init__(self, model: Transformer, strategy: Any, spec: RunSpec, plan: Plan, progress: Progress) -> None:
+        self._model, self._strategy, self._spec, self._plan = model, strategy, spec, plan
+        if plan.flash_attention:
+            for block in model.blocks:
+                block.attention.kernel = flash.attend
+        if plan.recompute:
+            recompute_blocks(model, plan.keep_products)
+        self._loss = functools.partial(cross_entropy, model.softmax, Tile(plan.loss_chunk, plan.vocabulary_slice))
+        self._micro_batches = plan.micro_batches(spec.data.batch_size)
+        self.feeder = Feeder(strategy, self._micro_batches, plan.micro_batch_size, spec.data.sequence_len)
+
         self.weights = {variable.name: variable.value for variable in model.trainable_variables}
+        self._softmax_names = [name for name in (model.softmax.name, "softmax_bias") if name in self.weights]
         # The few rows of the new codes have far to go, and get Adam whatever the rest can afford.
         self._optimizers = {name: OPTIMIZERS["adamw" if name == _CODES else plan.optimizer] for name in self.weights}
+        sum_type = tf.bfloat16 if plan.half_gradients else tf.float32
+        self._sum_specs = {name: tf.TensorSpec(weight.shape, sum_type) for name, weight in self.weights.items()}
+        self._sum_specs[_TALLY] = tf.TensorSpec([2])
         with strategy.scope():
-            sum_type = tf.bfloat16 if plan.half_gradients else tf.float32
-            self.sums = {name: _filled(weight.shape, 0, sum_type) for name, weight in self.weights.items()}
-            self._loss_and_tokens = _filled([2], 0)
+            self._held = None if plan.is_one_program(spec.data.batch_size) else HeldSums(self._sum_specs)
+            self.counters = Counters(*(filled([], getattr(progress, name)) for name in Counters._fields))
             self.state = {
                 name: [
-                    [_filled(*slot) for slot in self._optimizers[name].state(shape)]
+                    [filled(*slot) for slot in self._optimizers[name].start(shape)]
                     for _, shape in in_place.bands(tuple(weight.shape))
                 ]
                 for name, weight in self.weights.items()
             }
-        self.reduce_graph, self.update_graph = traced(self._reduce), traced(self._update)
-        self._head = compiled(self._head_gradients)
-        self.follow(plan)
+        self.calls = self._calls()
+        self._validate = self._distributed(self._around_model(self._row_losses))
 
-    def follow(self, plan: Plan) -> None:
-        """Take a plan's micro-batch and recomputation, which can change in the middle of a run."""
-        self.plan = plan
-        self._run_block = recomputing(self._model.blocks[0], plan.keep_products) if plan.recompute else Block.__call__
+    def __call__(self, feed: Any) -> tf.Tensor:
+        """Queue a step on what `feeder.send` gave, and return its `Figures` as a vector, which is not yet computed."""
+        for call, written in self.calls:
+            with in_place.writing(written):
+                figures = call(feed)
+        return figures[0]
 
-        def distributed(function: Callable[..., Any]) -> Any:
-            whole = function if plan.recompute else compiled(function)
-            # strategy.run fails when it is handed a compiled function directly.
-            return traced(lambda *inputs: self._strategy.run(lambda *own: whole(*own), inputs))
+    # What is computed.
 
-        # Its loops are the one place that needs AutoGraph.
-        self._cross_entropy = tf.function(functools.partial(cross_entropy, self._model.embedding, plan.loss_chunk))
-        self._losses = compiled(lambda *inputs: self._cross_entropy(*inputs, totals=Totals())[0])
-        self.accumulate_graph, self.validate_graph = distributed(self._accumulate), distributed(self._validate)
+    def _accumulate(self, sums: Sums, feed: tf.Tensor) -> None:
+        """Add the gradients of one replica's micro-batches."""
+        rows = self.feeder.unpack(feed).rows
 
-    def _hidden(self, batch: Batch, seeds: tf.Tensor | None) -> tf.Tensor:
-        return self._model(batch.ids, batch.positions, seeds=seeds, run_block=self._run_block)[0]
+        def micro_batch(index: tf.Tensor) -> tuple[()]:
+            batch = Batch(*(field[index] for field in rows))
+            with tf.GradientTape() as tape:
+                hidden = self._model(batch.ids, batch.positions, batch.seeds)
+            head = functools.partial(self._head, sums)
+            d_hidden = (compiled(head) if self._plan.by_block else head)(hidden, batch.targets, batch.weights)
+            for name, gradient in tape.gradient(hidden, self.weights, d_hidden).items():
+                if isinstance(gradient, tf.IndexedSlices):
+                    sums.add_rows(name, gradient.indices, gradient.values)
+                elif gradient is not None:
+                    sums.add(name, gradient)
+            return ()
 
-    def _accumulate(self, batch: Batch, scale: tf.Tensor) -> None:
-        with tf.GradientTape() as tape:
-            hidden = self._hidden(batch, batch.seeds)
-        d_hidden = self._head(hidden, batch.targets, batch.weights, scale)
-        for name, gradient in tape.gradient(hidden, self.weights, d_hidden).items():
-            total = self.sums[name]
-            if isinstance(gradient, tf.IndexedSlices):
-                in_place.add_rows(total, gradient.indices, gradient.values)
-            elif gradient is not None:
-                total.assign_add(tf.cast(gradient, total.dtype), read_value=False)
+        fold(self._micro_batches, micro_batch)
 
-    def _head_gradients(self, hidden: tf.Tensor, targets: tf.Tensor, weights: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
-        sums = Totals(*((self.sums[name],) if name in self.sums else () for name in ("embedding", "softmax_bias")))
-        totals = tf.nest.map_structure(tf.convert_to_tensor, sums)
-        loss, d_hidden, totals = self._cross_entropy(hidden, targets, weights * scale, totals=totals)
-        tf.nest.map_structure(lambda variable, total: variable.assign(total), sums, totals)
+    def _head(self, sums: Sums, hidden: tf.Tensor, targets: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
+        """Add the loss and the softmax's gradients, and return the gradient of `hidden`."""
+        totals = {name: tf.convert_to_tensor(sums.totals[name]) for name in self._softmax_names}
+        losses, d_hidden, totals = self._loss(hidden, targets, weights * self._scale(), totals)
+        for name, total in totals.items():
+            sums.set(name, total)
         counted = tf.sign(weights)
-        self._loss_and_tokens.assign_add([tf.reduce_sum(loss * counted), tf.reduce_sum(counted)])
+        sums.add(_TALLY, tf.stack([tf.reduce_sum(losses * counted), tf.reduce_sum(counted)]))
         return d_hidden
 
-    def _validate(self, batch: Batch) -> tf.Tensor:
-        return tf.reduce_sum(self._losses(self._hidden(batch, None), batch.targets, batch.weights) * batch.weights, 1)
+    def _scale(self) -> tf.Tensor:
+        """The count of real tokens is known only after the all-reduce, so until then the most possible stands in."""
+        loss_scale = self.counters.loss_scale if self._model.precision == "float16" else 1.0
+        return tf.divide(loss_scale, float(self._spec.data.batch_size * self._spec.data.sequence_len))
 
-    def _reduce(self, votes: tf.Tensor) -> list[tf.Tensor]:
-        def on_replica() -> list[tf.Tensor]:
-            summed = functools.partial(tf.distribute.get_replica_context().all_reduce, "sum")
-            tally = summed(tf.concat([self._loss_and_tokens, votes], 0))
-            done = [tally]
-            if self._strategy.num_replicas_in_sync > 1:
-                # A block at a time: all at once would hold a second copy of every gradient.
-                for _, names in itertools.groupby(self.sums, lambda name: name.split(".")[:2]):
-                    with tf.control_dependencies(done):
-                        totals = [self.sums[name] for name in names]
-                        # A variable's bare value names no device, and workers need one to reduce to.
-                        reduced = summed([tf.identity(tf.cast(total, tf.float32)) for total in totals])
-                        done = [
-                            t.assign(tf.cast(r, t.dtype), read_value=False)
-                            for t, r in zip(totals, reduced, strict=True)
-                        ]
-            return [tally, tf.add_n([in_place.squared_norm(total) for total in self.sums.values()])]
+    def _update(self, sums: Sums, feed: tf.Tensor) -> tf.Tensor:
+        """Move the weights, unless there was nothing to learn from or something is not finite."""
+        optimization, (_, rate, code_rate) = self._spec.optimization, self.feeder.unpack(feed)
+        summed_loss, tokens = tf.unstack(tf.convert_to_tensor(sums.totals[_TALLY]))
+        loss, factor = summed_loss / tf.maximum(tokens, 1), 1 / (self._scale() * tf.maximum(tokens, 1))
+        norm = factor * tf.sqrt(tf.add_n([in_place.squared_norm(sums.totals[name]) for name in self.weights]))
+        if optimization.clip_norm:
+            factor *= optimization.clip_norm / tf.maximum(norm, optimization.clip_norm)
+        figures = tf.stack(Figures(loss, tokens, norm, tf.convert_to_tensor(self.counters.loss_scale)))
 
-        return list(self._strategy.experimental_local_results(self._strategy.run(on_replica))[0])
-
-    def _update(self, factor: tf.Tensor, schedule: tf.Tensor, count: tf.Tensor) -> None:
-        settings = self._settings
+        is_finite = tf.math.is_finite(loss) & tf.math.is_finite(norm)
+        is_taken = is_finite & (tokens > 0)
+        move = in_place.Move(is_taken, factor, self._count(is_finite, is_taken))
         for name, weight in self.weights.items():
-            rate = schedule * (settings.code_learning_rate if name == _CODES else settings.learning_rate)
-            decay = settings.weight_decay if weight.shape.rank == 2 and name != _CODES else 0.0
-            rule = self._optimizers[name], factor, rate, decay, count
+            decay = optimization.weight_decay if weight.shape.rank == 2 and name != _CODES else 0.0
+            rule = self._optimizers[name], move, code_rate if name == _CODES else rate, decay
             for (start, shape), state in zip(in_place.bands(tuple(weight.shape)), self.state[name], strict=True):
-                corner = tf.constant([start, 0][: len(shape)])
-                self._strategy.extended.update(weight, in_place.update, (self.sums[name], state, corner, shape, *rule))
-        self.discard()
+                in_place.update(weight, sums.totals[name], state, tf.constant([start, 0][: len(shape)]), shape, *rule)
+        return figures
 
-    def _micro_batches(self, rows: Sequence[Batch]) -> list[Any]:
-        size, length = self.plan.micro_batch_size, len(rows[0].ids) if rows else 0
+    def _count(self, is_finite: tf.Tensor, is_taken: tf.Tensor) -> tf.Tensor:
+        """Count an update, and return its number. float16's loss scale halves on overflow, and grows back slowly."""
+        updates, streak, scale = map(tf.convert_to_tensor, self.counters)
+        updates, streak = updates + tf.cast(is_taken, tf.float32), streak + tf.cast(is_taken, tf.float32)
+        if self._model.precision == "float16":
+            grown = tf.where(is_taken & (streak % _SCALE_GROWS_EVERY == 0), 2 * scale, scale)
+            scale = tf.clip_by_value(tf.where(is_finite, grown, scale / 2), 1, _LARGEST_SCALE)
+        for counter, value in zip(self.counters, (updates, tf.where(is_finite, streak, 0), scale), strict=True):
+            counter.assign(value, read_value=False)
+        return updates
 
-        def spread(start: int) -> Any:
-            def own(context: Any) -> Batch:
-                first = start + context.replica_id_in_sync_group % self._replicas * size
-                return Batch(*map(tf.constant, stack(rows[first : first + size], size, length)))
+    def _row_losses(self, feed: tf.Tensor) -> tf.Tensor:
+        batch = Batch(*(field[0] for field in self.feeder.unpack(feed).rows))
+        hidden = self._model(batch.ids, batch.positions)
+        loss = compiled(lambda hidden, targets, weights: self._loss(hidden, targets, weights, {})[0])
+        return tf.reduce_sum(loss(hidden, batch.targets, batch.weights) * batch.weights, 1)
 
-            return self._strategy.experimental_distribute_values_from_function(own)
+    # How it is cut into programs.
 
-        return [spread(start) for start in range(0, len(rows), size * self._replicas)]
+    def _calls(self) -> list[tuple[Callable[[Any], Any], list[tf.Variable]]]:
+        """The calls of a step, each with the variables that XLA writes in it."""
+        updated, held = tf.nest.flatten([self.weights, self.state, self.counters]), self._held
 
-    def accumulate(self, rows: Sequence[Batch], scale: float) -> None:
-        """Add the gradients of `scale * sum(loss)` over this worker's rows."""
-        for batch in self._micro_batches(rows):
-            self.accumulate_graph(batch, tf.constant(scale, tf.float32))
+        def whole(feed: tf.Tensor) -> tf.Tensor:
+            sums = Sums(self._sum_specs)
+            self._accumulate(sums, feed)
+            return self._update(sums, feed)
 
-    def reduce(self, votes: Sequence[float] = ()) -> Sums:
-        """Sum over all replicas. `votes` ride along, so that workers agree on when to save and to stop."""
-        tally, squared_norm = self.reduce_graph(tf.constant(votes, tf.float32))
-        loss, tokens, *agreed = tally.numpy().tolist()
-        return Sums(loss, tokens, float(squared_norm), agreed)
+        if held is None:
+            return [(self._distributed(compiled(whole)), updated)]
 
-    def update(self, factor: float, schedule: float, count: int) -> None:
-        """Apply `factor` times the sums, at `schedule` times the peak rates, as update number `count`."""
-        self.update_graph(*(tf.constant(value, tf.float32) for value in (factor, schedule, count)))
+        def accumulate(feed: tf.Tensor) -> None:
+            self._around_weights(held.clear)()
+            self._accumulate(held, feed)
 
-    def discard(self) -> None:
-        for total in (self._loss_and_tokens, *self.sums.values()):
-            self._strategy.extended.update(total, in_place.clear)
+        def reduce_and_update(feed: tf.Tensor) -> tf.Tensor:
+            if self._plan.replicas > 1:
+                held.all_reduce()
+            return self._around_weights(functools.partial(self._update, held))(feed)
+
+        # Block by block, plain ops add the blocks' own gradients, and they leave a variable whole if they fail.
+        summed = [total for name, total in held.totals.items() if not (self._plan.by_block and "blocks" in name)]
+        return [
+            (self._distributed(self._around_model(accumulate)), summed),
+            (self._distributed(reduce_and_update), updated),
+        ]
+
+    def _around_model(self, function: Callable[..., Any]) -> Any:
+        return function if self._plan.by_block else compiled(function)
+
+    def _around_weights(self, function: Callable[..., Any]) -> Any:
+        """Where memory is short on a CPU, a program for each band needs less scratch than one for all."""
+        return function if self._plan.by_block and self._plan.placement.kind == "CPU" else compiled(function)
+
+    def _distributed(self, function: Callable[[tf.Tensor], Any]) -> Any:
+        strategy = self._strategy
+        # strategy.run fails when it is handed a compiled function directly.
+        return traced(lambda feed: strategy.experimental_local_results(strategy.run(lambda own: function(own), [feed])))
 
     def validate(self, rows: Sequence[Batch]) -> np.ndarray:
         """Each row's summed loss. It runs in the micro-batches of training, so it needs no more memory."""
-        local = self._strategy.experimental_local_results
-        losses = [part for batch in self._micro_batches(rows) for part in local(self.validate_graph(batch))]
-        return np.concatenate(losses)[: len(rows)]
+        size = self.feeder.capacity // self._micro_batches
+        groups = (self.feeder.send(rows[start : start + size]) for start in range(0, len(rows), size))
+        return np.concatenate([losses for feed in groups for losses in self._validate(feed)])[: len(rows)]
 
     def release(self) -> None:
         """Free the model and all that goes with it. Nothing here can be used afterwards."""
-        for variable in tf.nest.flatten([[weight.value for weight in self._model.weights], self.sums, self.state]):
-            self._strategy.extended.update(variable, in_place.release, group=False)
-
-
-def _filled(shape: Sequence[int], value: float, dtype: tf.DType = tf.float32) -> tf.Variable:
-    return tf.Variable(lambda: tf.fill(shape, tf.constant(value, dtype)), trainable=False)
+        own = [self.state, self.counters, self._held.totals if self._held else []]
+        in_place.release(self._strategy, [weight.value for weight in self._model.weights] + tf.nest.flatten(own))

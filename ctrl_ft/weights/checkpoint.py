@@ -13,11 +13,11 @@ from ctrl_ft.control.codes import Codes
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.model.architecture import Architecture
-from ctrl_ft.storage import files
+from ctrl_ft.storage import files, formats
 from ctrl_ft.weights import shards
 from ctrl_ft.weights.pretrained import Pretrained, Reader
 
-STATE, _SUMS = "checkpoint.json", "SHA256SUMS"
+_SUMS = "SHA256SUMS"
 Tensors = Iterable[tuple[str, np.ndarray]]
 
 
@@ -31,7 +31,7 @@ def steps_in(run: Path) -> list[int]:
 
 
 def _sums(folder: Path) -> bytes:
-    covered = sorted([*folder.glob("*.safetensors"), folder / STATE])
+    covered = sorted([*folder.glob("*.safetensors"), folder / formats.CHECKPOINT.file])
     return "".join(f"{files.checksum(path)}  {path.name}\n" for path in covered).encode()
 
 
@@ -39,7 +39,7 @@ def write(path: Path, weights: Tensors, optimizer: Tensors, state: dict[str, Any
     with files.new_folder(path) as folder:
         shards.write(folder, "weights", weights)
         shards.write(folder, "optimizer", optimizer)
-        files.write_versioned(folder / STATE, state)
+        formats.CHECKPOINT.write(folder, state)
         (folder / _SUMS).write_bytes(_sums(folder))
 
 
@@ -65,7 +65,7 @@ def tensors(folder: Path, stem: str) -> shards.Shards:
 
 def read(folder: Path, open_base: Callable[[dict[str, Any]], Pretrained]) -> Pretrained:
     """The model at this checkpoint: the trained tensors laid over the base, with any adapters merged in."""
-    state = files.read_versioned(folder / STATE)
+    state = formats.CHECKPOINT.read(folder)
     base = functools.cache(lambda: open_base(state["history"]))
 
     def open_weights() -> Reader:
@@ -84,6 +84,6 @@ def read(folder: Path, open_base: Callable[[dict[str, Any]], Pretrained]) -> Pre
 
         return read_one
 
-    architecture, codes = Architecture(**state["architecture"]), Codes.from_json(state["codes"])
+    architecture, codes = Architecture.from_json(state["architecture"]), Codes.from_json(state["codes"])
     model = Pretrained(str(folder.resolve()), architecture, lambda: base().tokenizer, open_weights, codes)
     return dataclasses.replace(model, history=state["history"])

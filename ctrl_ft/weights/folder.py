@@ -8,12 +8,10 @@ from typing import Any
 from ctrl_ft.control.codes import Codes
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.model.architecture import Architecture
-from ctrl_ft.storage import files
+from ctrl_ft.storage import files, formats
 from ctrl_ft.tokenizers import loading
 from ctrl_ft.weights import shards
 from ctrl_ft.weights.pretrained import Pretrained, Reader
-
-DESCRIPTION = "model.json"
 
 
 def describe(model: Pretrained) -> dict[str, Any]:
@@ -29,12 +27,12 @@ def write(model: Pretrained, path: Path, precision: str = "float32") -> None:
         tensors = ((name, model.weights[name].astype(precision, copy=False)) for name in model.weights)
         shards.write(folder, "weights", tensors)
         model.tokenizer.save(folder)
-        files.write_versioned(folder / DESCRIPTION, describe(model))
+        formats.MODEL.write(folder, describe(model))
 
 
 def read(folder: Path) -> Pretrained:
-    stored = files.read_versioned(folder / DESCRIPTION)
-    architecture = Architecture(**stored["architecture"])
+    stored = formats.MODEL.read(folder)
+    architecture = Architecture.from_json(stored["architecture"])
 
     def open_weights() -> Reader:
         tensors = shards.Shards(folder.glob("weights-*.safetensors"))

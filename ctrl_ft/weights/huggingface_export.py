@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ctrl_ft.storage import files
+from ctrl_ft.families import FAMILIES
+from ctrl_ft.model.architecture import Architecture
+from ctrl_ft.storage import files, formats
 from ctrl_ft.weights import shards
-from ctrl_ft.weights.huggingface import is_transposed, their_names
 from ctrl_ft.weights.pretrained import Pretrained
 
 _NEVER = -1e4  # A softmax bias that bans a token, and that float16 can hold.
@@ -44,55 +45,57 @@ generation_config.json suppresses the codes' own tokens. A sampling loop of your
 
 
 def _tensors(model: Pretrained, precision: str) -> Iterator[tuple[str, np.ndarray]]:
-    shape = model.architecture
+    architecture = model.architecture
     for name in model.weights:
         if name == "code_embedding":
             continue
         tensor = model.weights[name].astype(precision, copy=False)
-        if name == "embedding" and shape.code_rows:
+        if name == "embedding" and architecture.code_rows:
             tensor = np.concatenate([tensor, model.weights["code_embedding"].astype(precision)])
         if name == "softmax_bias":
-            tensor = np.concatenate([tensor, np.full(shape.code_rows, _NEVER, precision)])
-        keys = their_names(name, shape.family)
-        for key, part in zip(keys, np.split(tensor, len(keys)), strict=True):
-            yield (
-                key if key.startswith("lm_head") else f"transformer.{key}",
-                part.T if is_transposed(name, shape.family) else part,
-            )
+            tensor = np.concatenate([tensor, np.full(architecture.code_rows, _NEVER, precision)])
+        if name == "softmax":
+            tensor = np.pad(tensor, [(0, architecture.code_rows), (0, 0)])
+        yield from _split(name, tensor, architecture)
+
+
+def _split(name: str, tensor: np.ndarray, architecture: Architecture) -> Iterator[tuple[str, np.ndarray]]:
+    """One of our tensors as those of its family."""
+    family = FAMILIES[architecture.family]
+    keys = family.their_names(name)
+    ends = np.cumsum(architecture.outputs()[name.split(".")[-2]]) if len(keys) > 1 else [len(tensor)]
+    for key, part in zip(keys, np.split(tensor, ends[:-1]), strict=True):
+        yield key, part.T if family.is_transposed(name) else part
 
 
 def _added_tokens(model: Pretrained) -> dict[int, str]:
     """Rows that only pad the vocabulary need names too, or transformers would give their ids to the codes."""
-    shape = model.architecture
-    return {index: f"<|code:{index}|>" for index in range(len(model.tokenizer), shape.vocabulary + shape.code_rows)}
+    architecture = model.architecture
+    return {
+        index: f"<|code:{index}|>"
+        for index in range(len(model.tokenizer), architecture.vocabulary + architecture.code_rows)
+    }
 
 
 def _config(model: Pretrained, precision: str) -> dict[str, Any]:
-    shape, tokenizer, added = model.architecture, model.tokenizer, _added_tokens(model)
+    architecture, tokenizer, added = model.architecture, model.tokenizer, _added_tokens(model)
 
     def spelled(name: str) -> str:
         text = "".join(added.get(index) or tokenizer.pieces[index] for index in model.codes.window(name))
-        return text + " " * (tokenizer.kind == "ctrl")
+        return f"{text} " if tokenizer.kind == "ctrl" else text
 
     return {
-        "model_type": shape.family,
-        "architectures": ["CTRLLMHeadModel" if shape.is_ctrl else "GPT2LMHeadModel"],
-        "vocab_size": shape.vocabulary + shape.code_rows,
-        "n_positions": shape.context,
-        "n_layer": shape.layers,
-        "n_embd": shape.width,
-        "n_head": shape.heads,
-        "dff" if shape.is_ctrl else "n_inner": shape.hidden,
-        "layer_norm_epsilon": shape.epsilon,
+        "model_type": architecture.family,
+        **FAMILIES[architecture.family].write(
+            dataclasses.replace(architecture, vocabulary=architecture.vocabulary + architecture.code_rows)
+        ),
         "bos_token_id": tokenizer.end_of_text,
         "eos_token_id": tokenizer.end_of_text,
         "dtype": precision,
         "control_codes": {name: spelled(name) for name in model.codes.prefixes},
-        "ctrl_ft": {
-            "format_version": files.FORMAT_VERSION,
-            "code_rows": shape.code_rows,
-            "codes": dataclasses.asdict(model.codes),
-        },
+        "ctrl_ft": formats.HUGGING_FACE.stamped(
+            {"code_rows": architecture.code_rows, "codes": dataclasses.asdict(model.codes)}
+        ),
     }
 
 

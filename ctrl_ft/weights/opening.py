@@ -8,12 +8,12 @@ from typing import Any
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings import config
+from ctrl_ft.storage import formats
 from ctrl_ft.tokenizers import loading
 from ctrl_ft.tokenizers.base import Tokenizer
 from ctrl_ft.weights import checkpoint, folder, huggingface, original, scratch
 from ctrl_ft.weights.pretrained import Pretrained
 
-RUN = "run.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\S+)?")
 
 
@@ -38,11 +38,11 @@ def open_model(name: str | None, settings: config.Train | None = None) -> Pretra
     path = Path(name).expanduser()
     if name == config.SCRATCH:
         return scratch.build(settings or config.Train())
-    if (path / RUN).is_file():
+    if formats.RUN.is_in(path):
         return _open_run(path)
-    if (path / folder.DESCRIPTION).is_file():
+    if formats.MODEL.is_in(path):
         return folder.read(path)
-    if (path / checkpoint.STATE).is_file():
+    if formats.CHECKPOINT.is_in(path):
         if not checkpoint.is_whole(path):
             raise InputError(f"{path} is damaged: its checksums do not match. Use another checkpoint of the run.")
         return checkpoint.read(path, open_base)

@@ -1,12 +1,13 @@
 """The TensorFlow 1 checkpoints of the original CTRL."""
 
+import dataclasses
 import itertools
 from pathlib import Path
 
 import numpy as np
 
+from ctrl_ft.families import FAMILIES
 from ctrl_ft.messages.errors import InputError
-from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.runtime.process import import_tensorflow
 from ctrl_ft.tokenizers import loading
 from ctrl_ft.tokenizers.base import Tokenizer
@@ -77,5 +78,6 @@ def read(prefix: Path) -> Pretrained:
         tensor = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
         return tensor.T if name.endswith(".kernel") else tensor
 
-    architecture = Architecture("ctrl", vocabulary, context, layers, width, _HEADS, hidden, epsilon=1e-6)
+    sized = FAMILIES["ctrl"].sized(vocabulary, context, layers, width, _HEADS)
+    architecture = dataclasses.replace(sized, hidden=hidden, epsilon=1e-6)
     return Pretrained(str(prefix.resolve()), architecture, lambda: find_tokenizer(prefix.parent), lambda: read_one)

@@ -4,7 +4,7 @@ import zlib
 
 import numpy as np
 
-from ctrl_ft.model.architecture import Architecture
+from ctrl_ft.families import FAMILIES
 from ctrl_ft.settings import config
 from ctrl_ft.tokenizers.gpt2 import Gpt2Tokenizer
 from ctrl_ft.weights.pretrained import Pretrained
@@ -20,16 +20,8 @@ def random_weight(name: str, shape: tuple[int, ...], seed: int) -> np.ndarray:
 
 def build(settings: config.Train) -> Pretrained:
     tokenizer = Gpt2Tokenizer.of_bytes()
-    architecture = Architecture(
-        family=settings.family,
-        vocabulary=len(tokenizer),
-        context=settings.context,
-        layers=settings.layers,
-        width=settings.width,
-        heads=settings.heads,
-        hidden=4 * settings.width,
-        epsilon=1e-5,
-    )
+    sizes = len(tokenizer), settings.context, settings.layers, settings.width, settings.heads
+    architecture = FAMILIES[settings.family].sized(*sizes)
     shapes = architecture.shapes()
 
     def read(name: str) -> np.ndarray:

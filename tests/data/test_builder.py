@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ctrl_ft import api
-from ctrl_ft.data import encoding, passages, records
+from ctrl_ft.data import passages, records, tokenizing
 from ctrl_ft.data.records import TRAIN, VALIDATION, Records
 from tests.support import WORDS, prose, run_command
 
@@ -93,7 +93,7 @@ def test_every_way_of_naming_the_same_text_gives_the_same_records(build, tmp_pat
     )
     assert json.loads(result.stdout) == {"codes": expected["codes"]}
 
-    monkeypatch.setattr(encoding, "BATCH_CHARACTERS", 1000)
+    monkeypatch.setattr(tokenizing, "BATCH_CHARACTERS", 1000)
     assert build({"Café": tmp_path / "clean.txt"}).manifest == expected, "in worker processes"
 
 

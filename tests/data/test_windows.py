@@ -9,8 +9,7 @@ from ctrl_ft import api
 from ctrl_ft.control.codes import Codes
 from ctrl_ft.data.records import Records
 from ctrl_ft.data.windows import Windows
-from ctrl_ft.settings import config
-from tests.support import TINY, WORDS, metrics, prose
+from tests.support import TINY, WORDS, metrics, prose, run_spec
 
 CODES = Codes().adding(["A", "B"], start=(256,), first_id=257, count=1)
 
@@ -19,7 +18,9 @@ def windows_of(tmp_path, rows, length, prompt_column=None, **settings):
     (tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, rows)))
     options = {"model": "scratch", "validation_fraction": 0, "prompt_column": prompt_column}
     api.build_records(input=tmp_path / "t.jsonl", output=tmp_path / "r", **options)
-    return Windows(Records(tmp_path / "r"), CODES, length, config.Train(**{"no_code_share": 0} | settings))
+    return Windows(
+        Records(tmp_path / "r"), CODES, run_spec(sequence_len=length, **{"no_code_share": 0} | settings).data
+    )
 
 
 def counted(row):

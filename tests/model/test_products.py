@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from ctrl_ft.model.products import outer_sum
 from ctrl_ft.runtime import machine
+from tests.support import built, random_model
 
 
 @pytest.mark.skipif("bfloat16" not in machine.cpu_precisions(), reason="needs a CPU with bfloat16")
@@ -16,3 +17,13 @@ def test_the_gradient_of_a_matrix_is_multiplied_in_bfloat16():
     assert re.findall(r"= (\w+)\S+ dot\(", program) == ["bf16"]
     expected = left.numpy().astype(float).T @ right.numpy().astype(float)
     assert (outer_sum(left, right).numpy() == expected).all()
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_outside_xla_no_float32_product_has_the_form_that_is_slow_without_onednn(int8):
+    model = built(random_model(layers=1), int8=int8)
+    write = tf.function(lambda ids: model.softmax.logits(model(ids)[:, 0]), autograph=False)
+    graph = write.get_concrete_function(tf.TensorSpec([None, 1], tf.int32)).graph
+    products = [op for op in graph.get_operations() if op.type == "MatMul"]
+    assert len(products) == 5
+    assert not [op for op in products if op.get_attr("transpose_b") and op.inputs[1].shape.is_fully_defined()]

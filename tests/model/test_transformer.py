@@ -1,21 +1,23 @@
+import json
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from ctrl_ft.model import noise
-from ctrl_ft.model.layers import Setup
 from ctrl_ft.model.transformer import Transformer
-from tests.support import log_softmax, random_model, reference_logits
+from tests.support import OTHER_TRAITS, built, log_softmax, logits_of, random_model, reference_logits
 
 IDS = [256, 259, 260, 5, 77, 200, 3, 3, 41]
 
 
 def logits(source, ids, positions=None, **setup):
-    model = Transformer(source.architecture, Setup(source.weights, **setup))
-    return model.embedding.logits(model(tf.constant([ids]), positions and tf.constant([positions]))[0][0]).numpy()
+    return logits_of(built(source, **setup), ids, positions)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "ctrl"])
+@pytest.mark.parametrize(
+    "traits", [{"family": "gpt2"}, {"family": "ctrl"}, OTHER_TRAITS], ids=["gpt2", "ctrl", "other"]
+)
 @pytest.mark.parametrize(
     ("setup", "tolerance"),
     [
@@ -25,13 +27,30 @@ def logits(source, ids, positions=None, **setup):
         ({"precision": "bfloat16", "method": "full"}, 4e-2),
         ({"int8": True}, 4e-2),
         ({"int8": True, "precision": "float16"}, 4e-2),
-        ({"method": "lora", "lora_rank": 2}, 5e-3),
+        ({"method": "lora"}, 5e-3),
     ],
 )
-def test_logits_match_a_plain_implementation(family, setup, tolerance):
-    source = random_model(family)
+def test_logits_match_a_plain_implementation(traits, setup, tolerance):
+    source = random_model(**traits)
     expected = reference_logits(source, IDS)
     assert np.abs(logits(source, IDS, **setup) - expected).max() < tolerance * np.abs(expected).max()
+
+
+def test_a_model_is_made_from_its_config_alone_and_holds_nothing_until_it_is_loaded():
+    source = random_model(**OTHER_TRAITS)
+    model = Transformer.from_config(json.loads(json.dumps(built(source).get_config())))
+    assert (model.architecture, model.weights) == (source.architecture, [])
+    model.load(source.weights)
+    assert {weight.name: tuple(weight.shape) for weight in model.trainable_weights} == source.architecture.shapes()
+
+
+@pytest.mark.parametrize(
+    ("setup", "dtype"),
+    [({"int8": True}, "int8"), ({"method": "lora"}, "float16"), ({"method": "lora", "int8": True}, "int8")],
+)
+def test_a_replaced_or_wrapped_layer_holds_its_kernel_once(setup, dtype):
+    model = built(random_model(layers=1), **setup)
+    assert [weight.dtype for weight in model.weights if weight.name.endswith("kernel")] == [dtype] * 4
 
 
 def test_packed_documents_do_not_see_each_other():

@@ -8,26 +8,22 @@ import sys
 
 import numpy as np
 import pytest
-import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ctrl_ft import api
-from ctrl_ft.model.layers import Setup
-from ctrl_ft.model.transformer import Transformer
 from ctrl_ft.weights import folder
 from ctrl_ft.weights.opening import open_model
 from ctrl_ft.weights.torch_pickle import TorchFiles
 from tests.original import save_checkpoint
-from tests.support import ENVIRONMENT, ROOT, TINY, random_model, shared, write_ctrl_vocabulary
+from tests.support import ENVIRONMENT, ROOT, TINY, built, logits_of, random_model, shared, write_ctrl_vocabulary
 
 torch = pytest.importorskip("torch", reason="needs torch and transformers")
 transformers = pytest.importorskip("transformers", reason="needs torch and transformers")
 
 
 def assert_same_logits(source, theirs, ids):
-    model = Transformer(source.architecture, Setup(source.weights))
-    ours = model.embedding.logits(model(tf.constant([ids]))[0][0]).numpy()
+    ours = logits_of(built(source), ids)
     expected = theirs.eval()(torch.tensor([ids])).logits[0].detach().numpy()
     assert np.abs(ours - expected).max() < 1e-4 * np.abs(expected).max()
 

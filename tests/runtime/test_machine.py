@@ -1,10 +1,13 @@
 """A script stands in for the driver's nvidia-smi, and a folder for the PCI bus."""
 
+import os
+from unittest import mock
+
 import pytest
 import tensorflow as tf
 
 from ctrl_ft import api, devices
-from ctrl_ft.runtime import machine, placement
+from ctrl_ft.runtime import machine, placement, strategies
 from ctrl_ft.settings import config
 
 CARDS = "0, GPU-aa11, Tesla V100-SXM2-16GB, 16384, 16000, 7.0\n1, GPU-bb22, NVIDIA A100, 40960, 100, 8.0"
@@ -59,9 +62,60 @@ def test_cards_are_listed_with_free_memory_and_fast_precisions(make_machine, cap
     ]
 
 
+@pytest.fixture
+def card(make_machine, monkeypatch):
+    """Stands in for TensorFlow's view of one card, and returns what was asked of it."""
+
+    def make(capability):
+        make_machine(usable=True, visible="1")
+        configure = mock.Mock()
+        monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_autotune_level=4")
+        monkeypatch.setattr(tf.config, "set_visible_devices", mock.Mock())
+        monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: ["card"])
+        monkeypatch.setattr(tf.config, "set_logical_device_configuration", configure)
+        monkeypatch.setattr(tf.config, "get_logical_device_configuration", lambda device: None)
+        monkeypatch.setattr(tf.config.experimental, "get_device_details", lambda _: {"compute_capability": capability})
+        return configure
+
+    return make
+
+
+def test_a_memory_limit_leaves_room_for_cuda_itself_and_the_plan_counts_it(card):
+    configure = card((8, 0))
+    plan = api.plan(model="scratch", memory_limit="4GB")
+    (share,) = configure.call_args.args[1]
+    assert 3e9 < share.memory_limit * 2**20 < 4e9 - 0.65e9
+    assert plan["available_bytes"] == 4e9
+    assert plan["parts"]["runtime"] >= 4e9 - share.memory_limit * 2**20
+    with pytest.raises(api.InputError, match="CUDA itself"):
+        api.plan(model="scratch", memory_limit="500MB")
+
+
+def test_xlas_flags_are_added_once_and_the_users_own_win(card):
+    card((8, 0))
+    for _ in range(2):
+        placement.place(config.Hardware(memory_limit="4GB"))
+    assert os.environ["XLA_FLAGS"] == "--xla_gpu_autotune_level=4 --xla_gpu_enable_triton_gemm=false"
+
+
+@pytest.mark.parametrize(
+    ("capability", "options", "flash"),
+    [
+        ((8, 6), {}, True),
+        ((7, 5), {}, False),
+        ((9, 0), {"precision": "float32"}, False),
+        ((9, 0), {"deterministic": True}, False),
+        ((9, 0), {"width": 24, "heads": 2}, False),
+    ],
+)
+def test_flash_attention_is_planned_only_where_cudnn_has_it(card, capability, options, flash):
+    card(capability)
+    assert api.plan(model="scratch", memory_limit="4GB", **options)["settings"]["flash_attention"] is flash
+
+
 def test_slurm_and_tf_config_give_the_size_of_the_cluster(monkeypatch):
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "3")
-    assert placement.cluster_size() == 3
+    assert strategies.cluster_size() == 3
     monkeypatch.setenv("TF_CONFIG", '{"cluster": {"worker": ["a:1"]}, "task": {"type": "worker", "index": 1}}')
     with pytest.raises(api.InputError, match="TF_CONFIG"):
-        placement.cluster_size()
+        strategies.cluster_size()

@@ -4,6 +4,7 @@ import contextlib
 import json
 import shutil
 import socket
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -74,16 +75,27 @@ def test_two_devices_and_their_checkpoint_resumed_on_one(options, plain, tmp_pat
 def test_running_out_of_memory_shrinks_the_micro_batch_and_keeps_the_batch(
     options, plain, error, tmp_path, monkeypatch
 ):
-    accumulate = Step.accumulate
+    call, taken = Step.__call__, []
 
-    def on_a_small_gpu(step, rows, scale):
-        if step.plan.micro_batch_size > 3:
-            accumulate(step, rows[:2], scale)
+    def on_a_small_gpu(step, feed):
+        """It fails in the middle of the run, and leaves the weights unusable."""
+        taken.append(step._plan.micro_batch_size)
+        if len(taken) == 13:
+            for weight in step.weights.values():
+                weight.assign(weight * np.nan)
             raise error
-        accumulate(step, rows, scale)
+        return call(step, feed)
 
-    monkeypatch.setattr(Step, "accumulate", on_a_small_gpu)
+    monkeypatch.setattr(Step, "__call__", on_a_small_gpu)
     assert_same_losses(api.train(**options, output=tmp_path / "run"), plain)
+    assert taken == [6] * 13 + [3] * 10
+
+
+def test_a_failure_in_nccl_names_the_way_round_it(options, tmp_path, monkeypatch):
+    failure = tf.errors.UnknownError(None, None, "NCCL: unhandled system error. Set NCCL_DEBUG=WARN for detail.")
+    monkeypatch.setattr(Step, "__call__", mock.Mock(side_effect=failure))
+    with pytest.raises(api.Error, match="--all_reduce ring"):
+        api.train(**options, strategy="mirrored", cpu_replicas=2, output=tmp_path / "run")
 
 
 @contextlib.contextmanager

@@ -9,8 +9,8 @@ import pytest
 
 from ctrl_ft import api
 from ctrl_ft.training import state
-from ctrl_ft.training.progress import Progress
 from ctrl_ft.weights import checkpoint
+from ctrl_ft.weights.opening import open_model
 from tests.support import TINY, contents, last_checkpoint, metrics, start, wait_until
 
 STEPS = 400
@@ -90,7 +90,7 @@ def test_a_failed_write_leaves_every_earlier_checkpoint_whole(options, run):
 def test_signals_save_and_a_second_process_is_kept_out(options, whole, tmp_path):
     run = tmp_path / "run"
     for number in (signal.SIGINT, signal.SIGTERM):
-        done, process = len(metrics(run)), start("train", options | {"output": run})
+        done, process = len(metrics(run)), start("train", options | {"output": run, "deterministic": True})
         wait_until(lambda done=done: len(metrics(run)) > done)
         process.send_signal(signal.SIGSTOP)
         with pytest.raises(api.InputError, match="Another process"):
@@ -100,7 +100,8 @@ def test_signals_save_and_a_second_process_is_kept_out(options, whole, tmp_path)
         assert "Stopped and saved" in process.communicate()[1]
         assert process.returncode == 75
         assert checkpoint.steps_in(run)[-1] == len(metrics(run))
-    assert api.load(run, precision="float32").generate("a", "Sea", max_tokens=0)
+    saved = checkpoint.tensors(last_checkpoint(run), "weights")["embedding"]
+    assert (open_model(str(run)).weights["embedding"] == saved).all()
     assert_same_run(api.train(**options, output=run), whole)
 
 
@@ -149,15 +150,6 @@ def test_a_streak_of_non_finite_steps_stops_the_run_and_is_never_saved(options, 
     assert all(np.isfinite(saved[name]).all() for name in saved.names)
 
 
-def test_the_loss_scale_halves_on_overflow_and_grows_back():
-    progress = Progress(loss_scale=8)
-    progress.count_skip(scaled=True)
-    assert progress.loss_scale == 4
-    for _ in range(500):
-        progress.count_update(scaled=True)
-    assert progress.loss_scale == 8
-
-
 def test_overfitting_is_warned_of_and_patience_keeps_the_best(options, tmp_path, capsys):
     (tmp_path / "noise.txt").write_text("".join(np.random.default_rng(0).choice(list("abcdefgh \n"), 1500)))
     change = {
@@ -186,17 +178,18 @@ def test_a_long_run_neither_grows_nor_traces_again(options, tmp_path, monkeypatc
 
     def watched(job, step, progress):
         save(job, step, progress)
-        graphs = [graph for name, graph in vars(step).items() if name.endswith("_graph")]
+        graphs = [*(call for call, _ in step.calls), step._validate]
         seen.append((psutil.Process().memory_info().rss, [graph.experimental_get_tracing_count() for graph in graphs]))
 
     monkeypatch.setattr(state, "save", watched)
     run = api.train(**options | {"steps": 2000, "validate_every": 100}, output=tmp_path / "run")
     assert len(seen) == 20
     assert seen[-1][0] < 1.02 * seen[0][0]
-    assert seen[-1][1] == seen[0][1]
+    assert seen[-1][1] == [1, 1]
     assert len(checkpoint.steps_in(run)) <= 4
 
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     events = EventAccumulator(str(run / "tensorboard"), {"tensors": 0}).Reload()
-    assert [event.step for event in events.Tensors("validation_loss")] == list(range(100, 2001, 100))
+    shown = {event.step: event.tensor_proto.float_val[0] for event in events.Tensors("validation_loss")}
+    assert shown == pytest.approx(dict(zip(range(100, 2001, 100), metrics(run, "validation_loss"), strict=True)))

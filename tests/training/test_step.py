@@ -1,88 +1,111 @@
-import dataclasses
+"""Every plan computes the same step. tests/oracle/test_training.py holds that step against PyTorch."""
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from ctrl_ft.data.windows import Batch, stack
-from ctrl_ft.model import loss
-from ctrl_ft.model.layers import Setup
-from ctrl_ft.model.transformer import Transformer
-from ctrl_ft.settings import config
-from ctrl_ft.training.planner import Plan
-from ctrl_ft.training.step import Step
-from tests.support import random_model
+from ctrl_ft.training import in_place
+from ctrl_ft.training.progress import Progress
+from tests.support import OTHER_TRAITS, built, log_softmax, random_model, reference_logits
+from tests.training.steps import GPU, first_gradients, random_rows, step_of, take
 
-LENGTH = 12
-PLAN = Plan("adamw", micro_batch_size=2, recompute=False, half_gradients=False, loss_chunk=7)
-
-
-def random_rows(count):
-    rng = np.random.default_rng(0)
-    return [
-        Batch(
-            rng.integers(263, size=LENGTH, dtype=np.int32),
-            np.arange(LENGTH, dtype=np.int32) % (5 + row),
-            rng.integers(257, size=LENGTH, dtype=np.int32),
-            (rng.random(LENGTH) < 0.7).astype(np.float32),
-            np.array(row, np.uint32),
-        )
-        for row in range(count)
-    ]
+UNCLIPPED = {"clip_norm": 0}
+BY_BLOCK = {"recompute": True, "by_block": True}
+TILED = {"micro_batch_size": 2, "loss_chunk": 7, "vocabulary_slice": 100}
+SETUPS = {
+    "gpt2": ({}, {"method": "full"}),
+    "ctrl": ({"family": "ctrl"}, {"method": "full"}),
+    "lora": (OTHER_TRAITS, {"method": "lora", "int8": True}),
+}
 
 
-@pytest.mark.parametrize(
-    ("family", "setup", "plan", "tolerance"),
-    [
-        ("gpt2", {"method": "full"}, {}, 1e-4),
-        ("ctrl", {"method": "full"}, {"recompute": True, "loss_chunk": 100}, 1e-4),
-        ("gpt2", {"method": "full"}, {"recompute": True, "keep_products": True}, 1e-4),
-        ("ctrl", {"method": "lora", "lora_rank": 2, "int8": True}, {"recompute": True, "keep_products": True}, 1e-4),
-        ("ctrl", {"method": "full"}, {"recompute": True, "half_gradients": True}, 2e-2),
-    ],
-)
-def test_chunks_micro_batches_and_recomputation_give_the_plain_gradients(family, setup, plan, tolerance, monkeypatch):
-    monkeypatch.setattr(loss, "VOCABULARY_SLICE", 100)
-    source, rows = random_model(family), random_rows(5)
-    model = Transformer(source.architecture, Setup(source.weights, dropout=0.2, **setup))
+def gradients(setup, **plan):
+    traits, how = SETUPS[setup]
+    model = built(random_model(**traits), dropout=0.2, **how)
     for variable in model.trainable_variables:
         if variable.name.endswith("lora_b"):  # At zero, it would hide the gradient of lora_a.
             variable.assign(np.random.default_rng(0).normal(0, 0.1, variable.shape))
-    step = Step(model, tf.distribute.OneDeviceStrategy("/CPU:0"), config.Train(), dataclasses.replace(PLAN, **plan))
-    step.accumulate(rows, scale=0.5)
-    sums = step.reduce()
+    step = step_of(model, options=UNCLIPPED, **plan)
+    return take(step, random_rows(5)), first_gradients(step)
 
-    batch = Batch(*map(tf.constant, stack(rows, len(rows), LENGTH)))
-    with tf.GradientTape() as tape:
-        hidden = model(batch.ids, batch.positions, seeds=batch.seeds)[0]
-        logits = model.embedding.logits(tf.reshape(hidden, [-1, 32]))
-        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(tf.reshape(batch.targets, [-1]), logits)
-        total = tf.reduce_sum(losses * tf.reshape(batch.weights, [-1]))
-    expected = {name: 0.5 * tf.convert_to_tensor(g).numpy() for name, g in tape.gradient(total, step.weights).items()}
 
-    assert sums.loss == pytest.approx(float(total), rel=1e-5)
-    assert sums.tokens == batch.weights.numpy().sum()
-    assert sums.squared_norm == pytest.approx(sum((g**2).sum() for g in expected.values()), rel=tolerance)
+@pytest.fixture(scope="module")
+def plain():
+    return {setup: gradients(setup) for setup in SETUPS}
+
+
+@pytest.mark.parametrize(
+    ("setup", "plan", "tolerance"),
+    [
+        ("gpt2", TILED, 1e-4),
+        ("ctrl", TILED | BY_BLOCK, 1e-4),
+        ("gpt2", BY_BLOCK | {"keep_products": True, "placement": GPU}, 1e-4),
+        ("ctrl", {"recompute": True, "keep_products": True, "placement": GPU}, 1e-4),
+        ("lora", TILED | BY_BLOCK | {"keep_products": True}, 1e-4),
+        ("ctrl", TILED | BY_BLOCK | {"half_gradients": True}, 2e-2),
+    ],
+)
+def test_tiles_micro_batches_and_recomputation_give_the_same_gradients(plain, setup, plan, tolerance):
+    (figures, found), (expected_figures, expected) = gradients(setup, **plan), plain[setup]
+    assert figures == pytest.approx(expected_figures, rel=tolerance)
+    assert found.keys() == expected.keys()
     for name, gradient in expected.items():
-        assert np.abs(step.sums[name].numpy() - gradient).max() < tolerance * np.abs(gradient).max(), name
-    if setup["method"] == "lora":
-        assert all(name == "code_embedding" or ".lora_" in name for name in step.state)
+        assert np.abs(found[name] - gradient).max() < tolerance * np.abs(gradient).max(), name
 
 
-def test_float16_overflow_on_one_replica_reaches_all_of_them():
-    source, rows = random_model(layers=1), random_rows(2)
-    strategy = tf.distribute.MirroredStrategy(["/CPU:0", "/CPU:1"])
+def test_lora_trains_adapters_and_codes_alone(plain):
+    assert {name.rpartition(".")[2] for name in plain["lora"][1]} == {"code_embedding", "lora_a", "lora_b"}
+
+
+def test_each_gradient_is_the_slope_of_a_plain_implementations_loss():
+    source, rows = random_model(layers=1, **OTHER_TRAITS), random_rows(2)
+    step = step_of(built(source, method="full"), options=UNCLIPPED)
+    tokens = take(step, rows).tokens
+
+    def loss():
+        total = 0
+        for row in rows:
+            for part in np.split(np.arange(len(row.ids)), np.flatnonzero(row.positions == 0)[1:]):
+                chosen = log_softmax(reference_logits(source, row.ids[part]))[range(len(part)), row.targets[part]]
+                total -= chosen @ row.weights[part]
+        return total / tokens
+
+    for name, gradient in first_gradients(step).items():
+        weight, norm = source.weights[name], np.linalg.norm(gradient)
+        weight += 1e-3 * gradient / norm
+        ahead = loss()
+        weight -= 2e-3 * gradient / norm
+        assert (ahead - loss()) / 2e-3 == pytest.approx(norm, rel=2e-3), name
+        weight += 1e-3 * gradient / norm
+
+
+def values(strategy, variables):
+    return [part.numpy().tolist() for each in variables for part in strategy.experimental_local_results(each)]
+
+
+def test_float16_overflow_on_one_replica_skips_the_step_on_all_and_the_scale_grows_back():
+    strategy, rows = tf.distribute.MirroredStrategy(["/CPU:0", "/CPU:1"]), random_rows(2)
     with strategy.scope():
-        model = Transformer(source.architecture, Setup(source.weights, "float16", "full"))
-    step = Step(model, strategy, config.Train(), dataclasses.replace(PLAN, micro_batch_size=1))
+        model = built(random_model(layers=1), "float16", "full")
+    step = step_of(model, strategy, Progress(loss_scale=8), {"batch_size": 2}, replicas=2, micro_batch_size=1)
+    held = tf.nest.flatten([step.weights, step.state])
+    before = values(strategy, held)
 
-    def finite_on_each():
-        return [bool(np.isfinite(part).all()) for part in strategy.experimental_local_results(step.sums["embedding"])]
+    figures = take(step, [rows[0], rows[1]._replace(weights=rows[1].weights * 1e6)], 0.1, 0.1)
+    assert np.isfinite(figures.loss)
+    assert not np.isfinite(figures.gradient_norm)
+    assert values(strategy, held) == before
+    assert values(strategy, step.counters) == [0, 0, 0, 0, 4, 4]
 
-    step.accumulate([rows[0]._replace(weights=rows[0].weights * 1e-6), rows[1]], scale=1e6)
-    assert finite_on_each() == [True, False]
-    assert not np.isfinite(step.reduce().squared_norm)
-    assert finite_on_each() == [False, False]
-    step.discard()
-    step.accumulate(rows, scale=1.0)
-    assert np.isfinite(step.reduce().squared_norm)
+    step.counters.good_streak.assign(498)
+    assert [take(step, rows, 0.1, 0.1).loss_scale for _ in range(3)] == [4, 4, 8]
+    after = values(strategy, held)
+    assert after[::2] == after[1::2] != before[::2]
+
+
+def test_variables_that_a_failed_call_could_write_are_never_touched_again():
+    written, other = tf.Variable([1.0]), tf.Variable([1.0])
+    with pytest.raises(tf.errors.ResourceExhaustedError), in_place.writing([written]):
+        raise tf.errors.ResourceExhaustedError(None, None, "OOM")
+    in_place.release(tf.distribute.get_strategy(), [written, other])
+    assert (written.numpy().size, other.numpy().size) == (1, 0)

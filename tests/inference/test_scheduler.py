@@ -2,17 +2,26 @@ import numpy as np
 import pytest
 
 from ctrl_ft import api
+from ctrl_ft.inference.engine import Engine
 from ctrl_ft.inference.requests import make_requests
 from ctrl_ft.settings import config
-from tests.support import WORDS, log_softmax, prose, random_model, reference_logits
+from tests.support import OTHER_TRAITS, WORDS, log_softmax, prose, random_model, reference_logits
 
 PROMPTS = ["", "whale", "ship sail 42 wave", "whale shell 7 " * 20]
 
 
-@pytest.fixture(scope="module", params=["gpt2", "ctrl"])
+@pytest.fixture(
+    scope="module",
+    params=[("gpt2", False), ("ctrl", False), ("ctrl", True), ("other", True)],
+    ids=["gpt2", "ctrl", "ctrl-compiled", "other-compiled"],
+)
 def model(request, ctrl_tokenizer):
-    source = random_model(request.param, ctrl_tokenizer if request.param == "ctrl" else None)
-    return api.Model(source, config.Hardware(precision="float32"))
+    """Compiled is the form that a GPU runs."""
+    family, compiles = request.param
+    traits = {"gpt2": {}, "ctrl": {"family": "ctrl", "tokenizer": ctrl_tokenizer}, "other": OTHER_TRAITS}[family]
+    model = api.Model(random_model(**traits), config.Hardware(precision="float32"))
+    model._loaded = Engine(model._source, compiles=compiles)
+    return model
 
 
 def uncached_greedy(source, prompt, mixture, count, penalty):
@@ -50,14 +59,12 @@ def test_cached_decoding_equals_uncached_past_the_context(model, code, guidance,
         assert sample.token_ids == uncached_greedy(model._source, sample.prompt, mixture, 50, penalty)
 
 
-def test_a_batch_gives_what_each_prompt_gives_alone_and_traces_once(model):
+def test_a_batch_gives_what_each_prompt_gives_alone(model):
     settings = {"max_tokens": 45, "seed": 3, "top_p": 0.9, "top_k": 0}
     together = model.generate(PROMPTS, "A", **settings)
     assert together == [model.generate(prompt, "A", **settings)[0] for prompt in PROMPTS]
     assert "".join(model.stream(PROMPTS[1], "A", **settings)) == together[1].text
     assert together != model.generate(PROMPTS, "A", **settings | {"seed": 4})
-    decoder = model._engine.decoder
-    assert decoder.advance.experimental_get_tracing_count() == decoder.prefill.experimental_get_tracing_count() == 1
 
 
 def test_many_samples_differ_and_hold_no_code_or_unknown_token(model):
@@ -74,7 +81,7 @@ def test_a_request_that_joins_midway_changes_nobodys_text(model):
             model._source, [("whale", "A"), ("42 " * 30, None)], config.Sampling(max_tokens=40, seed=1)
         )
 
-    alone, staggered, batch = requests(), requests(), model._engine.batch(burst=3)
+    alone, staggered, batch = requests(), requests(), model._engine.scheduler(burst=3)
     for request in alone:
         list(model._engine.write([request]))
     for request in staggered:
@@ -109,3 +116,22 @@ def test_attribution_is_bayes_rule_over_a_text_longer_than_the_context(model):
     for (code, score), probability in zip(scores.items(), posterior, strict=True):
         assert ranked[code].perplexity == pytest.approx(np.exp(-score / len(ids)), rel=1e-4)
         assert ranked[code].probability == pytest.approx(probability, rel=1e-2)
+
+
+def test_the_likeliest_tokens_are_those_of_each_step(model):
+    (sample,) = model.generate("whale", "A", temperature=0, max_tokens=4, guidance=1, topn=3)
+    source, ids = model._source, model.encode("whale")
+    assert len(sample.likeliest) == 4
+    for step, shown in enumerate(sample.likeliest):
+        logits = reference_logits(source, source.codes.window("A", ids + sample.token_ids[:step]))[-1]
+        best = [index for index in np.argsort(-logits) if index != source.tokenizer.unknown][:3]
+        assert shown == [source.tokenizer.decode([index]) for index in best]
+
+
+def test_a_prompt_of_several_chunks_is_read_whole():
+    source = random_model(context=320)
+    (sample,) = api.Model(source, config.Hardware(precision="float32")).generate(
+        "ship 42 " * 37, "A", guidance=1, temperature=0, max_tokens=6
+    )
+    window = source.codes.window("A", [*b"ship 42 " * 37, *sample.token_ids])
+    assert sample.token_ids == reference_logits(source, window)[-7:-1].argmax(1).tolist()

@@ -1,0 +1,64 @@
+"""What a family has to say about itself."""
+
+import abc
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from ctrl_ft.messages.errors import InputError
+from ctrl_ft.model.architecture import Architecture
+
+
+@dataclass(frozen=True)
+class Config:
+    """A model's config.json."""
+
+    model: str
+    values: Mapping[str, Any]
+
+    def size(self, key: str, default: int) -> int:
+        value = self.values.get(key)
+        if value is not None and (type(value) is not int or value < 1):
+            raise InputError(f"{self.model} sets {key} to {value!r}, which is not a size. Fix its config.json.")
+        return value or default
+
+    def divisor(self, key: str, default: int, whole: int) -> int:
+        if whole % (value := self.size(key, default)):
+            raise InputError(f"{self.model} sets {key} to {value}, which does not divide {whole}. Fix its config.json.")
+        return value
+
+    def require(self, key: str, *implemented: Any) -> None:
+        """Refuse a setting that would change the forward pass, unless it is absent or has one of these values."""
+        if self.values.get(key, implemented[0]) not in implemented:
+            raise InputError(f"{self.model} sets {key} to {self.values[key]!r}, which ctrl-ft does not implement.")
+
+
+class Family(abc.ABC):
+    name: str  # Its `model_type`.
+    prefix: ClassVar[str]  # Of the tensors outside `lm_head`. Files of the bare model leave it out.
+    block: ClassVar[str]  # Of the tensors of a block, before its number.
+    names: ClassVar[Mapping[str, list[str]]]  # For each of our layers and tables, theirs that make it up when stacked.
+    transposes_kernels: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def read(self, config: Config) -> Architecture: ...
+
+    @abc.abstractmethod
+    def write(self, architecture: Architecture) -> dict[str, Any]:
+        """The config that `read` turns into `architecture`."""
+
+    @abc.abstractmethod
+    def sized(self, vocabulary: int, context: int, layers: int, width: int, heads: int) -> Architecture:
+        """A new model of this family."""
+
+    def their_names(self, name: str) -> list[str]:
+        """The tensors that make up one of ours when stacked."""
+        *path, leaf = name.split(".")
+        if not path:
+            return [key if key.startswith("lm_head") else self.prefix + key for key in self.names[leaf]]
+        block = f"{self.block}{path[1]}." if path[0] == "blocks" else ""
+        leaf = "bias" if leaf == "bias" else "weight"
+        return [f"{self.prefix}{block}{layer}.{leaf}" for layer in self.names[path[-1]]]
+
+    def is_transposed(self, name: str) -> bool:
+        return self.transposes_kernels and name.endswith(".kernel")

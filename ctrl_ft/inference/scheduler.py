@@ -1,0 +1,113 @@
+"""Write many texts at once (continuous batching). Requests join and leave between bursts, and none affects another."""
+
+import collections
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from ctrl_ft.inference.decoder import Decoder, Rows, Samples, window_start
+from ctrl_ft.inference.padding import padded
+from ctrl_ft.inference.requests import Request
+from ctrl_ft.inference.sampling import Knobs
+from ctrl_ft.inference.seating import Seating
+from ctrl_ft.inference.sizes import Sizes
+from ctrl_ft.weights.pretrained import Pretrained
+
+_CACHE_BYTES = 2.5e9  # At 4 bytes a number. In half precision, that allows for the copy that a burst makes.
+_MOST_ROWS = 64
+
+
+def _column(values: Sequence[float], dtype: type, size: int, fill: float = 0) -> np.ndarray:
+    return np.array([*values, *[fill] * (size - len(values))], dtype)
+
+
+class Scheduler:
+    def __init__(self, model: Pretrained, decoder: Decoder, sizes: Sizes, burst: int) -> None:
+        self._model, self._decoder, self._sizes, self._burst = model, decoder, sizes, burst
+        self._context = model.architecture.context
+        self._room = self._context - model.codes.longest
+        self._seating = Seating(decoder, sizes, self._context)
+        self._seeds: dict[Request, int] = {}  # Of those under way.
+        self.waiting: collections.deque[Request] = collections.deque()
+
+    def __bool__(self) -> bool:
+        return bool(self.waiting or self._seeds)
+
+    def _has_room(self, requests: Sequence[Request]) -> bool:
+        """Whether these could all be written to their ends together."""
+        architecture, rows = self._model.architecture, sum(len(request.mixture) for request in requests)
+        longest = self._model.codes.longest + max(len(r.prompt_ids) + r.settings.max_tokens for r in requests)
+        slots = self._sizes.rows(rows) * self._sizes.capacity(longest, self._context)
+        numbers = 2 * architecture.layers * architecture.kv_heads * architecture.head_width
+        return rows <= _MOST_ROWS and 4 * numbers * slots <= _CACHE_BYTES
+
+    def _admit(self) -> list[Request]:
+        """The requests of the next burst: those under way, and as many of the waiting as there is room for."""
+        self._seeds = {request: seed for request, seed in self._seeds.items() if not request.finish_reason}
+        active = list(self._seeds)
+        while self.waiting and (not active or self._has_room([*active, self.waiting[0]])):
+            if not (request := self.waiting.popleft()).finish_reason:
+                active.append(request)
+        if new := active[len(self._seeds) :]:
+            seeds, repeats = np.array([(request.seed, request.repeat) for request in new], np.int32).T
+            prompts = padded([request.prompt_ids for request in new], fill=-1)
+            self._seeds |= zip(new, self._decoder.seeds(seeds, prompts, repeats).numpy().tolist(), strict=True)
+        return active
+
+    def _rows(self, active: Sequence[Request], windows: Sequence[Sequence[int]]) -> Rows:
+        """Those that only pad the cache have no weight."""
+        size = self._seating.rows
+        return Rows(
+            token=_column([window[-1] for window in windows], np.int32, size),
+            position=_column([len(window) - 1 for window in windows], np.int32, size),
+            sample=_column([index for index, r in enumerate(active) for _ in r.mixture], np.int32, size),
+            weight=_column([weight for r in active for weight in r.mixture.values()], np.float32, size),
+        )
+
+    def _samples(self, active: Sequence[Request], texts: list[list[int]], steps: int) -> Samples:
+        """A compiled burst has as many as it has rows. Those that only pad it are greedy, and have no steps."""
+        size = self._seating.rows if self._sizes.compiled else len(active)
+        knobs = Knobs(
+            temperature=_column([r.settings.temperature for r in active], np.float32, size),
+            top_k=_column([r.settings.top_k for r in active], np.int32, size),
+            top_p=_column([r.settings.top_p for r in active], np.float32, size),
+            penalty=_column([r.settings.penalty for r in active], np.float32, size, fill=1),
+            seed=_column([self._seeds[r] for r in active], np.uint32, size),
+        )
+        return Samples(
+            knobs,
+            seen=padded(texts + [[]] * (size - len(active)), fill=-1, width=self._seating.capacity),
+            written=_column([len(r.token_ids) for r in active], np.int32, size),
+            steps=_column([steps] * len(active), np.int32, size),
+        )
+
+    def step(self) -> list[Request]:
+        """Run one burst, and return the requests that it added to."""
+        if not (active := self._admit()):
+            self._seating = Seating(self._decoder, self._sizes, self._context)
+            return []
+        starts = [window_start(len(request.ids), self._room) for request in active]
+        texts = [request.ids[start:] for request, start in zip(active, starts, strict=True)]
+        windows: dict[Hashable, list[int]] = {
+            (request, start, name): self._model.codes.window(name, text)
+            for request, start, text in zip(active, starts, texts, strict=True)
+            for name in request.mixture
+        }
+        shown = min(max(request.shown for request in active), self._model.architecture.vocabulary)
+        until_slide = self._room + 1 - max(map(len, texts))
+        left = min(request.settings.max_tokens - len(request.token_ids) for request in active)
+        steps = 1 if shown else min(self._burst, until_slide, left)  # A burst keeps only its last logits.
+
+        self._seating.arrange(windows, steps)
+        burst = self._decoder.compiled_burst if self._sizes.compiled else self._decoder.burst
+        inputs = self._rows(active, list(windows.values())), self._samples(active, texts, steps)
+        tokens, logits, self._seating.cache = burst(self._seating.cache, *inputs)
+
+        likeliest = tf.math.top_k(logits, shown).indices.numpy().tolist() if shown else []
+        for index, (request, new) in enumerate(zip(active, tokens.numpy().tolist(), strict=False)):
+            if not request.finish_reason:  # Another thread may have cancelled it.
+                if request.shown:
+                    request.likeliest.append(likeliest[index])
+                request.extend([token for token in new if token >= 0], self._model.tokenizer)
+        return active

@@ -1,0 +1,75 @@
+"""tf.distribute's strategies, and the workers of a cluster."""
+
+import json
+import os
+from typing import Any
+
+from ctrl_ft.messages.errors import InputError
+from ctrl_ft.runtime.placement import Placement
+from ctrl_ft.runtime.process import import_tensorflow
+from ctrl_ft.settings import config
+
+
+def cluster_size() -> int:
+    """The number of workers that the environment describes."""
+    try:
+        if "TF_CONFIG" not in os.environ:
+            return int(os.environ["SLURM_STEP_NUM_TASKS"])
+        described = json.loads(os.environ["TF_CONFIG"])
+        cluster, task = described["cluster"], described["task"]
+        if task["index"] not in range(len(cluster[task["type"]])):
+            raise IndexError
+        return sum(len(cluster.get(job, ())) for job in ("chief", "worker"))
+    except (LookupError, TypeError, ValueError):
+        raise InputError(
+            "--strategy multi_worker needs to be started by Slurm's srun, or with TF_CONFIG set to the likes of "
+            '{"cluster": {"worker": ["host1:2222", "host2:2222"]}, "task": {"type": "worker", "index": 0}}.'
+        ) from None
+
+
+def make_strategy(settings: config.Train, placement: Placement) -> Any:
+    distribute = import_tensorflow().distribute
+    if settings.strategy == "single":
+        return distribute.OneDeviceStrategy(placement.devices[0])
+    if settings.all_reduce == "nccl" and placement.kind == "CPU":
+        raise InputError("--all_reduce nccl needs GPUs. Pass --all_reduce ring.")
+    if settings.strategy == "mirrored":
+        nccl = placement.kind == "GPU" and settings.all_reduce != "ring"
+        reduction = distribute.NcclAllReduce() if nccl else distribute.ReductionToOneDevice()
+        return distribute.MirroredStrategy(placement.devices, reduction)
+    resolvers = distribute.cluster_resolver
+    gpus = len(placement.devices) * (placement.kind == "GPU")
+    if "TF_CONFIG" in os.environ:
+        resolver = resolvers.TFConfigClusterResolver()
+    else:
+        tasks_here = int(os.environ["SLURM_STEP_TASKS_PER_NODE"].split("(")[0].split(",")[0])
+        resolver = resolvers.SlurmClusterResolver(
+            gpus_per_node=gpus * tasks_here, gpus_per_task=gpus, auto_set_gpu=False
+        )
+    implementation = distribute.experimental.CommunicationImplementation[settings.all_reduce.upper()]
+    options = distribute.experimental.CommunicationOptions(implementation=implementation)
+    return distribute.MultiWorkerMirroredStrategy(resolver, options)
+
+
+class Workers:
+    """The processes of a run, seen from one of them."""
+
+    def __init__(self, strategy: Any) -> None:
+        tf, local = import_tensorflow(), len(strategy.extended.worker_devices)
+        ids = strategy.experimental_distribute_values_from_function(lambda context: context.replica_id_in_sync_group)
+        self.index = int(strategy.experimental_local_results(ids)[0]) // local
+        self.count = strategy.num_replicas_in_sync // local
+        self.is_chief = strategy.extended.should_checkpoint
+        self._sum = tf.function(
+            lambda votes: strategy.reduce("sum", strategy.run(tf.identity, [votes]), axis=None), autograph=False
+        )
+
+    def any(self, *votes: bool) -> list[bool]:
+        """For each question, whether any worker says yes. All must ask together."""
+        if self.count == 1:
+            return list(votes)
+        return [bool(total) for total in self._sum(import_tensorflow().constant(list(map(float, votes)))).numpy()]
+
+    def wait(self) -> None:
+        """Until every worker has come this far."""
+        self.any(True)

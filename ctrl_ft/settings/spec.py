@@ -1,0 +1,74 @@
+"""What a run computes, with nothing left open. Two runs with equal specs are the same run.
+
+Each field is an option of `train`, by the same name. Devices, precision and memory are not among them: they are the
+plan's, and may differ when a run resumes.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+
+@dataclass(frozen=True)
+class Part:
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> Self:
+        return cls(**{each.name: options[each.name] for each in dataclasses.fields(cls)})
+
+
+@dataclass(frozen=True)
+class DataSpec(Part):
+    text_column: str
+    code_column: str
+    prompt_column: str | None
+    code_case: str
+    validation_fraction: float
+    batch_size: int
+    sequence_len: int
+    seed: int
+    no_code_share: float
+    contrast: float
+    balance: float
+
+
+@dataclass(frozen=True)
+class ModelSpec(Part):
+    method: str
+    lora_rank: int
+    quantize: str
+    dropout: float
+    code_tokens: int
+    family: str
+    layers: int
+    width: int
+    heads: int
+    context: int
+
+
+@dataclass(frozen=True)
+class OptimizationSpec(Part):
+    optimizer: str
+    learning_rate: float
+    code_learning_rate: float
+    warmup_steps: int
+    weight_decay: float
+    clip_norm: float
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    data: DataSpec
+    model: ModelSpec
+    optimization: OptimizationSpec
+    data_fingerprint: str
+    base_fingerprint: str
+    steps: int = field(compare=False)  # More of them go on with the same run.
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any], data_fingerprint: str, base_fingerprint: str) -> Self:
+        parts = DataSpec.of(options), ModelSpec.of(options), OptimizationSpec.of(options)
+        return cls(*parts, data_fingerprint, base_fingerprint, options["steps"])
+
+    def options(self) -> dict[str, Any]:
+        return vars(self.data) | vars(self.model) | vars(self.optimization)

@@ -1,0 +1,62 @@
+"""The version of each stored format, and the migrations that bring an older one up to date as it is read."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ctrl_ft.messages.errors import InputError
+from ctrl_ft.storage import files
+
+Content = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Format:
+    file: str
+    migrations: tuple[Callable[[Content], Content], ...] = ()  # The first is from version 1 to 2.
+
+    @property
+    def version(self) -> int:
+        return len(self.migrations) + 1
+
+    def is_in(self, folder: Path) -> bool:
+        return (folder / self.file).is_file()
+
+    def write(self, folder: Path, content: Content) -> None:
+        files.write_json(folder / self.file, self.stamped(content))
+
+    def read(self, folder: Path) -> Content:
+        return self.migrated(files.read_json(folder / self.file), folder / self.file)
+
+    def stamped(self, content: Content) -> Content:
+        return {"format_version": self.version, **content}
+
+    def migrated(self, stored: Content, origin: object) -> Content:
+        content = dict(stored)
+        version = content.pop("format_version", None)
+        if type(version) is not int or version < 1:
+            raise InputError(f"{origin} was not written by ctrl-ft. Check the path.")
+        if version > self.version:
+            raise InputError(f"{origin} has format version {version}, which needs a newer ctrl-ft. Upgrade it.")
+        for migrate in self.migrations[version - 1 :]:
+            content = migrate(content)
+        return content
+
+
+def _spell_out_traits(model: Content) -> Content:
+    """In version 1, the family's name stood for all of them."""
+    sizes, biases = model["architecture"], ["qkv", "out", "up", "down"]
+    traits = {
+        "ctrl": {"positions": "sinusoid", "mlp": "relu", "biases": [*biases, "softmax"], "scaled_embedding": True},
+        "gpt2": {"positions": "learned", "mlp": "gelu", "biases": biases},
+    }[sizes["family"]]
+    shared = {"norm": "layer", "kv_heads": sizes["heads"], "head_width": sizes["width"] // sizes["heads"]}
+    return model | {"architecture": sizes | shared | traits}
+
+
+RECORDS = Format("manifest.json")
+RUN = Format("run.json")
+MODEL = Format("model.json", (_spell_out_traits,))
+CHECKPOINT = Format("checkpoint.json", (_spell_out_traits,))
+HUGGING_FACE = Format("config.json")  # Its entry "ctrl_ft".

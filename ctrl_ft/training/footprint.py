@@ -1,0 +1,83 @@
+"""The memory and the disk that a plan needs."""
+
+import math
+from dataclasses import dataclass
+
+from ctrl_ft.model.architecture import Architecture, Shape
+from ctrl_ft.runtime.placement import CUDA_BYTES
+from ctrl_ft.settings import config
+from ctrl_ft.training.plan import Plan
+
+_RUNTIME_BYTES = {
+    "CPU": 10**9,  # Python, TensorFlow, the tokenizer and compiled programs, as tools/benchmark_memory.py finds them.
+    "GPU": CUDA_BYTES + 250_000_000,  # With room for the libraries' workspaces, and for gaps between tensors.
+}
+
+
+@dataclass(frozen=True)
+class Footprint:
+    architecture: Architecture
+    settings: config.Train
+    sequence_len: int
+
+    def _learned(self) -> list[Shape]:
+        architecture = self.architecture
+        if self.settings.method == "full":
+            return list(architecture.shapes().values())
+        adapters = [(self.settings.lora_rank, side) for kernel in architecture.linears().values() for side in kernel]
+        return [*adapters * architecture.layers, (architecture.code_rows, architecture.width)]
+
+    def _optimizer(self, plan: Plan) -> int:
+        if plan.optimizer == "adafactor":
+            return 4 * sum(map(sum, self._learned()))
+        return (8 if plan.optimizer == "adamw" else 4) * sum(map(math.prod, self._learned()))
+
+    def _activations(self, plan: Plan) -> int:
+        architecture, settings = self.architecture, self.settings
+        tokens, size = plan.micro_batch_size * self.sequence_len, 4 if plan.placement.precision == "float32" else 2
+        products = sum(outputs for outputs, _ in architecture.linears().values())
+        block = sum(map(math.prod, architecture.linears().values()))
+        scores = 0 if plan.flash_attention else architecture.heads * self.sequence_len
+        per_block = 4 * tokens * (12 * architecture.width + 3 * architecture.hidden + 3 * scores)
+        is_cast = settings.method == "full" or settings.quantize == "int8" or size == 4
+        if is_cast:
+            per_block += 4 * block  # Its kernels, cast to the type that it computes in, and their gradients.
+        held = per_block * architecture.layers
+        if plan.recompute:
+            held = 4 * tokens * architecture.width * architecture.layers + 2 * per_block
+        if plan.recompute and not plan.by_block and is_cast:  # One program keeps what it has cast.
+            held += size * block * architecture.layers
+        if plan.keep_products:
+            held += size * tokens * products * architecture.layers
+        logits = size * min(tokens, plan.loss_chunk) * architecture.vocabulary
+        if plan.vocabulary_slice >= architecture.vocabulary:  # Their gradients, the matrix and its gradient, all whole.
+            logits = 2 * (logits + size * architecture.vocabulary * architecture.width)
+        return held + logits
+
+    def parts(self, plan: Plan) -> dict[str, int]:
+        """Bytes on one device at the peak."""
+        architecture, sizes = self.architecture, list(map(math.prod, self._learned()))
+        weights = 4 * sum(sizes)
+        if self.settings.method == "lora":
+            weights += 2 * architecture.parameters
+        if self.settings.quantize == "int8":
+            weights -= architecture.layers * sum(map(math.prod, architecture.linears().values()))
+        gradients = sum(sizes) * (2 if plan.half_gradients else 4)
+        if plan.replicas > 1:  # The all-reduce's copy of the largest tensor.
+            gradients += 4 * max(sizes)
+        return {
+            "weights": weights,
+            "gradients": gradients,
+            "optimizer": self._optimizer(plan),
+            "activations": self._activations(plan),
+            "runtime": _RUNTIME_BYTES[plan.placement.kind],
+        }
+
+    def peak(self, plan: Plan) -> int:
+        return sum(self.parts(plan).values())
+
+    def disk(self, plan: Plan) -> int:
+        """The kept checkpoints, the best one, one more while it is being written, and the finished model."""
+        checkpoint = 4 * sum(map(math.prod, self._learned())) + self._optimizer(plan)
+        saves = math.inf if self.settings.steps is None else self.settings.steps
+        return int(min(saves, self.settings.keep_checkpoints + 2)) * checkpoint + 4 * self.architecture.parameters

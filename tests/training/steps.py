@@ -1,0 +1,48 @@
+"""The training step by itself, on rows and a plan that a test makes up."""
+
+import dataclasses
+
+import numpy as np
+import tensorflow as tf
+
+from ctrl_ft.data.windows import Batch
+from ctrl_ft.runtime.placement import Placement
+from ctrl_ft.training.plan import Plan
+from ctrl_ft.training.progress import Progress
+from ctrl_ft.training.step import Figures, Step
+from tests.support import run_spec
+
+LENGTH = 12
+CPU = Placement("CPU", ("/CPU:0",), "CPU", "float32", 10**10)
+GPU = dataclasses.replace(CPU, kind="GPU")  # A GPU's plans, run on the CPU.
+PLAN = Plan(CPU, 1, "adamw", False, 5, False, False, False, 1000, 1000, False)
+
+
+def random_rows(count, seed=0):
+    """Each packs several documents, and has targets that count for nothing, for less and for more."""
+    rng = np.random.default_rng(seed)
+    return [
+        Batch(
+            np.int32([257 + row, *rng.integers(263, size=LENGTH - 1)]),
+            np.arange(LENGTH, dtype=np.int32) % (5 + row),
+            rng.integers(257, size=LENGTH, dtype=np.int32),
+            rng.choice(np.float32([0, 0.5, 1, 2]), LENGTH),
+            np.array(row, np.uint32),
+        )
+        for row in range(count)
+    ]
+
+
+def step_of(model, strategy=None, progress=None, options=None, **plan):
+    spec = run_spec(**{"batch_size": 5, "sequence_len": LENGTH} | (options or {}))
+    strategy = strategy or tf.distribute.OneDeviceStrategy("/CPU:0")
+    return Step(model, strategy, spec, dataclasses.replace(PLAN, **plan), progress or Progress())
+
+
+def take(step, rows, rate=0.0, code_rate=0.0):
+    return Figures(*step(step.feeder.send(rows, rate, code_rate)).numpy().tolist())
+
+
+def first_gradients(step):
+    """After one step without clipping, AdamW's running mean is a tenth of the gradient."""
+    return {name: 10 * np.concatenate([mean.numpy() for mean, _ in bands]) for name, bands in step.state.items()}
