@@ -1,24 +1,26 @@
-"""One contender of a benchmark, in a process of its own: contenders.py NAME MODEL PRECISION.
+"""One contender of a benchmark, in a process of its own: contenders.py NAME [KEY=VALUE ...] MODEL PRECISION.
 
-Each is a generator that yields, after every round, the number of tokens it has just handled. It runs one round for each
-line on stdin, and is idle in between. Peers need no ctrl-ft, and get their best settings.
+Each is a generator that yields, after every round, the number of tokens it has just handled, with the seconds if it has
+timed them itself. It runs one round for each line on stdin, and is idle in between.
+Peers need no ctrl-ft, and get their best settings.
 """
 
 import argparse
-import functools
+import itertools
+import json
 import os
 import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
 BATCH, LENGTH, NEW_TOKENS = 4, 256, 128
 PROMPT = "It was the best of"
-Rounds = Generator[float, None, None]
+Rounds = Generator[float | tuple[float, float], None, None]
 
 
 def _torch() -> tuple[Any, str]:
@@ -35,31 +37,39 @@ def _torch_model(model: str, dtype: str, **settings: Any) -> tuple[Any, Any, str
     return torch, loaded.to(device), device
 
 
-def _torch_steps(torch: Any, model: Any, device: str, precision: str, batch: int) -> Rounds:
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-4, fused=True)
-    while True:
-        ids = torch.randint(50_000, (batch, LENGTH), device=device)
-        with torch.autocast(device, getattr(torch, precision), enabled=precision != "float32"):
-            loss = model.train()(ids, labels=ids, use_cache=False).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
+def train_transformers(
+    model: str,
+    precision: str,
+    batch: int = BATCH,
+    length: int = LENGTH,
+    steps: int = 1,
+    compiled: bool = False,
+    lora: bool = False,
+) -> Rounds:
+    import transformers
+
+    is_ctrl = transformers.AutoConfig.from_pretrained(model).model_type == "ctrl"
+    rates = dict.fromkeys(["resid_pdrop", "embd_pdrop", *([] if is_ctrl else ["attn_pdrop"])], 0.0)
+    torch, loaded, device = _torch_model(model, precision if lora else "float32", **rates)
+    if lora:
+        import peft
+
+        layers = ["Wq", "Wk", "Wv", "dense", "ffn.0", "ffn.2"] if is_ctrl else "all-linear"
+        loaded = peft.get_peft_model(loaded, peft.LoraConfig(r=16, target_modules=layers))
+    learned = [parameter for parameter in loaded.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(learned, 1e-4, fused=True)
+    forward = torch.compile(loaded.train()) if compiled else loaded.train()
+    for count in itertools.chain([1], itertools.repeat(steps)):
+        for _ in range(count):
+            ids = torch.randint(loaded.config.vocab_size, (batch, length), device=device)
+            with torch.autocast(device, getattr(torch, precision), enabled=precision != "float32"):
+                loss = forward(ids, labels=ids, use_cache=False).loss
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(learned, 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
         loss.item()
-        yield batch * LENGTH
-
-
-def train_transformers(model: str, precision: str, compiled: bool = False) -> Rounds:
-    torch, loaded, device = _torch_model(model, "float32", resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
-    return _torch_steps(torch, torch.compile(loaded) if compiled else loaded, device, precision, BATCH)
-
-
-def train_peft(model: str, precision: str) -> Rounds:
-    import peft
-
-    torch, loaded, device = _torch_model(model, precision, resid_pdrop=0.0, embd_pdrop=0.0)
-    adapters = peft.LoraConfig(r=16, target_modules=["Wq", "Wk", "Wv", "dense", "ffn.0", "ffn.2"])
-    return _torch_steps(torch, peft.get_peft_model(loaded, adapters), device, precision, 1)
+        yield count * batch * length
 
 
 def train_keras_hub(model: str, precision: str) -> Rounds:
@@ -80,36 +90,53 @@ def train_keras_hub(model: str, precision: str) -> Rounds:
         yield BATCH * LENGTH
 
 
-def train_ctrl_ft(model: str, precision: str, batch: int = BATCH, method: str = "") -> Rounds:
-    """The real command, frozen between its turns."""
+def train_ctrl_ft(
+    model: str, precision: str, batch: int = BATCH, length: int = LENGTH, steps: int = 1, **options: object
+) -> Rounds:
+    """The real command, frozen between its turns, and timed by the lines that it adds to its metrics."""
     with tempfile.TemporaryDirectory() as folder:
-        flags = f"--batch_size {batch} --sequence_len {LENGTH} --steps 1000 --precision {precision} {method}".split()
-        flags += [f"--model={model}", f"--input=Text={argparse.__file__}", f"--output={folder}/run"]
-        metrics, steps = Path(folder, "run", "metrics.jsonl"), 0
+        options |= {"model": model, "input": f"Text={argparse.__file__}", "output": f"{folder}/run"}
+        options |= {"batch_size": batch, "sequence_len": length, "precision": precision}
+        options |= dict.fromkeys(["steps", "validate_every", "checkpoint_every", "checkpoint_minutes"], 100_000)
+        flags = [f"--{name}={value}" for name, value in (options | {"keep_checkpoints": 1}).items()]
+        metrics = Path(folder, "run", "metrics.jsonl")
         with subprocess.Popen([sys.executable, "-m", "ctrl_ft.train", *flags]) as child:
+
+            def reach(step: int) -> tuple[int, float]:
+                while (done := metrics.read_bytes().count(b"\n") if metrics.exists() else 0) < step:
+                    if child.poll() is not None:
+                        sys.exit("Training ended.")
+                    time.sleep(0.002)
+                return done, time.perf_counter()
+
             try:
-                while child.poll() is None:
-                    time.sleep(0.005)
-                    if metrics.exists() and metrics.read_bytes().count(b"\n") > steps:
-                        child.send_signal(signal.SIGSTOP)
-                        steps += 1
-                        yield batch * LENGTH
-                        child.send_signal(signal.SIGCONT)
+                reach(1)
+                result: float | tuple[float, float] = batch * length
+                while True:
+                    child.send_signal(signal.SIGSTOP)
+                    yield result
+                    child.send_signal(signal.SIGCONT)
+                    # A GPU finishes the steps that it was given while the command is frozen. They must not count.
+                    first, began = reach(reach(0)[0] + (3 if steps > 1 else 0))
+                    last, ended = reach(first + steps)
+                    result = (last - first) * batch * length, ended - began
             finally:
                 child.kill()
 
 
-def sample_transformers(model: str, precision: str, batch: int) -> Rounds:
+def sample_transformers(model: str, precision: str, batch: int = 1, compiled: bool = False) -> Rounds:
     torch, loaded, device = _torch_model(model, precision)
     ids = torch.arange(300, 305, device=device).repeat(batch, 1)
-    lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+    options = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "attention_mask": torch.ones_like(ids)}
+    if compiled:
+        options["cache_implementation"] = "static"  # With this, generate calls torch.compile.
     while True:
-        with torch.inference_mode():
-            loaded.generate(ids, do_sample=True, top_k=40, pad_token_id=0, **lengths).tolist()
+        with torch.no_grad() if compiled else torch.inference_mode():
+            loaded.generate(ids, do_sample=True, top_k=40, pad_token_id=0, **options).tolist()
         yield batch * NEW_TOKENS
 
 
-def sample_ctranslate2(model: str, precision: str, batch: int) -> Rounds:
+def sample_ctranslate2(model: str, precision: str, batch: int = 1) -> Rounds:
     """On a CPU it has no 16-bit type, and computes in float32."""
     import ctranslate2
 
@@ -125,18 +152,17 @@ def sample_ctranslate2(model: str, precision: str, batch: int) -> Rounds:
         )
 
 
-def sample_ctrl_ft(model: str, precision: str, batch: int, prompt: str = PROMPT, **settings: Any) -> Rounds:
+def sample_ctrl_ft(model: str, precision: str, batch: int = 1, words: int = 0, **settings: Any) -> Rounds:
     from ctrl_ft import api
 
-    loaded = api.load(model, precision=precision)
+    loaded, prompt = api.load(model, precision=precision), " and" * words or PROMPT
+    code, settings = next(iter(loaded.codes), None), {"guidance": 1, "max_tokens": NEW_TOKENS} | settings
     while True:
-        samples = loaded.generate(
-            prompt, "Text", samples=batch, seed=0, **{"guidance": 1, "max_tokens": NEW_TOKENS} | settings
-        )
+        samples = loaded.generate(prompt, code, samples=batch, seed=0, **settings)
         yield sum(len(sample.token_ids) for sample in samples)
 
 
-def sample_saved_model(model: str, precision: str, batch: int) -> Rounds:
+def sample_saved_model(model: str, precision: str, batch: int = 1) -> Rounds:
     import tensorflow as tf
 
     loaded = tf.saved_model.load(str(Path(model, "saved_model")))
@@ -193,28 +219,16 @@ def tokenize_transformers(text: str, vocabulary: str) -> Rounds:
             yield len(part)
 
 
-CONTENDERS: dict[str, Callable[[str, str], Rounds]] = {
-    **{f.__name__: f for f in (train_ctrl_ft, train_transformers, train_peft, train_keras_hub)},
-    **{f.__name__: f for f in (tokenize_fastbpe, tokenize_transformers, matmul_rate, memory_bandwidth)},
-    **{
-        f"{f.__name__}_{batch}": functools.partial(f, batch=batch)
-        for f in (sample_transformers, sample_ctranslate2, sample_ctrl_ft, sample_saved_model)
-        for batch in (1, 8)
-    },
-    "train_ctrl_ft_lora": functools.partial(train_ctrl_ft, batch=1, method="--method lora --memory_limit 5.5GB"),
-    "train_transformers_compiled": functools.partial(train_transformers, compiled=True),
-    "sample_ctrl_ft_guided": functools.partial(sample_ctrl_ft, batch=1, guidance=None),
-    "sample_ctrl_ft_sliding": functools.partial(sample_ctrl_ft, batch=1, prompt=" and so on" * 338, max_tokens=512),
-}
-
-
 def main() -> None:
-    name, model, precision = sys.argv[1:]
+    name, *pairs, model, precision = sys.argv[1:]
+    options = {key: json.loads(value) for key, value in (pair.split("=") for pair in pairs)}
+    if "onednn" in options:
+        os.environ["TF_ENABLE_ONEDNN_OPTS"] = str(options.pop("onednn"))
     with os.fdopen(os.dup(1), "w") as results:
         os.dup2(2, 1)  # Some libraries print.
-        rounds = CONTENDERS[name](model, precision)
+        rounds = globals()[name](model, precision, **options)
         for _ in sys.stdin:
-            print(next(rounds), file=results, flush=True)
+            print(json.dumps(next(rounds)), file=results, flush=True)
         rounds.close()
 
 

@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ctrl_ft.runtime import machine
+
 _CONTENDERS = Path(__file__).with_name("contenders.py")
 
 
@@ -35,13 +37,18 @@ def measure(*command: object) -> Measured:
         return Measured(output.read(), seconds, usage.ru_maxrss * 1024)
 
 
+def gpu_bytes() -> int:
+    """What the driver counts as used, on all the cards."""
+    return sum(gpu.total_bytes - gpu.free_bytes for gpu in machine.visible_gpus())
+
+
 class Contender:
     """One of contenders.py. Its first round is warm-up, and counts only as the time to start."""
 
     def __init__(self, python: str, name: str, *arguments: object) -> None:
         self.name, self.rates = name, []
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        command = [python, _CONTENDERS, name, *map(str, arguments)]
+        command = [python, _CONTENDERS, *name.split(), *map(str, arguments)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
         self._process = subprocess.Popen(command, text=True, **pipes)
         self.seconds_to_start = self.run_round()[1]
@@ -53,7 +60,8 @@ class Contender:
             self._process.wait()
             self._log.seek(0)
             raise RuntimeError(f"{self.name} failed:\n{self._log.read()[-3000:]}")
-        return float(amount), time.perf_counter() - began
+        result = json.loads(amount)
+        return tuple(result) if isinstance(result, list) else (result, time.perf_counter() - began)
 
     def take_turn(self) -> float:
         amount, seconds = self.run_round()
@@ -61,10 +69,15 @@ class Contender:
         return self.rates[-1]
 
     def finish(self) -> int:
-        """End the process, and return its peak resident bytes."""
+        """End the process, and return its peak: what the driver gets back from it on a GPU, and else resident bytes."""
+        before = gpu_bytes()
         self._process.stdin.close()
         self._log.close()
-        return os.wait4(self._process.pid, 0)[2].ru_maxrss * 1024
+        resident = os.wait4(self._process.pid, 0)[2].ru_maxrss * 1024
+        if not before:
+            return resident
+        time.sleep(1)
+        return before - gpu_bytes()
 
 
 def race(contenders: Sequence[Contender], turns: int) -> None:
@@ -73,11 +86,11 @@ def race(contenders: Sequence[Contender], turns: int) -> None:
         contender.run_round()
     for contender in list(contenders) * turns:
         contender.take_turn()
-    print(f"{'':30}{'a second':>10} {'(least to most)':22}{'first round':>12}{'peak':>8}")
+    print(f"{'':64}{'a second':>10} {'(least to most)':22}{'first round':>12}{'peak':>8}")
     for each in contenders:
         median, spread = statistics.median(each.rates), f"({min(each.rates):.3g} to {max(each.rates):.3g})"
         ending = f"{each.seconds_to_start:10.0f} s{each.finish() / 1e9:5.1f} GB"
-        print(f"{each.name:30}{median:10.3g} {spread:22}{ending}", flush=True)
+        print(f"{each.name:64}{median:10.4g} {spread:22}{ending}", flush=True)
 
 
 def ratio(ours: Contender, theirs: Contender, factor: float = 1) -> str:
