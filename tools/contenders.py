@@ -157,8 +157,12 @@ def sample_ctrl_ft(model: str, precision: str, batch: int = 1, words: int = 0, *
 
     loaded, prompt = api.load(model, precision=precision), " and" * words or PROMPT
     code, settings = next(iter(loaded.codes), None), {"guidance": 1, "max_tokens": NEW_TOKENS} | settings
+    seed = 0
     while True:
-        samples = loaded.generate(prompt, code, samples=batch, seed=0, **settings)
+        samples = loaded.generate(prompt, code, samples=batch, seed=seed, **settings)
+        if batch <= 8 and any(sample.finish_reason == "stop" for sample in samples):
+            seed += 1  # The peers are kept from ending early. A few rows that did would leave this batch part empty.
+            continue
         yield sum(len(sample.token_ids) for sample in samples)
 
 

@@ -17,7 +17,7 @@ from typing import Any
 from ctrl_ft.messages.streams import native_stderr_silenced
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
-_GAP_BYTES = 2**26
+_GAP_BYTES = 2**28
 _state = {"owned": False}
 
 
