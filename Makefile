@@ -19,6 +19,8 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy ctrl_ft/api.py  # Above, its stub stands in for it.
+	$(BIN)/python tools/write_api_stub.py | diff ctrl_ft/api.pyi -
 
 bench: install .venv-peers/.installed
 	$(BIN)/python tools/benchmark_speed.py --peers .venv-peers/bin/python

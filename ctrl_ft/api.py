@@ -5,8 +5,10 @@ TensorFlow is imported only when something has to compute, so mistakes are repor
 
 import contextlib
 import dataclasses
+import importlib
 import os
-from collections.abc import Iterator, Sequence
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,13 +22,17 @@ from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import Diverged, Error, InputError, Interrupted
 from ctrl_ft.runtime import machine, placement, process
 from ctrl_ft.settings import config
+from ctrl_ft.settings.keywords import PathLike, takes
 from ctrl_ft.storage import files
 from ctrl_ft.training import fit, signals, supervisor
-from ctrl_ft.weights import folder, huggingface_export
+from ctrl_ft.training.progress import Callback
+from ctrl_ft.training.run import Run
 from ctrl_ft.weights.opening import open_model, open_tokenizer
 from ctrl_ft.weights.pretrained import Pretrained
 
 if TYPE_CHECKING:
+    import keras
+
     from ctrl_ft.inference.engine import Engine
 
 __all__ = [
@@ -47,9 +53,10 @@ __all__ = [
     "train",
 ]
 
-PathLike = str | os.PathLike[str]
-_DEMO = {"steps": 60, "sequence_len": 64}
+_DEMO_STEPS, _DEMO_LENGTH = 60, 64
 _SHOWN_CODES = 8
+_WRITERS = {"saved_model": "serving.saved_model", "ctrl_ft": "weights.folder"}
+_WRITERS |= {name: f"exports.{name}" for name in ("huggingface", "adapter", "peft", "gguf")}
 
 
 @dataclass(frozen=True)
@@ -92,6 +99,11 @@ class Model:
         return self._loaded
 
     @property
+    def keras(self) -> "keras.Model":
+        """The Keras model, frozen. It maps `[batch, length]` ids, such as `encode` gives, to logits."""
+        return self._engine.model
+
+    @property
     def codes(self) -> list[str]:
         return list(self._source.codes.prefixes)
 
@@ -100,7 +112,12 @@ class Model:
         self._source.codes.weights(control_code)
 
     def encode(self, text: str) -> list[int]:
-        return list(map(int, self._source.tokenizer.encode(text)))
+        """The ids of a text, without any code."""
+        return list(map(int, self._source.tokenizer.encode(_texts([text], "text")[0])))
+
+    def code_ids(self, control_code: str | None = None) -> list[int]:
+        """The ids that go before a text's own. Without a code, those of "no code"."""
+        return self._source.codes.window(control_code)
 
     def _sample(self, request: Request) -> Sample:
         steps = request.likeliest[: len(request.token_ids)]
@@ -109,6 +126,7 @@ class Model:
             request.control_code, request.prompt, request.text, request.token_ids, request.finish_reason, likeliest
         )
 
+    @takes(config.Sampling)
     def generate(
         self,
         prompts: str | Sequence[str] = "",
@@ -121,7 +139,7 @@ class Model:
         """Continue each prompt `samples` times, under one code or blend, or under a list with one for each prompt."""
         settings = config.Sampling.of(**sampling)
         config.Generate.check(samples=samples, topn=topn)
-        prompts = [prompts] if isinstance(prompts, str) else prompts
+        prompts = _texts(prompts, "prompts")
         codes: Sequence[Any] = control_code if isinstance(control_code, list | tuple) else [control_code] * len(prompts)
         if len(codes) != len(prompts):
             raise InputError(
@@ -132,6 +150,7 @@ class Model:
         self._engine.finish(requests)
         return list(map(self._sample, requests))
 
+    @takes(config.Sampling)
     def stream(self, prompt: str = "", control_code: Blend = None, **sampling: Any) -> Iterator[str]:
         """Yield the text of one sample in pieces, as it is written."""
         sent = 0
@@ -141,13 +160,30 @@ class Model:
                 sent += len(piece)
                 yield piece
 
-    def attribute(self, text: str, prior: Blend = None) -> list[Attribution]:
-        """The codes, likeliest first."""
-        return attribution.attribute(self._source, text, prior, lambda asked: self._engine.score(asked))
+    def attribute(self, text: str | Iterable[str], prior: Blend = None) -> list[Attribution] | list[list[Attribution]]:
+        """The codes, likeliest first. For several texts, such a list for each."""
+        ranked = attribution.attribute(
+            self._source, _texts(text, "text"), prior, lambda asked: self._engine.score(asked)
+        )
+        return ranked[0] if isinstance(text, str) else ranked
 
 
+@takes(config.Loading)
 def load(model: PathLike, **hardware: Any) -> Model:
-    return Model(open_model(os.fspath(model)), config.Hardware.of(**hardware))
+    """Open a model to write with."""
+    settings = config.Loading.of(model=model, **hardware)
+    return Model(_open(settings), settings)
+
+
+def _open(settings: config.Loading) -> Pretrained:
+    return open_model(settings.model, base_model=settings.base_model)
+
+
+def _texts(given: object, name: str) -> list[str]:
+    texts = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping) else [given]
+    for wrong in (text for text in texts if not isinstance(text, str)):
+        raise InputError(f"{name} takes text, not {reprlib.repr(wrong)}.")
+    return list(map(str, texts))
 
 
 def _output(output: str | None) -> Path:
@@ -157,13 +193,14 @@ def _output(output: str | None) -> Path:
     return Path(output)
 
 
+@takes(config.BuildRecords)
 def build_records(**options: Any) -> dict[str, Any]:
     """Tokenize text into a folder of TFRecords, and return each code's counts."""
     settings = config.BuildRecords.of(**options)
     if not settings.input:
         raise InputError("Pass the text to read: --input CODE=PATH, or --input with a table.")
-    inputs, output = sources.find(settings.input), _output(settings.output)
-    return {"codes": builder.build(inputs, settings, open_tokenizer(settings.model), output).manifest["codes"]}
+    inputs, output = (sources.find(settings.input), sources.find(settings.validation_input)), _output(settings.output)
+    return {"codes": builder.build(*inputs, settings, open_tokenizer(settings.model), output).manifest["codes"]}
 
 
 @contextlib.contextmanager
@@ -175,9 +212,12 @@ def _with_defaults(settings: config.Train) -> Iterator[config.Train]:
     if not is_demo:
         yield settings
         return
-    with demo.inputs() as inputs:
-        lengths: dict[str, Any] = {name: getattr(settings, name) or value for name, value in _DEMO.items()}
-        yield dataclasses.replace(settings, input=tuple(inputs), **lengths)
+    with demo.inputs(indent="\t" if Run(Path(settings.output or "")).recipe == 1 else "    ") as inputs:
+        steps, length = (
+            settings.steps or (None if settings.epochs else _DEMO_STEPS),
+            settings.sequence_len or _DEMO_LENGTH,
+        )
+        yield dataclasses.replace(settings, input=tuple(inputs), steps=steps, sequence_len=length)
 
 
 def _show_samples(output: Path, settings: config.Train, codes: Sequence[str]) -> None:
@@ -191,15 +231,23 @@ def _show_samples(output: Path, settings: config.Train, codes: Sequence[str]) ->
         console.say(f"\n[{request.control_code}] {request.text.strip()}")
 
 
-def train(**options: Any) -> Path:
-    """Start or resume a run, and return its folder."""
+@takes(config.Train)
+def train(*, callbacks: Sequence[Callback] = (), **options: Any) -> Path:
+    """Start or resume a run, and return its folder.
+
+    Each of `callbacks` is called with the metrics of each step and each validation. If it returns True, the run ends.
+    """
+    if not isinstance(callbacks, list | tuple) or not all(map(callable, callbacks)):
+        raise InputError(f"callbacks takes a list of functions, not {reprlib.repr(callbacks)}.")
+    if callbacks and options.get("max_restarts"):
+        raise InputError("max_restarts trains in another process, where callbacks cannot follow. Drop one of them.")
     with _with_defaults(config.Train.of(**options)) as settings:
         output = Path(settings.output or "")
         if settings.max_restarts:
             supervisor.supervise(settings)
             return output
         try:
-            codes = fit.fit(settings, output)
+            codes = fit.fit(settings, output, callbacks)
         except Diverged:
             signals.beat(supervisor.HOPELESS)
             raise
@@ -208,6 +256,7 @@ def train(**options: Any) -> Path:
     return output
 
 
+@takes(config.Train)
 def plan(**options: Any) -> dict[str, Any]:
     """What `train` would need with these options, from the model's config alone."""
     settings = config.Train.of(**options)
@@ -225,24 +274,23 @@ def plan(**options: Any) -> dict[str, Any]:
     }
 
 
+@takes(config.Export)
 def export(**options: Any) -> Path:
-    """Write a model as a SavedModel, a Hugging Face folder or a model folder, and return where."""
+    """Write a model in one of the formats, and return the folder."""
     settings = config.Export.of(**options)
-    model, output = open_model(settings.model), _output(settings.output)
+    model, output = _open(settings), _output(settings.output)
     precision = "float32" if settings.precision == "auto" else settings.precision
     if settings.quantize != "none":
         raise InputError("Exports are not quantized. Pass --quantize int8 when you load the model.")
-    files.require_disk(output, model.architecture.parameters * (4 if precision == "float32" else 2))
+    if settings.format not in ("adapter", "peft"):
+        files.require_disk(output, model.architecture.parameters * (4 if precision == "float32" else 2))
     if settings.format == "saved_model":
         placement.place(settings)
-        from ctrl_ft.serving import saved_model
-
-        saved_model.write(model, output, precision)
-    else:
-        (folder if settings.format == "ctrl_ft" else huggingface_export).write(model, output, precision)
+    importlib.import_module(f"ctrl_ft.{_WRITERS[settings.format]}").write(model, output, precision)
     return output
 
 
+@takes(config.Evaluate)
 def evaluate(**options: Any) -> dict[str, Any]:
     """Measure whether the codes steer, write report.html, and return its figures."""
     from ctrl_ft.evaluation.evaluate import evaluate
@@ -267,10 +315,11 @@ def devices() -> dict[str, Any]:
     }
 
 
+@takes(config.Serve)
 def serve(**options: Any) -> None:
     """Serve a model over HTTP until the process is interrupted."""
     settings = config.Serve.of(**options)
-    source = open_model(settings.model)
+    source = _open(settings)
     try:
         from ctrl_ft.serving import server
     except ModuleNotFoundError as error:

@@ -18,7 +18,7 @@ def _run(values: Values) -> None:
     if (settings.text is None) == (settings.text_file is None):
         raise InputError("Pass one of --text and --text_file.")
     text = read_text(settings.text_file, settings.encoding) if settings.text_file else settings.text or ""
-    ranked = api.load(settings.model or "", **settings.only(config.Hardware)).attribute(text, settings.prior)
+    ranked = api.load(**settings.only(config.Loading)).attribute(text, settings.prior)
     if as_json:
         print_json({"codes": list(map(dataclasses.asdict, ranked))})
     else:

@@ -67,7 +67,7 @@ def _run(given: Values) -> None:
     if given.get("nucleus") == 0:  # There, 0 is off.
         del given["nucleus"]
     settings = config.Generate.of(**(_ORIGINAL_DEFAULTS if "model_dir" in given else {}) | main.renamed(given))
-    model = api.load(settings.model or "", **settings.only(config.Hardware))
+    model = api.load(**settings.only(config.Loading))
     model.check_code(settings.control_code)
     for batch in _prompt_batches(settings):
         prompts, codes = zip(*(_with_code(prompt, settings, model.codes) for prompt in batch), strict=True)

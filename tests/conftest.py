@@ -61,14 +61,23 @@ def real_ctrl_tokenizer():
     return loading.load(support.shared("ctrl-vocab"))
 
 
-@pytest.fixture(scope="session")
-def distilgpt2():
+def _from_the_hub(name):
     try:
-        return open_model(config.DEFAULT_MODEL)
+        return open_model(name)
     except InputError:
         if os.environ.get("CI"):
             raise
-        pytest.skip("needs distilbert/distilgpt2 from the hub")
+        pytest.skip(f"needs {name} from the hub")
+
+
+@pytest.fixture(scope="session")
+def distilgpt2():
+    return _from_the_hub(config.DEFAULT_MODEL)
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    return _from_the_hub("HuggingFaceTB/SmolLM2-135M")
 
 
 @pytest.fixture(scope="session")

@@ -17,9 +17,10 @@ import pytest
 from ctrl_ft.control.codes import Codes
 from ctrl_ft.families import FAMILIES
 from ctrl_ft.settings import config
-from ctrl_ft.settings.spec import RunSpec
+from ctrl_ft.settings.spec import RECIPE, RunSpec
+from ctrl_ft.tokenizers.byte_level import BYTE_SPELLING, describe
 from ctrl_ft.tokenizers.ctrl import CtrlTokenizer
-from ctrl_ft.tokenizers.gpt2 import Gpt2Tokenizer
+from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer, added_token
 from ctrl_ft.weights import checkpoint
 from ctrl_ft.weights.pretrained import Pretrained
 
@@ -32,7 +33,7 @@ TINY = {"model": "scratch", "layers": 1, "width": 32, "heads": 2, "context": 64,
 TINY |= {"precision": "float32", "device": "cpu", "show_samples": False}
 OTHER_TRAITS = {
     "positions": "rotary",
-    "rotary_rates": (1.0, 0.1, 0.01),
+    "rope_theta": 1000.0,
     "head_width": 6,
     "kv_heads": 2,
     "qk_norm": True,
@@ -96,7 +97,7 @@ def write_ctrl_vocabulary(folder):
 
 def random_model(family="gpt2", tokenizer=None, layers=2, context=32, heads=4, with_codes=True, **traits):
     """Every weight is far from its usual start, so that a mistake in any of them shows."""
-    tokenizer = tokenizer or Gpt2Tokenizer.of_bytes()
+    tokenizer = tokenizer or HuggingFaceTokenizer.of_bytes()
     size = len(tokenizer)
     sized = FAMILIES[family].sized(size, context, layers, 32, heads)
     architecture = dataclasses.replace(sized, hidden=48, epsilon=1e-6, code_rows=6 * with_codes, **traits)
@@ -125,12 +126,12 @@ def built(source, precision="float32", method=None, int8=False, dropout=0.0):
 
 
 def logits_of(model, ids, positions=None):
-    return model.softmax.logits(model(np.array([ids], "i"), positions and np.array([positions], "i"))[0]).numpy()
+    return model(np.array([ids], "i"), positions and np.array([positions], "i"))[0].numpy()
 
 
 def run_spec(**options):
     settled = {"steps": 1, "optimizer": "adamw", "learning_rate": 1e-3, "warmup_steps": 0}
-    return RunSpec.of(vars(config.Train(**settled | options)), "", "")
+    return RunSpec.of(vars(config.Train(**settled | options)), "", "", RECIPE)
 
 
 def reference_logits(model, ids):
@@ -225,3 +226,51 @@ def last_checkpoint(run):
 
 def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def write_tokenizer(folder, kind):
+    """Learn a small tokenizer in the manner of Llama 2 ("sentencepiece") or of Llama 3 ("llama3")."""
+    words = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"  # noqa: E501
+    space, letters = (
+        ("Ġ", BYTE_SPELLING)
+        if kind == "llama3"
+        else ("▁", [f"<0x{byte:02X}>" for byte in range(256)] + [*"▁.whalesipIt"])
+    )
+    merges = [("w", "h"), ("wh", "a"), ("l", "e"), ("wha", "le"), (space, "whale"), (space, "s"), (space, "I")]
+    merges += [(".", "Ċ"), (".Ċ", "Ċ")] if kind == "llama3" else []
+    vocabulary = {piece: index for index, piece in enumerate([*letters, *map("".join, merges)])}
+    size, description = len(vocabulary), describe(vocabulary, merges)
+    description["added_tokens"] = [added_token(size, "<s>"), added_token(size + 1, "</s>")]
+    frame = [{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+    description["post_processor"] = {
+        "type": "TemplateProcessing",
+        "single": frame,
+        "pair": [*frame, {"Sequence": {"id": "B", "type_id": 1}}],
+        "special_tokens": {"<s>": {"id": "<s>", "ids": [size], "tokens": ["<s>"]}},
+    }
+    if kind == "llama3":
+        split = {"type": "Split", "pattern": {"Regex": words}, "behavior": "Isolated", "invert": False}
+        steps = [split, description["pre_tokenizer"] | {"use_regex": False}]
+        description |= {"normalizer": {"type": "NFC"}, "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
+        description["added_tokens"].append(added_token(size + 2, "<think>", special=False))
+    else:
+        description["model"]["byte_fallback"] = True
+        description["pre_tokenizer"] = {
+            "type": "Metaspace",
+            "replacement": "▁",
+            "prepend_scheme": "first",
+            "split": False,
+        }
+        steps = [
+            {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+            {"type": "ByteFallback"},
+            {"type": "Fuse"},
+        ]
+        description["decoder"] = {
+            "type": "Sequence",
+            "decoders": [*steps, {"type": "Strip", "content": " ", "start": 1, "stop": 0}],
+        }
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "tokenizer.json").write_text(json.dumps(description))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>", "eos_token": {"content": "</s>"}}))
+    return folder

@@ -98,11 +98,14 @@ def test_flags_override_a_config_and_both_files_may_be_utf16(tuned, tmp_path, ca
         f"--model={tuned}",
         f"--config={tmp_path}/c.toml",
         f"--prompts_file={tmp_path}/prompts",
+        "--samples=7",
         "--samples=2",
         "--json",
     ]
     assert generate.main(flags) == 0
-    lines = list(map(json.loads, capsys.readouterr().out.splitlines()))
+    printed = capsys.readouterr()
+    assert "--samples takes one value" in printed.err
+    lines = list(map(json.loads, printed.out.splitlines()))
     assert [(line["prompt"], line["control_code"]) for line in lines] == [("café", "Sea")] * 2 + [("ship", "Sea")] * 2
     assert all(len(line["token_ids"]) == 3 for line in lines)
 

@@ -8,7 +8,7 @@ ROWS = [
     COMMANDS,
     ["api", "cli"],
     ["evaluation", "serving"],
-    ["training", "inference"],
+    ["training", "inference", "exports"],
     ["weights"],
     ["families"],
     ["model", "data"],

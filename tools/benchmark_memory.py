@@ -24,7 +24,11 @@ CASES = {
     "int8-float32": f"{CTRL} --method lora --quantize int8 --memory_limit 4GB --precision float32",
     **{
         f"{model.split('/')[1]}-{batch}x{length}": f"--model {model} --batch_size {batch} --sequence_len {length}"
-        for model in ("distilbert/distilgpt2", "openai-community/gpt2")
+        for model in (
+            "distilbert/distilgpt2",
+            "openai-community/gpt2",
+            *(f"HuggingFaceTB/SmolLM2-{n}M" for n in (135, 360)),
+        )
         for batch in (1, 4)
         for length in (64, 256)
     },
@@ -36,12 +40,13 @@ from pathlib import Path
 from ctrl_ft.families import FAMILIES
 from ctrl_ft.families.family import Config
 from ctrl_ft.tokenizers import loading
-from ctrl_ft.weights import huggingface_export, scratch
+from ctrl_ft.exports import huggingface
+from ctrl_ft.weights import scratch
 from ctrl_ft.weights.pretrained import Pretrained
 shape = FAMILIES["ctrl"].read(Config("ctrl", {"n_positions": 512}))
 read = lambda name: scratch.random_weight(name, shape.shapes()[name], 0)
 model = Pretrained("ctrl", shape, lambda: loading.load(Path(sys.argv[1])), lambda: read)
-huggingface_export.write(model, Path(sys.argv[2]), "float32")
+huggingface.write(model, Path(sys.argv[2]), "float32")
 """
 USE_SAVED_MODEL = """
 import sys, tensorflow as tf
@@ -68,12 +73,13 @@ def train(name: str, flags: list[object], run: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", default=[*CASES, "peft", "peft-float32", "export"])
-    parser.add_argument("--vocabulary", required=True)
+    parser.add_argument("--vocabulary")
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--peers", default=sys.executable)
     arguments = parser.parse_args()
+    arguments.work.mkdir(exist_ok=True)
     ctrl, text = arguments.work / "ctrl", arguments.work / "text.txt"
-    if not ctrl.exists():
+    if not ctrl.exists() and any("--model" not in CASES.get(name, "") for name in arguments.cases):
         measure(sys.executable, "-c", MAKE_CTRL, arguments.vocabulary, ctrl)
     text.write_text(Path(argparse.__file__).read_text()[:8000])
 

@@ -1,9 +1,9 @@
 """Training and sampling speed beside the peers. Each contender has its own process, and they take turns.
 
-    python tools/benchmark_speed.py --peers PYTHON [--turns 15] [--gpt2 MODEL] [--ctrl FOLDER] [RACE ...]
+    python tools/benchmark_speed.py --peers PYTHON [--turns 15] [--gpt2 MODEL] [--llama MODEL] [--ctrl FOLDER] [RACE ...]
 
-By default it runs gpt2's races, which are sized for a GPU, and on a CPU also distilgpt2's. A CPU gets an eighth of each
-batch that was meant for a GPU. CTRL's races need --ctrl, such as the folder that benchmark_memory.py makes.
+By default it runs gpt2's and SmolLM2's races, which are sized for a GPU, and on a CPU also distilgpt2's. A CPU gets an
+eighth of each batch that was meant for a GPU. CTRL's need --ctrl, such as the folder that benchmark_memory.py makes.
 """
 
 import argparse
@@ -54,6 +54,10 @@ def gpu_races(on_gpu: bool) -> dict[str, Race]:
         "gpt2-16x1024": training(16, 1024, steps=12),
         "gpt2-sample-1": sampling(1),
         "gpt2-sample-64": sampling(64),
+        "llama-8x128": training(8, 128, steps=30),
+        "llama-32x256": training(32, 256, steps=20),
+        "llama-sample-1": sampling(1),
+        "llama-sample-64": sampling(64),
         "ctrl-full": training(8, 256, steps=5, theirs=""),
         "ctrl-lora": training(8, 256, steps=5, ours='method="lora"', theirs="lora=true"),
     }
@@ -73,6 +77,7 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=15)
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--gpt2", default="openai-community/gpt2")
+    parser.add_argument("--llama", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--ctrl")
     parser.add_argument("--together", action="store_true", help="start all contenders at once, on a large machine")
     arguments = parser.parse_args()

@@ -1,4 +1,4 @@
-"""Do the codes steer? Tune distilgpt2 briefly on some corpora, and have independent judges read the samples.
+"""Do the codes steer? Tune a model briefly on some corpora, and have independent judges read the samples.
 
     python tools/benchmark_steering.py FOLDER --output runs/steering [--usual] [--set method='"lora"']
 
@@ -49,9 +49,9 @@ def judge(run: Path, guidances: list[float], with_int8: bool, with_attribution: 
     from ctrl_ft.inference.engine import Engine
 
     model, records = open_model(str(run)), Records(run / "records")
-    names = list(records.codes)
+    names, by_code = list(records.codes), dict.fromkeys(records.codes, records)
     tuned, reference = Engine(model, precision), Engine(open_model("openai-community/gpt2"), precision)
-    classifier = Judge(figures.real_passages(model, records, TRAIN, names, 4000, LENGTH), words_only=True)
+    classifier = Judge(figures.real_passages(model, by_code, TRAIN, names, 4000, LENGTH), words_only=True)
 
     def read(texts: Texts) -> dict[str, Any]:
         flat, verdict = [text for own in texts.values() for text in own], classifier.verdict(texts)
@@ -60,12 +60,12 @@ def judge(run: Path, guidances: list[float], with_int8: bool, with_attribution: 
             "accuracy": verdict.accuracy,
             "by_code": [verdict.of_code(index) for index in range(len(names))],
             "distinct_pairs": figures.distinct_pairs(flat),
-            "gpt2_perplexity": figures.perplexity(reference, [None], [model.tokenizer.encode(text) for text in flat]),
+            "gpt2_perplexity": figures.perplexity(reference, list(map(reference.source.tokenizer.encode, flat))),
         }
 
     results = {
         "codes": names,
-        "real": read(figures.real_passages(model, records, VALIDATION, names, SAMPLES_PER_CODE, LENGTH)),
+        "real": read(figures.real_passages(model, by_code, VALIDATION, names, SAMPLES_PER_CODE, LENGTH)),
     }
     for guidance in guidances or [1.0, model.codes.default_guidance]:
         sampling = config.Sampling(max_tokens=LENGTH, top_k=40, guidance=guidance, seed=0)
@@ -77,6 +77,8 @@ def judge(run: Path, guidances: list[float], with_int8: bool, with_attribution: 
         scores = np.array([tuned.score([(code, ids) for _, ids in held]) for code in names])
         results["attribution"] = np.mean(scores.argmax(0) == [names.index(name) for name, _ in held])
     engines = {"perplexity": tuned, **({"int8_perplexity": Engine(model, precision, int8=True)} if with_int8 else {})}
+    size = sum(len(model.tokenizer.decode(ids).encode()) for _, ids in held)
+    results["perplexity_per_byte"] = np.exp(-tuned.score(held).sum() / size)
     return results | {
         key: np.exp(-e.score(held).sum() / sum(len(ids) for _, ids in held)) for key, e in engines.items()
     }

@@ -46,6 +46,11 @@ placement.place = lambda settings: dataclasses.replace(place(settings), devices=
 WRONG_PLAN = """
 from ctrl_ft.training.footprint import Footprint
 Footprint.peak = lambda *_: 1"""
+GROUPED_KEYS = """
+import dataclasses
+from ctrl_ft.families.llama import Llama
+sized = Llama.sized
+Llama.sized = lambda *sizes: dataclasses.replace(sized(*sizes), kv_heads=1)"""
 USE_SAVED_MODEL = """
 import sys, tensorflow as tf
 signature = tf.saved_model.load(sys.argv[1]).signatures["serving_default"]
@@ -123,8 +128,9 @@ class Checks:
         lines = map(json.loads, (self._work / run / "metrics.jsonl").read_text().splitlines())
         return [line.get("loss", line.get("validation_loss")) for line in lines]
 
-    def _near_the_cpu(self, run: str | Path, tolerance: float) -> str:
-        gap = max(abs(a - b) for a, b in zip(self._losses(run), self._losses(self._reference()), strict=True))
+    def _near_the_cpu(self, run: str | Path, tolerance: float, reference: str | None = None) -> str:
+        pairs = zip(self._losses(run), self._losses(reference or self._reference()), strict=True)
+        gap = max(abs(a - b) for a, b in pairs)
         require(gap < tolerance, f"losses are {gap:.0e} from the CPU's")
         return f"losses within {gap:.0e} of the CPU's in float32"
 
@@ -186,6 +192,13 @@ class Checks:
     def float16(self) -> str:
         self._train("float16", *TINY, "--precision=float16", "--recompute", "--micro_batch_size=3")
         return self._near_the_cpu("float16", 5e-3)
+
+    def llama(self) -> str:
+        flags = [*TINY, "--family=llama", "--show_samples"]
+        self._train("llama-cpu", *flags[:-1], FLOAT32, prelude=GROUPED_KEYS, env=ON_CPU)
+        log = self._train("llama", *flags, "--precision=bfloat16", prelude=GROUPED_KEYS).log
+        require("is not used" not in log, "flash attention failed its check")
+        return f"with grouped keys, {self._near_the_cpu('llama', 2e-2, reference='llama-cpu')}"
 
     def deterministic(self) -> str:
         flags = [*TINY, "--precision=bfloat16", "--dropout=0.1", "--deterministic"]
@@ -268,7 +281,7 @@ def outcome(scenario: Callable[[], str]) -> list[str]:
         result, found = "skipped", str(reason)
     except Failed as problem:
         result, found = "FAILED", str(problem)
-    console.say(f"{scenario.__name__}: {result}")
+    console.say(f"{scenario.__name__}: {result}, {found}")
     return [scenario.__name__, result, f"{time.monotonic() - began:.0f}", found]
 
 

@@ -48,8 +48,8 @@ def train_transformers(
 ) -> Rounds:
     import transformers
 
-    is_ctrl = transformers.AutoConfig.from_pretrained(model).model_type == "ctrl"
-    rates = dict.fromkeys(["resid_pdrop", "embd_pdrop", *([] if is_ctrl else ["attn_pdrop"])], 0.0)
+    config = transformers.AutoConfig.from_pretrained(model)
+    is_ctrl, rates = config.model_type == "ctrl", {name: 0.0 for name in vars(config) if name.endswith("_pdrop")}
     torch, loaded, device = _torch_model(model, precision if lora else "float32", **rates)
     if lora:
         import peft

@@ -1,16 +1,15 @@
 """Turn a class of options into absl flags, and lay the flags that were given over a TOML file."""
 
 import dataclasses
-import tomllib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from absl import flags
 
+from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError, nearest
-from ctrl_ft.settings import config
+from ctrl_ft.settings import config_file
 from ctrl_ft.settings.options import Options, kind
-from ctrl_ft.storage.text import read_text
 
 _DEFINE: dict[type, Any] = {
     bool: flags.DEFINE_bool,
@@ -30,21 +29,6 @@ def describe(field: dataclasses.Field[Any]) -> tuple[str, str]:
     return usage, field.metadata["help"] + default
 
 
-def _read_config(path: str, options: type[Options], encoding: str | None) -> dict[str, Any]:
-    try:
-        values = tomllib.loads(read_text(path, encoding))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(
-            f"{path} is not valid TOML: {error}. Write text in quotes, and Windows paths in single ones."
-        ) from None
-    # One file can serve several commands, so the keys of the others are passed over.
-    commands = config.Train, config.Generate, config.Export, config.Evaluate, config.Attribute, config.Serve
-    known = {name for command in commands for name in command.names()}
-    for key in values.keys() - known:
-        raise InputError(f"{path} has the unknown key {key!r}. {nearest(key, options.names())}")
-    return {key: value for key, value in values.items() if key in options.names()}
-
-
 def parse(options: type[Options], arguments: Sequence[str], extras: Mapping[str, type]) -> dict[str, Any]:
     """The values that were given, by a flag or in --config. `extras` are flags that the command handles itself."""
     parsed = flags.FlagValues()  # type: ignore[no-untyped-call]
@@ -61,8 +45,7 @@ def parse(options: type[Options], arguments: Sequence[str], extras: Mapping[str,
     if stray:
         raise InputError(f"{stray[0]!r} belongs to no flag. Put quotes around a value that holds spaces or a *.")
     given = {name: parsed[name].value for name in kinds if parsed[name].present}
-    path = given.pop("config", None)
-    stored = _read_config(path, options, given.get("encoding")) if path else {}
-    if given.keys() & {"input", "records"}:  # Either replaces the file's text.
-        stored = {key: value for key, value in stored.items() if key not in ("input", "records")}
-    return stored | given
+    for name in given:
+        if parsed[name].present > 1 and kinds[name] is not tuple:
+            console.warn(f"--{name} takes one value and was given {parsed[name].present}, so the last is used.")
+    return config_file.resolve(options, given)

@@ -1,6 +1,8 @@
 """Control codes: names, and the token ids that start every window."""
 
 import math
+import numbers
+import reprlib
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -37,6 +39,8 @@ class Codes:
 
     def find(self, name: str) -> str:
         """The stored spelling of a name."""
+        if not isinstance(name, str):
+            raise InputError(f"A control code is a name, not {reprlib.repr(name)}.")
         if clean_name(name) not in self.prefixes:
             hint = nearest(name, self.prefixes) if self.prefixes else "It has none: train adds them."
             raise InputError(f"The model has no control code {name!r}. {hint}")
@@ -48,13 +52,17 @@ class Codes:
 
     def weights(self, blend: Blend) -> dict[str, float]:
         """Read `Moby` or `Moby:0.7,Austen:0.3`. A name that itself holds a comma or a colon wins."""
-        if not blend:
+        if blend is None or blend == "":
             return {}
+        if not isinstance(blend, str | Mapping):
+            raise InputError(
+                f"A control code is a name, or a mapping from names to weights, not {reprlib.repr(blend)}."
+            )
         pairs = self._parse(blend) if isinstance(blend, str) else list(blend.items())
         weights: dict[str, float] = {}
         for name, weight in pairs:
-            if not math.isfinite(weight) or abs(weight) > 1e6:
-                raise InputError(f"The weight of {name!r} must be an ordinary number, not {weight}.")
+            if not isinstance(weight, numbers.Real) or not math.isfinite(weight) or abs(weight) > 1e6:
+                raise InputError(f"The weight of {name!r} must be an ordinary number, not {weight!r}.")
             weights[self.find(name)] = weights.get(self.find(name), 0.0) + weight
         return weights
 

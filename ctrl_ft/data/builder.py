@@ -19,16 +19,20 @@ from ctrl_ft.tokenizers.base import Tokenizer
 _RECORD_BYTES = 4 * 8192
 
 
-def build(sources: Sequence[Source], settings: config.Text, tokenizer: Tokenizer, output: Path) -> Records:
-    total = sum(source.size for source in sources)
+def build(
+    sources: Sequence[Source], held_out: Sequence[Source], settings: config.Text, tokenizer: Tokenizer, output: Path
+) -> Records:
+    """With `held_out` text, nothing of `sources` is held out."""
+    total = sum(source.size for source in (*sources, *held_out))
     files.require_disk(output, total)
     with (
-        records.writing(output, tokenizer) as writer,
-        contextlib.closing(Splitter(settings.validation_fraction)) as splitter,
+        records.writing(output, tokenizer, validates_whole=bool(held_out)) as writer,
+        contextlib.closing(Splitter(0 if held_out else settings.validation_fraction)) as splitter,
         console.progress("Reading", total) as progress,
     ):
         # Neighbouring passages of a document that fall on the same side are joined into one record.
         tokens, side, document, characters = bytearray(), records.TRAIN, 0, 0
+        names, leaked = passages.Names(settings.code_case), 0
 
         def flush(code: str, prompt_length: int = 0) -> None:
             if tokens:
@@ -36,8 +40,15 @@ def build(sources: Sequence[Source], settings: config.Text, tokenizer: Tokenizer
                 tokens.clear()
                 progress(characters, f"{characters / 1e6:,.0f} million characters")
 
-        for passage in tokenizing.encode(passages.read(sources, settings), tokenizer):
-            next_side = splitter.side(passage.code, passage.digest, len(passage.tokens) // 4)
+        for is_held_out, passage in (
+            (is_held_out, passage)
+            for is_held_out, group in ((False, sources), (True, held_out))
+            for passage in tokenizing.encode(passages.read(group, settings, names), tokenizer)
+        ):
+            if is_held_out:
+                next_side, leaked = records.VALIDATION, leaked + splitter.has_dealt(passage.digest)
+            else:
+                next_side = splitter.side(passage.code, passage.digest, len(passage.tokens) // 4)
             if next_side != side or len(tokens) >= _RECORD_BYTES:
                 flush(passage.code)
             side = next_side
@@ -51,6 +62,10 @@ def build(sources: Sequence[Source], settings: config.Text, tokenizer: Tokenizer
                 counts.documents += 1
                 counts.duplicates += splitter.is_duplicate(document)
                 document = 0
+        if sources:
+            writer.require_training_text(has_own_validation=bool(held_out))
+    if leaked:
+        console.warn(f"{leaked:,} passages of --validation_input are in --input too, so validation will look too good.")
     return Records(output)
 
 

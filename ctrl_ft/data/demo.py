@@ -24,15 +24,14 @@ def _licence(library: Path) -> str:
 
 
 @contextlib.contextmanager
-def inputs() -> Iterator[list[str]]:
+def inputs(indent: str) -> Iterator[list[str]]:
     library = Path(sysconfig.get_path("stdlib"))
     with tempfile.TemporaryDirectory() as folder:
         # Indented paragraphs of the manual are code samples and grammar, and would blur it with the library.
         prose = [part for topic in topics.values() for part in topic.split("\n\n") if part[:1].isalpha()]
         texts = {
             "Manual": "\n\n".join(" ".join(part.split()) for part in dict.fromkeys(prose) if len(part) > 150),
-            # GPT-2 spends a token on every space of an indent, and one on a tab.
-            "Code": "\n".join((library / f"{name}.py").read_text("utf-8").replace("    ", "\t") for name in _MODULES),
+            "Code": "\n".join((library / f"{name}.py").read_text("utf-8").replace("    ", indent) for name in _MODULES),
             "Licence": re.sub(" +", " ", _licence(library)),
         }
         for code, text in texts.items():

@@ -65,4 +65,5 @@ def gather(paths: Sequence[Path], tokenizer: Tokenizer, model: str, fraction: fl
                 total.unknown_tokens += counts.unknown_tokens
                 total.duplicates += counts.duplicates
                 total.token = counts.token
+        writer.require_training_text()
     return Records(output)

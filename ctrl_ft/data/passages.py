@@ -2,7 +2,8 @@
 
 import io
 import re
-from collections.abc import Iterator, Sequence
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
@@ -24,12 +25,13 @@ class Passage(NamedTuple):
     text: str
     ends_document: bool = True
     prompt: str = ""
+    continues: bool = False  # Whether it follows another of its document.
 
 
 def _end(text: str, start: int) -> int:
     """End at a paragraph if one is near, else at a line, else at a word.
 
-    The cut comes before the white space, where both tokenizers split anyway, so it changes no token.
+    The cut comes before the white space, where GPT-2's and CTRL's tokenizers split anyway, so it changes no token.
     """
     for separator in ("\n\n", "\n"):
         if (end := text.find(separator, start + _SHORTEST, start + _USUAL)) >= 0:
@@ -58,7 +60,7 @@ def cut(file: TextIO) -> Iterator[tuple[str, bool]]:
         yield held, True
 
 
-class _Names:
+class Names:
     """Checks each spelling of a code once."""
 
     def __init__(self, code_case: str) -> None:
@@ -87,7 +89,7 @@ class _Names:
         return self._names[spelling]
 
 
-def _of_table(source: Source, file: TextIO, settings: config.Text, names: _Names) -> Iterator[Passage]:
+def _of_table(source: Source, file: TextIO, settings: config.Text, names: Names) -> Iterator[Passage]:
     columns = {"text_column": settings.text_column}
     if source.code is None:
         columns["code_column"] = settings.code_column
@@ -108,8 +110,7 @@ def _of_table(source: Source, file: TextIO, settings: config.Text, names: _Names
         console.say(f"Skipped (no text): {blank:,} of the rows of {source.path}")
 
 
-def read(sources: Sequence[Source], settings: config.Text) -> Iterator[Passage]:
-    names = _Names(settings.code_case)
+def read(sources: Sequence[Source], settings: config.Text, names: Names) -> Iterator[Passage]:
     skipped: list[Path] = []
     without_text = {source.code: source for source in sources if source.code}
     for source in sources:
@@ -136,3 +137,16 @@ def read(sources: Sequence[Source], settings: config.Text) -> Iterator[Passage]:
     list_skipped("empty or not text", skipped)
     for code, source in without_text.items():
         raise InputError(f"No file of the code {code} holds text (the last was {source.path}). Check the path.")
+
+
+def recut(passages: Iterable[Passage]) -> Iterator[Passage]:
+    """Move each cut back to the end of a word, for tokenizers that join punctuation to the line break after it."""
+    carried, continues = "", False
+    for passage in passages:
+        text = carried + passage.text
+        end = len(text)
+        while end and not passage.ends_document and unicodedata.category(text[end - 1])[0] in "PSZC":
+            end -= 1
+        end = end or len(text)
+        yield passage._replace(text=text[:end], continues=continues)
+        carried, continues = text[end:], not passage.ends_document

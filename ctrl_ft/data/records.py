@@ -95,6 +95,15 @@ class Writer:
         else:
             counts.train_records += 1
 
+    def require_training_text(self, has_own_validation: bool = False) -> None:
+        for code in (code for code, counts in self.counts.items() if not counts.tokens_in(TRAIN)):
+            if has_own_validation:
+                raise InputError(f"--validation_input has the code {code}, and --input has not. Check its spelling.")
+            raise InputError(
+                f"All the text of {code} repeats text that another code holds out for validation, so none is "
+                "left to train on. Give it text of its own, or pass --validation_fraction 0."
+            )
+
     def close(self) -> None:
         for writer, _, _ in self._open.values():
             writer.close()
@@ -117,13 +126,10 @@ def writing(path: Path, tokenizer: Tokenizer, **notes: Any) -> Iterator[Writer]:
                 yield writer
         except (import_tensorflow().errors.OpError, sqlite3.OperationalError) as error:
             raise OSError(f"Cannot write {path} ({getattr(error, 'message', error)})") from None
-        for code, counts in writer.counts.items():
-            if not counts.tokens_in(TRAIN):
-                raise InputError(
-                    f"All the text of {code} repeats text that another code holds out for validation, so none is "
-                    "left to train on. Give it text of its own, or pass --validation_fraction 0."
-                )
-        formats.RECORDS.write(folder, {"tokenizer": tokenizer.fingerprint, **notes, **writer.manifest()})
+        if tokenizer.kind != "ctrl":  # CTRL's files are larger than most people's records.
+            tokenizer.save(folder)
+        about = {"tokenizer": tokenizer.fingerprint, "tokenizer_rules": tokenizer.rules, **notes}
+        formats.RECORDS.write(folder, about | writer.manifest())
 
 
 class Reader:
@@ -168,7 +174,8 @@ class Records:
                 raise InputError(f"{folder} lacks {name}. Copy the whole folder again, or build it again.")
 
     def require_tokenizer(self, tokenizer: Tokenizer, model: str) -> None:
-        if self.manifest["tokenizer"] != tokenizer.fingerprint:
+        stored = self.manifest["tokenizer"], self.manifest.get("tokenizer_rules", tokenizer.rules)
+        if stored != (tokenizer.fingerprint, tokenizer.rules):
             raise InputError(
                 f"{self.folder} was made with another tokenizer than that of {model}. "
                 f"Build the records again with --model {model}."

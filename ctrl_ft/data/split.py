@@ -34,6 +34,9 @@ class Splitter:
         self._held[code] += tokens * hold
         return VALIDATION if hold else TRAIN
 
+    def has_dealt(self, digest: int) -> bool:
+        return self._seen.execute("SELECT 1 FROM passages WHERE hash = ?", (digest,)).fetchone() is not None
+
     def is_duplicate(self, document: int) -> bool:
         return not self._seen.execute("INSERT OR IGNORE INTO documents VALUES (?)", (document,)).rowcount
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ctrl_ft.data.passages import Passage
+from ctrl_ft.data.passages import Passage, recut
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.tokenizers.base import Tokenizer
 
@@ -29,11 +29,12 @@ class Encoded(NamedTuple):
 
 def _encode(tokenizer: Tokenizer, passage: Passage) -> Encoded:
     try:
-        parts = [tokenizer.encode(text) for text in (passage.prompt, passage.text) if text]
+        parts = [tokenizer.encode(passage.prompt)] if passage.prompt else []
+        parts.append(tokenizer.encode(passage.text, passage.continues or bool(passage.prompt)))
     except InputError as error:
         raise InputError(f"{passage.origin}: {error}") from None
     prompt_length = len(parts[0]) if passage.prompt else 0
-    unknown = sum(int(np.count_nonzero(part == tokenizer.unknown)) for part in parts) if tokenizer.unknown else 0
+    unknown = 0 if tokenizer.unknown is None else sum(int((part == tokenizer.unknown).sum()) for part in parts)
     if passage.ends_document and tokenizer.end_of_text is not None:
         parts.append(np.array([tokenizer.end_of_text], np.int32))
     words = " ".join(f"{passage.prompt} {passage.text}".split())  # Wrapped another way, it is the same text.
@@ -63,7 +64,7 @@ def _batches(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
 
 
 def encode(passages: Iterable[Passage], tokenizer: Tokenizer) -> Iterator[Encoded]:
-    batches = _batches(passages)
+    batches = _batches(passages if tokenizer.splits_before_space else recut(passages))
     head = list(itertools.islice(batches, SERIAL_BATCHES))
     if len(head) < SERIAL_BATCHES:
         yield from (_encode(tokenizer, passage) for batch in head for passage in batch)

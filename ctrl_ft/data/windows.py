@@ -47,7 +47,6 @@ def _coprime_stride(count: int) -> int:
 class Windows:
     def __init__(self, records: Records, codes: Codes, spec: DataSpec) -> None:
         self._records, self._codes, self._length, self._spec = records, codes, spec.sequence_len, spec
-        self._frequencies = Frequencies(records)
         self._names = list(records.codes)
         # One round of draws, repeated for ever. It spaces each code's turns evenly, so that every batch is a fair
         # mix, and it tells in constant time how often a code has been drawn before any given row.
@@ -60,6 +59,10 @@ class Windows:
             for turn in range(turns)
         )
 
+    @functools.cached_property
+    def _frequencies(self) -> Frequencies:
+        return Frequencies(self._records)
+
     def _slot_size(self, name: str, split: str) -> int:
         """The text in a full row. Short documents hold less, since each repeats the code."""
         counts, prefix = self._records.codes[name], len(self._codes.window(name))
@@ -68,12 +71,18 @@ class Windows:
         room = self._length + 1 - prefix
         return room if tokens >= records * room else max(1, self._length * tokens // (tokens + records * (prefix - 1)))
 
+    def _slots(self, name: str) -> int:
+        return math.ceil(self._records.codes[name].tokens_in(TRAIN) / self._slot_size(name, TRAIN))
+
+    @property
+    def rows_in_an_epoch(self) -> int:
+        return sum(map(self._slots, self._names))
+
     def passes(self, rows: int) -> dict[str, float]:
         """How many times `rows` rows go through each code's text."""
         shares = self._turns / self._turns.sum()
         return {
-            name: rows * share / math.ceil(self._records.codes[name].tokens_in(TRAIN) / self._slot_size(name, TRAIN))
-            for name, share in zip(self._names, shares.tolist(), strict=True)
+            name: rows * share / self._slots(name) for name, share in zip(self._names, shares.tolist(), strict=True)
         }
 
     def training_rows(self, numbers: Iterable[int]) -> list[Batch]:
@@ -93,7 +102,7 @@ class Windows:
 
         random = np.random.default_rng([self._spec.seed, 2, number])
         label = None if random.random() < self._spec.no_code_share else name
-        row = self._row(reader, TRAIN, name, label, position)
+        row, _ = self._row(reader, TRAIN, name, label, position)
         if label is not None:
             # Contrast with the other codes, at no cost: what sets this one apart counts for more in the gradient.
             ratio = np.clip(self._frequencies.ratio(name, row.targets), 1 / _MOST_CONTRAST, _MOST_CONTRAST)
@@ -101,14 +110,24 @@ class Windows:
         return row._replace(seeds=np.array(random.integers(2**32), np.uint32))
 
     def validation_rows(self, name: str, limit: int) -> list[Batch]:
+        """Up to `limit` rows from all along a code's held-out text, or all of it if the user chose that text."""
         total = self._records.codes[name].validation_tokens
         stride = max(self._slot_size(name, VALIDATION), total // limit)
         with self._records.reading() as reader:
-            return [self._row(reader, VALIDATION, name, name, position) for position in range(0, total, stride)[:limit]]
+            if not self._records.manifest.get("validates_whole"):
+                return [self._row(reader, VALIDATION, name, name, at)[0] for at in range(0, total, stride)[:limit]]
+            rows, position = [], 0
+            while position < total:
+                row, position = self._row(reader, VALIDATION, name, name, position)
+                rows.append(row)
+            return rows
 
-    def _row(self, reader: Reader, split: str, name: str, label: str | None, position: int) -> Batch:
-        """Pack documents from `position` on, each after its own code. One that fits in a row is never cut."""
-        row, used = blank_row(self._length), 0
+    def _row(self, reader: Reader, split: str, name: str, label: str | None, position: int) -> tuple[Batch, int]:
+        """Pack documents from `position` on, each after its own code, and tell where they end.
+
+        One that fits in a row is never cut.
+        """
+        row, used, end = blank_row(self._length), 0, position
         prefix = len(self._codes.window(label))
         for record in reader.stream(split, name, position):
             room = self._length + 1 - used - prefix
@@ -123,6 +142,6 @@ class Windows:
             row.ids[span], row.targets[span] = window[:-1], window[1:]
             row.positions[used:] = np.arange(self._length - used)  # Padding is the tail of the last document.
             row.weights[span][prefix - 1 + max(0, record.prompt_length - start) :] = 1
-            used = span.stop
+            used, end = span.stop, record.position + start + len(window) - prefix
         row.targets[row.weights == 0] = 0
-        return row
+        return row, end

@@ -1,6 +1,6 @@
 """Plain words for whatever in the figures is off."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ctrl_ft.evaluation.figures import Figures
 
@@ -21,7 +21,7 @@ def _about_steering(figures: Figures) -> Iterator[str]:
             continue
         row = judged.confusion[index]
         rival = names[max((i for i in range(len(names)) if i != index), key=row.__getitem__)]
-        if code.train_tokens < _FEW_TOKENS:
+        if 0 < code.train_tokens < _FEW_TOKENS:
             cause = f"it has only {code.train_tokens:,} tokens. Give it more text"
         elif on_real is not None and on_real < 0.75:
             cause = f"even its real text is hard to tell from that of {rival}. Check the labels, or merge the two"
@@ -36,6 +36,9 @@ def advise(figures: Figures) -> list[str]:
     for name, code in figures.codes.items():
         if code.perplexity is None:
             advice.append(f"{name} has no held-out text, so its perplexity is not measured. Give it more text.")
+        elif code.is_earlier and code.perplexity_before and code.perplexity > code.perplexity_before:
+            change = f"from {code.perplexity_before:,.1f} to {code.perplexity:,.1f}"
+            advice.append(f"The last run had no text of {name}, whose perplexity rose {change}. Add some to keep it.")
         elif code.perplexity_before and code.perplexity > code.perplexity_before:
             advice.append(f"Tuning made {name} worse on held-out text. Use fewer --steps or a lower --learning_rate.")
     real, guided = figures.real, figures.guided
@@ -44,6 +47,8 @@ def advise(figures: Figures) -> list[str]:
             f"The model copies its training text: {copies} of {2 * len(guided.samples)} samples stand in it for half "
             "their length or more. Use fewer --steps or more text before you share the model."
         )
+    if not all(code.train_tokens for code in figures.codes.values()):
+        advice.append("Copying is not measured where the training text was not found. Pass it as --records.")
     if guided.distinct_pairs and guided.distinct_pairs < (real.distinct_pairs or 1) - 0.1:
         advice.append("Samples repeat themselves more than real text does. Lower --guidance, or pass --penalty 1.2.")
     if guided.fluency and real.fluency and guided.fluency > 1.5 * real.fluency:
@@ -53,3 +58,10 @@ def advise(figures: Figures) -> list[str]:
     if figures.codes_left_out:
         advice.append(f"{figures.codes_left_out} smaller codes were left out. Raise --max_codes to judge them.")
     return advice
+
+
+def about_comparing(models: Sequence[Figures]) -> list[str]:
+    sizes = {tuple((name, code.scored_bytes) for name, code in figures.codes.items()) for figures in models}
+    return (
+        ["Each model was scored on its own held-out text. Pass --input to score all on one."] if len(sizes) > 1 else []
+    )

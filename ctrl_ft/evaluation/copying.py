@@ -1,6 +1,6 @@
 """The longest run of each sample that stands verbatim in the training text, found in one pass over the records."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -11,10 +11,10 @@ _BLOCK_TOKENS = 1_000_000
 _BASE = np.uint64(0x9E3779B97F4A7C15)
 
 
-def _blocks(records: Records) -> Iterator[list[Ids]]:
+def _blocks(training: Mapping[str, Records]) -> Iterator[list[Ids]]:
     """Records stay in order within a code, so a run that crosses from one into the next is found too."""
     block, size = [], 0
-    for code in records.codes:
+    for code, records in training.items():
         for record in records.stream(TRAIN, code):
             block.append(record.tokens)
             size += len(record.tokens)
@@ -25,7 +25,7 @@ def _blocks(records: Records) -> Iterator[list[Ids]]:
     yield block
 
 
-def longest_runs(samples: Sequence[Ids], records: Records) -> list[slice]:
+def longest_runs(samples: Sequence[Ids], training: Mapping[str, Records]) -> list[slice]:
     """Grow every run of the training text a token at a time, keeping those whose hash some sample shares."""
     longest = max(map(len, samples), default=0)
     table = np.full((len(samples), longest), -2, np.int64)
@@ -36,7 +36,7 @@ def longest_runs(samples: Sequence[Ids], records: Records) -> list[slice]:
         hashes.append(hashes[-1][:, :-1] * _BASE + hashes[0][:, n:])
 
     runs = [slice(0, 0)] * len(samples)
-    for block in _blocks(records):
+    for block in _blocks(training):
         text = (np.concatenate([*block, np.full(longest, -1)]) + 3).astype(np.uint64)
         starts = np.arange(len(text) - longest)
         running = np.zeros(len(starts), np.uint64)

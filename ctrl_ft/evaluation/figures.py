@@ -5,12 +5,13 @@ import dataclasses
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from ctrl_ft.data.records import TRAIN, VALIDATION, Records
+from ctrl_ft.data.records import TRAIN, VALIDATION, Record, Records
 from ctrl_ft.evaluation.copying import longest_runs
 from ctrl_ft.evaluation.judge import Judge, Texts, Verdict
+from ctrl_ft.evaluation.texts import RealText
 from ctrl_ft.inference.engine import Engine
 from ctrl_ft.inference.requests import make_requests
 from ctrl_ft.messages import console
@@ -66,6 +67,10 @@ class CodeFigures:
     perplexity: float | None
     perplexity_before: float | None
     perplexity_wrong_code: float | None
+    perplexity_per_byte: float | None  # Unlike the others, it can be compared between tokenizers.
+    scored_tokens: int
+    scored_bytes: int
+    is_earlier: bool  # Whether the model had the code before its last run, which had no text of it.
 
 
 @dataclass(frozen=True)
@@ -87,17 +92,18 @@ def distinct_pairs(texts: Sequence[str]) -> float | None:
     return statistics.fmean(shares) if shares else None
 
 
-def perplexity(engine: Engine | None, codes: Sequence[str | None], texts: Sequence[Ids]) -> float | None:
-    tokens = len(codes) * sum(map(len, texts))
-    if engine is None or not tokens:
-        return None
-    return math.exp(min(-engine.score(list(itertools.product(codes, texts))).sum() / tokens, 700))
+def perplexity(engine: Engine | None, texts: Sequence[Ids]) -> float | None:
+    total = engine.score([(None, ids) for ids in texts]).sum() if engine else None
+    return _per(sum(map(len, texts)), total)
 
 
 def real_passages(
-    model: Pretrained, records: Records, split: str, names: Sequence[str], count: int, length: int
+    model: Pretrained, records: Mapping[str, Records], split: str, names: Sequence[str], count: int, length: int
 ) -> Texts:
-    return {name: [model.tokenizer.decode(ids) for ids in records.sample(split, name, count, length)] for name in names}
+    return {
+        name: [model.tokenizer.decode(ids) for ids in records[name].sample(split, name, count, length)]
+        for name in names
+    }
 
 
 def neutral_prompts(real: Texts) -> list[str]:
@@ -130,7 +136,7 @@ def _reading(
     texts: Texts,
     prompts: Sequence[str],
     model: Pretrained,
-    records: Records,
+    records: Mapping[str, Records],
     judge: Judge | None,
     reference: Engine | None,
 ) -> Reading:
@@ -145,26 +151,49 @@ def _reading(
     return Reading(
         control=judge.verdict(texts) if judge else None,
         distinct_pairs=distinct_pairs([text for _, _, text in flat]),
-        fluency=perplexity(reference, [None], theirs),
+        fluency=perplexity(reference, theirs),
         longest_copy=max((sample.copied_tokens for sample in samples), default=0),
         copies=sum(sample.is_copy for sample in samples),
         samples=samples,
     )
 
 
+def held_out_passages(records: Records, name: str, count: int, length: int) -> list[Record]:
+    """All of a code's held-out text if the user chose it, and else a sample."""
+    if records.manifest.get("validates_whole"):
+        return list(records.stream(VALIDATION, name))
+    return [Record(name, ids) for ids in records.sample(VALIDATION, name, count, length)]
+
+
+def log_probability(engine: Engine, codes: Sequence[str | None], passages: Sequence[Record]) -> float:
+    """Of all the passages, after their prompts, as a mean over the codes."""
+    whole = engine.score([(code, passage.tokens) for code in codes for passage in passages])
+    prompts = engine.score([(code, passage.tokens[: passage.prompt_length]) for code in codes for passage in passages])
+    return float(whole.sum() - prompts.sum()) / len(codes)
+
+
+def _per(count: int, log_probability: float | None) -> float | None:
+    return math.exp(min(-log_probability / count, 700)) if count and log_probability is not None else None
+
+
 def measure(
     model: Pretrained,
     base: Pretrained | None,
     reference: Pretrained | None,
-    records: Records,
+    text: RealText,
     settings: config.Evaluate,
     load: Callable[[Pretrained], Engine],
 ) -> Figures:
     """The models are loaded one after another."""
-    largest = sorted(records.codes, key=lambda name: -records.codes[name].tokens)[: settings.max_codes]
+    largest = sorted(text.held_out, key=lambda name: -text.held_out[name].codes[name].tokens)[: settings.max_codes]
     names, length = sorted(largest), settings.max_tokens
-    real = real_passages(model, records, TRAIN, names, _JUDGE_PASSAGES, length)
-    held = {name: records.sample(VALIDATION, name, settings.samples, length) for name in names}
+    held = {name: held_out_passages(text.held_out[name], name, settings.samples, length) for name in names}
+    if text.training.keys() >= set(names):
+        real = real_passages(model, text.training, TRAIN, names, _JUDGE_PASSAGES, length)
+        held_texts = real_passages(model, text.held_out, VALIDATION, names, settings.samples, length)
+    else:  # The judge learns from one half of the held-out text, and is tried on the other.
+        both = real_passages(model, text.held_out, VALIDATION, names, _JUDGE_PASSAGES, length)
+        real, held_texts = ({name: own[half::2] for name, own in both.items()} for half in (0, 1))
     prompts = list(itertools.islice(itertools.cycle(neutral_prompts(real)), settings.samples))
     guidance = model.codes.default_guidance if settings.guidance is None else settings.guidance
 
@@ -172,29 +201,32 @@ def measure(
     sampling = config.Sampling(max_tokens=length, seed=settings.seed)
     written = [write_samples(tuned, names, prompts, dataclasses.replace(sampling, guidance=g)) for g in (1.0, guidance)]
     console.say("Scoring held-out text.")
-    after = {name: perplexity(tuned, [name], held[name]) for name in names}
+    after = {name: log_probability(tuned, [name], held[name]) for name in names}
     others = {name: (names[index + 1 :] + names[:index])[:_WRONG_CODES] for index, name in enumerate(names)}
-    wrong = {name: perplexity(tuned, others[name] or [None], held[name]) for name in names}
+    wrong = {name: log_probability(tuned, others[name] or [None], held[name]) for name in names}
     del tuned
 
-    engine = load(base) if base else None
-    known = base.codes.prefixes if base else {}
-    before = {name: perplexity(engine, [name if name in known else None], held[name]) for name in names}
+    engine, before = load(base) if base else None, {}
+    if base and engine:
+        before = {n: log_probability(engine, [n if n in base.codes.prefixes else None], held[n]) for n in names}
     if reference is not base:
         del engine
         engine = load(reference) if reference else None
 
+    def of_code(name: str) -> CodeFigures:
+        scored = [passage.tokens[passage.prompt_length :] for passage in held[name]]
+        tokens, size = sum(map(len, scored)), sum(len(model.tokenizer.decode(ids).encode()) for ids in scored)
+        trained = text.training[name].codes[name].tokens_in(TRAIN) if name in text.training else 0
+        own, old, other = (_per(tokens, total) for total in (after[name], before.get(name), wrong[name]))
+        return CodeFigures(trained, own, old, other, _per(size, after[name]), tokens, size, name in text.earlier)
+
     judge = Judge(real) if len(names) > 1 else None
-    held_texts = {name: [model.tokenizer.decode(ids) for ids in own] for name, own in held.items()}
     return Figures(
         model.name,
         reference.name if reference else None,
         guidance,
-        len(records.codes) - len(names),
-        {
-            name: CodeFigures(records.codes[name].tokens_in(TRAIN), after[name], before[name], wrong[name])
-            for name in names
-        },
-        _reading(held_texts, [""] * settings.samples, model, records, judge, engine),
-        *(_reading(texts, prompts, model, records, judge, engine) for texts in written),
+        len(text.held_out) - len(names),
+        {name: of_code(name) for name in names},
+        _reading(held_texts, [""] * settings.samples, model, text.training, judge, engine),
+        *(_reading(texts, prompts, model, text.training, judge, engine) for texts in written),
     )

@@ -1,7 +1,7 @@
 """The figures as tables, and as one HTML page that needs nothing beside it."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 
@@ -9,6 +9,15 @@ from ctrl_ft.evaluation.figures import Figures, Reading
 
 Table = tuple[list[str], list[list[str]]]
 _WIDTH, _HEIGHT, _MOST_POINTS = 640, 200, 300
+
+
+class Section(NamedTuple):
+    """Of one model."""
+
+    title: str
+    figures: Figures
+    advice: list[str]
+    metrics: list[dict[str, Any]]
 
 
 def _shown(value: float | None, form: str) -> str:
@@ -43,12 +52,13 @@ def tables(figures: Figures) -> tuple[Table, Table]:
                 for r in (figures.unguided, figures.guided)
             ),
             *(_shown(value, ",.1f") for value in (code.perplexity_before, code.perplexity, code.perplexity_wrong_code)),
+            f"{code.scored_tokens:,}",
         ]
         for index, (name, code) in enumerate(figures.codes.items())
     ]
     return (
         (["text", "control accuracy (95%)", "distinct pairs", "fluency", "longest copy"], overall),
-        (["code", "tokens", "unguided", "guided", "perplexity before", "after", "wrong code"], by_code),
+        (["code", "tokens", "unguided", "guided", "perplexity before", "after", "wrong code", "scored"], by_code),
     )
 
 
@@ -61,6 +71,7 @@ def _chart(metrics: Sequence[dict[str, Any]], names: Sequence[str]) -> dict[str,
     curves = [("training", [(group[-1][0], sum(loss for _, loss in group) / len(group)) for group in groups])]
     for name in names:
         points = [(line["step"], line.get("validation_loss_by_code", {}).get(name)) for line in metrics]
+        points += [(line["step"], line.get("earlier_loss_by_code", {}).get(name)) for line in metrics]
         curves.append((name, [(step, loss) for step, loss in points if loss is not None]))
     values = [loss for _, points in curves for _, loss in points]
     low, high, last = min(values), max(values), losses[-1][0]
@@ -77,14 +88,38 @@ def _chart(metrics: Sequence[dict[str, Any]], names: Sequence[str]) -> dict[str,
     return {"curves": placed, "low": low, "high": high, "last": last, "width": _WIDTH, "height": _HEIGHT}
 
 
-def render(figures: Figures, advice: Sequence[str], metrics: Sequence[dict[str, Any]]) -> str:
+def side_by_side(sections: Sequence[Section]) -> Table:
+    """A column for each model."""
+
+    def column(figures: Figures) -> dict[str, str]:
+        cells = {
+            f"control accuracy, {title}": _shown(r.control.accuracy if r.control else None, ".0%")
+            for title, r in (("no guidance", figures.unguided), ("guided", figures.guided))
+        }
+        cells["distinct pairs"] = _shown(figures.guided.distinct_pairs, ".2f")
+        cells["longest copy"] = f"{figures.guided.longest_copy} tokens"
+        for name, code in figures.codes.items():
+            cells[f"{name}: perplexity"] = _shown(code.perplexity, ",.1f")
+            cells[f"{name}: per byte"] = _shown(code.perplexity_per_byte, ".3f")
+        return cells
+
+    columns = [column(section.figures) for section in sections]
+    titles = dict.fromkeys(title for cells in columns for title in cells)
+    return ["", *(s.title for s in sections)], [[title, *(c.get(title, "-") for c in columns)] for title in titles]
+
+
+def render(sections: Sequence[Section]) -> str:
+    def parts(figures: Figures, metrics: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        samples = figures.unguided.samples + figures.guided.samples
+        return {
+            "tables": tables(figures),
+            "readings": readings(figures),
+            "chart": _chart(metrics, list(figures.codes)),
+            "most_copied": sorted(samples, key=lambda sample: -sample.copied_letters)[:3],
+        }
+
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True, trim_blocks=True)
-    samples = figures.unguided.samples + figures.guided.samples
     return environment.get_template("report.html").render(
-        figures=figures,
-        advice=advice,
-        tables=tables(figures),
-        readings=readings(figures),
-        chart=_chart(metrics, list(figures.codes)),
-        most_copied=sorted(samples, key=lambda sample: -sample.copied_letters)[:3],
+        comparison=side_by_side(sections) if len(sections) > 1 else None,
+        sections=[{"figures": s.figures, "advice": s.advice, **parts(s.figures, s.metrics)} for s in sections],
     )

@@ -16,6 +16,21 @@ class Config:
     model: str
     values: Mapping[str, Any]
 
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+        return Config(self.model, {**defaults, **self.values})
+
+    def with_section(self, key: str) -> "Config":
+        """With the settings that are nested under `key` among the others."""
+        if not isinstance(section := self.values.get(key) or {}, dict):
+            raise InputError(f"{self.model} sets {key} to {section!r}, which ctrl-ft does not implement.")
+        return Config(self.model, {**self.values, **section})
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.values.get(key, default)
+        if not isinstance(value, int | float) or value <= 0:
+            raise InputError(f"{self.model} sets {key} to {value!r}, which is not above 0. Fix its config.json.")
+        return value
+
     def size(self, key: str, default: int) -> int:
         value = self.values.get(key)
         if value is not None and (type(value) is not int or value < 1):

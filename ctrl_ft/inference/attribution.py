@@ -26,19 +26,23 @@ def _odds(model: Pretrained, prior: Blend) -> Mapping[str, float]:
     return odds
 
 
-def attribute(
-    model: Pretrained, text: str, prior: Blend, score: Callable[[Sequence[tuple[str, Ids]]], np.ndarray]
-) -> list[Attribution]:
-    if not model.codes.prefixes:
-        raise InputError(f"{model.name} has no control codes to attribute a text to. Pass a tuned model.")
-    if not text.strip():
-        raise InputError("The text to attribute is empty. Pass a sentence or more.")
-    odds, ids = _odds(model, prior), model.tokenizer.encode(text)
-    scores = score([(name, ids) for name in odds])
+def _ranked(odds: Mapping[str, float], scores: np.ndarray, tokens: int) -> list[Attribution]:
     posterior = scores + [math.log(value) if value else -math.inf for value in odds.values()]
     probabilities = np.exp(posterior - np.logaddexp.reduce(posterior))
     names = list(odds)
     return [
-        Attribution(names[index], math.exp(min(-scores[index] / len(ids), 700)), float(probabilities[index]))
+        Attribution(names[index], math.exp(min(-scores[index] / tokens, 700)), float(probabilities[index]))
         for index in np.argsort(-posterior, kind="stable")
     ]
+
+
+def attribute(
+    model: Pretrained, texts: Sequence[str], prior: Blend, score: Callable[[Sequence[tuple[str, Ids]]], np.ndarray]
+) -> list[list[Attribution]]:
+    if not model.codes.prefixes:
+        raise InputError(f"{model.name} has no control codes to attribute a text to. Pass a tuned model.")
+    odds, encoded = _odds(model, prior), list(map(model.tokenizer.encode, texts))
+    if not all(map(str.strip, texts)) or not all(map(len, encoded)):
+        raise InputError("The text to attribute is empty. Pass a sentence or more.")
+    scores = score([(name, ids) for ids in encoded for name in odds]).reshape(-1, len(odds))
+    return [_ranked(odds, own, len(ids)) for own, ids in zip(scores, encoded, strict=True)]

@@ -64,9 +64,9 @@ class Decoder:
         self._model = model
         self._end = -2 if tokenizer.end_of_text is None else tokenizer.end_of_text
         self._spared = -1 if tokenizer.newline is None else tokenizer.newline
-        # New codes lie outside the softmax. That leaves <unk>, and any rows that pad the vocabulary.
+        # New codes lie outside the softmax. That leaves special tokens, and any rows that pad the vocabulary.
         ids = np.arange(model.architecture.vocabulary)
-        banned = (ids >= len(tokenizer)) | (ids == tokenizer.unknown)
+        banned = (ids >= len(tokenizer)) | np.isin(ids, tokenizer.banned)
         self._bans = np.where(banned, -1e30, 0).astype(np.float32) if banned.any() else None
 
         self.cache_spec = cache = KVCache.spec(model.architecture, model.precision)
@@ -95,7 +95,7 @@ class Decoder:
 
         def read(at: tf.Tensor, tensors: Tensors) -> tuple[tf.Tensor, Tensors]:
             cache, part = KVCache(tensors), ids[:, at : at + chunk]
-            self._model(part, tf.broadcast_to(at + tf.range(tf.shape(part)[1]), tf.shape(part)), cache=cache)
+            self._model.hidden(part, tf.broadcast_to(at + tf.range(tf.shape(part)[1]), tf.shape(part)), cache=cache)
             return at + chunk, cache.tensors
 
         empty = KVCache.empty(self._model.architecture, self._model.precision, *tf.unstack(tf.shape(ids))).tensors
@@ -117,7 +117,7 @@ class Decoder:
 
         def step(index: tf.Tensor, token: tf.Tensor, so_far: Burst) -> tuple[tf.Tensor, tf.Tensor, Burst]:
             cache = KVCache(so_far.cache)
-            hidden = model(token[:, None], (rows.position + index)[:, None], cache=cache)
+            hidden = model.hidden(token[:, None], (rows.position + index)[:, None], cache=cache)
             raw = model.softmax.logits(tf.matmul(mixing, hidden[:, 0]))
             raw = raw if self._bans is None else raw + self._bans
 

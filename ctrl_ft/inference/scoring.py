@@ -11,13 +11,16 @@ from ctrl_ft.runtime.graphs import traced
 from ctrl_ft.weights.pretrained import Pretrained
 
 _BATCH_TOKENS = 1024
+_LONG_WINDOW = 2048  # Attention's scores over a context of 128k would not fit anywhere.
 _LOGITS = 2**25
 
 
 class Scorer:
     def __init__(self, source: Pretrained, model: Transformer) -> None:
         self._source, self._model = source, model
-        self.room = source.architecture.context - max(1, source.codes.longest)
+        architecture = source.architecture
+        window = min(architecture.context, _LONG_WINDOW) if architecture.positions == "rotary" else architecture.context
+        self.room = window - max(1, source.codes.longest)
         table, vector = tf.TensorSpec([None, None], tf.int32), tf.TensorSpec([None], tf.int32)
         self.windows = traced(self._windows, input_signature=[table, vector, vector])
 
@@ -28,7 +31,7 @@ class Scorer:
         """For each row of `[rows, length]`, the log-probability of `ids[start:end]` after what precedes it."""
         places = tf.range(1, tf.shape(ids)[1])
         scored = tf.where((places >= starts[:, None]) & (places < ends[:, None]))
-        hidden, targets = tf.gather_nd(self._model(ids[:, :-1]), scored), tf.gather_nd(ids[:, 1:], scored)
+        hidden, targets = tf.gather_nd(self._model.hidden(ids[:, :-1]), scored), tf.gather_nd(ids[:, 1:], scored)
         size = max(1, _LOGITS // self._model.architecture.vocabulary)
 
         def add_chunk(at: tf.Tensor, totals: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

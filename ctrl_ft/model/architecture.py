@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
+import numpy as np
+
 Shape = tuple[int, ...]
 
 
@@ -27,7 +29,8 @@ class Architecture:
     tied: bool = True  # Whether the softmax shares the embedding's matrix.
     scaled_embedding: bool = False  # By the square root of the width.
     qk_norm: bool = False  # Whether each head's queries and keys are normalized.
-    rotary_rates: tuple[float, ...] = ()  # Radians for each position, for each pair of a head's features.
+    rope_theta: float = 10000.0
+    rope_scaling: tuple[float, ...] = ()  # Llama 3's: the factor, its low and high frequency, and the original context.
     code_rows: int = 0  # Embeddings of new codes. Their ids follow the vocabulary, and the softmax leaves them out.
 
     @classmethod
@@ -38,6 +41,15 @@ class Architecture:
     @property
     def parameters(self) -> int:
         return sum(math.prod(shape) for shape in self.shapes().values())
+
+    @property
+    def rotary_rates(self) -> np.ndarray:
+        """Radians for each position, for each pair of a head's features. Llama 3 slows down the slow ones."""
+        rates = self.rope_theta ** (-np.arange(0, self.head_width, 2) / self.head_width)
+        if self.rope_scaling:
+            factor, low, high, context = self.rope_scaling
+            rates *= np.interp(rates * context / math.tau, [low, high], [1 / factor, 1])
+        return rates.astype(np.float32)
 
     def outputs(self) -> dict[str, list[int]]:
         """The sizes of what each linear layer of a block computes in one product."""

@@ -74,14 +74,20 @@ class Transformer(keras.Model):
             layer.load(weights, frozen_type)
         return self
 
-    def call(
+    def call(self, ids: tf.Tensor, positions: tf.Tensor | None = None) -> tf.Tensor:
+        """Map `[batch, length]` ids to `[batch, length, vocabulary]` logits."""
+        hidden = self.hidden(tf.cast(ids, tf.int32), positions)
+        logits = self.softmax.logits(tf.reshape(hidden, [-1, self.architecture.width]))
+        return tf.reshape(logits, [*tf.unstack(tf.shape(ids)), self.architecture.vocabulary])
+
+    def hidden(
         self,
         ids: tf.Tensor,
         positions: tf.Tensor | None = None,
         seeds: tf.Tensor | None = None,
         cache: KVCache | None = None,
     ) -> tf.Tensor:
-        """Map `[batch, length]` ids to `[batch, length, width]`, which `softmax.logits` turns into logits.
+        """The `[batch, length, width]` states under the softmax, for callers that need only some of the logits.
 
         `positions` start again at 0 where a row packs another document. With a `cache`, they say where in it these
         tokens go. `seeds`, one for each row, turn dropout on.

@@ -1,13 +1,14 @@
-"""Both tokenizers on TensorFlow's core string operations, so that a SavedModel needs no other package."""
+"""Tokenizers on TensorFlow's core string operations, so that a SavedModel needs no other package."""
 
 import itertools
 from collections.abc import Sequence
 
 import tensorflow as tf
 
-from ctrl_ft.tokenizers import gpt2
 from ctrl_ft.tokenizers.base import Tokenizer
+from ctrl_ft.tokenizers.byte_level import BYTE_SPELLING, piece_bytes
 from ctrl_ft.tokenizers.ctrl import CONTINUES, END_OF_WORD, CtrlTokenizer
+from ctrl_ft.tokenizers.huggingface import GPT2_SPLIT, SMOLLM_SPLIT, HuggingFaceTokenizer
 
 _MARK = b"\xff"  # UTF-8 never holds this byte, so it can mark a split.
 _SPACE = r"\t-\r\x{85}\p{Z}"  # RE2's \s is ASCII only.
@@ -36,6 +37,12 @@ def _split(texts: tf.Tensor) -> tf.RaggedTensor:
     return tf.ragged.boolean_mask(parts, parts != "")
 
 
+def runs_in_graph(tokenizer: Tokenizer) -> bool:
+    if isinstance(tokenizer, HuggingFaceTokenizer):
+        return tokenizer.is_plain_bpe and tokenizer.split in (GPT2_SPLIT, SMOLLM_SPLIT)
+    return True
+
+
 class GraphTokenizer:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._is_ctrl = isinstance(tokenizer, CtrlTokenizer)
@@ -46,10 +53,14 @@ class GraphTokenizer:
             symbols += [letter + end for letter in letters for end in ("", END_OF_WORD)]
             ids = [*map(tokenizer.symbol_ids, symbols), [tokenizer.unknown]]
             self._texts = [piece.removesuffix(CONTINUES).encode() for piece in pieces]
-        else:
-            symbols += gpt2.BYTE_SPELLING
+        elif isinstance(tokenizer, HuggingFaceTokenizer):
+            self._splits_digits = tokenizer.split == SMOLLM_SPLIT
+            self._is_known = [letter in tokenizer.vocabulary for letter in BYTE_SPELLING]  # The others are dropped.
+            symbols += itertools.compress(BYTE_SPELLING, self._is_known)
             ids = [*([tokenizer.vocabulary[symbol]] for symbol in symbols), []]
-            self._texts = list(map(gpt2.piece_bytes, pieces))
+            self._texts = [
+                b"" if index in tokenizer.special else piece_bytes(piece) for index, piece in enumerate(pieces)
+            ]
         self._newline = tokenizer.newline
         self._ends_word = [piece != "\n" and not piece.endswith(CONTINUES) for piece in pieces]
         self._ids = ragged(ids)
@@ -71,12 +82,15 @@ class GraphTokenizer:
                 letters.row_limits(), letters.value_rowids()
             )
             return words, letters.with_values(letters.values + tf.where(is_last, END_OF_WORD, ""))
+        if self._splits_digits:
+            texts = tf.strings.regex_replace(texts, r"\p{N}", tf.constant(_MARK + rb"\0" + _MARK))
         # RE2 has no look-ahead, so a first pass splits off the last space of a run, which belongs to the next word.
         texts = tf.strings.regex_replace(texts, f"[{_SPACE}][^{_SPACE}]", tf.constant(_MARK + rb"\0"))
         words = _split(tf.strings.regex_replace(texts, _GPT2_WORD, tf.constant(rb"\0" + _MARK)))
         each = tf.strings.bytes_split(words.values)
         codes = tf.cast(tf.reshape(tf.io.decode_raw(each.values, tf.uint8), [-1]), tf.int32)
-        return words, each.with_values(tf.gather(gpt2.BYTE_SPELLING, codes))
+        spelled, is_known = (each.with_values(tf.gather(table, codes)) for table in (BYTE_SPELLING, self._is_known))
+        return words, tf.ragged.boolean_mask(spelled, is_known)
 
     def _merge(self, symbols: tf.Tensor, word: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """In every word at once, merge each occurrence of its best pair."""

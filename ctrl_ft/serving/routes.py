@@ -155,7 +155,7 @@ def create_app(worker: Worker, name: str, api_key: str | None) -> fastapi.FastAP
         if len(await asyncio.to_thread(source.tokenizer.encode, body.text)) > limit:
             raise InputError(f"The text is over {limit:,} tokens. Send a part of it, or use the attribute command.")
         require_room(1)
-        work = worker.call(lambda: attribution.attribute(source, body.text, body.prior, worker.engine.score))
+        work = worker.call(lambda: attribution.attribute(source, [body.text], body.prior, worker.engine.score)[0])
         return {"codes": list(map(dataclasses.asdict, await _unless_hung_up(http, work)))}
 
     app.include_router(v1)

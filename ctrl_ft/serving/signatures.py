@@ -1,5 +1,6 @@
 """What a SavedModel offers: text in and text out, through the library's own decoder and scorer."""
 
+import functools
 import unicodedata
 from typing import Any
 
@@ -15,31 +16,45 @@ from ctrl_ft.settings import config
 _CHUNK = 256  # Of a prompt, read at once.
 SCALARS = {"max_tokens": tf.int32, "top_k": tf.int32, "seed": tf.int32}
 SCALARS |= dict.fromkeys(("temperature", "top_p", "penalty", "guidance"), tf.float32)
+Outputs = dict[str, tf.Tensor]
 
 
 class Signatures:
+    """The methods on ids take and give `[batch, length]`, padded with -1. Those on text need `tokenizer`."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine, self._source = engine, engine.source
-        self.tokenizer = GraphTokenizer(engine.source.tokenizer)
         names = list(engine.source.codes.prefixes)
         self._names: list[str | None] = [None, *names, *names]
         self.code_table = index_table(["", *(unicodedata.normalize("NFD", name) for name in names), *names], default=-1)
         self._known = ", ".join(names[:50])
+        self.defaults = config.Sampling(seed=0, guidance=self._source.codes.default_guidance)
 
-    def _codes(self, control_code: tf.Tensor, texts: tf.Tensor) -> tf.Tensor:
+    @functools.cached_property
+    def tokenizer(self) -> GraphTokenizer:
+        return GraphTokenizer(self._source.tokenizer)
+
+    def generate(self, prompt: tf.Tensor, control_code: tf.Tensor, **scalars: tf.Tensor) -> Outputs:
+        new = self.generate_ids(self.tokenizer.encode(prompt).to_tensor(-1), control_code, **scalars)["ids"]
+        return {"text": self.tokenizer.decode(tf.ragged.boolean_mask(new, new >= 0), prompt)}
+
+    def score(self, text: tf.Tensor, control_code: tf.Tensor) -> Outputs:
+        return self.score_ids(self.tokenizer.encode(text).to_tensor(-1), control_code)
+
+    def _codes(self, control_code: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
         """Each code's place in `_names`. The empty string is "no code"."""
         places = self.code_table.lookup(control_code)
         message = ["Unknown control_code", control_code[places < 0], "Choose from:", self._known]
         checks = [
             tf.Assert(tf.reduce_all(places >= 0), message),
-            tf.Assert(tf.size(texts) == tf.size(control_code), ["Pass one control_code for each text."]),
+            tf.Assert(tf.shape(ids)[0] == tf.size(control_code), ["Pass one control_code for each text."]),
         ]
         with tf.control_dependencies(checks):
             return tf.identity(places)
 
-    def generate(self, prompt: tf.Tensor, control_code: tf.Tensor, **scalars: tf.Tensor) -> dict[str, tf.Tensor]:
-        source, decoder, count = self._source, self._engine.decoder, tf.size(prompt)
-        codes, room = self._codes(control_code, prompt), source.architecture.context - source.codes.longest
+    def generate_ids(self, ids: tf.Tensor, control_code: tf.Tensor, **scalars: tf.Tensor) -> Outputs:
+        source, decoder, count = self._source, self._engine.decoder, tf.shape(ids)[0]
+        codes, room = self._codes(control_code, ids), source.architecture.context - source.codes.longest
         end = -1 if source.tokenizer.end_of_text is None else source.tokenizer.end_of_text
 
         # Each sample has a row under its code and one under "no code", unless that row's weight is zero.
@@ -50,11 +65,15 @@ class Signatures:
         row_codes = tf.reshape(tf.stack([codes, codes * 0], 1), [-1])[used]
         prefixes = tf.gather(ragged([source.codes.window(name) for name in self._names]), row_codes)
 
-        prompts = self.tokenizer.encode(prompt)
+        prompts = tf.ragged.boolean_mask(ids, ids >= 0)
         is_bare = prompts.row_lengths() + tf.math.segment_min(prefixes.row_lengths(), sample) == 0
         openings = tf.ragged.boolean_mask(tf.fill([count, 1], source.tokenizer.opening), is_bare[:, None])
         prompts = tf.concat([prompts, openings], 1)
-        same = (prompt[:, None] == prompt) & (codes[:, None] == codes) & (tf.range(count)[:, None] > tf.range(count))
+        same = (
+            tf.reduce_all(ids[:, None] == ids, 2)
+            & (codes[:, None] == codes)
+            & (tf.range(count)[:, None] > tf.range(count))
+        )
         seeds = sampling.sample_seeds(scalars["seed"], prompts.to_tensor(-1), tf.reduce_sum(tf.cast(same, tf.int32), 1))
         each = {name: tf.fill([count], scalars[name]) for name in ("temperature", "top_k", "top_p", "penalty")}
         knobs = sampling.Knobs(**each, seed=seeds)
@@ -86,16 +105,12 @@ class Signatures:
         shapes = tf.TensorShape([None, None]), tf.TensorShape([None]), decoder.cache_spec
         new = tf.while_loop(going, burst, start, shapes, parallel_iterations=1)[0]
         before_end = tf.cumsum(tf.cast(new == end, tf.int32), 1) == 0
-        return {"text": self.tokenizer.decode(tf.ragged.boolean_mask(new, before_end), prompt)}
+        return {"ids": tf.where(before_end, new, -1)}
 
-    def serving_default(self, prompt: tf.Tensor, control_code: tf.Tensor) -> dict[str, tf.Tensor]:
-        defaults = config.Sampling(seed=0, guidance=self._source.codes.default_guidance)
-        scalars = {name: tf.constant(getattr(defaults, name), dtype) for name, dtype in SCALARS.items()}
-        return self.generate(prompt, control_code, **scalars)
-
-    def score(self, text: tf.Tensor, control_code: tf.Tensor) -> dict[str, tf.Tensor]:
-        scorer, ids = self._engine.scorer, self.tokenizer.encode(text)
-        prefixes = tf.gather(ragged([scorer.prefix(name) for name in self._names]), self._codes(control_code, text))
+    def score_ids(self, ids: tf.Tensor, control_code: tf.Tensor) -> Outputs:
+        scorer, codes = self._engine.scorer, self._codes(control_code, ids)
+        ids = tf.ragged.boolean_mask(ids, ids >= 0)
+        prefixes = tf.gather(ragged([scorer.prefix(name) for name in self._names]), codes)
         lengths = tf.cast(ids.row_lengths(), tf.int32)
 
         def add_window(at: tf.Tensor, totals: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -9,7 +9,8 @@ from ctrl_ft.settings.options import Options, option, parse_bytes
 
 DEFAULT_MODEL = "distilbert/distilgpt2"
 SCRATCH = "scratch"
-_MODEL = "A hub name (NAME or NAME@REVISION), a Hugging Face folder, a CTRL checkpoint, a model folder or a run folder."
+_MODEL = "A hub name (NAME[@REVISION]), a Hugging Face folder, a CTRL checkpoint, a model folder, an adapter or a run."
+_BASE_MODEL = "For an adapter or a checkpoint: where its base model is, if not where it was."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,16 +54,18 @@ class Text(Encoding):
         "refuse", "What to do with codes that differ only in case.", choices=("refuse", "merge", "keep")
     )
     validation_fraction: float = option(0.05, "The share of each code's text to hold out.", low=0, high=0.9)
+    validation_input: tuple[str, ...] = option((), "Your own held-out text, as --input. It is used whole. Repeatable.")
 
     def __post_init__(self) -> None:
-        if isinstance(self.input, Mapping):
-            pairs = [
-                # The escape keeps a name that holds "=" apart from its path.
-                "{}={}".format(str(code).replace("=", r"\="), path)
-                for code, paths in self.input.items()
-                for path in (paths if isinstance(paths, list | tuple) else [paths])
-            ]
-            object.__setattr__(self, "input", pairs)
+        for name in ("input", "validation_input"):
+            if isinstance(given := getattr(self, name), Mapping):
+                pairs = [
+                    # The escape keeps a name that holds "=" apart from its path.
+                    "{}={}".format(str(code).replace("=", r"\="), path)
+                    for code, paths in given.items()
+                    for path in (paths if isinstance(paths, list | tuple) else [paths])
+                ]
+                object.__setattr__(self, name, pairs)
         super().__post_init__()
 
 
@@ -82,6 +85,7 @@ class Train(Text, Hardware):
         "auto", "How replicas sum gradients. Try ring where NCCL fails.", choices=("auto", "nccl", "ring")
     )
     steps: int | None = option(None, "Optimizer steps. Default: about two passes over the text.", low=1)
+    epochs: float | None = option(None, "Passes over the text, in place of --steps.", low=0.001, high=1e6)
     batch_size: int = option(8, "Windows in a step, over all devices together.", low=1)
     sequence_len: int | None = option(None, "Tokens in a window, its code included. Default: 128.", low=2)
     seed: int = option(0, "Fixes the order of the data, the dropout masks and new weights.", low=0)
@@ -92,6 +96,7 @@ class Train(Text, Hardware):
     )
     learning_rate: float | None = option(None, "The peak rate. Default: by optimizer and method.", low=0)
     warmup_steps: int | None = option(None, "Steps to reach the peak rate. Default: a twelfth, at most 200.", low=0)
+    schedule: str = option("linear", "How the rate falls after warm-up.", choices=("linear", "cosine", "constant"))
     weight_decay: float = option(0.01, "Decoupled decay of the matrices.", low=0, high=1)
     clip_norm: float = option(1.0, "The largest global norm of a gradient. 0 is off.", low=0)
     dropout: float = option(0.0, "Dropout on the embeddings and on each sub-layer's output.", low=0, high=0.9)
@@ -106,7 +111,8 @@ class Train(Text, Hardware):
     loss_chunk: int | None = option(None, "Tokens whose logits exist at once. Default: what fits.", low=1)
     deterministic: bool = option(False, "Make equal runs equal bit for bit on a GPU too, at a cost in speed.")
     validate_every: int | None = option(None, "Steps between validations. Default: a quarter, at most 500.", low=1)
-    patience: int = option(0, "Stop after this many validations without a new best, and keep it. 0 is off.", low=0)
+    patience: int = option(0, "Stop after this many validations without a new best. 0 is off.", low=0)
+    keep_best: bool | None = option(None, "End with the step of the best validation loss. Default: with --patience.")
     checkpoint_every: int = option(500, "Steps between checkpoints.", low=1)
     checkpoint_minutes: float = option(15.0, "Minutes between checkpoints.", low=0)
     keep_checkpoints: int = option(2, "Recent checkpoints to keep, beside the best.", low=1)
@@ -114,7 +120,7 @@ class Train(Text, Hardware):
     max_restarts: int = option(0, "Train in a child process, and restart it this many times.", low=0)
     hang_seconds: float = option(1800.0, "With --max_restarts, how long without progress is a hang.", low=1)
     cpu_fallback: bool = option(False, "With --max_restarts, go on with the CPU if the GPU is gone.")
-    family: str = option("ctrl", "For --model scratch: the kind of transformer.", choices=("ctrl", "gpt2"))
+    family: str = option("ctrl", "For --model scratch: the kind of transformer.", choices=("ctrl", "gpt2", "llama"))
     layers: int = option(2, "For --model scratch: the number of blocks.", low=1)
     width: int = option(64, "For --model scratch: the width of the residual stream.", low=2)
     heads: int = option(4, "For --model scratch: the number of attention heads.", low=1)
@@ -124,6 +130,10 @@ class Train(Text, Hardware):
         super().__post_init__()
         if self.input and self.records:
             raise InputError("Pass --input or --records, not both.")
+        if self.validation_input and self.records:
+            raise InputError("Records bring their own held-out text. Pass --validation_input to build_records.")
+        if self.steps and self.epochs:
+            raise InputError("Pass --steps or --epochs, not both.")
         if self.quantize != "none" and self.method != "lora":
             raise InputError("--quantize int8 freezes the weights, so it needs --method lora.")
         if self.width % self.heads or self.width % 2:
@@ -149,6 +159,7 @@ class Sampling(Options):
 @dataclass(frozen=True, kw_only=True)
 class Loading(Hardware):
     model: str | None = option(None, _MODEL)
+    base_model: str | None = option(None, _BASE_MODEL)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -163,7 +174,9 @@ class Generate(Sampling, Encoding, Loading):
 @dataclass(frozen=True, kw_only=True)
 class Export(Loading):
     output: str | None = option(None, "The folder to create.")
-    format: str = option("saved_model", "What to write.", choices=("saved_model", "huggingface", "ctrl_ft"))
+    format: str = option(
+        "saved_model", "What to write.", choices=("saved_model", "huggingface", "ctrl_ft", "adapter", "peft", "gguf")
+    )
     precision: str = option(
         "auto",
         "The type of the weights. auto is float32.",
@@ -172,8 +185,13 @@ class Export(Loading):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evaluate(Text, Loading):
-    records: tuple[str, ...] = option((), "The records to judge by. Default: those that the run was trained on.")
+class Evaluate(Text, Hardware):
+    model: tuple[str, ...] = option((), f"{_MODEL} Several are set side by side.")
+    base_model: str | None = option(None, _BASE_MODEL)
+    input: tuple[str, ...] = option(
+        (), "Held-out text to score, all of it. With --validation_input, the training text."
+    )
+    records: tuple[str, ...] = option((), "The records that the model was trained on. Default: those of its run.")
     output: str | None = option(None, "The report to write. Default: report.html in the run folder.")
     samples: int = option(24, "Samples for each code, with guidance and without.", low=1, high=10_000)
     max_tokens: int = option(48, "Tokens in a sample.", low=4)

@@ -9,6 +9,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+# How new runs are trained, beyond what options say. A stored run keeps its number, and so resumes as it began.
+RECIPE = 2
+
 
 @dataclass(frozen=True)
 class Part:
@@ -52,6 +55,7 @@ class OptimizationSpec(Part):
     learning_rate: float
     code_learning_rate: float
     warmup_steps: int
+    schedule: str
     weight_decay: float
     clip_norm: float
 
@@ -63,12 +67,13 @@ class RunSpec:
     optimization: OptimizationSpec
     data_fingerprint: str
     base_fingerprint: str
+    recipe: int
     steps: int = field(compare=False)  # More of them go on with the same run.
 
     @classmethod
-    def of(cls, options: Mapping[str, Any], data_fingerprint: str, base_fingerprint: str) -> Self:
+    def of(cls, options: Mapping[str, Any], data_fingerprint: str, base_fingerprint: str, recipe: int) -> Self:
         parts = DataSpec.of(options), ModelSpec.of(options), OptimizationSpec.of(options)
-        return cls(*parts, data_fingerprint, base_fingerprint, options["steps"])
+        return cls(*parts, data_fingerprint, base_fingerprint, recipe, options["steps"])
 
     def options(self) -> dict[str, Any]:
         return vars(self.data) | vars(self.model) | vars(self.optimization)

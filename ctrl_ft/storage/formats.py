@@ -55,8 +55,13 @@ def _spell_out_traits(model: Content) -> Content:
     return model | {"architecture": sizes | shared | traits}
 
 
+def _name_the_recipe(run: Content) -> Content:
+    """Version 1 had one recipe and one schedule."""
+    return run | {"recipe": 1, "settings": {"schedule": "linear", **run.get("settings", {})}}
+
+
 RECORDS = Format("manifest.json")
-RUN = Format("run.json")
+RUN = Format("run.json", (_name_the_recipe,))
 MODEL = Format("model.json", (_spell_out_traits,))
 CHECKPOINT = Format("checkpoint.json", (_spell_out_traits,))
 HUGGING_FACE = Format("config.json")  # Its entry "ctrl_ft".

@@ -1,4 +1,4 @@
-"""What the two tokenizers have in common: a vocabulary, ranked merges, and the files that hold them."""
+"""What every tokenizer offers."""
 
 import abc
 import functools
@@ -6,21 +6,29 @@ import hashlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Ids = NDArray[np.int32]
+Merges = Sequence[tuple[str, str]]
+
+
+def digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
 
 class Tokenizer(abc.ABC):
     kind: str
+    beginning: tuple[int, ...] = ()  # What the model expects before every text.
     end_of_text: int | None = None
     unknown: int | None = None
     newline: int | None = None  # Set where the repetition penalty spares it.
+    banned: Sequence[int] = ()  # Never written.
+    splits_before_space = True  # Whether a cut before white space leaves every token as it was.
+    rules = ""  # A digest of what it does besides merging, unless that is the usual for its kind.
 
-    def __init__(self, vocabulary: dict[str, int], merges: Sequence[tuple[str, str]]) -> None:
+    def __init__(self, vocabulary: dict[str, int], merges: Merges) -> None:
         self.vocabulary = vocabulary
         self.merges = merges
         self.pieces = [""] * (max(vocabulary.values()) + 1)
@@ -30,13 +38,9 @@ class Tokenizer(abc.ABC):
     def __len__(self) -> int:
         return len(self.pieces)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Worker processes get the tables, and build their own caches."""
-        return type(self), (self.vocabulary, self.merges)
-
     @abc.abstractmethod
-    def encode(self, text: str) -> Ids:
-        """Text is only ever text: nothing in it can spell a special token or a new code."""
+    def encode(self, text: str, continues: bool = False) -> Ids:
+        """Nothing in `text` can spell a special token or a new code. It `continues` if other text comes before it."""
 
     @abc.abstractmethod
     def decode(self, ids: Sequence[int] | Ids, after: str = "") -> str:
@@ -44,8 +48,8 @@ class Tokenizer(abc.ABC):
 
     @property
     def start(self) -> tuple[int, ...]:
-        """What precedes a new code. GPT-2 spends position 0 as an attention sink, and would ignore a code there."""
-        return () if self.end_of_text is None else (self.end_of_text,)
+        """What precedes a new code. Models spend position 0 as an attention sink, and would ignore a code there."""
+        return self.beginning or (() if self.end_of_text is None else (self.end_of_text,))
 
     @property
     def opening(self) -> int:
@@ -54,10 +58,11 @@ class Tokenizer(abc.ABC):
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        return hashlib.sha256(json.dumps([self.kind, self.pieces, self.merges]).encode()).hexdigest()[:16]
+        """Of what the ids mean: the vocabulary and the merges."""
+        return digest([self.kind, self.pieces[: max(self.vocabulary.values()) + 1], self.merges])
 
     def save(self, folder: Path) -> None:
-        """Write the two files in Hugging Face's layout."""
+        """Write its files in Hugging Face's layout."""
         (folder / "vocab.json").write_bytes(json.dumps(self.vocabulary, ensure_ascii=False).encode())
         merges = "".join(f"{left} {right}\n" for left, right in self.merges)
         (folder / "merges.txt").write_bytes(f"#version: 0.2\n{merges}".encode())

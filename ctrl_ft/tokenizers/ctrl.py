@@ -12,7 +12,7 @@ import numpy as np
 
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.messages.streams import native_stderr_silenced
-from ctrl_ft.tokenizers.base import Ids, Tokenizer
+from ctrl_ft.tokenizers.base import Ids, Merges, Tokenizer
 
 END_OF_WORD = "</w>"
 CONTINUES = "@@"
@@ -34,12 +34,17 @@ class CtrlTokenizer(Tokenizer):
     unknown: int
     newline: int
 
-    def __init__(self, vocabulary: dict[str, int], merges: Sequence[tuple[str, str]]) -> None:
+    def __init__(self, vocabulary: dict[str, int], merges: Merges) -> None:
         super().__init__(vocabulary, merges)
         self.unknown, self.newline = vocabulary["<unk>"], vocabulary["\n"]
+        self.banned = [self.unknown]
         self._cache: dict[str, bytes] = {}
         self._may_use_fastbpe = importlib.util.find_spec("fastBPE") is not None
         self._words_merged = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Worker processes get the tables, and build their own caches."""
+        return type(self), (self.vocabulary, self.merges)
 
     @functools.cached_property
     def _ranks(self) -> dict[tuple[str, str], int]:
@@ -49,7 +54,7 @@ class CtrlTokenizer(Tokenizer):
     def _halves(self) -> dict[str, tuple[str, str]]:
         return {pair[0] + pair[1]: pair for pair in self.merges}
 
-    def encode(self, text: str) -> Ids:
+    def encode(self, text: str, continues: bool = False) -> Ids:
         lines = [line.split() for line in text.split("\n")]
         if len(self._cache) > _CACHED_WORDS:
             self._cache = {}

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+from collections.abc import Sequence
 from pathlib import Path
 
 from ctrl_ft.data import sources
@@ -11,10 +12,9 @@ from ctrl_ft.runtime import placement, process, strategies
 from ctrl_ft.settings import config
 from ctrl_ft.training import identity, prepare, signals
 from ctrl_ft.training.planner import Planner
-from ctrl_ft.training.progress import Progress
+from ctrl_ft.training.progress import Callback, Progress
 from ctrl_ft.training.run import Run, require_run_or_unused
 from ctrl_ft.weights import checkpoint, folder
-from ctrl_ft.weights.opening import open_model
 from ctrl_ft.weights.pretrained import Pretrained
 
 
@@ -26,38 +26,52 @@ def planner_for(settings: config.Train, base: Pretrained) -> Planner:
     return Planner(base.architecture, settings, place, length, replicas)
 
 
-def _stopped_at_best(prepared: prepare.Prepared, progress: Progress) -> int | None:
-    """The step whose weights are the result, if the run has stopped early."""
-    return progress.best_step if progress.stopped_early and prepared.settings.patience else None
+def _is_over(prepared: prepare.Prepared, progress: Progress) -> bool:
+    return progress.step == prepared.spec.steps or (progress.stopped_early and prepared.settings.patience > 0)
+
+
+def _result(prepared: prepare.Prepared, progress: Progress) -> int:
+    """The step whose weights are the run's model."""
+    return progress.best_step if prepared.keeps_best and progress.best_step else progress.step
 
 
 def _is_finished(prepared: prepare.Prepared, progress: Progress) -> bool:
-    made = prepared.run.model_steps()
-    if prepared.spec.steps < (reached := max(progress.step, made)):
+    run, steps, made = prepared.run, prepared.spec.steps, prepared.run.model_steps()
+    if steps < (reached := max(progress.step, made)):
+        raise InputError(f"{run.path} is at step {reached}, past --steps {steps}. Pass more steps.")
+    if made == steps and not (prepared.settings.keep_best and progress.step):
+        return True
+    if made and not checkpoint.steps_in(run.path):
         raise InputError(
-            f"{prepared.run.path} is at step {reached}, past --steps {prepared.spec.steps}. Pass more steps."
+            f"{run.path} has a model, but no checkpoint to go on from. To train that model further, start a new run "
+            f"with --model {run.path} and another --output."
         )
-    return made in (prepared.spec.steps, _stopped_at_best(prepared, progress))
+    return _is_over(prepared, progress) and made == _result(prepared, progress)
 
 
 def _write_model(prepared: prepare.Prepared) -> None:
     """It is made from a checkpoint, tensor by tensor, so a kill at this point loses nothing."""
-    path = checkpoint.path_of(prepared.run.path, checkpoint.steps_in(prepared.run.path)[-1])
-    if best := _stopped_at_best(prepared, Progress.at(path)):
-        console.say(f"Stopped early. The model is that of step {best}, which had the best validation loss.")
-        path = checkpoint.path_of(prepared.run.path, best)
+    run = prepared.run
+    progress = Progress.at(checkpoint.path_of(run.path, checkpoint.steps_in(run.path)[-1]))
+    path = checkpoint.path_of(run.path, step := _result(prepared, progress))
+    if progress.step < prepared.spec.steps:
+        console.say(f"Stopped early, at step {progress.step}.")
+    if step != progress.step:
+        console.say(f"The model is that of step {step}, which had the best validation loss.")
         if not checkpoint.is_whole(path):
-            raise InputError(f"{path} is damaged. Pass --patience 0 to train on from the latest checkpoint.")
-    prepared.run.set_model_aside()
-    folder.write(checkpoint.read(path, lambda _: prepared.base), prepared.run.model)
+            raise InputError(f"{path} is damaged. Pass --keep_best=false to take the latest checkpoint.")
+    if run.model_steps() != step:
+        run.set_model_aside()
+        folder.write(checkpoint.read(path, lambda _: prepared.base), run.model)
 
 
-def fit(settings: config.Train, output: Path) -> list[str]:
+def fit(settings: config.Train, output: Path, callbacks: Sequence[Callback] = ()) -> list[str]:
     """Returns the codes that were trained. There are none if the run was finished, or if this is not the chief."""
-    inputs = sources.find(settings.input)
-    data = identity.data_fingerprint(settings, inputs)
+    inputs, held_out = sources.find(settings.input), sources.find(settings.validation_input)
+    data = identity.data_fingerprint(settings, inputs, held_out)
     require_run_or_unused(output)
-    run, base = Run(output), open_model(settings.model, settings)
+    run = Run(output)
+    base = identity.base_of(run, settings)
     if Path(base.name).is_absolute() and output.resolve().is_relative_to(base.name):
         raise InputError(f"--output {output} is inside the base model, which is never written to. Choose another.")
     outline = planner_for(settings, base)
@@ -75,7 +89,7 @@ def fit(settings: config.Train, output: Path) -> list[str]:
         if not is_chief or run.has_progress:
             settings = identity.inherit(run, settings, data, base)
         if is_chief:
-            prepare.make_records(run, settings, inputs, base)
+            prepare.make_records(run, settings, inputs, held_out, base)
         prepared = prepare.prepare(run, settings, base, outline, data)
         latest = next(checkpoint.whole_ones(output), None)
         progress = Progress.at(latest)
@@ -89,14 +103,14 @@ def fit(settings: config.Train, output: Path) -> list[str]:
             console.say(f"{output} is already finished, at step {run.model_steps()}. More --steps train it further.")
             return []
 
-        if progress.step < prepared.spec.steps and not _stopped_at_best(prepared, progress):
+        if not _is_over(prepared, progress):
             from ctrl_ft.training import loop
 
             console.say(f"{outline.placement.describe(outline.replicas)} Strategy: {settings.strategy}.")
             prepare.announce(prepared)
             if latest:
                 console.say(f"Resuming from step {progress.step}.")
-            loop.train(prepared, strategy, latest)
+            loop.train(prepared, strategy, latest, callbacks)
             gc.collect()  # The graphs of a large model are hundreds of megabytes, in reference cycles.
             process.return_freed_memory()
         if is_chief:

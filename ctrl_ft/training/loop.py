@@ -7,10 +7,10 @@ import dataclasses
 import gc
 import math
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from ctrl_ft.messages import console
@@ -20,11 +20,10 @@ from ctrl_ft.training import signals, state
 from ctrl_ft.training.feed import read_ahead
 from ctrl_ft.training.metrics import Metrics
 from ctrl_ft.training.prepare import Prepared
-from ctrl_ft.training.progress import Progress, diverged, schedule
+from ctrl_ft.training.progress import Callback, Progress, diverged, schedule
 from ctrl_ft.training.step import Figures, Step
+from ctrl_ft.training.validation import Validator
 from ctrl_ft.weights import checkpoint
-
-_VALIDATION_TOKENS = 4096  # Over all codes, but each gets at least one window.
 
 
 def _fetch(figures: tf.Tensor) -> tuple[Figures, float]:
@@ -33,21 +32,28 @@ def _fetch(figures: tf.Tensor) -> tuple[Figures, float]:
 
 
 class Trainer:
-    def __init__(self, prepared: Prepared, strategy: Any, step: Step, progress: Progress) -> None:
+    def __init__(
+        self, prepared: Prepared, strategy: Any, step: Step, progress: Progress, callbacks: Sequence[Callback]
+    ) -> None:
         self._prepared, self._settings, self._spec = prepared, prepared.settings, prepared.spec
         self._step, self._progress, self._windows = step, progress, prepared.windows
         self._workers = strategies.Workers(strategy)
         self._metrics = Metrics(prepared.run) if self._workers.is_chief else None
-        limit = max(1, _VALIDATION_TOKENS // self._spec.data.sequence_len // len(prepared.records.codes))
-        self._validation = {name: self._windows.validation_rows(name, limit) for name in prepared.records.codes}
+        self._validator, self._callbacks, self._is_called_off = Validator(prepared, step), callbacks, False
         self._validate_every = self._settings.validate_every or min(500, math.ceil(self._spec.steps / 4))
 
     def _log(self, **values: Any) -> None:
         if self._metrics:
             self._metrics.log(self._progress.step, values)
+            for callback in self._callbacks:
+                self._is_called_off |= bool(callback({"step": self._progress.step, **values}))
+
+    def _ends_for_a_callback(self) -> bool:
+        return bool(self._callbacks) and self._workers.any(self._is_called_off)[0]
 
     def _share_of_peak(self, number: int) -> float:
-        return schedule(number, self._spec.optimization.warmup_steps, self._spec.steps)
+        optimization = self._spec.optimization
+        return schedule(optimization.schedule, number, optimization.warmup_steps, self._spec.steps)
 
     def _feed(self, number: int) -> Any:
         size, optimization, share = self._spec.data.batch_size, self._spec.optimization, self._share_of_peak(number)
@@ -78,35 +84,12 @@ class Trainer:
         signals.beat(self._prepared.plan.placement.kind)
         return f"step {progress.step}/{self._spec.steps}, loss {figures.loss:.3f}, {speed:,.0f} tokens/s"
 
-    def _validate(self) -> None:
-        """Every worker validates the same rows, so all of them reach the same decision to stop."""
-        rows = [(name, row) for name, own in self._validation.items() for row in own if row.weights.any()]
-        if not rows:
-            return
-        with console.waiting("Validating"):
-            losses = self._step.validate([row for _, row in rows])
-        sums: dict[str, np.ndarray] = {}
-        for (name, row), loss in zip(rows, losses, strict=True):
-            sums[name] = sums.get(name, 0) + np.array([loss, row.weights.sum()], np.float64)
-        by_code = {name: float(loss / tokens) for name, (loss, tokens) in sums.items()}
-        loss, progress = sum(by_code.values()) / len(by_code), self._progress
-        self._log(validation_loss=loss, validation_loss_by_code=by_code)
-        each = console.listing([f"{name} {value:.3f}" for name, value in by_code.items()], 8)
-        console.say(f"Step {progress.step}: validation loss {loss:.3f} ({each})")
-        progress.count_validation(loss, self._settings.patience)
-        if progress.overfits(loss) and progress.best_step is not None:
-            best = checkpoint.path_of(self._prepared.run.path, progress.best_step)
-            console.warn(
-                f"The model is overfitting: validation loss was {progress.best_loss:.3f} at step {progress.best_step}. "
-                f"To use that step, pass --model {best}"
-            )
-
     def _pause(self, loss: float, is_due: bool, is_stopping: bool) -> bool:
         """With every step so far recorded: validate, save and stop as is due. Returns whether it saved."""
         progress, is_last = self._progress, self._progress.step == self._spec.steps
-        if is_last or progress.step % self._validate_every == 0:
-            self._validate()
-        is_done = is_last or progress.stopped_early
+        if (is_last or progress.step % self._validate_every == 0) and (figures := self._validator.validate(progress)):
+            self._log(**figures)
+        is_done = is_last or progress.stopped_early or self._ends_for_a_callback()
         if is_done and not math.isfinite(loss):
             raise diverged("The loss is not finite", progress.step)
         saves = is_done or is_stopping or (is_due and math.isfinite(loss)) or progress.step == progress.best_step
@@ -130,6 +113,7 @@ class Trainer:
             concurrent.futures.ThreadPoolExecutor(1) as fetcher,
             contextlib.closing(self._metrics) if self._metrics else contextlib.nullcontext(),
         ):
+            self._validator.begin(progress)
             saved_at = ended = time.perf_counter()
             for number, feed in zip(numbers, feeds, strict=True):
                 figures_to_come = self._first_step(feed) if number == numbers[0] else self._step(feed)
@@ -142,10 +126,11 @@ class Trainer:
                 while len(under_way) > (0 if pauses else lead):
                     began, (figures, ended) = ended, under_way.popleft().result()
                     show(progress.step + 1, self._record(figures, ended - began))
+                    pauses = pauses or self._ends_for_a_callback()
                 if pauses:
                     if self._pause(figures.loss, is_due, is_stopping):
                         saved_at = time.perf_counter()
-                    if progress.stopped_early:
+                    if progress.stopped_early or self._ends_for_a_callback():
                         return
                     ended = time.perf_counter()
 
@@ -167,21 +152,21 @@ def _explained(error: tf.errors.OpError, prepared: Prepared) -> Error | None:
     return Error(f"{problem}. The checkpoints so far are whole.")
 
 
-def _train_from(prepared: Prepared, strategy: Any, path: Path | None) -> None:
+def _train_from(prepared: Prepared, strategy: Any, path: Path | None, callbacks: Sequence[Callback]) -> None:
     progress = dataclasses.replace(Progress.at(path), stopped_early=False)
     step = state.load(prepared, strategy, path, progress)
     try:
-        Trainer(prepared, strategy, step, progress).train()
+        Trainer(prepared, strategy, step, progress, callbacks).train()
     finally:
         process.keep_freed_memory(False)
         step.release()
 
 
-def train(prepared: Prepared, strategy: Any, resume_from: Path | None) -> None:
+def train(prepared: Prepared, strategy: Any, resume_from: Path | None, callbacks: Sequence[Callback]) -> None:
     """Nothing on the device can be trusted after running out of memory, so that goes back to the last checkpoint."""
     while True:
         try:
-            return _train_from(prepared, strategy, resume_from)
+            return _train_from(prepared, strategy, resume_from, callbacks)
         except tf.errors.OpError as error:
             leaner = prepared.plan.leaner()
             # One worker cannot go back alone.

@@ -9,7 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ctrl_ft.data import builder, importing
+from ctrl_ft.data.frequencies import Frequencies
 from ctrl_ft.data.records import TRAIN, Records
 from ctrl_ft.data.sources import Source
 from ctrl_ft.data.windows import Windows
@@ -17,12 +20,13 @@ from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.runtime.process import import_tensorflow
 from ctrl_ft.settings import config
-from ctrl_ft.settings.spec import RunSpec
+from ctrl_ft.settings.spec import DataSpec, RunSpec
 from ctrl_ft.storage import files
-from ctrl_ft.training import recipe
+from ctrl_ft.training import recipe, untrained
 from ctrl_ft.training.identity import stored_data
 from ctrl_ft.training.plan import Plan
 from ctrl_ft.training.planner import Planner
+from ctrl_ft.training.progress import Progress
 from ctrl_ft.training.run import Run
 from ctrl_ft.weights.pretrained import Pretrained
 
@@ -46,20 +50,35 @@ class Prepared:
     base: Pretrained
     start: Pretrained  # The base with its new codes.
     records: Records
+    fresh_rows: dict[str, np.ndarray]
 
     @functools.cached_property
     def windows(self) -> Windows:
         return Windows(self.records, self.start.codes, self.spec.data)
 
+    @property
+    def keeps_best(self) -> bool:
+        return self.settings.patience > 0 if self.settings.keep_best is None else self.settings.keep_best
+
+    @property
+    def earlier_codes(self) -> list[str]:
+        """Those that the base was tuned for, and that this run has no text of."""
+        first_new = self.base.architecture.vocabulary
+        learned = (name for name, ids in self.base.codes.prefixes.items() if ids[-1] >= first_new)
+        return [name for name in learned if name not in self.records.codes]
+
     def description(self) -> dict[str, Any]:
         spec, records = self.spec, [str(Path(path).resolve()) for path in self.settings.records]
         settled = spec.options() | {"steps": spec.steps, "model": self.base.name, "records": records}
-        fingerprints = {"data_fingerprint": spec.data_fingerprint, "base_fingerprint": spec.base_fingerprint}
-        return {"settings": vars(self.settings) | settled, "plan": self.plan.summary(), **fingerprints}
+        origins = {"data_fingerprint": spec.data_fingerprint, "recipe": spec.recipe, **self._base_identity()}
+        return {"settings": vars(self.settings) | settled, "plan": self.plan.summary(), **origins}
 
-    def history(self, step: int) -> dict[str, Any]:
-        base = {"base": self.base.name, "base_fingerprint": self.spec.base_fingerprint}
-        return base | {"steps": step, "settings": self.spec.options()}
+    def history(self, progress: Progress) -> dict[str, Any]:
+        result = {"steps": progress.step, "validation_loss_by_code": progress.validation}
+        return {"base": self.base.name, **self._base_identity(), **result, "settings": self.spec.options()}
+
+    def _base_identity(self) -> dict[str, Any]:
+        return {"base_commit": self.base.commit, "base_fingerprint": self.spec.base_fingerprint}
 
 
 def sequence_len(settings: config.Train, base: Pretrained, preferred: int = DEFAULT_LENGTH) -> int:
@@ -71,13 +90,15 @@ def sequence_len(settings: config.Train, base: Pretrained, preferred: int = DEFA
     return settings.sequence_len or min(preferred, limit)
 
 
-def make_records(run: Run, settings: config.Train, inputs: Sequence[Source], base: Pretrained) -> None:
+def make_records(
+    run: Run, settings: config.Train, inputs: Sequence[Source], held_out: Sequence[Source], base: Pretrained
+) -> None:
     if stored_data(settings) or (run.has_progress and run.records.exists()):
         return
     if run.records.exists():  # From a start that never reached a checkpoint, perhaps with other text.
         files.remove_folder(run.records)
     if inputs:
-        builder.build(inputs, settings, base.tokenizer, run.records)
+        builder.build(inputs, held_out, settings, base.tokenizer, run.records)
     else:
         paths = list(map(Path, settings.records))
         importing.gather(paths, base.tokenizer, base.name, settings.validation_fraction, run.records)
@@ -87,7 +108,10 @@ def prepare(run: Run, settings: config.Train, base: Pretrained, outline: Planner
     """`outline` is the planner for `base`, from before the text was read."""
     records = Records(stored_data(settings) or run.records)
     records.require_tokenizer(base.tokenizer, base.name)
-    start = recipe.with_codes(base, records, settings.code_tokens)
+    fresh = (
+        untrained.fresh_rows(base, np.flatnonzero(Frequencies(records).mean), settings.seed) if run.recipe > 1 else {}
+    )
+    start = recipe.with_codes(base, records, settings.code_tokens, fresh)
     length = sequence_len(settings, base, max(records.manifest.get("original_lengths") or [DEFAULT_LENGTH]))
     if length <= start.codes.longest:
         raise InputError(
@@ -97,8 +121,15 @@ def prepare(run: Run, settings: config.Train, base: Pretrained, outline: Planner
     tokens = sum(counts.tokens_in(TRAIN) for counts in records.codes.values())
     natural = math.ceil(_PASSES * tokens / (settings.batch_size * length))
     steps = settings.steps or min(max(natural, _FEWEST_STEPS), _MOST_STEPS)
+    if settings.epochs:
+        rows = Windows(records, start.codes, DataSpec.of(vars(settings) | {"sequence_len": length})).rows_in_an_epoch
+        steps = math.ceil(settings.epochs * rows / settings.batch_size)
     planner = Planner(
-        start.architecture, dataclasses.replace(settings, steps=steps), outline.placement, length, outline.replicas
+        start.architecture,
+        dataclasses.replace(settings, steps=steps, epochs=None),
+        outline.placement,
+        length,
+        outline.replicas,
     )
     plan = planner.plan()
     if plan.flash_attention and not _flash_attention_works(planner):
@@ -117,9 +148,9 @@ def prepare(run: Run, settings: config.Train, base: Pretrained, outline: Planner
         "learning_rate": rate if settings.learning_rate is None else settings.learning_rate,
         "warmup_steps": min(steps // 12, 200) if settings.warmup_steps is None else settings.warmup_steps,
     }
-    spec = RunSpec.of(vars(settings) | settled, data_fingerprint, base.fingerprint)
+    spec = RunSpec.of(vars(settings) | settled, data_fingerprint, base.fingerprint, run.recipe)
     has_room = 1.5 * planner.footprint.peak(plan) < plan.placement.memory
-    return Prepared(run, settings, spec, plan, has_room, base, start, records)
+    return Prepared(run, settings, spec, plan, has_room, base, start, records, fresh)
 
 
 def _flash_attention_works(planner: Planner) -> bool:
@@ -143,6 +174,11 @@ def announce(prepared: Prepared) -> None:
         f"{prepared.plan.describe()}."
     )
     builder.show(prepared.records.codes, sys.stderr, limit=20)
+    if earlier := prepared.earlier_codes:
+        console.warn(
+            f"This run has no text of the model's codes {console.listing(earlier, 8)}, so they will fade. "
+            "To keep them as they are, add some of their text to --input."
+        )
     passes = prepared.windows.passes(spec.steps * spec.data.batch_size)
     if worn := sorted((name for name in passes if passes[name] > _TOO_MANY_PASSES), key=passes.__getitem__)[::-1]:
         listed = console.listing([f"{name} {passes[name]:.0f} times" for name in worn], 5)

@@ -1,15 +1,17 @@
 """The state of a run besides its tensors, and the rules that move it."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from ctrl_ft.messages.errors import Diverged
 from ctrl_ft.storage import formats
 
 MAX_SKIPPED = 25  # More than float16's scale needs to come down from its start to 1.
 _OVERFIT_MARGIN = 0.05
+Callback = Callable[[dict[str, Any]], object]  # It is given each line of the metrics, and returns True to end the run.
 
 
 @dataclass
@@ -23,6 +25,8 @@ class Progress:
     best_loss: float | None = None
     validations_since_best: int = 0
     stopped_early: bool = False
+    validation: dict[str, float] = field(default_factory=dict)  # Each code's latest loss.
+    earlier_codes: dict[str, float] = field(default_factory=dict)  # The loss, before this run, of the base's codes.
 
     @classmethod
     def at(cls, path: Path | None) -> Self:
@@ -52,6 +56,9 @@ def diverged(what: str, step: int) -> Diverged:
     )
 
 
-def schedule(step: int, warmup: int, steps: int) -> float:
-    """The share of the peak rate at a step counted from 1: up in a line, then down in a line."""
-    return step / warmup if step <= warmup else (steps - step + 1) / (steps - warmup)
+def schedule(kind: str, step: int, warmup: int, steps: int) -> float:
+    """The share of the peak rate at a step counted from 1: up in a line, and then down to 0 or level."""
+    if step <= warmup:
+        return step / warmup
+    left = (steps - step + 1) / (steps - warmup)
+    return {"linear": left, "cosine": (1 - math.cos(math.pi * left)) / 2, "constant": 1.0}[kind]

@@ -4,12 +4,14 @@ A new code is several new tokens, which start as copies of the tokens that best 
 """
 
 import dataclasses
+from collections.abc import Mapping
 
 import numpy as np
 
 from ctrl_ft.data.frequencies import Frequencies
 from ctrl_ft.data.records import Records
 from ctrl_ft.tokenizers.base import Tokenizer
+from ctrl_ft.weights import checkpoint
 from ctrl_ft.weights.pretrained import Pretrained, Reader
 
 _DOMINANCE = 3  # A telling token is this many times as frequent under its code as under the others.
@@ -42,8 +44,8 @@ def starting_rows(base: Pretrained, records: Records, names: list[str | None], c
     return base.weights["embedding"][[index for name in names for index in telling[name]]]
 
 
-def with_codes(base: Pretrained, records: Records, count: int) -> Pretrained:
-    """The model to start from: `base`, plus the codes of `records` that it lacks."""
+def with_codes(base: Pretrained, records: Records, count: int, fresh: Mapping[str, np.ndarray]) -> Pretrained:
+    """The model to start from: `base`, plus the codes of `records` that it lacks, and the `fresh` rows."""
     architecture, tokenizer = base.architecture, base.tokenizer
     words = {name: (counts.token,) for name, counts in records.codes.items() if counts.token is not None}
     known = dataclasses.replace(base.codes, prefixes={**words, **base.codes.prefixes})
@@ -55,7 +57,7 @@ def with_codes(base: Pretrained, records: Records, count: int) -> Pretrained:
     def open_weights() -> Reader:
         def read(name: str) -> np.ndarray:
             if name != "code_embedding" or not new:
-                return base.weights[name]
+                return checkpoint.with_rows(base.weights[name], name, fresh)
             rows = starting_rows(base, records, new, count)
             return np.concatenate([base.weights[name], rows]) if architecture.code_rows else rows
 

@@ -12,6 +12,7 @@ from typing import Any
 import filelock
 
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.settings.spec import RECIPE
 from ctrl_ft.storage import files, formats
 from ctrl_ft.weights import checkpoint, folder
 
@@ -52,6 +53,10 @@ class Run:
     @property
     def has_progress(self) -> bool:
         return self.model.exists() or any((self.path / "checkpoints").glob("step-*"))
+
+    @property
+    def recipe(self) -> int:
+        return int(self.read()["recipe"]) if formats.RUN.is_in(self.path) and self.has_progress else RECIPE
 
     def read(self) -> dict[str, Any]:
         return formats.RUN.read(self.path)

@@ -1,6 +1,7 @@
 """A run's tensors and progress, into a checkpoint and back."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -69,8 +70,11 @@ def save(prepared: Prepared, step: Step, progress: Progress) -> None:
     updates, good_streak, loss_scale = (float(counter.numpy()) for counter in step.counters)
     progress = dataclasses.replace(progress, updates=int(updates), good_streak=int(good_streak), loss_scale=loss_scale)
     prepared.run.sync_metrics()
-    model = dataclasses.replace(prepared.start, history=prepared.history(progress.step))
+    model = dataclasses.replace(prepared.start, history=prepared.history(progress))
     description = {**folder.describe(model), "progress": dataclasses.asdict(progress)}
     path = checkpoint.path_of(prepared.run.path, progress.step)
-    checkpoint.write(path, values(step.weights), values(_optimizer_state(step)), description)
+    frozen = prepared.fresh_rows if prepared.spec.model.method == "lora" else {}  # They are not in the base.
+    checkpoint.write(
+        path, itertools.chain(values(step.weights), frozen.items()), values(_optimizer_state(step)), description
+    )
     prepared.run.prune(prepared.settings.keep_checkpoints, progress.best_step)

@@ -95,7 +95,7 @@ class Step:
         def micro_batch(index: tf.Tensor) -> tuple[()]:
             batch = Batch(*(field[index] for field in rows))
             with tf.GradientTape() as tape:
-                hidden = self._model(batch.ids, batch.positions, batch.seeds)
+                hidden = self._model.hidden(batch.ids, batch.positions, batch.seeds)
             head = functools.partial(self._head, sums)
             d_hidden = (compiled(head) if self._plan.by_block else head)(hidden, batch.targets, batch.weights)
             for name, gradient in tape.gradient(hidden, self.weights, d_hidden).items():
@@ -155,7 +155,7 @@ class Step:
 
     def _row_losses(self, feed: tf.Tensor) -> tf.Tensor:
         batch = Batch(*(field[0] for field in self.feeder.unpack(feed).rows))
-        hidden = self._model(batch.ids, batch.positions)
+        hidden = self._model.hidden(batch.ids, batch.positions)
         loss = compiled(lambda hidden, targets, weights: self._loss(hidden, targets, weights, {})[0])
         return tf.reduce_sum(loss(hidden, batch.targets, batch.weights) * batch.weights, 1)
 

@@ -1,9 +1,8 @@
 """A checkpoint: what training changed, the optimizer's state, and the name and fingerprint of the base model."""
 
-import dataclasses
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from ctrl_ft.weights import shards
 from ctrl_ft.weights.pretrained import Pretrained, Reader
 
 _SUMS = "SHA256SUMS"
+_MOVED = "Pass --base_model with the place of the original."
 Tensors = Iterable[tuple[str, np.ndarray]]
 
 
@@ -63,16 +63,36 @@ def tensors(folder: Path, stem: str) -> shards.Shards:
     return shards.Shards(folder.glob(f"{stem}-*.safetensors"))
 
 
+def row_keys(table: str) -> tuple[str, str]:
+    """The names of the tensors that replace some rows of a frozen table: their ids, and their values."""
+    return f"{table}.ids", f"{table}.rows"
+
+
+def with_rows(weight: np.ndarray, name: str, replacements: Mapping[str, np.ndarray]) -> np.ndarray:
+    ids, rows = row_keys(name)
+    if ids in replacements:
+        weight = weight.copy()
+        weight[replacements[ids]] = replacements[rows]
+    return weight
+
+
 def read(folder: Path, open_base: Callable[[dict[str, Any]], Pretrained]) -> Pretrained:
     """The model at this checkpoint: the trained tensors laid over the base, with any adapters merged in."""
     state = formats.CHECKPOINT.read(folder)
-    base = functools.cache(lambda: open_base(state["history"]))
+    history = state["history"]
+
+    @functools.cache
+    def base() -> Pretrained:
+        try:
+            return open_base(history)
+        except InputError as error:
+            raise InputError(f"{folder} needs the model that it was tuned from. {error} {_MOVED}") from None
 
     def open_weights() -> Reader:
         trained = tensors(folder, "weights")
         names = trained.names
-        if "embedding" not in names and base().fingerprint != state["history"]["base_fingerprint"]:
-            raise InputError(f"{base().name} has changed since {folder} was tuned from it. Put the original back.")
+        if "embedding" not in names and base().fingerprint != history["base_fingerprint"]:
+            raise InputError(f"{base().name} has changed since {folder} was tuned from it, or is another. {_MOVED}")
 
         def read_one(name: str) -> np.ndarray:
             if name in names:
@@ -80,10 +100,9 @@ def read(folder: Path, open_base: Callable[[dict[str, Any]], Pretrained]) -> Pre
             weight, layer = base().weights[name], name.removesuffix("kernel")
             if layer + "lora_a" in names:
                 weight = weight + trained[layer + "lora_b"] @ trained[layer + "lora_a"]
-            return weight
+            return with_rows(weight, name, {key: trained[key] for key in row_keys(name) if key in names})
 
         return read_one
 
     architecture, codes = Architecture.from_json(state["architecture"]), Codes.from_json(state["codes"])
-    model = Pretrained(str(folder.resolve()), architecture, lambda: base().tokenizer, open_weights, codes)
-    return dataclasses.replace(model, history=state["history"])
+    return Pretrained(str(folder.resolve()), architecture, lambda: base().tokenizer, open_weights, codes, history)

@@ -1,61 +1,101 @@
 """Models by name from the Hugging Face hub. The cache is tried first, so a cached model needs no network."""
 
 import contextlib
+import dataclasses
+from dataclasses import dataclass
 from pathlib import Path
 
+import filelock
 import huggingface_hub
 from huggingface_hub import errors
+from huggingface_hub.file_download import http_get
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.errors import Error, InputError
 from ctrl_ft.storage import files
+from ctrl_ft.tokenizers.loading import LAYOUTS
 from ctrl_ft.weights import huggingface
 from ctrl_ft.weights.pretrained import Pretrained
 
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
-_TOKENIZERS = (("vocab.json", "merges.txt"), ("tokenizer.json",), ("vocab", "codes"))
+_SHA256_DIGITS = 64
 
 
-def _download(name: str, file: str) -> Path | None:
-    """The file's place in the cache, or None if the model has no such file."""
+@dataclass(frozen=True)
+class _Repository:
+    name: str
+    revision: str | None
+
+    def _fetch_resuming(self, file: str, cache: Path) -> None:
+        """Put a large file among the cache's blobs. The library's own download would drop what it got if it failed."""
+        url = huggingface_hub.hf_hub_url(self.name, file, revision=self.revision)
+        about = huggingface_hub.get_hf_file_metadata(url)
+        if not (about.etag and about.etag.isalnum() and len(about.etag) == _SHA256_DIGITS and about.size):
+            return
+        blob = cache / "blobs" / about.etag
+        partial = blob.with_suffix(".partial")
+        with filelock.FileLock(blob.with_suffix(".lock")):
+            if blob.exists():
+                return
+            with partial.open("ab") as held:
+                http_get(url, held, resume_size=held.tell(), headers=build_hf_headers(), expected_size=about.size)
+            if files.checksum(partial) != about.etag:
+                partial.unlink()
+                raise OSError("it arrived damaged")
+            partial.rename(blob)
+
+    def download(self, file: str, cache: Path | None = None) -> Path | None:
+        """The file's place in the cache, or None if the model has no such file. With `cache`, it can be resumed."""
+        try:
+            cached = huggingface_hub.try_to_load_from_cache(self.name, file, revision=self.revision)
+            if cached is not None:
+                return Path(cached) if isinstance(cached, str) else None
+            if cache:
+                with contextlib.suppress(errors.HfHubHTTPError, errors.OfflineModeIsEnabled):  # Explained below.
+                    self._fetch_resuming(file, cache)
+            return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self.revision))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.GatedRepoError:
+            problem = "is gated. Accept its terms on its page on the hub, then run `hf auth login`"
+        except errors.RevisionNotFoundError:
+            problem = f"has no revision {self.revision!r}. Check the branch, tag or commit"
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            problem = "is neither a folder here nor a model on the hub. Check the name, or run `hf auth login`"
+        except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError):
+            problem = (
+                "is not a folder here, is not in the cache, and could not be fetched from the hub. Check the name and "
+                "the network. To try ctrl-ft with no download, pass --config configs/tiny.toml or --model scratch"
+            )
+        except Exception as error:  # The library's HTTP client, and so its errors, differ from release to release.
+            why = str(error).partition("\n")[0][:200] or type(error).__name__
+            raise Error(f"The download of {self.name}/{file} broke off ({why}). The same command resumes it.") from None
+        raise InputError(f"The model {self.name} {problem}.")
+
+    def fetch(self, part: str, folder: Path) -> Path:
+        """Download a part of the model into its `folder` in the cache."""
+        if part == "weights":
+            cached = [file for file in _WEIGHTS if (folder / file).is_file()]
+            found = next(filter(None, (self.download(file, folder.parents[1]) for file in cached or _WEIGHTS)), None)
+            if found and found.suffix == ".json":
+                for shard in sorted(set(files.read_json(found)["weight_map"].values())):
+                    self.download(shard, folder.parents[1])
+            return folder
+        # Models do without these, so it is no error that one is not in the cache and cannot be had.
+        for file in ["README.md"] if part == "card" else ["tokenizer_config.json", "tokenizer.json"]:
+            with contextlib.suppress(InputError):
+                self.download(file)
+        if part == "tokenizer" and not any(all((folder / file).is_file() for file in each) for each in LAYOUTS):
+            any(all(map(self.download, layout)) for layout in LAYOUTS[1:])
+        return folder
+
+
+def read(name: str, commit: str | None = None) -> Pretrained:
+    """`commit` takes the place of any revision in the name."""
     repository, _, revision = name.partition("@")
-    try:
-        cached = huggingface_hub.try_to_load_from_cache(repository, file, revision=revision or None)
-        if cached is not None:
-            return Path(cached) if isinstance(cached, str) else None
-        return Path(huggingface_hub.hf_hub_download(repository, file, revision=revision or None))
-    except errors.RemoteEntryNotFoundError:
-        return None
-    except errors.GatedRepoError:
-        problem = "is gated. Accept its terms on its page on the hub, then run `hf auth login`"
-    except errors.RevisionNotFoundError:
-        problem = f"has no revision {revision!r}. Check the branch, tag or commit"
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        problem = "is neither a folder here nor a model on the hub. Check the name, or run `hf auth login`"
-    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, ConnectionError):
-        problem = (
-            "is not a folder here, is not in the cache, and could not be fetched from the hub. Check the name and the "
-            "network. To try ctrl-ft with no download, pass --config configs/tiny.toml or --model scratch"
-        )
-    raise InputError(f"The model {name} {problem}.")
-
-
-def read(name: str) -> Pretrained:
-    config = _download(name, "config.json")
+    config = _Repository(repository, commit or revision or None).download("config.json")
     if config is None:
         raise InputError(f"The model {name} has no config.json, so it is not in a layout that ctrl-ft reads.")
-
-    def fetch(part: str) -> Path:
-        if part == "tokenizer":
-            with contextlib.suppress(InputError):  # Optional, so its absence from the cache is no error.
-                _download(name, "tokenizer_config.json")
-            if not any(all((config.parent / file).is_file() for file in group) for group in _TOKENIZERS):
-                any(all(_download(name, file) for file in group) for group in _TOKENIZERS)
-            return config.parent
-        cached = [file for file in _WEIGHTS if (config.parent / file).is_file()]
-        found = next(filter(None, (_download(name, file) for file in cached or _WEIGHTS)), None)
-        if found and found.suffix == ".json":
-            for shard in set(files.read_json(found)["weight_map"].values()):
-                _download(name, shard)
-        return found.parent if found else config.parent
-
-    return huggingface.read(name, config.parent, fetch)
+    pinned = _Repository(repository, config.parent.name)  # So that all of its files are of one commit.
+    model = huggingface.read(name, config.parent, lambda part: pinned.fetch(part, config.parent))
+    return dataclasses.replace(model, commit=pinned.revision)

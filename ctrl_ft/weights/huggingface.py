@@ -71,7 +71,7 @@ def _reader(folder: Path, architecture: Architecture) -> Reader:
 def read(
     name: str, folder: Path, fetch: Callable[[str], Path] | None = None, weights: Path | None = None
 ) -> Pretrained:
-    """`fetch("tokenizer")` and `fetch("weights")` download those files, for a model on the hub."""
+    """For a model on the hub, `fetch` downloads its "tokenizer", its "weights" or its "card"."""
     config = files.read_json(folder / "config.json")
     ours = formats.HUGGING_FACE.migrated(config["ctrl_ft"], name) if "ctrl_ft" in config else {}
     architecture = _architecture(Config(name, config), ours.get("code_rows", 0))
@@ -83,4 +83,5 @@ def read(
         lambda: _reader(weights or located("weights"), architecture),
         Codes.from_json(ours["codes"]) if ours else None,
         ours.get("history", {}),
+        open_card=lambda: located("card") / "README.md",
     )

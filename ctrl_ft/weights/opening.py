@@ -1,5 +1,6 @@
 """Tell what a `--model` value is, and open it."""
 
+import functools
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,35 +18,38 @@ from ctrl_ft.weights.pretrained import Pretrained
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\S+)?")
 
 
-def open_base(history: Mapping[str, Any]) -> Pretrained:
+def open_base(history: Mapping[str, Any], moved_to: str | None = None) -> Pretrained:
     """The model that a tuned one started from."""
-    return open_model(history["base"], config.Train(**history["settings"]))
+    commit = None if moved_to else history.get("base_commit")
+    base = open_model(moved_to or history["base"], config.Train(**history["settings"]), commit)
+    return base.as_fingerprinted(history["base_fingerprint"])
 
 
-def _open_run(run: Path) -> Pretrained:
-    if (run / "model").is_dir():
-        return folder.read(run / "model")
-    for latest in checkpoint.whole_ones(run):
-        console.say(f"{run} is not finished, so its checkpoint {latest.name} is used.")
-        return checkpoint.read(latest, open_base)
-    raise InputError(f"{run} has no checkpoint yet. Run its train command again to go on with it.")
-
-
-def open_model(name: str | None, settings: config.Train | None = None) -> Pretrained:
-    """`settings` give the shape of a model from scratch."""
+def open_model(
+    name: str | None, settings: config.Train | None = None, commit: str | None = None, base_model: str | None = None
+) -> Pretrained:
+    """`settings` shape a model from scratch, `commit` pins one on the hub, and `base_model` lies under an adapter."""
     if not name:
         raise InputError("Pass --model: a run folder, a model folder, or a hub name such as distilbert/distilgpt2.")
     path = Path(name).expanduser()
     if name == config.SCRATCH:
         return scratch.build(settings or config.Train())
+    its_base = functools.partial(open_base, moved_to=base_model)
     if formats.RUN.is_in(path):
-        return _open_run(path)
+        if (path / "model").is_dir():
+            return folder.read(path / "model")
+        for latest in checkpoint.whole_ones(path):
+            console.say(f"{path} is not finished, so its checkpoint {latest.name} is used.")
+            return checkpoint.read(latest, its_base)
+        raise InputError(f"{path} has no checkpoint yet. Run its train command again to go on with it.")
     if formats.MODEL.is_in(path):
         return folder.read(path)
     if formats.CHECKPOINT.is_in(path):
         if not checkpoint.is_whole(path):
-            raise InputError(f"{path} is damaged: its checksums do not match. Use another checkpoint of the run.")
-        return checkpoint.read(path, open_base)
+            raise InputError(
+                f"{path} is damaged: its checksums do not match. Copy it again, or use another checkpoint."
+            )
+        return checkpoint.read(path, its_base)
     if (path / "config.json").is_file():
         return huggingface.read(str(path.resolve()), path)
     if path.suffix in (".bin", ".safetensors") and path.is_file():
@@ -61,7 +65,7 @@ def open_model(name: str | None, settings: config.Train | None = None) -> Pretra
         raise InputError(f"The model {name} does not exist. Check the path.")
     from ctrl_ft.weights import hub
 
-    return hub.read(name)
+    return hub.read(name, commit)
 
 
 def open_tokenizer(name: str) -> Tokenizer:
@@ -70,3 +74,8 @@ def open_tokenizer(name: str) -> Tokenizer:
     if any((path / file).is_file() for file in ("vocab", "vocab.json", "tokenizer.json")):
         return loading.load(path)
     return open_model(name).tokenizer
+
+
+def run_folder_of(model: Pretrained) -> Path | None:
+    """The run that a model folder or a checkpoint lies in."""
+    return next((path for path in Path(model.name).parents[:2] if formats.RUN.is_in(path)), None)

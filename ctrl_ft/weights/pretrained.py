@@ -1,9 +1,12 @@
 """A model as it lies on disk, whatever its layout. Nothing large is read until it is asked for."""
 
+import dataclasses
 import functools
 import hashlib
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,8 +16,10 @@ from ctrl_ft.messages.errors import InputError
 from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.tokenizers.base import Tokenizer
 from ctrl_ft.tokenizers.ctrl import ORIGINAL_CODES
+from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer
 
 Reader = Callable[[str], np.ndarray]
+_SKIPPED_IN_VERSION_1, _DIGITS_IN_VERSION_1 = re.compile(r"embedding|.*\.(qkv|up|down)\.kernel"), 16
 
 
 class Weights(Mapping[str, np.ndarray]):
@@ -47,6 +52,9 @@ class Pretrained:
     open_weights: Callable[[], Reader]
     stored_codes: Codes | None = None
     history: Mapping[str, Any] = field(default_factory=dict)  # How it was tuned, for reports and model cards.
+    commit: str | None = None  # On the hub.
+    open_card: Callable[[], Path | None] = lambda: None  # Its README.md.
+    is_version_1: bool = False
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -67,13 +75,24 @@ class Pretrained:
         if self.stored_codes is not None:
             return self.stored_codes
         words = self.tokenizer.vocabulary if self.tokenizer.kind == "ctrl" else {}
-        return Codes({name: (words[name],) for name in ORIGINAL_CODES if name in words})
+        return Codes({name: (words[name],) for name in ORIGINAL_CODES if name in words}, self.tokenizer.beginning)
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Tells models apart cheaply. It covers a kernel of every block, since a merged LoRA changes nothing else."""
-        digest = hashlib.sha256(self.tokenizer.fingerprint.encode())
+        """Of the tokenizer and every weight."""
+        digest = hashlib.sha256((self.tokenizer.fingerprint + self.tokenizer.rules).encode())
         for name in self.weights:
-            if not name.endswith(("qkv.kernel", "up.kernel", "down.kernel")) and name != "embedding":
+            if not (self.is_version_1 and _SKIPPED_IN_VERSION_1.fullmatch(name)):
                 digest.update(self.weights[name].data)
-        return digest.hexdigest()[:16]
+        return digest.hexdigest()[: _DIGITS_IN_VERSION_1 if self.is_version_1 else 32]
+
+    def as_fingerprinted(self, fingerprint: str) -> "Pretrained":
+        """As the release that took this fingerprint read it. The first knew only GPT-2's way to split text."""
+        if len(fingerprint) != _DIGITS_IN_VERSION_1:
+            return self
+
+        def open_tokenizer() -> Tokenizer:
+            own = self.tokenizer
+            return HuggingFaceTokenizer.of_tables(own.vocabulary, own.merges) if own.rules or own.beginning else own
+
+        return dataclasses.replace(self, open_tokenizer=open_tokenizer, is_version_1=True)

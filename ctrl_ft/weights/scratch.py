@@ -6,7 +6,7 @@ import numpy as np
 
 from ctrl_ft.families import FAMILIES
 from ctrl_ft.settings import config
-from ctrl_ft.tokenizers.gpt2 import Gpt2Tokenizer
+from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer
 from ctrl_ft.weights.pretrained import Pretrained
 
 
@@ -19,7 +19,7 @@ def random_weight(name: str, shape: tuple[int, ...], seed: int) -> np.ndarray:
 
 
 def build(settings: config.Train) -> Pretrained:
-    tokenizer = Gpt2Tokenizer.of_bytes()
+    tokenizer = HuggingFaceTokenizer.of_bytes()
     sizes = len(tokenizer), settings.context, settings.layers, settings.width, settings.heads
     architecture = FAMILIES[settings.family].sized(*sizes)
     shapes = architecture.shapes()

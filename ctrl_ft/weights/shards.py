@@ -1,7 +1,7 @@
 """safetensors files, written a shard at a time and read a tensor at a time."""
 
 import errno
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
@@ -14,6 +14,15 @@ from ctrl_ft.messages.errors import InputError
 SHARD_BYTES = 200_000_000
 
 
+def save(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
+    try:
+        whole = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+        safetensors.numpy.save_file(whole, path, metadata={"format": "pt"})
+    except safetensors.SafetensorError as error:
+        raise OSError(errno.EIO, str(error), str(path)) from None
+    path.chmod(path.parent.stat().st_mode & 0o666)  # The library makes its files private, whatever the umask.
+
+
 def write(folder: Path, stem: str, tensors: Iterable[tuple[str, np.ndarray]]) -> dict[str, str]:
     """Write `STEM-00001.safetensors` and onward, and return the file that each tensor is in."""
     placed: dict[str, str] = {}
@@ -21,11 +30,7 @@ def write(folder: Path, stem: str, tensors: Iterable[tuple[str, np.ndarray]]) ->
 
     def flush() -> None:
         path = folder / f"{stem}-{len(set(placed.values())) + 1:05}.safetensors"
-        try:
-            safetensors.numpy.save_file(shard, path, metadata={"format": "pt"})
-        except safetensors.SafetensorError as error:
-            raise OSError(errno.EIO, str(error), str(path)) from None
-        path.chmod(folder.stat().st_mode & 0o666)  # The library makes its files private, whatever the umask.
+        save(path, shard)
         placed.update(dict.fromkeys(shard, path.name))
         shard.clear()
 

@@ -60,7 +60,9 @@ def test_the_longest_copied_run_is_that_of_difflib(tmp_path):
     (tmp_path / "a").write_text(text)
     api.build_records(input={"A": tmp_path / "a"}, model="scratch", validation_fraction=0, output=tmp_path / "r")
     samples = ["", "#", "#" + text[900:960] + "#", *(prose(WORDS["Sea"], 1, seed)[:70] for seed in range(1, 6))]
-    runs = longest_runs([np.array(list(sample.encode()), np.int32) for sample in samples], Records(tmp_path / "r"))
+    runs = longest_runs(
+        [np.array(list(sample.encode()), np.int32) for sample in samples], {"A": Records(tmp_path / "r")}
+    )
     for sample, run in zip(samples, runs, strict=True):
         assert sample[run] in text
         assert len(sample[run]) == difflib.SequenceMatcher(None, sample, text, autojunk=False).find_longest_match().size

@@ -22,7 +22,7 @@ def test_the_gradient_of_a_matrix_is_multiplied_in_bfloat16():
 @pytest.mark.parametrize("int8", [False, True])
 def test_outside_xla_no_float32_product_has_the_form_that_is_slow_without_onednn(int8):
     model = built(random_model(layers=1), int8=int8)
-    write = tf.function(lambda ids: model.softmax.logits(model(ids)[:, 0]), autograph=False)
+    write = tf.function(lambda ids: model.softmax.logits(model.hidden(ids)[:, 0]), autograph=False)
     graph = write.get_concrete_function(tf.TensorSpec([None, 1], tf.int32)).graph
     products = [op for op in graph.get_operations() if op.type == "MatMul"]
     assert len(products) == 5

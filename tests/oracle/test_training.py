@@ -6,9 +6,10 @@ import pytest
 from ctrl_ft import api
 from ctrl_ft.data.records import Records
 from ctrl_ft.data.windows import Windows
+from ctrl_ft.exports import huggingface
 from ctrl_ft.families import FAMILIES
 from ctrl_ft.training import in_place, recipe
-from ctrl_ft.weights import folder, huggingface_export
+from ctrl_ft.weights import folder
 from ctrl_ft.weights.opening import open_model
 from tests.support import metrics, random_model, run_spec
 
@@ -58,12 +59,12 @@ def test_twenty_steps_of_adamw_in_several_bands(family, plan, table, tmp_path, m
     monkeypatch.setattr(in_place, "_BAND_SIZE", 2000)
     base = random_model(family, with_codes=False)
     folder.write(base, tmp_path / "base")
-    huggingface_export.write(base, tmp_path / "theirs", "float32")
+    huggingface.write(base, tmp_path / "theirs", "float32")
     quiet = {"precision": "float32", "device": "cpu", "show_samples": False, "validation_fraction": 0}
     run = api.train(**OPTIONS | plan | quiet, model=tmp_path / "base", input=table, output=tmp_path / "run")
 
     records = Records(run / "records")
-    start = recipe.with_codes(base, records, 2)
+    start = recipe.with_codes(base, records, 2, {})
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "theirs").eval()
     codes = torch.nn.Parameter(torch.tensor(start.weights["code_embedding"]))
     losses, norms = train_in_pytorch(theirs, codes, Windows(records, start.codes, run_spec(**OPTIONS).data))

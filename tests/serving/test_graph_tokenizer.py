@@ -9,12 +9,12 @@ from ctrl_ft.serving.graph_tokenizer import GraphTokenizer, ragged
 from tests.support import shared
 
 AWKWARD = st.sampled_from(
-    [*"aaaelsw 1@'\n\r\t\0\x1c\x85\xa0\u2028\u3000é東🐋", "  ", "'ll", "</w>", "<unk>", "<|endoftext|>"]
+    [*"aaaelsw 1@'\n\r\t\0\4½\x1c\x85\xa0\u2028\u3000é東🐋", "  ", "'ll", "</w>", "<unk>", "<|endoftext|>"]
 )
 TEXTS = st.lists(AWKWARD).map("".join) | st.text(st.characters(exclude_categories=["Cs", "Cn"]))
 
 
-@pytest.fixture(scope="module", params=["ctrl_tokenizer", "real_ctrl_tokenizer", "distilgpt2"])
+@pytest.fixture(scope="module", params=["ctrl_tokenizer", "real_ctrl_tokenizer", "distilgpt2", "smollm2"])
 def pair(request):
     found = request.getfixturevalue(request.param)
     tokenizer = getattr(found, "tokenizer", found)

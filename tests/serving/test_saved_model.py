@@ -10,8 +10,9 @@ from tensorflow.core.protobuf import saved_model_pb2
 
 from ctrl_ft import api
 from ctrl_ft.inference.requests import Request
+from ctrl_ft.tokenizers import loading
 from ctrl_ft.weights import folder
-from tests.support import log_softmax, random_model, reference_logits
+from tests.support import log_softmax, random_model, reference_logits, write_tokenizer
 
 USER = """
 import json, sys
@@ -21,6 +22,7 @@ prompts, codes, cases = json.load(sys.stdin)
 texts = {"prompt": tf.constant(prompts), "control_code": tf.constant(codes)}
 written = [signatures["generate"](**texts, **tf.nest.map_structure(tf.constant, case)) for case in cases]
 written.append(signatures["serving_default"](**texts))
+written.append(signatures["generate"](**texts, max_tokens=tf.constant(9)))
 scores = signatures["score"](text=texts["prompt"], control_code=texts["control_code"])
 try:
     signatures["serving_default"](prompt=tf.constant(["a"]), control_code=tf.constant(["Nonesuch"]))
@@ -44,7 +46,10 @@ def test_tensorflow_alone_gives_the_text_that_generate_gives(kind, tuned, ctrl_t
     model = api.load(run, precision="float32")
     prompts = ["", "whale", "whale", "sail 42\n" * 30, "ship ", ""]
     codes = [model.codes[0], model.codes[1], model.codes[1], model.codes[2], "", ""]
-    expected = [[sample.text for sample in model.generate(prompts, codes, **case)] for case in [*CASES, {"seed": 0}]]
+    expected = [
+        [sample.text for sample in model.generate(prompts, codes, **case)]
+        for case in [*CASES, {"seed": 0}, {"seed": 0, "max_tokens": 9}]
+    ]
     ids = list(map(model.encode, prompts))
     scores = model._engine.score([(code or None, own) for code, own in zip(codes, ids, strict=True)])
     api.export(model=run, output=exported)
@@ -65,13 +70,13 @@ def test_tensorflow_alone_gives_the_text_that_generate_gives(kind, tuned, ctrl_t
         assert "_traced_" in function.signature.name or not any(node.device for node in function.node_def)
 
 
-def test_a_half_precision_export_is_smaller_and_scores_as_float32_does(tmp_path):
-    source = random_model()
+def test_a_half_precision_export_on_ids_is_smaller_and_scores_as_float32_does(tmp_path, capsys):
+    source = random_model("llama", loading.load(write_tokenizer(tmp_path / "tokenizer", "llama3")))
     folder.write(source, tmp_path / "model")
     exported = api.export(model=tmp_path / "model", output=tmp_path / "exported", precision="bfloat16")
-    score = tf.saved_model.load(str(exported)).signatures["score"]
-    scored = score(text=tf.constant(["whale"]), control_code=tf.constant(["A"]))["log_probability"]
-    ids = source.tokenizer.encode("whale").tolist()
+    assert "takes and gives token ids" in capsys.readouterr().err
+    score, ids = tf.saved_model.load(str(exported)).signatures["score_ids"], source.tokenizer.encode("a ship").tolist()
+    scored = score(ids=tf.constant([[*ids, -1]]), control_code=tf.constant(["A"]))["log_probability"]
     logits = reference_logits(source, source.codes.window("A", ids))[-len(ids) - 1 : -1]
     assert float(scored[0]) == pytest.approx(log_softmax(logits)[range(len(ids)), ids].sum(), rel=2e-2)
     assert sum(path.stat().st_size for path in exported.glob("variables/*.data*")) < 3 * source.architecture.parameters

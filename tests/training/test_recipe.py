@@ -18,7 +18,7 @@ def test_a_code_starts_as_the_words_that_only_its_text_has(ctrl_tokenizer, tmp_p
     (tmp_path / "b").write_text(prose(["shell"] * 5 + ["sail", "wave"], 10))
     api.build_records(input={"A": tmp_path / "a", "Wikipedia": tmp_path / "b"}, model=tmp_path, output=tmp_path / "r")
     base = random_model("ctrl", ctrl_tokenizer, with_codes=False)
-    model = recipe.with_codes(base, Records(tmp_path / "r"), 2)
+    model = recipe.with_codes(base, Records(tmp_path / "r"), 2, {})
 
     assert model.codes.window("Wikipedia") == [ctrl_tokenizer.vocabulary["Wikipedia"]]
     rows = model.weights["code_embedding"][np.array(model.codes.window("A")) - len(ctrl_tokenizer)]

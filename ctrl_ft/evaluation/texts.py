@@ -1,0 +1,61 @@
+"""The real text that a model is judged by: what it was trained on, and what was held out."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ctrl_ft.data import builder, importing, sources
+from ctrl_ft.data.records import Records
+from ctrl_ft.messages import console
+from ctrl_ft.messages.errors import InputError
+from ctrl_ft.settings import config
+from ctrl_ft.training import lineage
+from ctrl_ft.weights.pretrained import Pretrained
+
+
+@dataclass(frozen=True)
+class RealText:
+    """For each code, the records that hold its text."""
+
+    training: dict[str, Records]
+    held_out: dict[str, Records]
+    earlier: frozenset[str] = frozenset()  # The codes that the model had before its last run, which left them out.
+
+
+@contextlib.contextmanager
+def find(settings: config.Evaluate, model: Pretrained) -> Iterator[RealText]:
+    trained_on = settings.input if settings.validation_input else ()
+    held_out = settings.validation_input or settings.input
+    paths = list(map(Path, settings.records)) or lineage.record_paths(model)
+    if not paths and not held_out:
+        raise InputError(
+            f"The records that {model.name} was tuned on are not with it. Pass them as --records, or pass "
+            "held-out text as --input."
+        )
+    with tempfile.TemporaryDirectory() as temporary:
+        given, training = None, None
+        if held_out:
+            inputs = sources.find(trained_on), sources.find(held_out)
+            given = builder.build(*inputs, settings, model.tokenizer, Path(temporary, "given"))
+        if trained_on:
+            training = given
+        elif len(paths) == 1 and not paths[0].is_file():
+            training = Records(paths[0])
+            training.require_tokenizer(model.tokenizer, model.name)
+        elif paths:
+            gathered = Path(temporary, "gathered")
+            training = importing.gather(paths, model.tokenizer, model.name, settings.validation_fraction, gathered)
+
+        own = dict.fromkeys(training.codes, training) if training else {}
+        known = own if settings.records or trained_on else lineage.records_by_code(model) | own
+        held = dict.fromkeys(given.codes, given) if given else known
+        for name in held:
+            model.codes.find(name)
+        if given:
+            documents = sum(counts.documents for counts in given.codes.values())
+            console.say(
+                "All of the held-out text is scored." if trained_on else f"All {documents:,} documents are scored."
+            )
+        yield RealText(known, held, frozenset(known.keys() - own.keys()))

@@ -1,0 +1,57 @@
+"""The model card: where a model comes from, how it was tuned, and how to use it."""
+
+import contextlib
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import jinja2
+
+from ctrl_ft.exports import codes
+from ctrl_ft.messages.errors import Error
+from ctrl_ft.storage import files
+from ctrl_ft.weights.opening import open_base
+from ctrl_ft.weights.pretrained import Pretrained
+
+_SETTINGS = "method", "optimizer", "learning_rate", "schedule", "batch_size", "sequence_len", "seed", "code_tokens"
+
+
+def _licence(model: Pretrained) -> str | None:
+    """That of the nearest model in its line whose card states one."""
+    with contextlib.suppress(Error, ValueError):
+        while not ((card := model.open_card()) and card.is_file()):
+            if not model.history:
+                return None
+            model = open_base(model.history)
+        return (huggingface_hub.metadata_load(card) or {}).get("license")
+    return None
+
+
+def write(model: Pretrained, folder: Path, layout: str) -> None:
+    history, settings = model.history, model.history.get("settings", {})
+    base = history.get("base", model.name)
+    is_on_hub = bool(history.get("base_commit") or model.commit) or ("/" in base and not Path(base).is_absolute())
+    # As JSON, a name is one line of text wherever the template puts it, and never markup.
+    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), trim_blocks=True)
+    environment.filters["quoted"] = _quoted
+    texts, losses = codes.texts(model), history.get("validation_loss_by_code", {})
+    card = environment.get_template("card.md").render(
+        layout=layout,
+        base=base.partition("@")[0] if is_on_hub else Path(base).name,
+        is_on_hub=is_on_hub,
+        commit=history.get("base_commit"),
+        licence=_licence(model),
+        steps=history.get("steps"),
+        settings={name: settings[name] for name in _SETTINGS if name in settings},
+        lora_rank=settings["lora_rank"] if settings.get("method") == "lora" else None,
+        perplexities={name: math.exp(min(loss, 700)) for name, loss in losses.items()},
+        codes=texts,
+    )
+    files.write_json(folder / "control_codes.json", texts)
+    files.write_text(folder / "README.md", card)
+
+
+def _quoted(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False).replace("`", r"\u0060")

@@ -1,0 +1,73 @@
+"""Write a folder that stock transformers opens."""
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ctrl_ft.exports import card, codes
+from ctrl_ft.families import FAMILIES
+from ctrl_ft.model.architecture import Architecture
+from ctrl_ft.storage import files, formats
+from ctrl_ft.weights import shards
+from ctrl_ft.weights.pretrained import Pretrained
+
+_NEVER = -1e4  # A softmax bias that bans a token, and that float16 can hold.
+
+
+def _tensors(model: Pretrained, precision: str) -> Iterator[tuple[str, np.ndarray]]:
+    architecture = model.architecture
+    for name in model.weights:
+        if name == "code_embedding":
+            continue
+        tensor = model.weights[name].astype(precision, copy=False)
+        if name == "embedding" and architecture.code_rows:
+            tensor = np.concatenate([tensor, model.weights["code_embedding"].astype(precision)])
+        if name == "softmax_bias":
+            tensor = np.concatenate([tensor, np.full(architecture.code_rows, _NEVER, precision)])
+        if name == "softmax":
+            tensor = np.concatenate([tensor, codes.unlikely_rows(tensor, architecture.code_rows).astype(precision)])
+        family = FAMILIES[architecture.family]
+        for key, part in zip(family.their_names(name), split(name, tensor, architecture), strict=True):
+            yield key, part.T if family.is_transposed(name) else part
+
+
+def split(name: str, tensor: np.ndarray, architecture: Architecture) -> list[np.ndarray]:
+    """One of our tensors as those of its family, which may keep apart what we stack."""
+    if len(FAMILIES[architecture.family].their_names(name)) == 1:
+        return [tensor]
+    return np.split(tensor, np.cumsum(architecture.outputs()[name.split(".")[-2]])[:-1])
+
+
+def _config(model: Pretrained, precision: str) -> dict[str, Any]:
+    architecture, tokenizer = model.architecture, model.tokenizer
+    return {
+        "model_type": architecture.family,
+        **FAMILIES[architecture.family].write(
+            dataclasses.replace(architecture, vocabulary=architecture.vocabulary + architecture.code_rows)
+        ),
+        "bos_token_id": next(iter(tokenizer.start), None),
+        "eos_token_id": tokenizer.end_of_text,
+        "dtype": precision,
+        "control_codes": codes.texts(model),
+        "ctrl_ft": formats.HUGGING_FACE.stamped(
+            {"code_rows": architecture.code_rows, "codes": dataclasses.asdict(model.codes)}
+        ),
+    }
+
+
+def write(model: Pretrained, path: Path, precision: str) -> None:
+    with files.new_folder(path) as folder:
+        placed = shards.write(folder, "model", _tensors(model, precision))
+        if len(names := set(placed.values())) == 1:
+            (folder / names.pop()).rename(folder / "model.safetensors")
+        else:
+            size = sum((folder / name).stat().st_size for name in names)
+            files.write_json(
+                folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": placed}
+            )
+        files.write_json(folder / "config.json", _config(model, precision))
+        codes.save_tokenizer(model, folder)
+        card.write(model, folder, "transformers")

@@ -1,0 +1,40 @@
+"""Options from a TOML file, under those that were given directly."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from typing import Any
+
+from ctrl_ft.messages.errors import InputError, nearest
+from ctrl_ft.settings import config
+from ctrl_ft.settings.options import Options
+from ctrl_ft.storage.text import read_text
+
+_COMMANDS = config.Train, config.Generate, config.Export, config.Evaluate, config.Attribute, config.Serve
+_ALTERNATIVES = {"input", "records"}, {"steps", "iterations", "epochs"}  # One that is given replaces the file's others.
+
+
+def _read(path: str, options: type[Options], encoding: str | None) -> dict[str, Any]:
+    try:
+        values = tomllib.loads(read_text(path, encoding))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(
+            f"{path} is not valid TOML: {error}. Write text in quotes, and Windows paths in single ones."
+        ) from None
+    # One file can serve several commands, so the keys of the others are passed over.
+    for key in values.keys() - {name for command in _COMMANDS for name in command.names()}:
+        raise InputError(f"{path} has the unknown key {key!r}. {nearest(key, options.names())}")
+    return {key: value for key, value in values.items() if key in options.names()}
+
+
+def resolve(options: type[Options], given: Mapping[str, Any]) -> dict[str, Any]:
+    """`given`, with its entry "config" replaced by what that file holds."""
+    values = dict(given)
+    if (path := values.pop("config", None)) in (None, ""):
+        return values
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"config takes the path of a TOML file, not {path!r}.")
+    values = {name: value for name, value in values.items() if value is not None}
+    replaced = {name for group in _ALTERNATIVES if group & values.keys() for name in group}
+    stored = _read(os.fspath(path), options, values.get("encoding"))
+    return {name: value for name, value in stored.items() if name not in replaced} | values

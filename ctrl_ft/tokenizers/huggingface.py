@@ -1,0 +1,135 @@
+"""The tokenizer that a model's tokenizer.json describes, run by the `tokenizers` library."""
+
+import functools
+import json
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import tokenizers
+
+from ctrl_ft.storage import files
+from ctrl_ft.tokenizers import byte_level
+from ctrl_ft.tokenizers.base import Ids, Merges, Tokenizer, digest
+
+Json = dict[str, Any]
+GPT2_SPLIT = [{"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}]
+SMOLLM_SPLIT = [{"type": "Digits", "individual_digits": True}, *GPT2_SPLIT]
+
+
+def added_token(index: int, content: str, **flags: Any) -> Json:
+    """An entry of `added_tokens`."""
+    usual = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+    return {"id": index, "content": content} | {name: flags.get(name, value) for name, value in usual.items()}
+
+
+def _library(description: Json, reads_special_tokens: bool = False) -> tuple[Callable[..., Any], Callable[..., str]]:
+    """Its encode and decode. transformers pins `tokenizers` 0.x, and 1.0 has another API, so both are taken."""
+    loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(description | {"truncation": None, "padding": None}))
+    if hasattr(loaded, "compile"):
+        loaded = loaded.compile()
+        return functools.partial(loaded.encode, encode_special_tokens=not reads_special_tokens), loaded.decode
+    loaded.encode_special_tokens = not reads_special_tokens
+    return loaded.encode, loaded.decode
+
+
+class HuggingFaceTokenizer(Tokenizer):
+    """`description` is tokenizer.json, and `settings` is tokenizer_config.json with its tokens as plain text."""
+
+    kind = "gpt2"
+
+    def __init__(self, description: Json, settings: Json) -> None:
+        self.description, self.settings = description, settings
+        self._encode, self._decode = _library(description)
+        model, added = description["model"], description["added_tokens"]
+        entries = model["vocab"]  # Unigram lists pieces with their scores.
+        vocabulary = entries if isinstance(entries, dict) else {piece: i for i, (piece, _) in enumerate(entries)}
+        pairs = (pair.split(" ") if isinstance(pair, str) else pair for pair in model.get("merges", []))
+        super().__init__(vocabulary, [(sys.intern(left), sys.intern(right)) for left, right in pairs])
+        for token in added:
+            self.pieces += [""] * (token["id"] + 1 - len(self.pieces))
+            self.pieces[token["id"]] = token["content"]
+
+        ids = vocabulary | {token["content"]: token["id"] for token in added}
+        self.end_of_text, self.unknown = ids.get(settings.get("eos_token")), ids.get(model.get("unk_token"))
+        self.special = {token["id"] for token in added if token["special"]}
+        self.banned = sorted(self.special - {self.end_of_text})
+        framed, bare = self._encode("a").ids, self._ids("a")
+        self.beginning = tuple(framed[: framed.index(bare[0])]) if bare else ()
+        self.splits_before_space = self.is_plain_bpe and self.split == GPT2_SPLIT
+        if not self.splits_before_space or self.end_of_text != vocabulary.get(byte_level.END_OF_TEXT):
+            ordinary = [token for token in added if not token["special"]]
+            self.rules = digest([description.get("normalizer"), self.split, ordinary, self.end_of_text])
+
+    @classmethod
+    def of_tables(cls, vocabulary: dict[str, int], merges: Merges) -> Self:
+        """GPT-2's, with this vocabulary."""
+        description, end = byte_level.describe(vocabulary, merges), byte_level.END_OF_TEXT
+        if end not in vocabulary:
+            return cls(description, {})
+        return cls(description | {"added_tokens": [added_token(vocabulary[end], end)]}, {"eos_token": end})
+
+    @classmethod
+    def of_bytes(cls) -> Self:
+        return cls.of_tables(
+            {piece: i for i, piece in enumerate([*byte_level.BYTE_SPELLING, byte_level.END_OF_TEXT])}, []
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.description, self.settings)
+
+    @functools.cached_property
+    def split(self) -> list[Json]:
+        """The steps of the pre-tokenizer, with only what decides the ids."""
+        whole = self.description.get("pre_tokenizer") or {"pretokenizers": []}
+        return [
+            GPT2_SPLIT[0] | {key: step[key] for key in GPT2_SPLIT[0] if key in step}
+            if step["type"] == "ByteLevel"
+            else step
+            for step in whole.get("pretokenizers", [whole])
+        ]
+
+    @property
+    def is_plain_bpe(self) -> bool:
+        """Whether text is only split and merged."""
+        model, added = self.description["model"], self.description["added_tokens"]
+        extras = "ignore_merges", "unk_token", "continuing_subword_prefix", "end_of_word_suffix"
+        has_extras = self.description.get("normalizer") or any(map(model.get, extras))
+        return "merges" in model and not has_extras and all(token["special"] for token in added)
+
+    def _ids(self, text: str) -> list[int]:
+        whole = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # The library refuses half a pair.
+        ids: list[int] = self._encode(whole, add_special_tokens=False).ids
+        return ids
+
+    def encode(self, text: str, continues: bool = False) -> Ids:
+        if continues and not self.splits_before_space:  # After a stand-in, it does not get the space of a first word.
+            stand_in = "\n" if text[:1].isalnum() else "a"
+            before, ids = self._ids(stand_in), self._ids(stand_in + text)
+            if ids[: len(before)] == before:
+                return np.array(ids[len(before) :], np.int32)
+        return np.array(self._ids(text), np.int32)
+
+    def decode(self, ids: Sequence[int] | Ids, after: str = "") -> str:
+        before = self._ids("a") if after else []  # SentencePiece drops the space of a first word.
+        return self._decode([*before, *map(int, ids)])[len(self._decode(before)) :]
+
+    def gap(self) -> str:
+        """What to write between a special token and a prompt, for others to tokenize it as it would be alone."""
+        token, alone = "<|gap|>", self._ids("It")
+        encode, _ = _library(self.with_tokens({len(self): token}).description, reads_special_tokens=True)
+        return "" if encode(f"{token}It", add_special_tokens=False).ids[1:] == alone else " "
+
+    def with_tokens(self, special: Mapping[int, str]) -> Self:
+        added = [*self.description["added_tokens"], *(added_token(*pair) for pair in special.items())]
+        return type(self)(self.description | {"added_tokens": added}, self.settings)
+
+    def save(self, folder: Path) -> None:
+        (folder / "tokenizer.json").write_bytes(json.dumps(self.description, ensure_ascii=False).encode())
+        # transformers' classes for particular models rebuild parts of tokenizer.json, and the general one does not.
+        kind = "PreTrainedTokenizerFast" if self.rules or self.beginning else "GPT2Tokenizer"
+        files.write_json(folder / "tokenizer_config.json", self.settings | {"tokenizer_class": kind})
+        if not self.rules:
+            super().save(folder)

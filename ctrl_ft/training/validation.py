@@ -1,0 +1,79 @@
+"""The loss on held-out text: that of the run's own codes, and that of the codes which its base model had."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ctrl_ft.data.windows import Batch, Windows
+from ctrl_ft.messages import console
+from ctrl_ft.training import lineage
+from ctrl_ft.training.prepare import Prepared
+from ctrl_ft.training.progress import Progress
+from ctrl_ft.training.step import Step
+from ctrl_ft.weights import checkpoint
+
+_TOKENS = 4096  # Over all codes, but each gets at least one window.
+_FADED = 0.05  # A rise in loss that is worth a word.
+
+
+class Validator:
+    """Every worker validates the same rows, so all of them reach the same decision to stop."""
+
+    def __init__(self, prepared: Prepared, step: Step) -> None:
+        self._prepared, self._step = prepared, step
+        self._own = self._rows(dict.fromkeys(prepared.records.codes, prepared.windows))
+        found = lineage.records_by_code(prepared.base) if prepared.earlier_codes else {}
+        earlier = {name: found[name] for name in prepared.earlier_codes if name in found}
+        windows = {
+            records: Windows(records, prepared.start.codes, prepared.spec.data) for records in set(earlier.values())
+        }
+        self._earlier = self._rows({name: windows[records] for name, records in earlier.items()})
+
+    def _rows(self, windows: Mapping[str, Windows]) -> list[tuple[str, Batch]]:
+        limit = max(1, _TOKENS // self._prepared.spec.data.sequence_len // max(1, len(windows)))
+        rows = ((name, row) for name, own in windows.items() for row in own.validation_rows(name, limit))
+        return [(name, row) for name, row in rows if row.weights.any()]
+
+    def _losses(self, rows: Sequence[tuple[str, Batch]]) -> dict[str, float]:
+        if not rows:
+            return {}
+        with console.waiting("Validating"):
+            losses = self._step.validate([row for _, row in rows])
+        sums: dict[str, np.ndarray] = {}
+        for (name, row), loss in zip(rows, losses, strict=True):
+            sums[name] = sums.get(name, 0) + np.array([loss, row.weights.sum()], np.float64)
+        return {name: float(loss / tokens) for name, (loss, tokens) in sums.items()}
+
+    def begin(self, progress: Progress) -> None:
+        if not progress.step:
+            progress.earlier_codes = self._losses(self._earlier)
+
+    def validate(self, progress: Progress) -> dict[str, Any]:
+        """Count a validation, say what it found, and return its metrics."""
+        if not (by_code := self._losses(self._own)):
+            return {}
+        loss = sum(by_code.values()) / len(by_code)
+        each = console.listing([f"{name} {value:.3f}" for name, value in by_code.items()], 8)
+        console.say(f"Step {progress.step}: validation loss {loss:.3f} ({each})")
+        progress.validation = {name: value for name, value in by_code.items() if math.isfinite(value)}
+        progress.count_validation(loss, self._prepared.settings.patience)
+        if progress.overfits(loss) and progress.best_step is not None:
+            best = checkpoint.path_of(self._prepared.run.path, progress.best_step)
+            advice = "That step is kept." if self._prepared.keeps_best else f"To use that step, pass --model {best}"
+            console.warn(
+                f"The model is overfitting: validation loss was {progress.best_loss:.3f} at step {progress.best_step}. "
+                + advice
+            )
+        metrics = {"validation_loss": loss, "validation_loss_by_code": by_code}
+        if earlier := self._losses(self._earlier):
+            metrics["earlier_loss_by_code"] = earlier
+            _warn_of_fading(progress.earlier_codes, earlier)
+        return metrics
+
+
+def _warn_of_fading(before: Mapping[str, float], now: Mapping[str, float]) -> None:
+    faded = [name for name in before if before[name] + _FADED < now.get(name, 0) < 700]
+    if changes := [f"{name} from {math.exp(before[name]):,.1f} to {math.exp(now[name]):,.1f}" for name in faded]:
+        console.warn(f"The earlier codes are getting worse. Perplexity has risen for {console.listing(changes, 8)}.")
