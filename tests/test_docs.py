@@ -26,6 +26,7 @@ def blocks(page, language):
 )
 def test_the_commands_of_a_page_run_on_the_tiny_config(page, made, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "configs").symlink_to(ROOT / "configs")
     for name, words in zip(("moby.txt", "austen.txt"), WORDS.values(), strict=False):
         (tmp_path / name).write_text(prose(words, 40))
     for line in "".join(blocks(page, "sh")).splitlines():
