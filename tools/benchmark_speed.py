@@ -1,6 +1,6 @@
 """Training and sampling speed beside the peers. Each contender has its own process, and they take turns.
 
-    python tools/benchmark_speed.py --peers PYTHON [--turns 15] [--gpt2 MODEL] [--llama MODEL] [--ctrl FOLDER] [RACE ...]
+    python tools/benchmark_speed.py --peers PYTHON [--turns 15] [--gpt2 NAME] [--llama NAME] [--ctrl FOLDER] [RACE ...]
 
 By default it runs gpt2's and SmolLM2's races, which are sized for a GPU, and on a CPU also distilgpt2's. A CPU gets an
 eighth of each batch that was meant for a GPU. CTRL's need --ctrl, such as the folder that benchmark_memory.py makes.

@@ -4,14 +4,13 @@ It does not ask for XLA, and no device scope is open while it is traced, since b
 """
 
 import gc
+import inspect
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.core.protobuf import saved_model_pb2
-from tensorflow.python.saved_model.nested_structure_coder import encode_structure
 
 from ctrl_ft.inference.engine import Engine
 from ctrl_ft.inference.padding import padded
@@ -31,20 +30,16 @@ _CHECK_PROMPTS = ["It was", "", "Zürich’s 42 <|endoftext|>\n\n  東京"]  # n
 _CHECK = {"max_tokens": 6, "top_k": 40, "seed": 1, "temperature": 0.9, "top_p": 0.95, "penalty": 1.2, "guidance": 2.0}
 
 
-def _with_defaults(folder: Path, signature: str, defaults: dict[str, tf.Tensor]) -> None:
-    """Make inputs of a saved signature optional. Servers read defaults in one place, and Python's loader in another."""
-    path = folder / "saved_model.pb"
-    saved = saved_model_pb2.SavedModel.FromString(path.read_bytes())
-    for name, value in defaults.items():
-        saved.meta_graphs[0].signature_def[signature].defaults[name].CopyFrom(tf.make_tensor_proto(value))
-    for node in saved.meta_graphs[0].object_graph_def.nodes:
-        function = node.bare_concrete_function
-        if defaults.keys() <= set(function.argument_keywords):
-            optional = {"kwonlyargs": list(defaults), "kwonlydefaults": defaults}
-            for field in function.function_spec.fullargspec.named_tuple_value.values:
-                if field.key in optional:
-                    field.value.CopyFrom(encode_structure(optional[field.key]))
-    path.write_bytes(saved.SerializeToString())
+def _function(method: Callable[..., Any], specs: dict[str, tf.TensorSpec], defaults: dict[str, tf.Tensor]) -> Any:
+    """TensorFlow stores the default of a parameter as that of the signature's input."""
+
+    def call(*inputs: tf.Tensor) -> Any:
+        return method(**dict(zip(specs, inputs, strict=True)))
+
+    kind, required = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
+    parameters = [inspect.Parameter(name, kind, default=defaults.get(name, required)) for name in specs]
+    call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return tf.function(call, list(specs.values()), autograph=False)
 
 
 def _save(engine: Engine, folder: Path, on_text: bool) -> None:
@@ -61,17 +56,16 @@ def _save(engine: Engine, folder: Path, on_text: bool) -> None:
             "control_code": ([None], tf.string),
         }
         specs |= {name: ([], SCALARS[name]) for name in others}
-        named = {name: tf.TensorSpec(*spec, name) for name, spec in specs.items()}
-        return tf.function(function, autograph=False).get_concrete_function(**named)
+        return _function(function, {name: tf.TensorSpec(*spec, name) for name, spec in specs.items()}, defaults)
 
-    generate = signature(getattr(graph, f"generate{suffix}"), prompt, *SCALARS)
+    # Python's loader drops the defaults of a signature, and keeps those of a method.
+    module.generate = generate = signature(getattr(graph, f"generate{suffix}"), prompt, *SCALARS)
     signatures = {
-        "serving_default": signature(lambda **inputs: generate(**inputs, **defaults), prompt),
+        "serving_default": signature(lambda **inputs: generate(**inputs), prompt),
         f"generate{suffix}": generate,
         f"score{suffix}": signature(getattr(graph, f"score{suffix}"), text),
     }
     tf.saved_model.save(module, str(folder), signatures)
-    _with_defaults(folder, f"generate{suffix}", defaults)
     (folder / "assets.extra").mkdir()
     engine.source.tokenizer.save(folder / "assets.extra")
 

@@ -17,12 +17,13 @@ from tests.support import log_softmax, random_model, reference_logits, write_tok
 USER = """
 import json, sys
 import tensorflow as tf
-signatures = tf.saved_model.load(sys.argv[1]).signatures
+loaded = tf.saved_model.load(sys.argv[1])
+signatures = loaded.signatures
 prompts, codes, cases = json.load(sys.stdin)
 texts = {"prompt": tf.constant(prompts), "control_code": tf.constant(codes)}
 written = [signatures["generate"](**texts, **tf.nest.map_structure(tf.constant, case)) for case in cases]
 written.append(signatures["serving_default"](**texts))
-written.append(signatures["generate"](**texts, max_tokens=tf.constant(9)))
+written.append(loaded.generate(**texts, max_tokens=9))
 scores = signatures["score"](text=texts["prompt"], control_code=texts["control_code"])
 try:
     signatures["serving_default"](prompt=tf.constant(["a"]), control_code=tf.constant(["Nonesuch"]))
@@ -64,8 +65,11 @@ def test_tensorflow_alone_gives_the_text_that_generate_gives(kind, tuned, ctrl_t
     np.testing.assert_allclose(scored["log_probability"], scores, rtol=1e-4)
     assert "Nonesuch" in refusal
 
-    graph = saved_model_pb2.SavedModel.FromString((exported / "saved_model.pb").read_bytes()).meta_graphs[0].graph_def
-    for function in graph.library.function:
+    graph = saved_model_pb2.SavedModel.FromString((exported / "saved_model.pb").read_bytes()).meta_graphs[0]
+    defaults = graph.signature_def["generate"].defaults
+    assert defaults.keys() == SAMPLED.keys()
+    assert (tf.make_ndarray(defaults["top_k"]), tf.make_ndarray(defaults["max_tokens"])) == (40, 128)
+    for function in graph.graph_def.library.function:
         assert "_XlaMustCompile" not in function.attr
         assert "_traced_" in function.signature.name or not any(node.device for node in function.node_def)
 
