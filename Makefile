@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+# `train` without flags also writes to runs/demo, and tunes distilgpt2.
+DEMO = runs/demo$(if $(shell grep -ls distilgpt2 runs/demo/run.json),-smollm2)
 PIP = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
 .PHONY: install demo test lint bench
@@ -8,9 +10,9 @@ PIP = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 install: $(VENV)/.installed
 
 demo: install
-	$(BIN)/python -m ctrl_ft.train --strategy single
-	test -d runs/demo/saved_model || $(BIN)/ctrl-ft export --model runs/demo --output runs/demo/saved_model
-	$(BIN)/ctrl-ft evaluate --model runs/demo --samples 12
+	$(BIN)/ctrl-ft train --config configs/demo.toml --output $(DEMO)
+	test -d $(DEMO)/saved_model || $(BIN)/ctrl-ft export --model $(DEMO) --output $(DEMO)/saved_model
+	$(BIN)/ctrl-ft evaluate --model $(DEMO) --samples 8
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
@@ -33,11 +35,11 @@ $(VENV)/.installed: pyproject.toml
 	touch $@
 
 $(VENV)/.test: $(VENV)/.installed
-	$(PIP) --editable '.[test,serve]'
+	$(PIP) --editable '.[test,serve,tables]'
 	touch $@
 
 $(VENV)/.lint: $(VENV)/.installed
-	$(PIP) --editable '.[lint,serve]'
+	$(PIP) --editable '.[lint,serve,tables]'
 	touch $@
 
 .venv-peers/.installed: tools/peers.txt

@@ -8,7 +8,18 @@ from ctrl_ft.cli.command import Command
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError, nearest
 
-COMMANDS = ("build_records", "train", "generate", "evaluate", "attribute", "export", "serve", "plan", "devices")
+COMMANDS = (
+    "build_records",
+    "train",
+    "generate",
+    "synthesize",
+    "evaluate",
+    "attribute",
+    "export",
+    "serve",
+    "plan",
+    "devices",
+)
 
 
 def command(name: str) -> Command:

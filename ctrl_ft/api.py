@@ -50,6 +50,7 @@ __all__ = [
     "load",
     "plan",
     "serve",
+    "synthesize",
     "train",
 ]
 
@@ -107,6 +108,11 @@ class Model:
     def codes(self) -> list[str]:
         return list(self._source.codes.prefixes)
 
+    @property
+    def columns(self) -> dict[str, list[str]]:
+        """The codes that `+` can join, by the column that they came from. Empty if each text had one code."""
+        return {name: list(column.codes) for name, column in self._source.codes.columns.items()}
+
     def check_code(self, control_code: Blend) -> None:
         """Raise `InputError`, with the nearest names, unless the model has this code or every code of this blend."""
         self._source.codes.weights(control_code)
@@ -161,7 +167,7 @@ class Model:
                 yield piece
 
     def attribute(self, text: str | Iterable[str], prior: Blend = None) -> list[Attribution] | list[list[Attribution]]:
-        """The codes, likeliest first. For several texts, such a list for each."""
+        """The codes, likeliest first within each column. For several texts, such a list for each."""
         ranked = attribution.attribute(
             self._source, _texts(text, "text"), prior, lambda asked: self._engine.score(asked)
         )
@@ -297,6 +303,16 @@ def evaluate(**options: Any) -> dict[str, Any]:
 
     settings = config.Evaluate.of(**options)
     return evaluate(settings, lambda source: _engine(source, settings))
+
+
+@takes(config.Synthesize)
+def synthesize(**options: Any) -> dict[str, Any]:
+    """Write new labelled rows to a table, or go on with one, and return a summary of them."""
+    from ctrl_ft.synthesis.synthesize import synthesize
+
+    settings = config.Synthesize.of(**options)
+    source = _open(settings)
+    return synthesize(source, settings, lambda: _engine(source, settings))
 
 
 def devices() -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Rank the codes by how well each explains a text."""
 
 import dataclasses
+import itertools
 import sys
 
 from ctrl_ft.cli.command import JSON, Command, Values, print_json
@@ -22,8 +23,9 @@ def _run(values: Values) -> None:
     if as_json:
         print_json({"codes": list(map(dataclasses.asdict, ranked))})
     else:
-        rows = ([code.control_code, f"{code.probability:.1%}", f"{code.perplexity:,.1f}"] for code in ranked)
-        console.table(["code", "probability", "perplexity"], rows)
+        for column, codes in itertools.groupby(ranked, lambda code: code.column):
+            rows = ([code.control_code, f"{code.probability:.1%}", f"{code.perplexity:,.1f}"] for code in codes)
+            console.table([column or "code", "probability", "perplexity"], rows)
 
 
 main = Command(__doc__, config.Attribute, _run, JSON, {"model_dir": "model"})

@@ -108,6 +108,7 @@ def random_model(family="gpt2", tokenizer=None, layers=2, context=32, heads=4, w
     }
     own = {"Wikipedia": (tokenizer.vocabulary["Wikipedia"],)} if isinstance(tokenizer, CtrlTokenizer) else {}
     codes = Codes(own).adding(["A", "Café"], tokenizer.start, size, 2) if with_codes else None
+    codes = codes and dataclasses.replace(codes, default_guidance=1.5)
     return Pretrained("random", architecture, lambda: tokenizer, lambda: weights.__getitem__, codes)
 
 
@@ -130,7 +131,14 @@ def logits_of(model, ids, positions=None):
 
 
 def run_spec(**options):
-    settled = {"steps": 1, "optimizer": "adamw", "learning_rate": 1e-3, "warmup_steps": 0}
+    settled = {
+        "steps": 1,
+        "optimizer": "adamw",
+        "learning_rate": 1e-3,
+        "warmup_steps": 0,
+        "code_tokens": 8,
+        "crossover": 0,
+    }
     return RunSpec.of(vars(config.Train(**settled | options)), "", "", RECIPE)
 
 
@@ -274,3 +282,27 @@ def write_tokenizer(folder, kind):
     (folder / "tokenizer.json").write_text(json.dumps(description))
     (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>", "eos_token": {"content": "</s>"}}))
     return folder
+
+
+ATTRIBUTES = {
+    "animal": {"cat": ["cat", "cub", "calf"], "dog": ["dog", "dingo", "doe"]},
+    "size": {"small": ["1", "2", "3"], "large": ["700", "800", "900"]},
+    "mood": {"calm": ["."], "loud": ["!"]},
+}
+UNSEEN = "dog", "large", "calm"
+
+
+def write_attributes(path, rows=900):
+    """Each text names its three attributes, and has a word of chance. No row is `UNSEEN`."""
+    rng, cells = random.Random(0), [cell for cell in itertools.product(*ATTRIBUTES.values()) if cell != UNSEEN]
+    with path.open("w") as file:
+        for cell in rng.choices(cells, k=rows):
+            animal, size, mood = (rng.choice(own[code]) for own, code in zip(ATTRIBUTES.values(), cell, strict=True))
+            text = f"{animal} {size} {''.join(rng.choices('HJKMQVWXZ', k=6))}{mood}"
+            print(json.dumps({"text": text, **dict(zip(ATTRIBUTES, cell, strict=True))}), file=file)
+    return path
+
+
+def attributes_of(text):
+    words = {*text.split(), text[-1:]}
+    return tuple(code for column in ATTRIBUTES.values() for code, own in column.items() if words & set(own))

@@ -1,3 +1,5 @@
+import itertools
+import random
 import re
 import shlex
 import subprocess
@@ -37,6 +39,19 @@ def test_the_commands_of_a_page_run_on_the_tiny_config(page, made, tmp_path, mon
     assert "It was" in capsys.readouterr().out
     if "tutorial" in page:
         exec(blocks("docs/export.md", "python")[0], {})
+
+
+def test_the_walk_through_ends_with_a_made_table(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "configs").symlink_to(ROOT / "configs")
+    rng, cells = random.Random(0), list(itertools.product(("yelp", "imdb"), ("positive", "negative")))
+    rows = (f"{a[0]}{b[0]} {rng.randrange(10**7)},{a},{b}\n" for a, b in rng.choices(cells, k=600))
+    (tmp_path / "reviews.csv").write_text("text,site,sentiment\n" + "".join(rows))
+    tiny = TINY | {"train": [*TINY["train"], "--steps=150", "--learning_rate=0.01", "--sequence_len=32"]}
+    for line in "".join(blocks("docs/attributes.md", "sh")).splitlines():
+        _, name, *flags = shlex.split(line)
+        assert __main__.command(name)([*flags, *tiny.get(name, [])]) == 0, line
+    assert len((tmp_path / "made.csv").read_text().splitlines()) == 13
 
 
 def test_the_flag_reference_is_that_of_the_real_flags():

@@ -7,6 +7,7 @@ ROWS = [
     ["__main__"],
     COMMANDS,
     ["api", "cli"],
+    ["synthesis"],
     ["evaluation", "serving"],
     ["training", "inference", "exports"],
     ["weights"],

@@ -34,10 +34,10 @@ TRAINING = {"steps": 120, "batch_size": 16, "sequence_len": 64, "show_samples": 
 def usual_recipe(options: dict[str, Any]) -> Iterator[None]:
     """One new token at position 0, set to the mean embedding, and learning at the rate of the rest."""
 
-    def mean_rows(base: Pretrained, records: Records, names: list[str | None], count: int) -> np.ndarray:
+    def mean_rows(base: Pretrained, frequencies: object, names: list[str | None], count: int) -> np.ndarray:
         return np.tile(base.weights["embedding"].mean(axis=0), (len(names), 1))
 
-    options |= {"code_tokens": 1, "code_learning_rate": 2e-4}
+    options |= {"code_tokens": 1, "code_learning_rate": 2e-4, "crossover": 0}
     with mock.patch.object(Tokenizer, "start", ()), mock.patch.object(recipe, "starting_rows", mean_rows):
         yield
 
@@ -72,7 +72,7 @@ def judge(run: Path, guidances: list[float], with_int8: bool, with_attribution: 
         prompts = PROMPTS * (SAMPLES_PER_CODE // len(PROMPTS))
         results[f"guidance {guidance:g}"] = read(figures.write_samples(tuned, names, prompts, sampling))
 
-    held = [(name, ids) for name in names for ids in records.sample(VALIDATION, name, SAMPLES_PER_CODE, LENGTH)]
+    held = [(name, p.tokens) for name in names for p in records.sample(VALIDATION, name, SAMPLES_PER_CODE, LENGTH)]
     if with_attribution:
         scores = np.array([tuned.score([(code, ids) for _, ids in held]) for code in names])
         results["attribution"] = np.mean(scores.argmax(0) == [names.index(name) for name, _ in held])

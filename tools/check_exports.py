@@ -67,10 +67,8 @@ def saved_model(folder: Path) -> Write:
     loaded = tf.saved_model.load(str(folder))
 
     def write(code: str) -> str:
-        inputs = {"prompt": [PROMPT], "control_code": [code], "temperature": 0.0, "guidance": 1.0, "max_tokens": TOKENS}
-        return (
-            loaded.signatures["generate"](**{k: tf.constant(v) for k, v in inputs.items()})["text"].numpy()[0].decode()
-        )
+        written = loaded.generate([PROMPT], [code], temperature=0.0, guidance=1.0, max_tokens=TOKENS)
+        return written["text"].numpy()[0].decode()
 
     return write
 

@@ -25,7 +25,8 @@ def describe(field: dataclasses.Field[Any]) -> tuple[str, str]:
     choices = field.metadata["choices"]
     value = "|".join(choices) or {int: "N", float: "X"}.get(kind(field), "TEXT")
     usage = f"--[no]{field.name}" if kind(field) is bool else f"--{field.name} {value}"
-    default = "" if field.default in (None, ()) else f" Default: {str(field.default).lower()}."
+    shown = ", ".join(field.default) if isinstance(field.default, tuple) else str(field.default).lower()
+    default = "" if field.default in (None, ()) else f" Default: {shown}."
     return usage, field.metadata["help"] + default
 
 

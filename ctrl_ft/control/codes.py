@@ -1,5 +1,8 @@
 """Control codes: names, and the token ids that start every window."""
 
+import collections
+import dataclasses
+import functools
 import math
 import numbers
 import reprlib
@@ -8,13 +11,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from ctrl_ft.control.conditions import JOIN, Column, Columns, Condition, columns_from_json, value_of
 from ctrl_ft.messages.errors import InputError, nearest
 
-DEFAULT_GUIDANCE = 1.5
 MAX_CODES = 10_000
 MAX_NAME_LENGTH = 200
 
 Blend = str | Mapping[str, float] | None
+Asked = str | Condition | None  # A condition, or its spelling.
 
 
 def clean_name(name: str) -> str:
@@ -28,29 +32,92 @@ class Codes:
     prefixes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     no_code: tuple[int, ...] = ()
     no_code_is_learned: bool = False
+    columns: Columns = field(default_factory=dict)  # Only of codes that can be joined.
+    default_guidance: float = 1.0
+    default_plausibility: float = 0.0
 
-    @property
-    def default_guidance(self) -> float:
-        return DEFAULT_GUIDANCE if self.no_code_is_learned else 1.0
+    @functools.cached_property
+    def column_of(self) -> dict[str, str]:
+        """In the order that the codes of a condition have."""
+        return {code: name for name, column in self.columns.items() for code in column.codes}
 
-    @property
+    @functools.cached_property
+    def rivals(self) -> dict[str | None, tuple[str, ...]]:
+        """The codes of each column, and under None those that have no column."""
+        alone = tuple(name for name in self.prefixes if name not in self.column_of)
+        return {**{name: column.codes for name, column in self.columns.items()}, **({None: alone} if alone else {})}
+
+    @functools.cached_property
+    def _spellings(self) -> dict[str, str]:
+        qualified = {f"{column}={value_of(column, code)}": code for code, column in self.column_of.items()}
+        return qualified | {name: name for name in self.prefixes}
+
+    @functools.cached_property
+    def _places(self) -> dict[str, int]:
+        return {code: place for place, code in enumerate(self.column_of)}
+
+    @functools.cached_property
     def longest(self) -> int:
-        return max(map(len, (self.no_code, *self.prefixes.values())))
+        fullest = [
+            code
+            for column in self.columns.values()
+            for code in sorted(column.codes, key=lambda code: len(self.prefixes[code]))[-column.most :]
+        ]
+        return max(map(len, (self.no_code, self.window(tuple(fullest)), *self.prefixes.values())))
+
+    def own_ids(self, name: str) -> list[int]:
+        """Without the start that all windows share."""
+        return [index for index in self.prefixes[name] if index not in self.no_code]
+
+    def window(self, asked: Asked, text: Sequence[int] = ()) -> list[int]:
+        """Codes + text, as training, generation, scoring and the exports all lay it out."""
+        condition = asked if isinstance(asked, tuple) else self.condition(asked)
+        first = self.prefixes[condition[0]] if condition else self.no_code
+        return [*first, *(index for name in condition[1:] for index in self.own_ids(name)), *text]
+
+    def ordered(self, names: Sequence[str]) -> Condition:
+        return tuple(sorted(set(names), key=lambda name: self._places.get(name, 0)))
 
     def find(self, name: str) -> str:
-        """The stored spelling of a name."""
+        """The stored spelling of one code."""
         if not isinstance(name, str):
             raise InputError(f"A control code is a name, not {reprlib.repr(name)}.")
-        if clean_name(name) not in self.prefixes:
-            hint = nearest(name, self.prefixes) if self.prefixes else "It has none: train adds them."
-            raise InputError(f"The model has no control code {name!r}. {hint}")
-        return clean_name(name)
+        if (cleaned := clean_name(name)) in self._spellings:
+            return self._spellings[cleaned]
+        if shared := [code for column in self.columns if (code := f"{column}={cleaned}") in self.prefixes]:
+            raise InputError(f"Several columns have the code {name!r}. Write {' or '.join(shared)}.")
+        hint = nearest(name, self.prefixes) if self.prefixes else "It has none: train adds them."
+        raise InputError(f"The model has no control code {name!r}. {hint}")
 
-    def window(self, name: str | None, text: Sequence[int] = ()) -> list[int]:
-        """Code + text, as training, generation, scoring and the exports all lay it out."""
-        return [*(self.no_code if name is None else self.prefixes[self.find(name)]), *text]
+    def condition(self, spelling: str | None) -> Condition:
+        """Read `yelp+negative`. A name that itself holds a plus sign wins."""
+        if spelling is None:
+            return ()
+        if not isinstance(spelling, str):
+            raise InputError(f"A control code is a name, not {reprlib.repr(spelling)}.")
+        parts = self._split(spelling) or (spelling.split(JOIN) if self.columns else [spelling])
+        condition = self.ordered(list(map(self.find, parts)))
+        blend = f"To blend them, write {','.join(condition)}."
+        for name in condition:
+            if len(condition) > 1 and name not in self.column_of:
+                raise InputError(f"{name} was never trained beside another code, so {JOIN} cannot join it. {blend}")
+        for column, count in collections.Counter(map(self.column_of.get, condition)).items():
+            if column and count > (most := self.columns[column].most):
+                raise InputError(f"{spelling} has {count} codes of {column}, and no text had over {most}. {blend}")
+        return condition
 
-    def weights(self, blend: Blend) -> dict[str, float]:
+    def _split(self, spelling: str) -> list[str] | None:
+        """Into known names, each as long as it can be."""
+        parts = spelling.split(JOIN)
+        widest = 1 + max((name.count(JOIN) for name in self._spellings), default=0) if len(parts) > 1 else 1
+        splits: dict[int, list[str]] = {len(parts): []}  # Of what follows each part.
+        for start in reversed(range(min(len(parts), MAX_NAME_LENGTH))):
+            for end in range(start + 1, start + widest + 1):
+                if end in splits and clean_name(name := JOIN.join(parts[start:end])) in self._spellings:
+                    splits[start] = [name, *splits[end]]
+        return splits.get(0)
+
+    def weights(self, blend: Blend) -> dict[Condition, float]:
         """Read `Moby` or `Moby:0.7,Austen:0.3`. A name that itself holds a comma or a colon wins."""
         if blend is None or blend == "":
             return {}
@@ -59,22 +126,23 @@ class Codes:
                 f"A control code is a name, or a mapping from names to weights, not {reprlib.repr(blend)}."
             )
         pairs = self._parse(blend) if isinstance(blend, str) else list(blend.items())
-        weights: dict[str, float] = {}
+        weights: dict[Condition, float] = {}
         for name, weight in pairs:
             if not isinstance(weight, numbers.Real) or not math.isfinite(weight) or abs(weight) > 1e6:
                 raise InputError(f"The weight of {name!r} must be an ordinary number, not {weight!r}.")
-            weights[self.find(name)] = weights.get(self.find(name), 0.0) + weight
+            condition = self.condition(name)
+            weights[condition] = weights.get(condition, 0.0) + weight
         return weights
 
     def _parse(self, blend: str) -> list[tuple[str, float]]:
-        if clean_name(blend) in self.prefixes:
+        if self._split(blend):
             return [(blend, 1.0)]
         parts = blend.split(",")
         named = [(part, *part.rpartition(":")[::2]) for part in parts]
         bare = 1 / len(parts)
         pairs = []
         for part, name, weight in named:
-            if clean_name(part) in self.prefixes or not name:
+            if self._split(part) or not name:
                 pairs.append((part, bare))
                 continue
             try:
@@ -83,22 +151,36 @@ class Codes:
                 raise InputError(f"In {part!r}, {weight!r} is not a number. Write CODE:0.7.") from None
         return pairs
 
-    def mixture(self, blend: Blend, guidance: float | None) -> dict[str | None, float]:
-        """The weight of each code's logits in `none + guidance * sum(weight * (code - none))`."""
-        guidance = self.default_guidance if guidance is None else guidance
-        mixture: dict[str | None, float] = {name: guidance * weight for name, weight in self.weights(blend).items()}
-        mixture[None] = 1 - sum(mixture.values())
-        return {name: weight for name, weight in mixture.items() if abs(weight) > 1e-9}
-
     def adding(self, names: Sequence[str], start: tuple[int, ...], first_id: int, count: int) -> "Codes":
         """Give each new name, and "no code" unless it has them already, `count` new ids after `start`."""
         new: list[str | None] = [] if self.no_code_is_learned else [None]
         new += [name for name in names if name not in self.prefixes]
         ids = {name: (*start, *range(first_id + i * count, first_id + (i + 1) * count)) for i, name in enumerate(new)}
         prefixes = {**self.prefixes, **{name: ids[name] for name in new if name is not None}}
-        return Codes(prefixes, ids.get(None, self.no_code), no_code_is_learned=True)
+        return dataclasses.replace(
+            self, prefixes=prefixes, no_code=ids.get(None, self.no_code), no_code_is_learned=True
+        )
+
+    def with_columns(self, columns: Columns) -> "Codes":
+        """The old columns keep their order, and new ones follow."""
+        merged = dict(self.columns)
+        for name, column in columns.items():
+            for code in column.codes:
+                if self.column_of.get(code, name) != name:
+                    raise InputError(
+                        f"The model has {code} in its column {self.column_of[code]}, and the text has it in {name}. "
+                        "Rename the column or the code."
+                    )
+            old = merged.get(name, column)
+            merged[name] = Column(tuple(dict.fromkeys(old.codes + column.codes)), max(old.most, column.most))
+        return dataclasses.replace(self, columns=merged)
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         prefixes = {name: tuple(ids) for name, ids in stored["prefixes"].items()}
-        return cls(prefixes, tuple(stored["no_code"]), stored["no_code_is_learned"])
+        read = {
+            "prefixes": prefixes,
+            "no_code": tuple(stored["no_code"]),
+            "columns": columns_from_json(stored["columns"]),
+        }
+        return cls(**{**stored, **read})

@@ -7,7 +7,8 @@ from typing import TextIO
 
 import numpy as np
 
-from ctrl_ft.data import passages, records, tokenizing
+from ctrl_ft.control.conditions import Condition
+from ctrl_ft.data import labels, passages, records, tokenizing
 from ctrl_ft.data.records import CodeCounts, Record, Records
 from ctrl_ft.data.sources import Source
 from ctrl_ft.data.split import Splitter
@@ -26,17 +27,17 @@ def build(
     total = sum(source.size for source in (*sources, *held_out))
     files.require_disk(output, total)
     with (
-        records.writing(output, tokenizer, validates_whole=bool(held_out)) as writer,
+        records.writing(output, tokenizer, settings.code_column, validates_whole=bool(held_out)) as writer,
         contextlib.closing(Splitter(0 if held_out else settings.validation_fraction)) as splitter,
         console.progress("Reading", total) as progress,
     ):
         # Neighbouring passages of a document that fall on the same side are joined into one record.
         tokens, side, document, characters = bytearray(), records.TRAIN, 0, 0
-        names, leaked = passages.Names(settings.code_case), 0
+        names, leaked = labels.Labels(settings), 0
 
-        def flush(code: str, prompt_length: int = 0) -> None:
+        def flush(codes: Condition, prompt_length: int = 0) -> None:
             if tokens:
-                writer.add(side, Record(code, np.frombuffer(bytes(tokens), np.int32), prompt_length))
+                writer.add(side, Record(codes, np.frombuffer(bytes(tokens), np.int32), prompt_length))
                 tokens.clear()
                 progress(characters, f"{characters / 1e6:,.0f} million characters")
 
@@ -45,22 +46,24 @@ def build(
             for is_held_out, group in ((False, sources), (True, held_out))
             for passage in tokenizing.encode(passages.read(group, settings, names), tokenizer)
         ):
+            streams = passage.codes or (records.UNLABELLED,)
             if is_held_out:
                 next_side, leaked = records.VALIDATION, leaked + splitter.has_dealt(passage.digest)
             else:
-                next_side = splitter.side(passage.code, passage.digest, len(passage.tokens) // 4)
+                next_side = splitter.side(streams, passage.digest, len(passage.tokens) // 4)
             if next_side != side or len(tokens) >= _RECORD_BYTES:
-                flush(passage.code)
+                flush(passage.codes)
             side = next_side
             tokens += passage.tokens
             characters += passage.characters
             document = hash((document, passage.digest))
-            counts = writer.counts.get(passage.code) or writer.counts.setdefault(passage.code, CodeCounts())
-            counts.unknown_tokens += passage.unknown_tokens
+            is_duplicate = passage.ends_document and splitter.is_duplicate(document)
+            for counts in map(writer.counts.__getitem__, streams):
+                counts.unknown_tokens += passage.unknown_tokens
+                counts.documents += passage.ends_document
+                counts.duplicates += is_duplicate
             if passage.ends_document:
-                flush(passage.code, passage.prompt_length)
-                counts.documents += 1
-                counts.duplicates += splitter.is_duplicate(document)
+                flush(passage.codes, passage.prompt_length)
                 document = 0
         if sources:
             writer.require_training_text(has_own_validation=bool(held_out))

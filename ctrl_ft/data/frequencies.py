@@ -10,22 +10,46 @@ _PRIOR_COUNT = 2  # Pulls the ratio of a rare token towards 1.
 
 
 class Frequencies:
-    def __init__(self, records: Records) -> None:
+    """Codes are compared within their column.
+
+    A token tells only of the column that it says most about. Otherwise, if no restaurant review were negative,
+    "food" would pass for a word of praise.
+    """
+
+    def __init__(self, records: Records, recipe: int) -> None:
         count = max(4, min(400, _SAMPLED_TOKENS // _STRETCH // len(records.codes)))
+        samples = ((name, records.sample(TRAIN, name, count, _STRETCH, recipe)) for name in records.codes)
         self.counts = {
-            name: np.unique(np.concatenate(records.sample(TRAIN, name, count, _STRETCH)), return_counts=True)
-            for name in records.codes
+            name: np.unique(np.concatenate([piece.tokens for piece in own]), return_counts=True)
+            for name, own in samples
         }
         self._sizes = {name: counts.sum() for name, (_, counts) in self.counts.items()}
+        self.rivals = {name: names for names in records.rivals for name in names}
+        self._column = {name: column for column, names in enumerate(records.rivals) for name in names}
         # The last entry stays 0, and stands for every token beyond those seen.
-        self.mean = np.zeros(2 + max(ids[-1] for ids, _ in self.counts.values()))
+        self._means = np.zeros((len(records.rivals), 2 + max(ids[-1] for ids, _ in self.counts.values())))
         for name, (ids, counts) in self.counts.items():
-            self.mean[ids] += counts / self._sizes[name] / len(self.counts)
+            self.mean_beside(name)[ids] += counts / self._sizes[name] / len(self.rivals[name])
+        self.mean = self._means.mean(axis=0)
+
+        information = np.zeros_like(self._means)
+        for name, (ids, counts) in self.counts.items():
+            share = counts / self._sizes[name]
+            gain = share * np.log(share / self.mean_beside(name)[ids])
+            information[self._column[name], ids] += gain / len(self.rivals[name])
+        self._tells_of = information.argmax(axis=0)
+
+    def mean_beside(self, name: str) -> np.ndarray:
+        """The frequency of each token under the average code of this one's column."""
+        return np.asarray(self._means[self._column[name]])
+
+    def can_tell(self, name: str, tokens: np.ndarray) -> np.ndarray:
+        return np.asarray(self._tells_of.take(tokens, mode="clip") == self._column[name])
 
     def ratio(self, name: str, tokens: np.ndarray) -> np.ndarray:
-        """How many times as frequent each token is under this code as under the average code."""
+        """How many times as frequent each token is under this code as under the average one."""
         ids, counts = self.counts[name]
         places = np.minimum(np.searchsorted(ids, tokens), len(ids) - 1)
         seen = np.where(ids[places] == tokens, counts[places], 0)
-        expected = self.mean.take(tokens, mode="clip") * self._sizes[name]
-        return np.asarray((seen + _PRIOR_COUNT) / (expected + _PRIOR_COUNT))
+        expected = self.mean_beside(name).take(tokens, mode="clip") * self._sizes[name]
+        return np.where(self.can_tell(name, tokens), (seen + _PRIOR_COUNT) / (expected + _PRIOR_COUNT), 1)

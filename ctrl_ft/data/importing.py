@@ -41,26 +41,32 @@ def _original_windows(path: Path, tokenizer: Tokenizer) -> Iterator[tuple[int, I
 
 def gather(paths: Sequence[Path], tokenizer: Tokenizer, model: str, fraction: float, output: Path) -> Records:
     lengths: list[int] = []
+    folders = {path: Records(path) for path in paths if not path.is_file()}
+    if len(layouts := {tuple(part.columns) for part in folders.values() if part.columns}) > 1:
+        raise InputError("These records have different columns of codes. Build them with the same --code_column flags.")
     with (
-        records.writing(output, tokenizer, original_lengths=lengths) as writer,
+        records.writing(output, tokenizer, next(iter(layouts), ["code"]), original_lengths=lengths) as writer,
         contextlib.closing(Splitter(fraction)) as splitter,
     ):
         for path in paths:
             if path.is_file():
                 for token, tokens in _original_windows(path, tokenizer):
                     code = tokenizer.pieces[token]
-                    writer.add(splitter.side(code, hash(tuple(tokens.tolist())), len(tokens)), Record(code, tokens))
+                    writer.add(
+                        splitter.side([code], hash(tuple(tokens.tolist())), len(tokens)), Record((code,), tokens)
+                    )
                     writer.counts[code].documents += 1
                     writer.counts[code].token = token
                     lengths += {len(tokens)}.difference(lengths)
                 continue
-            part = Records(path)
+            part = folders[path]
             part.require_tokenizer(tokenizer, model)
-            for code, counts in part.codes.items():
+            for code, counts in part.streams.items():
                 for split in (TRAIN, VALIDATION):
                     for record in part.stream(split, code):
-                        writer.add(split, record)
-                total = writer.counts[code]
+                        if record.codes[:1] in ((), (code,)):  # Once, though it is in several streams.
+                            writer.add(split, record._replace(codes=tuple(map(part.keys.__getitem__, record.codes))))
+                total = writer.counts[part.keys[code]]
                 total.documents += counts.documents
                 total.unknown_tokens += counts.unknown_tokens
                 total.duplicates += counts.duplicates

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
-from ctrl_ft.control.codes import MAX_CODES, MAX_NAME_LENGTH, clean_name
+from ctrl_ft.control.conditions import Condition
 from ctrl_ft.data import tables
+from ctrl_ft.data.labels import Cell, Labels
 from ctrl_ft.data.sources import Source, list_skipped
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
@@ -21,7 +22,7 @@ _SPACE = re.compile(r"\s")
 
 class Passage(NamedTuple):
     origin: str
-    code: str
+    codes: Condition
     text: str
     ends_document: bool = True
     prompt: str = ""
@@ -60,39 +61,11 @@ def cut(file: TextIO) -> Iterator[tuple[str, bool]]:
         yield held, True
 
 
-class Names:
-    """Checks each spelling of a code once."""
-
-    def __init__(self, code_case: str) -> None:
-        self._code_case = code_case
-        self._names: dict[str, str] = {}
-        self._by_case: dict[str, str] = {}
-
-    def __call__(self, spelling: str, origin: str) -> str:
-        if spelling not in self._names:
-            name = clean_name(spelling)
-            if not name:
-                raise InputError(f"{origin} has text but no code. Give it one, or remove the row.")
-            is_one_too_many = len(self._by_case) >= MAX_CODES and name.casefold() not in self._by_case
-            if len(name) > MAX_NAME_LENGTH or is_one_too_many:
-                raise InputError(
-                    f"{origin}: there can be {MAX_CODES:,} codes of up to {MAX_NAME_LENGTH} characters, and "
-                    f"{name[:40]!r} is beyond that. Check that --code_column names the column of labels."
-                )
-            first = self._by_case.setdefault(name.casefold(), name)
-            if first != name and self._code_case == "refuse":
-                raise InputError(
-                    f"{origin}: the codes {first!r} and {name!r} differ only in case. "
-                    "Pass --code_case merge if they are one code, or --code_case keep if they are two."
-                )
-            self._names[spelling] = first if self._code_case == "merge" else name
-        return self._names[spelling]
-
-
-def _of_table(source: Source, file: TextIO, settings: config.Text, names: Names) -> Iterator[Passage]:
-    columns = {"text_column": settings.text_column}
-    if source.code is None:
-        columns["code_column"] = settings.code_column
+def _of_table(source: Source, file: TextIO, settings: config.Text, labels: Labels) -> Iterator[Passage]:
+    """The code of `CODE=PATH` stands in for the first column of codes."""
+    given: list[Cell] = [[source.code]] if source.code else []
+    codes = {f"code_column {name}": name for name in settings.code_column[len(given) :]}
+    columns = {"text_column": settings.text_column, **codes}
     if settings.prompt_column:
         columns["prompt_column"] = settings.prompt_column
     blank = 0
@@ -101,16 +74,16 @@ def _of_table(source: Source, file: TextIO, settings: config.Text, names: Names)
         if not text.strip():
             blank += 1
             continue
-        code = names(source.code or row["code_column"], origin)
+        keys = labels([*given, *(row[flag] for flag in codes)], origin)
         if row.get("prompt_column") or len(text) <= _SHORTEST:
-            yield Passage(origin, code, text, prompt=row.get("prompt_column", ""))
+            yield Passage(origin, keys, text, prompt=row.get("prompt_column", ""))
         else:
-            yield from (Passage(origin, code, *piece) for piece in cut(io.StringIO(text)))
+            yield from (Passage(origin, keys, *piece) for piece in cut(io.StringIO(text)))
     if blank:
         console.say(f"Skipped (no text): {blank:,} of the rows of {source.path}")
 
 
-def read(sources: Sequence[Source], settings: config.Text, names: Names) -> Iterator[Passage]:
+def read(sources: Sequence[Source], settings: config.Text, labels: Labels) -> Iterator[Passage]:
     skipped: list[Path] = []
     without_text = {source.code: source for source in sources if source.code}
     for source in sources:
@@ -118,10 +91,10 @@ def read(sources: Sequence[Source], settings: config.Text, names: Names) -> Iter
         try:
             with open_text(source.path, settings.encoding) as file:
                 if source.is_table:
-                    passages = _of_table(source, file, settings, names)
+                    passages = _of_table(source, file, settings, labels)
                 else:
-                    code = names(source.code or "", origin)
-                    passages = (Passage(origin, code, *piece) for piece in cut(file))
+                    keys = labels([[source.code or ""]], origin)
+                    passages = (Passage(origin, keys, *piece) for piece in cut(file))
                 for passage in passages:
                     found = True
                     yield passage

@@ -2,33 +2,49 @@
 
 A record is a stretch of one document. The records of one code and split form a stream, and the index maps a
 position in that stream to a place in a shard. It is SQLite, so neither writing nor reading holds it in memory.
+A record with several codes is stored once, and is in the stream of each.
+
+A code's name depends on the other columns' values, and so is known only at the end. Shards and index hold its key.
 """
 
+import collections
 import contextlib
 import dataclasses
 import hashlib
 import sqlite3
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from ctrl_ft.control.conditions import Column, Condition, columns_from_json, name_codes, value_of
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.runtime.process import import_tensorflow
+from ctrl_ft.settings.spec import RECIPE
 from ctrl_ft.storage import files, formats
 from ctrl_ft.tokenizers.base import Ids, Tokenizer
 
 TRAIN, VALIDATION = "train", "validation"
+UNLABELLED = ""  # The stream of the records that have no code.
 _INDEX = "index.sqlite"
 SHARD_BYTES = 128_000_000
 _HEADER, _FOOTER = 12, 4  # TFRecord's framing: a length and its checksum before, a checksum after.
 
 
+def key_of(column: int, value: str) -> str:
+    return f"{column}\t{value}" if column else value
+
+
+def _column_and_value(key: str) -> tuple[int, str]:
+    column, _, value = key.rpartition("\t")
+    return int(column or 0), value
+
+
 class Record(NamedTuple):
-    code: str
+    codes: Condition  # Names when it is read, and keys when it is written.
     tokens: Ids
     prompt_length: int = 0  # This many tokens at the start do not count in the loss.
     position: int = 0
@@ -54,8 +70,9 @@ def _shard(split: str, number: int) -> str:
 
 
 class Writer:
-    def __init__(self, folder: Path) -> None:
-        self.counts: dict[str, CodeCounts] = {}
+    def __init__(self, folder: Path, columns: Sequence[str]) -> None:
+        self.counts: dict[str, CodeCounts] = collections.defaultdict(CodeCounts)  # By key.
+        self._columns, self._most, self._train_tokens = columns, collections.Counter[int](), 0
         self._tf = import_tensorflow()
         self._folder = folder
         self._open: dict[str, tuple[Any, int, int]] = {}  # For each split: a writer, its number, its bytes so far.
@@ -64,13 +81,14 @@ class Writer:
         self._index.executescript(
             """PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
             CREATE TABLE records (split TEXT, code TEXT, position INT, shard INT, start INT, size INT, crc INT,
-                                  PRIMARY KEY (split, code, position)) WITHOUT ROWID;"""
+                                  PRIMARY KEY (split, code, position)) WITHOUT ROWID;
+            CREATE TABLE conditions (codes TEXT PRIMARY KEY) WITHOUT ROWID;"""
         )
 
     def add(self, split: str, record: Record) -> None:
         example = self._tf.train.Example()
         feature = example.features.feature
-        feature["code"].bytes_list.value.append(record.code.encode())
+        feature["code"].bytes_list.value.extend(key.encode() for key in record.codes)
         feature["tokens"].bytes_list.value.append(record.tokens.astype("<i4").tobytes())
         feature["prompt_length"].int64_list.value.append(record.prompt_length)
         data = example.SerializeToString(deterministic=True)
@@ -84,19 +102,29 @@ class Writer:
         writer.write(data)
         self._open[split] = writer, number, written + _HEADER + len(data) + _FOOTER
 
-        counts = self.counts.setdefault(record.code, CodeCounts())
-        row = split, record.code, counts.tokens_in(split), number, written + _HEADER, len(data), zlib.crc32(data)
-        self._index.execute("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?)", row)
-        self._digest.update(repr(row).encode())
-        counts.tokens += len(record.tokens)
-        if split == VALIDATION:
-            counts.validation_tokens += len(record.tokens)
-            counts.validation_records += 1
-        else:
-            counts.train_records += 1
+        place = number, written + _HEADER, len(data), zlib.crc32(data)
+        for key in record.codes or [UNLABELLED]:
+            counts = self.counts[key]
+            row = split, key, counts.tokens_in(split), *place
+            self._index.execute("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+            self._digest.update(repr(row).encode())
+            counts.tokens += len(record.tokens)
+            if split == VALIDATION:
+                counts.validation_tokens += len(record.tokens)
+                counts.validation_records += 1
+            else:
+                counts.train_records += 1
+        self._train_tokens += len(record.tokens) * (split == TRAIN)
+        if len(record.codes) > 1:
+            self._most |= collections.Counter(_column_and_value(key)[0] for key in record.codes)
+            if split == TRAIN:
+                self._index.execute("INSERT OR IGNORE INTO conditions VALUES (?)", ["\n".join(record.codes)])
 
     def require_training_text(self, has_own_validation: bool = False) -> None:
-        for code in (code for code, counts in self.counts.items() if not counts.tokens_in(TRAIN)):
+        if not any(self.counts):
+            raise InputError("No row has a code. Check that --code_column names the column of labels.")
+        for key in (key for key, counts in self.counts.items() if key and not counts.tokens_in(TRAIN)):
+            _, code = _column_and_value(key)
             if has_own_validation:
                 raise InputError(f"--validation_input has the code {code}, and --input has not. Check its spelling.")
             raise InputError(
@@ -111,18 +139,25 @@ class Writer:
         self._index.close()
 
     def manifest(self) -> dict[str, Any]:
+        labels = sorted(map(_column_and_value, filter(None, self.counts)))
+        names = name_codes({name: [v for at, v in labels if at == index] for index, name in enumerate(self._columns)})
+        columns = {name: Column(tuple(names[name].values()), self._most[at] or 1) for at, name in enumerate(names)}
+        counts = {key: dataclasses.asdict(own) for key, own in self.counts.items()}
         return {
             "fingerprint": self._digest.hexdigest()[:16],
             "shards": {s: [_shard(s, i) for i in range(last + 1)] for s, (_, last, _) in sorted(self._open.items())},
-            "codes": {code: dataclasses.asdict(counts) for code, counts in sorted(self.counts.items())},
+            "codes": {names[self._columns[at]][value]: counts[key_of(at, value)] for at, value in labels},
+            "columns": {name: vars(column) for name, column in columns.items() if self._most or len(columns) > 1},
+            "unlabelled": counts.get(UNLABELLED),
+            "train_tokens": self._train_tokens,
         }
 
 
 @contextlib.contextmanager
-def writing(path: Path, tokenizer: Tokenizer, **notes: Any) -> Iterator[Writer]:
+def writing(path: Path, tokenizer: Tokenizer, columns: Sequence[str], **notes: Any) -> Iterator[Writer]:
     with files.new_folder(path) as folder:
         try:
-            with contextlib.closing(Writer(folder)) as writer:
+            with contextlib.closing(Writer(folder, columns)) as writer:
                 yield writer
         except (import_tensorflow().errors.OpError, sqlite3.OperationalError) as error:
             raise OSError(f"Cannot write {path} ({getattr(error, 'message', error)})") from None
@@ -135,8 +170,10 @@ def writing(path: Path, tokenizer: Tokenizer, **notes: Any) -> Iterator[Writer]:
 class Reader:
     """For one thread. `opened` closes the shards."""
 
-    def __init__(self, folder: Path, index: sqlite3.Connection, opened: contextlib.ExitStack) -> None:
-        self._folder, self._index, self._opened = folder, index, opened
+    def __init__(self, records: "Records", index: sqlite3.Connection, opened: contextlib.ExitStack) -> None:
+        self._folder, self._index, self._opened = records.folder, index, opened
+        self._keys, self._names = records.keys, records.names
+
         self._shards: dict[str, BinaryIO] = {}
 
     def stream(self, split: str, code: str, position: int) -> Iterator[Record]:
@@ -145,10 +182,17 @@ class Reader:
             AND position >= (
                 SELECT max(position) FROM records WHERE split = :split AND code = :code AND position <= :at
             ) ORDER BY position"""
-        for first, shard, *place in self._index.execute(query, {"split": split, "code": code, "at": position}):
+        asked = {"split": split, "code": self._keys[code], "at": position}
+        for first, shard, *place in self._index.execute(query, asked):
             feature = self._read(_shard(split, shard), *place).features.feature
             tokens = np.frombuffer(feature["tokens"].bytes_list.value[0], "<i4")
-            yield Record(code, tokens, feature["prompt_length"].int64_list.value[0], first)
+            codes = tuple(self._names[key.decode()] for key in feature["code"].bytes_list.value)
+            yield Record(codes, tokens, feature["prompt_length"].int64_list.value[0], first)
+
+    def conditions(self) -> Iterator[Condition]:
+        """Each set of several codes that the training text has."""
+        for (keys,) in self._index.execute("SELECT codes FROM conditions"):
+            yield tuple(self._names[key] for key in keys.split("\n"))
 
     def _read(self, shard: str, start: int, size: int, crc: int) -> Any:
         if shard not in self._shards:
@@ -169,9 +213,29 @@ class Records:
         self.folder = folder
         self.manifest = formats.RECORDS.read(folder)
         self.codes = {code: CodeCounts(**counts) for code, counts in self.manifest["codes"].items()}
+        unlabelled = self.manifest["unlabelled"]
+        self.streams = self.codes | ({UNLABELLED: CodeCounts(**unlabelled)} if unlabelled else {})
+        self.columns = columns_from_json(self.manifest["columns"])
+        self.keys = {name: name for name in self.streams} | {
+            code: key_of(index, value_of(name, code))
+            for index, (name, column) in enumerate(self.columns.items())
+            for code in column.codes
+        }
+        self.names = {key: name for name, key in self.keys.items()}
         for name in (_INDEX, *(shard for shards in self.manifest["shards"].values() for shard in shards)):
             if not (folder / name).is_file():
                 raise InputError(f"{folder} lacks {name}. Copy the whole folder again, or build it again.")
+
+    @property
+    def rivals(self) -> list[tuple[str, ...]]:
+        """The codes, by column."""
+        return [column.codes for column in self.columns.values() if column.codes] or [tuple(self.codes)]
+
+    @property
+    def overlap(self) -> float:
+        """In how many streams a token of the training text is, on average."""
+        total = sum(counts.tokens_in(TRAIN) for counts in self.streams.values())
+        return float(total / self.manifest["train_tokens"]) if total else 1.0
 
     def require_tokenizer(self, tokenizer: Tokenizer, model: str) -> None:
         stored = self.manifest["tokenizer"], self.manifest.get("tokenizer_rules", tokenizer.rules)
@@ -187,9 +251,7 @@ class Records:
         uri = f"{(self.folder / _INDEX).absolute().as_uri()}?immutable=1"
         try:
             with contextlib.ExitStack() as opened:
-                yield Reader(
-                    self.folder, opened.enter_context(contextlib.closing(sqlite3.connect(uri, uri=True))), opened
-                )
+                yield Reader(self, opened.enter_context(contextlib.closing(sqlite3.connect(uri, uri=True))), opened)
         except sqlite3.DatabaseError as error:
             raise InputError(f"{self.folder / _INDEX} is damaged ({error}). Build the records again.") from None
 
@@ -197,12 +259,22 @@ class Records:
         with self.reading() as reader:
             yield from reader.stream(split, code, position)
 
-    def sample(self, split: str, code: str, count: int, length: int) -> list[Ids]:
-        """Up to `count` stretches of up to `length` tokens that do not overlap, spread evenly over a stream."""
-        total, stretches = self.codes[code].tokens_in(split), []
-        stride = max(length, total // count)
+    def conditions(self) -> Iterator[Condition]:
+        if self.columns:
+            with self.reading() as reader:
+                yield from reader.conditions()
+
+    def sample(self, split: str, code: str, count: int, length: int, recipe: int = RECIPE) -> list[Record]:
+        """Up to `count` stretches of `length` tokens, spread evenly over a stream. Short records are kept whole."""
+        total, pieces = self.codes[code].tokens_in(split), []
         with self.reading() as reader:
-            for position in range(0, total, stride)[:count]:
-                record = next(reader.stream(split, code, position))
-                stretches.append(record.tokens[position - record.position :][:length])
-        return stretches
+            for start in range(0, total, max(length, total // count))[:count]:
+                for record in reader.stream(split, code, start):
+                    if record.position <= start and (len(record.tokens) > length or recipe == 1):
+                        pieces.append(Record(record.codes, record.tokens[start - record.position :][:length]))
+                        break
+                    if record.position >= start + length or len(record.tokens) > length:
+                        break
+                    if record.position >= start:
+                        pieces.append(record)
+        return pieces

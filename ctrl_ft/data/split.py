@@ -2,6 +2,7 @@
 
 import collections
 import sqlite3
+from collections.abc import Sequence
 
 from ctrl_ft.data.records import TRAIN, VALIDATION
 
@@ -23,15 +24,18 @@ class Splitter:
             CREATE TABLE documents (hash INTEGER PRIMARY KEY);"""
         )
 
-    def side(self, code: str, digest: int, tokens: int) -> str:
+    def side(self, codes: Sequence[str], digest: int, tokens: int) -> str:
+        """Of several codes, the one with the least text decides."""
+        code = min(codes, key=self._total.__getitem__)
         share = self._fraction * self._total[code]
         owed = share - self._held[code]
         hold = owed > (-min(_STRETCH, share / 4) if self._holding.get(code) else tokens / 4)
         self._holding[code] = hold
         if not self._seen.execute("INSERT OR IGNORE INTO passages VALUES (?, ?)", (digest, hold)).rowcount:
             (hold,) = self._seen.execute("SELECT held FROM passages WHERE hash = ?", (digest,)).fetchone()
-        self._total[code] += tokens
-        self._held[code] += tokens * hold
+        for code in codes:
+            self._total[code] += tokens
+            self._held[code] += tokens * hold
         return VALIDATION if hold else TRAIN
 
     def has_dealt(self, digest: int) -> bool:

@@ -17,7 +17,7 @@ _BLOCK = 1 << 16
 _BETWEEN_ROWS = re.compile(r"[\s,]*")
 
 Columns = Mapping[str, str]  # The flag that names a column, such as "text_column", to its name.
-Row = tuple[int, dict[str, str]]  # The line that it starts on, and its cell for each flag.
+Row = tuple[int, dict[str, Any]]  # The line that it starts on, and its cell for each flag.
 
 
 def _fold(name: str) -> str:
@@ -26,7 +26,8 @@ def _fold(name: str) -> str:
 
 def _locate(name: str, header: Sequence[str], columns: Columns) -> dict[str, int]:
     found = {}
-    for flag, column in columns.items():
+    for key, column in columns.items():
+        flag = key.split()[0]
         places = [i for i, title in enumerate(header) if title == column]
         places = places or [i for i, title in enumerate(header) if _fold(title) == _fold(column)]
         if len(places) > 1:
@@ -38,7 +39,7 @@ def _locate(name: str, header: Sequence[str], columns: Columns) -> dict[str, int
                 f'{name} has no column "{column}" (it has: {", ".join(titles)}). Pass --{flag} {shlex.quote(free[0])}. '
                 "If it is plain text, give it a code: --input CODE=PATH."
             )
-        found[flag] = places[0]
+        found[key] = places[0]
     return found
 
 
@@ -129,9 +130,15 @@ def _json(name: str, file: TextIO, columns: Columns) -> Iterator[Row]:
             values = list(item.values())
             row = {flag: values[place] for flag, place in _locate(where, list(item), columns).items()}
             for flag, cell in row.items():
-                if isinstance(cell, list | dict):
+                if isinstance(cell, dict) or (isinstance(cell, list) and not flag.startswith("code_column")):
                     raise InputError(f'{where} has a {type(cell).__name__} as its "{columns[flag]}". Make it text.')
-            yield line, {flag: _json_text(cell) for flag, cell in row.items()}
+            yield (
+                line,
+                {
+                    flag: list(map(_json_text, cell)) if isinstance(cell, list) else _json_text(cell)
+                    for flag, cell in row.items()
+                },
+            )
 
 
 def _json_text(cell: Any) -> str:

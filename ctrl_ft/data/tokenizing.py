@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ctrl_ft.control.conditions import Condition
 from ctrl_ft.data.passages import Passage, recut
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.tokenizers.base import Tokenizer
@@ -18,7 +19,7 @@ _worker: dict[str, Tokenizer] = {}
 
 
 class Encoded(NamedTuple):
-    code: str
+    codes: Condition
     tokens: bytes  # int32, which crosses between processes much faster than many small arrays.
     prompt_length: int
     unknown_tokens: int
@@ -40,7 +41,7 @@ def _encode(tokenizer: Tokenizer, passage: Passage) -> Encoded:
     words = " ".join(f"{passage.prompt} {passage.text}".split())  # Wrapped another way, it is the same text.
     digest = int.from_bytes(hashlib.blake2b(words.encode(), digest_size=8).digest(), signed=True)
     tokens = b"".join(part.tobytes() for part in parts)
-    return Encoded(passage.code, tokens, prompt_length, unknown, digest, passage.ends_document, len(passage.text))
+    return Encoded(passage.codes, tokens, prompt_length, unknown, digest, passage.ends_document, len(passage.text))
 
 
 def _start_worker(tokenizer: Tokenizer) -> None:

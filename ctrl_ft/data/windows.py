@@ -8,12 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ctrl_ft.control.codes import Codes
-from ctrl_ft.data.frequencies import Frequencies
 from ctrl_ft.data.records import TRAIN, VALIDATION, Reader, Records
-from ctrl_ft.settings.spec import DataSpec
+from ctrl_ft.data.teaching import Teacher
+from ctrl_ft.settings.spec import RECIPE, DataSpec
+from ctrl_ft.tokenizers.base import Tokenizer
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
-_MOST_CONTRAST = 4
+# Of the first token of a window from the middle of a document, so that the model learns to begin as documents do.
+_FAINT = 1e-3
 
 
 class Batch(NamedTuple):
@@ -45,12 +47,16 @@ def _coprime_stride(count: int) -> int:
 
 
 class Windows:
-    def __init__(self, records: Records, codes: Codes, spec: DataSpec) -> None:
+    def __init__(
+        self, records: Records, codes: Codes, tokenizer: Tokenizer, spec: DataSpec, recipe: int = RECIPE
+    ) -> None:
         self._records, self._codes, self._length, self._spec = records, codes, spec.sequence_len, spec
-        self._names = list(records.codes)
+        self._teacher, self._recipe, self._overlap = Teacher(records, tokenizer, spec, recipe), recipe, records.overlap
+        self._sizes = {name: size for name, counts in records.streams.items() if (size := counts.tokens_in(TRAIN))}
+        self._names = list(self._sizes)
         # One round of draws, repeated for ever. It spaces each code's turns evenly, so that every batch is a fair
         # mix, and it tells in constant time how often a code has been drawn before any given row.
-        weights = np.array([counts.tokens_in(TRAIN) for counts in records.codes.values()]) ** (1.0 - spec.balance)
+        weights = np.array(list(self._sizes.values())) ** (1.0 - spec.balance)
         self._turns = np.maximum(1, np.rint(weights / weights.mean() * 32)).astype(int)
         phases = np.random.default_rng(spec.seed).random(len(weights))
         self._round = sorted(
@@ -59,30 +65,29 @@ class Windows:
             for turn in range(turns)
         )
 
-    @functools.cached_property
-    def _frequencies(self) -> Frequencies:
-        return Frequencies(self._records)
-
     def _slot_size(self, name: str, split: str) -> int:
         """The text in a full row. Short documents hold less, since each repeats the code."""
-        counts, prefix = self._records.codes[name], len(self._codes.window(name))
+        counts, prefix = self._records.streams[name], len(self._codes.window((name,) if name else ()))
+        prefix += round((self._overlap - 1) * len(self._codes.own_ids(name))) if name else 0
         tokens = counts.tokens_in(split)
         records = counts.validation_records if split == VALIDATION else counts.train_records
         room = self._length + 1 - prefix
         return room if tokens >= records * room else max(1, self._length * tokens // (tokens + records * (prefix - 1)))
 
     def _slots(self, name: str) -> int:
-        return math.ceil(self._records.codes[name].tokens_in(TRAIN) / self._slot_size(name, TRAIN))
+        return math.ceil(self._sizes[name] / self._slot_size(name, TRAIN))
 
     @property
     def rows_in_an_epoch(self) -> int:
-        return sum(map(self._slots, self._names))
+        return math.ceil(sum(map(self._slots, self._names)) / self._overlap)
 
     def passes(self, rows: int) -> dict[str, float]:
         """How many times `rows` rows go through each code's text."""
-        shares = self._turns / self._turns.sum()
+        shares = self._turns / self._turns.sum() * self._overlap
         return {
-            name: rows * share / self._slots(name) for name, share in zip(self._names, shares.tolist(), strict=True)
+            name: rows * share / self._slots(name)
+            for name, share in zip(self._names, shares.tolist(), strict=True)
+            if name
         }
 
     def training_rows(self, numbers: Iterable[int]) -> list[Batch]:
@@ -93,7 +98,7 @@ class Windows:
         rounds, place = divmod(number, len(self._round))
         _, code, turn = self._round[place]
         name = self._names[code]
-        size, total = self._slot_size(name, TRAIN), self._records.codes[name].tokens_in(TRAIN)
+        size, total = self._slot_size(name, TRAIN), self._sizes[name]
         slots = math.ceil(total / size)
         epoch, draw = divmod(rounds * int(self._turns[code]) + turn, slots)
         first, shift = np.random.default_rng([self._spec.seed, 1, code, epoch]).integers([slots, size]).tolist()
@@ -101,13 +106,9 @@ class Windows:
         position = min(slot * size + (shift if epoch and slot else 0), total - 1)
 
         random = np.random.default_rng([self._spec.seed, 2, number])
-        label = None if random.random() < self._spec.no_code_share else name
-        row, _ = self._row(reader, TRAIN, name, label, position)
-        if label is not None:
-            # Contrast with the other codes, at no cost: what sets this one apart counts for more in the gradient.
-            ratio = np.clip(self._frequencies.ratio(name, row.targets), 1 / _MOST_CONTRAST, _MOST_CONTRAST)
-            row.weights[:] *= ratio**self._spec.contrast
-        return row._replace(seeds=np.array(random.integers(2**32), np.uint32))
+        has_codes, seed = random.random() >= self._spec.no_code_share, random.integers(2**32)
+        row, _ = self._row(reader, TRAIN, name, position, random, has_codes)
+        return row._replace(seeds=np.array(seed, np.uint32))
 
     def validation_rows(self, name: str, limit: int) -> list[Batch]:
         """Up to `limit` rows from all along a code's held-out text, or all of it if the user chose that text."""
@@ -115,33 +116,52 @@ class Windows:
         stride = max(self._slot_size(name, VALIDATION), total // limit)
         with self._records.reading() as reader:
             if not self._records.manifest.get("validates_whole"):
-                return [self._row(reader, VALIDATION, name, name, at)[0] for at in range(0, total, stride)[:limit]]
+                return [self._row(reader, VALIDATION, name, at)[0] for at in range(0, total, stride)[:limit]]
             rows, position = [], 0
             while position < total:
-                row, position = self._row(reader, VALIDATION, name, name, position)
+                row, position = self._row(reader, VALIDATION, name, position)
                 rows.append(row)
             return rows
 
-    def _row(self, reader: Reader, split: str, name: str, label: str | None, position: int) -> tuple[Batch, int]:
-        """Pack documents from `position` on, each after its own code, and tell where they end.
+    def _row(
+        self,
+        reader: Reader,
+        split: str,
+        name: str,
+        position: int,
+        random: np.random.Generator | None = None,
+        has_codes: bool = True,
+    ) -> tuple[Batch, int]:
+        """Pack documents from `position` on, each after its own codes, and tell where they end.
 
-        One that fits in a row is never cut.
+        One that fits in a row is never cut. With `random`, the row is one to learn from.
         """
         row, used, end = blank_row(self._length), 0, position
-        prefix = len(self._codes.window(label))
         for record in reader.stream(split, name, position):
+            whole = self._codes.ordered(record.codes)
+            codes = () if not has_codes else self._teacher.some_of(whole, random) if random else whole
+            prefix = len(self._codes.window(codes))
             room = self._length + 1 - used - prefix
-            fits_a_row = len(record.tokens) <= self._length + 1 - len(self._codes.window(name))
+            fits_a_row = len(record.tokens) <= self._length + 1 - len(self._codes.window(whole))
             if room < 1 or (used and fits_a_row and len(record.tokens) > room):
                 break
             start = 0 if fits_a_row else max(0, position - record.position)
             if record.prompt_length and start < room:
                 start = 0  # Keep a prompt with its completion.
-            window = self._codes.window(label, record.tokens[start : start + room].tolist())
+            text, unscored = record.tokens[start : start + room], max(0, record.prompt_length - start)
+            end = record.position + start + len(text)
+            if random and not record.prompt_length:
+                beginning, text = self._teacher.crossed(reader, codes, text, not start, room, random)
+                text, unscored = np.concatenate([beginning, text])[:room], len(beginning)
+
+            window = self._codes.window(codes, text.tolist())
             span = slice(used, used + len(window) - 1)
             row.ids[span], row.targets[span] = window[:-1], window[1:]
             row.positions[used:] = np.arange(self._length - used)  # Padding is the tail of the last document.
-            row.weights[span][prefix - 1 + max(0, record.prompt_length - start) :] = 1
-            used, end = span.stop, record.position + start + len(window) - prefix
+            weights = row.weights[span][prefix - 1 :]
+            weights[unscored:] = self._teacher.contrast(codes, text[unscored:]) if random else 1
+            if random and start and self._recipe > 1:
+                weights[0] *= _FAINT
+            used = span.stop
         row.targets[row.weights == 0] = 0
         return row, end

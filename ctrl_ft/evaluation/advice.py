@@ -1,7 +1,9 @@
 """Plain words for whatever in the figures is off."""
 
+import collections
 from collections.abc import Iterator, Sequence
 
+from ctrl_ft.evaluation.combinations import SEEN, UNSEEN
 from ctrl_ft.evaluation.figures import Figures
 
 _FEW_TOKENS = 10_000
@@ -12,7 +14,8 @@ def _about_steering(figures: Figures) -> Iterator[str]:
     if judged is None:
         yield "With one code there is nothing to tell it from, so control accuracy is not measured."
         return
-    chance = 1 / len(names)
+    sizes = collections.Counter(code.column for code in figures.codes.values())
+    chance = len(sizes) / len(names)
     if judged.low <= chance:
         yield f"The codes do not steer: {judged.accuracy:.0%} of samples match their code, and chance is {chance:.0%}."
     for index, (name, code) in enumerate(figures.codes.items()):
@@ -27,12 +30,18 @@ def _about_steering(figures: Figures) -> Iterator[str]:
             cause = f"even its real text is hard to tell from that of {rival}. Check the labels, or merge the two"
         else:
             cause = f"its samples pass for {rival}. Train for more --steps, or generate with more --guidance"
-        finding = "does not steer" if accuracy < (1 + chance) / 2 else "steers weakly"
+        finding = "does not steer" if accuracy < (1 + 1 / sizes[code.column]) / 2 else "steers weakly"
         yield f"{name} {finding} ({accuracy:.0%}): {cause}."
 
 
 def advise(figures: Figures) -> list[str]:
     advice = list(_about_steering(figures))
+    seen, unseen = map(figures.combinations.get, (SEEN, UNSEEN))
+    if seen and unseen and unseen.high < seen.low:
+        advice.append(
+            f"Combinations that training never held steer less well: {unseen.all_correct:.0%} have every code right, "
+            f"against {seen.all_correct:.0%}. Add some rows of them, or generate with more --guidance."
+        )
     for name, code in figures.codes.items():
         if code.perplexity is None:
             advice.append(f"{name} has no held-out text, so its perplexity is not measured. Give it more text.")

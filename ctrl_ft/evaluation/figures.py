@@ -8,7 +8,9 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from ctrl_ft.control.conditions import JOIN
 from ctrl_ft.data.records import TRAIN, VALIDATION, Record, Records
+from ctrl_ft.evaluation import combinations
 from ctrl_ft.evaluation.copying import longest_runs
 from ctrl_ft.evaluation.judge import Judge, Texts, Verdict
 from ctrl_ft.evaluation.texts import RealText
@@ -71,6 +73,7 @@ class CodeFigures:
     scored_tokens: int
     scored_bytes: int
     is_earlier: bool  # Whether the model had the code before its last run, which had no text of it.
+    column: str | None
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,7 @@ class Figures:
     real: Reading
     unguided: Reading
     guided: Reading
+    combinations: dict[str, combinations.Joint]  # At `guidance`. Empty without several columns.
 
 
 def distinct_pairs(texts: Sequence[str]) -> float | None:
@@ -101,7 +105,7 @@ def real_passages(
     model: Pretrained, records: Mapping[str, Records], split: str, names: Sequence[str], count: int, length: int
 ) -> Texts:
     return {
-        name: [model.tokenizer.decode(ids) for ids in records[name].sample(split, name, count, length)]
+        name: [model.tokenizer.decode(piece.tokens) for piece in records[name].sample(split, name, count, length)]
         for name in names
     }
 
@@ -162,7 +166,7 @@ def held_out_passages(records: Records, name: str, count: int, length: int) -> l
     """All of a code's held-out text if the user chose it, and else a sample."""
     if records.manifest.get("validates_whole"):
         return list(records.stream(VALIDATION, name))
-    return [Record(name, ids) for ids in records.sample(VALIDATION, name, count, length)]
+    return records.sample(VALIDATION, name, count, length)
 
 
 def log_probability(engine: Engine, codes: Sequence[str | None], passages: Sequence[Record]) -> float:
@@ -176,6 +180,41 @@ def _per(count: int, log_probability: float | None) -> float | None:
     return math.exp(min(-log_probability / count, 700)) if count and log_probability is not None else None
 
 
+def _to_judge(model: Pretrained, text: RealText, most: int) -> dict[str | None, list[str]]:
+    """The codes with the most text, column after column. One with no rival is left out, unless all are such."""
+    sizes = {name: records.codes[name].tokens for name, records in text.held_out.items()}
+    chosen: dict[str | None, list[str]] = {}
+    for column, names in model.codes.rivals.items():
+        largest = sorted((name for name in sizes if name in names), key=lambda name: -sizes[name])
+        if own := sorted(largest[: most - sum(map(len, chosen.values()))]):
+            chosen[column] = own
+    return {column: own for column, own in chosen.items() if len(own) > 1} or chosen
+
+
+def _combined(
+    engine: Engine,
+    judge: Judge,
+    rivals: Mapping[str | None, Sequence[str]],
+    text: RealText,
+    held: Mapping[str, Sequence[Record]],
+    prompts: Sequence[str],
+    sampling: config.Sampling,
+    most: int,
+) -> dict[str, combinations.Joint]:
+    columns = {column: names for column, names in rivals.items() if column}
+    if len(columns) < 2:
+        return {}
+    trained = (condition for records in dict.fromkeys(text.training.values()) for condition in records.conditions())
+    seen = combinations.choose(list(columns.values()), trained, most)
+    written = write_samples(engine, list(map(JOIN.join, seen)), prompts, sampling)
+    real = collections.defaultdict(list)
+    for passage in (passage for name in next(iter(columns.values())) for passage in held[name]):
+        for condition in itertools.product(*([c for c in passage.codes if c in own] for own in columns.values())):
+            real[condition].append(engine.source.tokenizer.decode(passage.tokens))
+    samples = dict(zip(seen, written.values(), strict=True))
+    return combinations.judge_all(judge, list(columns), real, samples, seen if text.training else {})
+
+
 def measure(
     model: Pretrained,
     base: Pretrained | None,
@@ -185,8 +224,8 @@ def measure(
     load: Callable[[Pretrained], Engine],
 ) -> Figures:
     """The models are loaded one after another."""
-    largest = sorted(text.held_out, key=lambda name: -text.held_out[name].codes[name].tokens)[: settings.max_codes]
-    names, length = sorted(largest), settings.max_tokens
+    rivals, length = _to_judge(model, text, settings.max_codes), settings.max_tokens
+    names = [name for own in rivals.values() for name in own]
     held = {name: held_out_passages(text.held_out[name], name, settings.samples, length) for name in names}
     if text.training.keys() >= set(names):
         real = real_passages(model, text.training, TRAIN, names, _JUDGE_PASSAGES, length)
@@ -200,9 +239,12 @@ def measure(
     tuned = load(model)
     sampling = config.Sampling(max_tokens=length, seed=settings.seed)
     written = [write_samples(tuned, names, prompts, dataclasses.replace(sampling, guidance=g)) for g in (1.0, guidance)]
+    judge = Judge(real, list(rivals.values())) if len(names) > len(rivals) else None
+    guided = dataclasses.replace(sampling, guidance=guidance)
+    joint = _combined(tuned, judge, rivals, text, held, prompts, guided, settings.max_codes) if judge else {}
     console.say("Scoring held-out text.")
     after = {name: log_probability(tuned, [name], held[name]) for name in names}
-    others = {name: (names[index + 1 :] + names[:index])[:_WRONG_CODES] for index, name in enumerate(names)}
+    others = {name: (own[i + 1 :] + own[:i])[:_WRONG_CODES] for own in rivals.values() for i, name in enumerate(own)}
     wrong = {name: log_probability(tuned, others[name] or [None], held[name]) for name in names}
     del tuned
 
@@ -218,9 +260,9 @@ def measure(
         tokens, size = sum(map(len, scored)), sum(len(model.tokenizer.decode(ids).encode()) for ids in scored)
         trained = text.training[name].codes[name].tokens_in(TRAIN) if name in text.training else 0
         own, old, other = (_per(tokens, total) for total in (after[name], before.get(name), wrong[name]))
-        return CodeFigures(trained, own, old, other, _per(size, after[name]), tokens, size, name in text.earlier)
+        origin = name in text.earlier, model.codes.column_of.get(name)
+        return CodeFigures(trained, own, old, other, _per(size, after[name]), tokens, size, *origin)
 
-    judge = Judge(real) if len(names) > 1 else None
     return Figures(
         model.name,
         reference.name if reference else None,
@@ -228,5 +270,7 @@ def measure(
         len(text.held_out) - len(names),
         {name: of_code(name) for name in names},
         _reading(held_texts, [""] * settings.samples, model, text.training, judge, engine),
-        *(_reading(texts, prompts, model, text.training, judge, engine) for texts in written),
+        _reading(written[0], prompts, model, text.training, judge, engine),
+        _reading(written[1], prompts, model, text.training, judge, engine),
+        joint,
     )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
@@ -35,23 +36,33 @@ def _labelled(texts: Texts) -> tuple[list[str], list[str]]:
     return [text for own in texts.values() for text in own], [code for code, own in texts.items() for _ in own]
 
 
+def classifier(texts: Sequence[str], labels: Sequence[str], words_only: bool = False) -> Any:
+    """Runs of characters let it judge verse, code, and languages that are written without spaces."""
+    features = [TfidfVectorizer(sublinear_tf=True, token_pattern=r"\w+" if words_only else r"\w+|\S")]
+    if not words_only:
+        features.append(TfidfVectorizer(sublinear_tf=True, analyzer="char", ngram_range=(1, 3), lowercase=False))
+    pipeline = make_pipeline(make_union(*features), LogisticRegression(class_weight="balanced", max_iter=500))
+    # A tenth of the default regularization, given as weights because its own argument differs between versions.
+    return pipeline.fit(texts, labels, logisticregression__sample_weight=[10.0] * len(labels))
+
+
 class Judge:
-    def __init__(self, real: Texts, words_only: bool = False) -> None:
-        """Runs of characters let it judge verse, code, and languages that are written without spaces."""
-        self._codes = list(real)
-        features = [TfidfVectorizer(sublinear_tf=True, token_pattern=r"\w+" if words_only else r"\w+|\S")]
-        if not words_only:
-            features.append(TfidfVectorizer(sublinear_tf=True, analyzer="char", ngram_range=(1, 3), lowercase=False))
-        samples, labels = _labelled(real)
-        regression = LogisticRegression(class_weight="balanced", max_iter=500)
-        self._classifier = make_pipeline(make_union(*features), regression)
-        # A tenth of the default regularization, given as weights because its own argument differs between versions.
-        self._classifier.fit(samples, labels, logisticregression__sample_weight=[10.0] * len(labels))
+    def __init__(self, real: Texts, rivals: Sequence[Sequence[str]] = (), words_only: bool = False) -> None:
+        """It has a classifier for each group of `rivals`. Without any, all the codes are one group."""
+        self._codes, self._classifiers = list(real), dict[str, Any]()
+        for names in rivals or [self._codes]:
+            own = classifier(*_labelled({name: real[name] for name in names}), words_only)
+            self._classifiers |= dict.fromkeys(names, own)
+
+    def seen_as(self, code: str, texts: Sequence[str]) -> list[str]:
+        """For each text, this code or one of its rivals."""
+        return list(map(str, self._classifiers[code].predict(texts))) if texts else []
 
     def verdict(self, texts: Texts) -> Verdict | None:
-        samples, asked = _labelled(texts)
-        if not samples:
+        _, asked = _labelled(texts)
+        if not asked:
             return None
-        confusion = confusion_matrix(asked, self._classifier.predict(samples), labels=self._codes)
+        seen = [name for code, own in texts.items() for name in self.seen_as(code, own)]
+        confusion = confusion_matrix(asked, seen, labels=self._codes)
         right = int(confusion.trace())
         return Verdict(right / len(asked), *wilson_interval(right, len(asked)), confusion.tolist())

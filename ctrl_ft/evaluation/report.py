@@ -1,10 +1,11 @@
 """The figures as tables, and as one HTML page that needs nothing beside it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jinja2
 
+from ctrl_ft.evaluation.combinations import Joint
 from ctrl_ft.evaluation.figures import Figures, Reading
 
 Table = tuple[list[str], list[list[str]]]
@@ -32,7 +33,7 @@ def readings(figures: Figures) -> dict[str, Reading]:
     }
 
 
-def tables(figures: Figures) -> tuple[Table, Table]:
+def tables(figures: Figures) -> tuple[Table, ...]:
     overall = [
         [
             title,
@@ -59,7 +60,21 @@ def tables(figures: Figures) -> tuple[Table, Table]:
     return (
         (["text", "control accuracy (95%)", "distinct pairs", "fluency", "longest copy"], overall),
         (["code", "tokens", "unguided", "guided", "perplexity before", "after", "wrong code", "scored"], by_code),
+        *([_combinations(figures.combinations)] if figures.combinations else []),
     )
+
+
+def _combinations(joints: Mapping[str, Joint]) -> Table:
+    rows = [
+        [
+            title,
+            *(f"{share:.0%}" for share in j.by_column.values()),
+            f"{j.all_correct:.0%} ({j.low:.0%} to {j.high:.0%})",
+            str(j.samples),
+        ]
+        for title, j in joints.items()
+    ]
+    return ["text", *next(iter(joints.values())).by_column, "all correct (95%)", "samples"], rows
 
 
 def _chart(metrics: Sequence[dict[str, Any]], names: Sequence[str]) -> dict[str, Any] | None:

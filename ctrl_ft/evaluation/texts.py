@@ -1,6 +1,7 @@
 """The real text that a model is judged by: what it was trained on, and what was held out."""
 
 import contextlib
+import dataclasses
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -34,6 +35,10 @@ def find(settings: config.Evaluate, model: Pretrained) -> Iterator[RealText]:
             f"The records that {model.name} was tuned on are not with it. Pass them as --records, or pass "
             "held-out text as --input."
         )
+    if model.codes.columns and settings.code_column == config.Text.code_column:
+        trained_with = model.history.get("settings", {}).get("code_separator")
+        separator = settings.code_separator or trained_with
+        settings = dataclasses.replace(settings, code_column=tuple(model.codes.columns), code_separator=separator)
     with tempfile.TemporaryDirectory() as temporary:
         given, training = None, None
         if held_out:

@@ -48,6 +48,10 @@ def write(model: Pretrained, folder: Path, layout: str) -> None:
         lora_rank=settings["lora_rank"] if settings.get("method") == "lora" else None,
         perplexities={name: math.exp(min(loss, 700)) for name, loss in losses.items()},
         codes=texts,
+        columns={
+            name: {code: codes.spell(model, model.codes.own_ids(code)) for code in column.codes}
+            for name, column in model.codes.columns.items()
+        },
     )
     files.write_json(folder / "control_codes.json", texts)
     files.write_text(folder / "README.md", card)

@@ -1,4 +1,4 @@
-"""Rank a model's codes by how well each explains a text."""
+"""Rank a model's codes by how well each explains a text, within each column."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -6,43 +6,71 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ctrl_ft.control.codes import Blend
+from ctrl_ft.control.codes import Blend, Codes
+from ctrl_ft.control.conditions import Condition
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.tokenizers.base import Ids
 from ctrl_ft.weights.pretrained import Pretrained
+
+Score = Callable[[Sequence[tuple[Condition, Ids]]], np.ndarray]
 
 
 @dataclass(frozen=True)
 class Attribution:
     control_code: str
     perplexity: float
-    probability: float
+    probability: float  # Among the codes of its column.
+    column: str | None = None
 
 
-def _odds(model: Pretrained, prior: Blend) -> Mapping[str, float]:
-    odds = dict.fromkeys(model.codes.prefixes, 1.0) | model.codes.weights(prior)
-    if min(odds.values()) < 0 or not any(odds.values()):
+def _odds(codes: Codes, prior: Blend) -> Mapping[str, float]:
+    odds = dict.fromkeys(codes.prefixes, 1.0)
+    for (name, *others), weight in codes.weights(prior).items():
+        if others:
+            raise InputError("A prior gives odds to single codes, such as yelp:3,negative:2.")
+        odds[name] = weight
+    if min(odds.values()) < 0 or not all(any(map(odds.get, names)) for names in codes.rivals.values()):
         raise InputError("A prior gives odds, such as Moby:3,Austen:1. None can be negative, and not all can be 0.")
     return odds
 
 
-def _ranked(odds: Mapping[str, float], scores: np.ndarray, tokens: int) -> list[Attribution]:
+def _ranked(column: str | None, odds: Mapping[str, float], scores: np.ndarray, tokens: int) -> list[Attribution]:
     posterior = scores + [math.log(value) if value else -math.inf for value in odds.values()]
     probabilities = np.exp(posterior - np.logaddexp.reduce(posterior))
     names = list(odds)
     return [
-        Attribution(names[index], math.exp(min(-scores[index] / tokens, 700)), float(probabilities[index]))
+        Attribution(names[index], math.exp(min(-scores[index] / tokens, 700)), float(probabilities[index]), column)
         for index in np.argsort(-posterior, kind="stable")
     ]
 
 
-def attribute(
-    model: Pretrained, texts: Sequence[str], prior: Blend, score: Callable[[Sequence[tuple[str, Ids]]], np.ndarray]
-) -> list[list[Attribution]]:
-    if not model.codes.prefixes:
+def winners(ranked: Sequence[Attribution]) -> dict[str | None, str]:
+    """The first code of each column."""
+    return {code.column: code.control_code for code in reversed(ranked)}
+
+
+def attribute(model: Pretrained, texts: Sequence[str], prior: Blend, score: Score) -> list[list[Attribution]]:
+    """With several columns, each code is scored alone, and then again beside the winners of the other columns.
+
+    Alone, a code would get the credit for whatever it mostly came with in training.
+    """
+    codes = model.codes
+    if not codes.prefixes:
         raise InputError(f"{model.name} has no control codes to attribute a text to. Pass a tuned model.")
-    odds, encoded = _odds(model, prior), list(map(model.tokenizer.encode, texts))
+    odds, encoded = _odds(codes, prior), list(map(model.tokenizer.encode, texts))
     if not all(map(str.strip, texts)) or not all(map(len, encoded)):
         raise InputError("The text to attribute is empty. Pass a sentence or more.")
-    scores = score([(name, ids) for ids in encoded for name in odds]).reshape(-1, len(odds))
-    return [_ranked(odds, own, len(ids)) for own, ids in zip(scores, encoded, strict=True)]
+
+    def rank(column: str | None, best: Sequence[Mapping[str | None, str]]) -> list[list[Attribution]]:
+        own = {name: odds[name] for name in codes.rivals[column]}
+        others = [[code for at, code in each.items() if column and at not in (column, None)] for each in best]
+        asked = [(codes.ordered([name, *rest]), ids) for ids, rest in zip(encoded, others, strict=True) for name in own]
+        scores = score(asked).reshape(-1, len(own))
+        return [_ranked(column, own, row, len(ids)) for row, ids in zip(scores, encoded, strict=True)]
+
+    ranked: list[list[Attribution]] = [[] for _ in texts]
+    for _ in range(2 if len(codes.columns) > 1 else 1):
+        best = list(map(winners, ranked))
+        by_column = [rank(column, best) for column in codes.rivals]
+        ranked = [[code for part in parts for code in part] for parts in zip(*by_column, strict=True)]
+    return ranked

@@ -32,12 +32,14 @@ class Rows(NamedTuple):
     position: tf.Tensor
     sample: tf.Tensor
     weight: tf.Tensor  # Of this row's logits in its sample's.
+    plain_weight: tf.Tensor  # The same without guidance.
 
 
 class Samples(NamedTuple):
     """`[samples]` each, but `seen`."""
 
     knobs: Knobs
+    plausibility: tf.Tensor
     seen: tf.Tensor  # `[samples, any]`: the text in each window, padded with -1.
     written: tf.Tensor  # The count of tokens so far.
     steps: tf.Tensor  # The most to add in this burst.
@@ -71,7 +73,7 @@ class Decoder:
 
         self.cache_spec = cache = KVCache.spec(model.architecture, model.precision)
         knobs = Knobs(_FLOATS, _INTS, _FLOATS, _FLOATS, tf.TensorSpec([None], tf.uint32))
-        inputs = [cache, Rows(_INTS, _INTS, _INTS, _FLOATS), Samples(knobs, _TABLE, _INTS, _INTS)]
+        inputs = [cache, Rows(_INTS, _INTS, _INTS, _FLOATS, _FLOATS), Samples(knobs, _FLOATS, _TABLE, _INTS, _INTS)]
         self.seeds = traced(sampling.sample_seeds, input_signature=[_INTS, _TABLE, _INTS])
         self.prefill = traced(self._prefill, input_signature=[_TABLE, _INTS, _COUNT])
         self.resize = traced(self._resize, input_signature=[cache, _INTS, _COUNT])
@@ -112,14 +114,22 @@ class Decoder:
         """Write until every sample has had its steps or has ended its text. The cache must have room."""
         model, knobs, count = self._model, samples.knobs, tf.size(samples.steps)
         # Logits are linear in the hidden state, so rows are mixed before the largest product and not after it.
-        mixing = tf.where(tf.range(count)[:, None] == rows.sample, rows.weight, 0.0)
-        is_penalized = tf.reduce_any(knobs.penalty != 1)
+        is_own = tf.range(count)[:, None] == rows.sample
+        guided, plain = tf.where(is_own, rows.weight, 0.0), tf.where(is_own, rows.plain_weight, 0.0)
+        is_floored, is_penalized = tf.reduce_any(samples.plausibility > 0), tf.reduce_any(knobs.penalty != 1)
+
+        def logits_of(mixing: tf.Tensor, hidden: tf.Tensor) -> tf.Tensor:
+            logits = model.softmax.logits(tf.matmul(mixing, hidden))
+            return logits if self._bans is None else logits + self._bans
+
+        def plausible(hidden: tf.Tensor) -> tf.Tensor:
+            both = logits_of(tf.concat([guided, plain], 0), hidden)
+            return sampling.keep_plausible(both[:count], both[count:], samples.plausibility)
 
         def step(index: tf.Tensor, token: tf.Tensor, so_far: Burst) -> tuple[tf.Tensor, tf.Tensor, Burst]:
             cache = KVCache(so_far.cache)
-            hidden = model.hidden(token[:, None], (rows.position + index)[:, None], cache=cache)
-            raw = model.softmax.logits(tf.matmul(mixing, hidden[:, 0]))
-            raw = raw if self._bans is None else raw + self._bans
+            hidden = model.hidden(token[:, None], (rows.position + index)[:, None], cache=cache)[:, 0]
+            raw = tf.cond(is_floored, lambda: plausible(hidden), lambda: logits_of(guided, hidden))
 
             def penalized() -> tf.Tensor:
                 seen = tf.concat([samples.seen, so_far.tokens], 1)

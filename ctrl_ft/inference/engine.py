@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from ctrl_ft.control.codes import Asked
 from ctrl_ft.inference import sizes
 from ctrl_ft.inference.decoder import LONGEST_BURST, Decoder
 from ctrl_ft.inference.requests import Request
@@ -54,6 +55,6 @@ class Engine:
         for _ in self.write(requests):
             pass
 
-    def score(self, asked: Sequence[tuple[str | None, Sequence[int] | np.ndarray]]) -> np.ndarray:
+    def score(self, asked: Sequence[tuple[Asked, Sequence[int] | np.ndarray]]) -> np.ndarray:
         with self.on_device():
             return self.scorer.score(asked)

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ctrl_ft.control.codes import Blend
+from ctrl_ft.control.conditions import Condition
+from ctrl_ft.control.guidance import Weights, mixture
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings import config
 from ctrl_ft.tokenizers.base import Tokenizer
@@ -18,7 +20,8 @@ class Request:
     control_code: Blend
     settings: config.Sampling
     prompt_ids: list[int]
-    mixture: dict[str | None, float]
+    mixture: dict[Condition, Weights]
+    plausibility: float
     seed: int
     repeat: int  # How many requests for the same prompt and code came before it.
     shown: int = 0
@@ -63,14 +66,17 @@ def make_requests(
     """Check and tokenize (prompt, code) pairs. This needs no weights, so a typo is reported at once."""
     seed = secrets.randbelow(2**31) if settings.seed is None else settings.seed
     repeats: collections.Counter[tuple[str, str]] = collections.Counter()
-    requests = []
+    codes, requests = model.codes, []
+    guidance = codes.default_guidance if settings.guidance is None else settings.guidance
+    floor = codes.default_plausibility if settings.plausibility is None else settings.plausibility
     for prompt, code in asked:
         if not isinstance(prompt, str):
             raise InputError(f"A prompt must be text, not {prompt!r}.")
-        mixture, ids = model.codes.mixture(code, settings.guidance), model.tokenizer.encode(prompt).tolist()
-        if not ids and not all(map(model.codes.window, mixture)):
+        blend, ids = codes.weights(code), model.tokenizer.encode(prompt).tolist()
+        rows, plausibility = mixture(blend, guidance), floor if blend and guidance > 1 else 0.0
+        if not ids and not all(map(codes.window, rows)):
             ids = [model.tokenizer.opening]
-        request = Request(prompt, code, settings, ids, mixture, seed, repeats[prompt, str(code)], shown)
+        request = Request(prompt, code, settings, ids, rows, plausibility, seed, repeats[prompt, str(code)], shown)
         request.finish_reason = None if settings.max_tokens else "length"
         repeats[prompt, str(code)] += 1
         requests.append(request)

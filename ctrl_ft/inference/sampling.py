@@ -28,6 +28,11 @@ def sample_seeds(seed: tf.Tensor, prompts: tf.Tensor, repeats: tf.Tensor) -> tf.
     return noise.mix(noise.mix(noise.mix(seed, 0), digest), repeats)
 
 
+def keep_plausible(guided: tf.Tensor, plain: tf.Tensor, floor: tf.Tensor) -> tf.Tensor:
+    """Guidance promotes whatever tells a code apart, however absurd it is in its place. This rules the absurd out."""
+    return tf.where(plain >= tf.reduce_max(plain, 1, keepdims=True) + tf.math.log(floor)[:, None], guided, -1e30)
+
+
 def penalize(logits: tf.Tensor, seen: tf.Tensor, penalty: tf.Tensor) -> tf.Tensor:
     """`seen` is `[samples, any]` ids, or -1. A negative logit is multiplied: dividing it would reward a repeat."""
     samples = tf.broadcast_to(tf.range(tf.shape(seen)[0])[:, None], tf.shape(seen))

@@ -62,7 +62,8 @@ class Scheduler:
             token=_column([window[-1] for window in windows], np.int32, size),
             position=_column([len(window) - 1 for window in windows], np.int32, size),
             sample=_column([index for index, r in enumerate(active) for _ in r.mixture], np.int32, size),
-            weight=_column([weight for r in active for weight in r.mixture.values()], np.float32, size),
+            weight=_column([own.guided for r in active for own in r.mixture.values()], np.float32, size),
+            plain_weight=_column([own.plain for r in active for own in r.mixture.values()], np.float32, size),
         )
 
     def _samples(self, active: Sequence[Request], texts: list[list[int]], steps: int) -> Samples:
@@ -77,6 +78,7 @@ class Scheduler:
         )
         return Samples(
             knobs,
+            plausibility=_column([r.plausibility for r in active], np.float32, size),
             seen=padded(texts + [[]] * (size - len(active)), fill=-1, width=self._seating.capacity),
             written=_column([len(r.token_ids) for r in active], np.int32, size),
             steps=_column([steps] * len(active), np.int32, size),
@@ -90,9 +92,9 @@ class Scheduler:
         starts = [window_start(len(request.ids), self._room) for request in active]
         texts = [request.ids[start:] for request, start in zip(active, starts, strict=True)]
         windows: dict[Hashable, list[int]] = {
-            (request, start, name): self._model.codes.window(name, text)
+            (request, start, condition): self._model.codes.window(condition, text)
             for request, start, text in zip(active, starts, texts, strict=True)
-            for name in request.mixture
+            for condition in request.mixture
         }
         shown = min(max(request.shown for request in active), self._model.architecture.vocabulary)
         until_slide = self._room + 1 - max(map(len, texts))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from ctrl_ft.control.codes import Asked
 from ctrl_ft.inference.padding import lengths, padded
 from ctrl_ft.model.transformer import Transformer
 from ctrl_ft.runtime.graphs import traced
@@ -24,7 +25,7 @@ class Scorer:
         table, vector = tf.TensorSpec([None, None], tf.int32), tf.TensorSpec([None], tf.int32)
         self.windows = traced(self._windows, input_signature=[table, vector, vector])
 
-    def prefix(self, name: str | None) -> list[int]:
+    def prefix(self, name: Asked) -> list[int]:
         return self._source.codes.window(name) or [self._source.tokenizer.opening]
 
     def _windows(self, ids: tf.Tensor, starts: tf.Tensor, ends: tf.Tensor) -> tf.Tensor:
@@ -42,7 +43,7 @@ class Scorer:
         start = 0, tf.zeros_like(starts, tf.float32)
         return tf.while_loop(lambda at, _: at < tf.size(targets), add_chunk, start, parallel_iterations=1)[1]
 
-    def score(self, asked: Sequence[tuple[str | None, Sequence[int] | np.ndarray]]) -> np.ndarray:
+    def score(self, asked: Sequence[tuple[Asked, Sequence[int] | np.ndarray]]) -> np.ndarray:
         """The log-probability of each (code, tokens). A long text goes in windows that each start with the code."""
         windows = [
             (index, self.prefix(name), list(tokens[at : at + self.room]))

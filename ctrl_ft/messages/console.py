@@ -30,7 +30,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], file: TextIO | N
 
     grid = table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for index, title in enumerate(header):
-        grid.add_column(title, justify="right" if index else "left", overflow="fold")
+        grid.add_column(text.Text(printable(title)), justify="right" if index else "left", overflow="fold")
     for row in rows:
         grid.add_row(*(text.Text(printable(cell)) for cell in row))
     file = file or sys.stdout

@@ -1,6 +1,7 @@
 """The errors that a caller can act on. Each message names the cause and the fix."""
 
 import difflib
+import importlib
 from collections.abc import Iterable
 
 
@@ -24,6 +25,13 @@ class Interrupted(Error):
 
 class Diverged(Error):
     """The loss or the gradients stayed non-finite, step after step."""
+
+
+def needs_extra(package: str, extra: str, purpose: str) -> None:
+    try:
+        importlib.import_module(package)
+    except ImportError:
+        raise InputError(f"{purpose} needs {package}. In the clone, run: pip install '.[{extra}]'") from None
 
 
 def nearest(name: str, names: Iterable[str]) -> str:

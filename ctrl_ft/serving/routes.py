@@ -104,7 +104,8 @@ def create_app(worker: Worker, name: str, api_key: str | None) -> fastapi.FastAP
 
     @v1.get("/models")
     async def models() -> Any:
-        ours = {"control_codes": list(source.codes.prefixes), "guidance": source.codes.default_guidance}
+        ours: dict[str, Any] = {"control_codes": list(source.codes.prefixes), "guidance": source.codes.default_guidance}
+        ours["columns"] = {name: column.codes for name, column in source.codes.columns.items()}
         return {
             "object": "list",
             "data": [{"id": name, "object": "model", "created": started, "owned_by": "ctrl-ft", **ours}],

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from ctrl_ft.control.conditions import JOIN
 from ctrl_ft.inference.engine import Engine
 from ctrl_ft.inference.padding import padded
 from ctrl_ft.inference.requests import make_requests
@@ -46,7 +47,7 @@ def _save(engine: Engine, folder: Path, on_text: bool) -> None:
     graph, module = Signatures(engine), tf.Module()
     # Only the plain variables are attached, so that loading needs no Keras.
     module.weights = [variable.value for variable in engine.model.weights]
-    module.tables = [graph.code_table, *(graph.tokenizer.tables if on_text else [])]
+    module.tables = [graph.codes.table, *(graph.tokenizer.tables if on_text else [])]
     suffix, prompt, text = _NAMES[on_text]
     defaults = {name: tf.constant(getattr(graph.defaults, name), dtype) for name, dtype in SCALARS.items()}
 
@@ -73,6 +74,8 @@ def _save(engine: Engine, folder: Path, on_text: bool) -> None:
 def write(source: Pretrained, path: Path, precision: str) -> None:
     """The folder appears only once it has been loaded again and has agreed with the live model."""
     names = [*source.codes.prefixes, None][-len(_CHECK_PROMPTS) :]
+    if source.codes.columns:
+        names[0] = JOIN.join(column.codes[0] for column in source.codes.columns.values() if column.codes)
     asked = [(prompt, names[index % len(names)]) for index, prompt in enumerate(_CHECK_PROMPTS)]
     ids = [source.tokenizer.encode(prompt).tolist() for prompt in _CHECK_PROMPTS]
     if not (on_text := runs_in_graph(source.tokenizer)):

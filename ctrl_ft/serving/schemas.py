@@ -44,6 +44,7 @@ class Completion(_Body):
 
     control_code: _Blend | list[_Blend] = None
     guidance: float | None = None
+    plausibility: float | None = None
     top_k: int | None = None
     penalty: float | None = None
 

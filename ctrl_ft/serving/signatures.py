@@ -1,7 +1,6 @@
 """What a SavedModel offers: text in and text out, through the library's own decoder and scorer."""
 
 import functools
-import unicodedata
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,8 @@ import tensorflow as tf
 from ctrl_ft.inference import sampling
 from ctrl_ft.inference.decoder import LONGEST_BURST, Rows, Samples, Tensors, window_start
 from ctrl_ft.inference.engine import Engine
-from ctrl_ft.serving.graph_tokenizer import GraphTokenizer, index_table, ragged
+from ctrl_ft.serving.graph_codes import GraphCodes
+from ctrl_ft.serving.graph_tokenizer import GraphTokenizer, ragged
 from ctrl_ft.settings import config
 
 _CHUNK = 256  # Of a prompt, read at once.
@@ -24,10 +24,7 @@ class Signatures:
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._source = engine, engine.source
-        names = list(engine.source.codes.prefixes)
-        self._names: list[str | None] = [None, *names, *names]
-        self.code_table = index_table(["", *(unicodedata.normalize("NFD", name) for name in names), *names], default=-1)
-        self._known = ", ".join(names[:50])
+        self.codes = GraphCodes(engine.source.codes)
         self.defaults = config.Sampling(seed=0, guidance=self._source.codes.default_guidance)
 
     @functools.cached_property
@@ -41,16 +38,10 @@ class Signatures:
     def score(self, text: tf.Tensor, control_code: tf.Tensor) -> Outputs:
         return self.score_ids(self.tokenizer.encode(text).to_tensor(-1), control_code)
 
-    def _codes(self, control_code: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
-        """Each code's place in `_names`. The empty string is "no code"."""
-        places = self.code_table.lookup(control_code)
-        message = ["Unknown control_code", control_code[places < 0], "Choose from:", self._known]
-        checks = [
-            tf.Assert(tf.reduce_all(places >= 0), message),
-            tf.Assert(tf.shape(ids)[0] == tf.size(control_code), ["Pass one control_code for each text."]),
-        ]
-        with tf.control_dependencies(checks):
-            return tf.identity(places)
+    def _codes(self, control_code: tf.Tensor, ids: tf.Tensor) -> tf.RaggedTensor:
+        check = tf.Assert(tf.shape(ids)[0] == tf.size(control_code), ["Pass one control_code for each text."])
+        with tf.control_dependencies([check]):
+            return self.codes.find(tf.identity(control_code))
 
     def generate_ids(self, ids: tf.Tensor, control_code: tf.Tensor, **scalars: tf.Tensor) -> Outputs:
         source, decoder, count = self._source, self._engine.decoder, tf.shape(ids)[0]
@@ -58,12 +49,14 @@ class Signatures:
         end = -1 if source.tokenizer.end_of_text is None else source.tokenizer.end_of_text
 
         # Each sample has a row under its code and one under "no code", unless that row's weight is zero.
-        guidance = tf.where(codes > 0, scalars["guidance"], 0.0)
-        weights = tf.reshape(tf.stack([guidance, 1 - guidance], 1), [-1])
+        has_code = codes.row_lengths() > 0
+        guidance, plain = tf.where(has_code, scalars["guidance"], 0.0), tf.cast(has_code, tf.float32)
+        weights, plain_weights = (tf.reshape(tf.stack([own, 1 - own], 1), [-1]) for own in (guidance, plain))
         used = weights != 0
         sample = tf.repeat(tf.range(count), 2)[used]
-        row_codes = tf.reshape(tf.stack([codes, codes * 0], 1), [-1])[used]
-        prefixes = tf.gather(ragged([source.codes.window(name) for name in self._names]), row_codes)
+        no_code = source.codes.window(None)
+        choices = tf.concat([self.codes.window(codes, no_code), ragged([no_code])], 0)
+        prefixes = tf.gather(choices, tf.where(tf.range(2 * count)[used] % 2 == 0, sample, count))
 
         prompts = tf.ragged.boolean_mask(ids, ids >= 0)
         is_bare = prompts.row_lengths() + tf.math.segment_min(prefixes.row_lengths(), sample) == 0
@@ -71,12 +64,13 @@ class Signatures:
         prompts = tf.concat([prompts, openings], 1)
         same = (
             tf.reduce_all(ids[:, None] == ids, 2)
-            & (codes[:, None] == codes)
+            & (control_code[:, None] == control_code)
             & (tf.range(count)[:, None] > tf.range(count))
         )
         seeds = sampling.sample_seeds(scalars["seed"], prompts.to_tensor(-1), tf.reduce_sum(tf.cast(same, tf.int32), 1))
         each = {name: tf.fill([count], scalars[name]) for name in ("temperature", "top_k", "top_p", "penalty")}
         knobs = sampling.Knobs(**each, seed=seeds)
+        plausibility = tf.where(guidance > 1, source.codes.default_plausibility, 0.0)
 
         def burst(new: tf.Tensor, cached_starts: tf.Tensor, cache: Tensors) -> tuple[Any, ...]:
             ids, written = tf.concat([prompts, new], 1), tf.shape(new)[1]
@@ -88,10 +82,10 @@ class Signatures:
             cache = tf.cond(
                 tf.reduce_all(starts == cached_starts), lambda: cache, lambda: decoder.prefill(table, last, _CHUNK)
             )
-            rows = Rows(tf.gather(table, last, batch_dims=1), last, sample, weights[used])
+            rows = Rows(tf.gather(table, last, batch_dims=1), last, sample, weights[used], plain_weights[used])
             steps = tf.reduce_min([LONGEST_BURST, room + 1 - tf.shape(seen)[1], scalars["max_tokens"] - written])
             cache = decoder.resize(cache, tf.range(tf.size(last)), tf.reduce_max(last) + steps)
-            samples = Samples(knobs, seen, tf.fill([count], written), tf.fill([count], steps))
+            samples = Samples(knobs, plausibility, seen, tf.fill([count], written), tf.fill([count], steps))
             tokens, _, cache = decoder.burst(cache, rows, samples)
             return tf.concat([new, tokens[:, :steps]], 1), starts, cache
 
@@ -110,7 +104,7 @@ class Signatures:
     def score_ids(self, ids: tf.Tensor, control_code: tf.Tensor) -> Outputs:
         scorer, codes = self._engine.scorer, self._codes(control_code, ids)
         ids = tf.ragged.boolean_mask(ids, ids >= 0)
-        prefixes = tf.gather(ragged([scorer.prefix(name) for name in self._names]), codes)
+        prefixes = self.codes.window(codes, scorer.prefix(None))
         lengths = tf.cast(ids.row_lengths(), tf.int32)
 
         def add_window(at: tf.Tensor, totals: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

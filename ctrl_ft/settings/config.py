@@ -48,7 +48,8 @@ class Encoding(Options):
 class Text(Encoding):
     input: tuple[str, ...] = option((), "CODE=PATH (a file, folder, glob, or - for stdin), or a table. Repeatable.")
     text_column: str = option("text", "The column of a table that holds the text.")
-    code_column: str = option("code", "The column of a table that holds the control code.")
+    code_column: tuple[str, ...] = option(("code",), "The column of a table that holds a control code. Repeatable.")
+    code_separator: str | None = option(None, "What stands between several codes in one cell, such as a comma.")
     prompt_column: str | None = option(None, "A column to put before the text, which does not count in the loss.")
     code_case: str = option(
         "refuse", "What to do with codes that differ only in case.", choices=("refuse", "merge", "keep")
@@ -67,6 +68,7 @@ class Text(Encoding):
                 ]
                 object.__setattr__(self, name, pairs)
         super().__post_init__()
+        object.__setattr__(self, "code_column", tuple(dict.fromkeys(self.code_column)) or ("code",))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,10 +102,15 @@ class Train(Text, Hardware):
     weight_decay: float = option(0.01, "Decoupled decay of the matrices.", low=0, high=1)
     clip_norm: float = option(1.0, "The largest global norm of a gradient. 0 is off.", low=0)
     dropout: float = option(0.0, "Dropout on the embeddings and on each sub-layer's output.", low=0, high=0.9)
-    code_tokens: int = option(8, "New tokens for each new code.", low=1, high=64)
+    code_tokens: int | None = option(
+        None, "New tokens for each new code. Default: 8, shared among the codes of a text.", low=1, high=64
+    )
     code_learning_rate: float = option(3e-3, "The peak rate of those tokens.", low=0)
     no_code_share: float = option(0.1, 'The share of windows that teach the "no code" code.', low=0, high=0.9)
     contrast: float = option(0.25, "How much more a code's own tokens weigh in its gradient. 0 is off.", low=0, high=1)
+    crossover: float | None = option(
+        None, "The share of texts that follow a beginning from a rival code. Default: 0.3.", low=0, high=0.9
+    )
     balance: float = option(0.75, "1 draws all codes equally often, 0 in proportion to their text.", low=0, high=1)
     micro_batch_size: int | None = option(None, "Windows on a device at once. Default: what fits.", low=1)
     recompute: bool | None = option(None, "Recompute activations. Default: if memory is short, or past 24 layers.")
@@ -150,7 +157,13 @@ class Sampling(Options):
     )
     penalty: float = option(1.0, "Discourage tokens that are already in the window. 1 is off.", low=0.01, high=100)
     guidance: float | None = option(
-        None, "How hard to lean towards the code. 1 is off. Default: 1.5 for a tuned model.", low=0, high=100
+        None, "How hard to lean towards the code. 1 is off. Default: the model's own.", low=0, high=100
+    )
+    plausibility: float | None = option(
+        None,
+        "Guide only among tokens at least this share as likely as the likeliest. Default: the model's own.",
+        low=0,
+        high=1,
     )
     seed: int | None = option(None, "Fixes the draws. Default: new ones each time.", low=-(2**31))
     stop: tuple[str, ...] = option((), "End a sample before this text. Repeatable.")
@@ -164,11 +177,25 @@ class Loading(Hardware):
 
 @dataclass(frozen=True, kw_only=True)
 class Generate(Sampling, Encoding, Loading):
-    control_code: str | None = option(None, "A code, or a blend such as Moby:0.7,Austen:0.3.")
+    control_code: str | None = option(
+        None, "A code, several such as yelp+negative, or a blend such as Moby:0.7,Austen:0.3."
+    )
     prompt: str | None = option(None, "The text to continue. Default: ask on a terminal, or read stdin's lines.")
     prompts_file: str | None = option(None, "A file with one prompt on each line.")
     samples: int = option(1, "Samples for each prompt.", low=1, high=100_000)
     topn: int = option(0, "Also show this many likeliest tokens at each step.", low=0, high=1000)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Synthesize(Sampling, Loading):
+    rows: int | None = option(None, "The number of rows to make.", low=1)
+    output: str | None = option(None, "The table to write: a .jsonl, .csv or .parquet file.")
+    control_code: str | None = option(
+        None, "What to make, with shares, as in yelp+negative:3,imdb:1. Default: all evenly."
+    )
+    records: str | None = option(None, "The records that the model was trained on. Default: those of its run.")
+    max_tokens: int = option(512, "The most tokens in a row. A text that has not ended by then is rejected.", low=1)
+    top_k: int = option(0, "Draw from this many likeliest tokens. 0 is off.", low=0)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,15 @@ from ctrl_ft.settings import config
 from ctrl_ft.settings.options import Options
 from ctrl_ft.storage.text import read_text
 
-_COMMANDS = config.Train, config.Generate, config.Export, config.Evaluate, config.Attribute, config.Serve
+_COMMANDS = (
+    config.Train,
+    config.Generate,
+    config.Synthesize,
+    config.Export,
+    config.Evaluate,
+    config.Attribute,
+    config.Serve,
+)
 _ALTERNATIVES = {"input", "records"}, {"steps", "iterations", "epochs"}  # One that is given replaces the file's others.
 
 

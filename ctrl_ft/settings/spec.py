@@ -17,13 +17,15 @@ RECIPE = 2
 class Part:
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> Self:
-        return cls(**{each.name: options[each.name] for each in dataclasses.fields(cls)})
+        values = {each.name: options[each.name] for each in dataclasses.fields(cls)}
+        return cls(**{name: tuple(value) if isinstance(value, list) else value for name, value in values.items()})
 
 
 @dataclass(frozen=True)
 class DataSpec(Part):
     text_column: str
-    code_column: str
+    code_column: tuple[str, ...]
+    code_separator: str | None
     prompt_column: str | None
     code_case: str
     validation_fraction: float
@@ -32,6 +34,7 @@ class DataSpec(Part):
     seed: int
     no_code_share: float
     contrast: float
+    crossover: float
     balance: float
 
 

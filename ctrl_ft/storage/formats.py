@@ -52,16 +52,34 @@ def _spell_out_traits(model: Content) -> Content:
         "gpt2": {"positions": "learned", "mlp": "gelu", "biases": biases},
     }[sizes["family"]]
     shared = {"norm": "layer", "kv_heads": sizes["heads"], "head_width": sizes["width"] // sizes["heads"]}
-    return model | {"architecture": sizes | shared | traits}
+    return _store_the_guidance(model | {"architecture": sizes | shared | traits})
+
+
+def _store_the_guidance(model: Content) -> Content:
+    """Version 1 had no columns and no floor on plausibility, and guided every tuned model alike."""
+    codes = model["codes"]
+    guidance = 1.5 if codes["no_code_is_learned"] else 1.0
+    return model | {"codes": codes | {"columns": {}, "default_guidance": guidance, "default_plausibility": 0.0}}
 
 
 def _name_the_recipe(run: Content) -> Content:
-    """Version 1 had one recipe and one schedule."""
-    return run | {"recipe": 1, "settings": {"schedule": "linear", **run.get("settings", {})}}
+    """Version 1 had one recipe, one schedule and one column of codes."""
+    settings = {"schedule": "linear", "crossover": 0.0, **run.get("settings", {})}
+    return run | {
+        "recipe": 1,
+        "settings": settings | {"code_column": [settings.get("code_column")], "code_separator": None},
+    }
 
 
-RECORDS = Format("manifest.json")
+def _count_documents_once(records: Content) -> Content:
+    """In version 1, each had one code."""
+    trained = sum(counts["tokens"] - counts["validation_tokens"] for counts in records["codes"].values())
+    return records | {"columns": {}, "unlabelled": None, "train_tokens": trained}
+
+
+RECORDS = Format("manifest.json", (_count_documents_once,))
 RUN = Format("run.json", (_name_the_recipe,))
 MODEL = Format("model.json", (_spell_out_traits,))
 CHECKPOINT = Format("checkpoint.json", (_spell_out_traits,))
-HUGGING_FACE = Format("config.json")  # Its entry "ctrl_ft".
+HUGGING_FACE = Format("config.json", (_store_the_guidance,))  # Its entry "ctrl_ft".
+JOURNAL = Format("*.journal")  # Its first line.

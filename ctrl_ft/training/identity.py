@@ -15,7 +15,8 @@ from ctrl_ft.training.run import Run
 from ctrl_ft.weights.opening import open_model
 from ctrl_ft.weights.pretrained import Pretrained
 
-_WORKED_OUT = "steps", "sequence_len", "optimizer", "learning_rate", "warmup_steps"  # Where they are not given.
+# Where they are not given.
+_WORKED_OUT = "steps", "sequence_len", "optimizer", "learning_rate", "warmup_steps", "code_tokens", "crossover"
 
 
 def stored_data(settings: config.Train) -> Path | None:

@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from ctrl_ft.control.conditions import tied_columns
 from ctrl_ft.data import builder, importing
 from ctrl_ft.data.frequencies import Frequencies
-from ctrl_ft.data.records import TRAIN, Records
+from ctrl_ft.data.records import Records
 from ctrl_ft.data.sources import Source
 from ctrl_ft.data.windows import Windows
 from ctrl_ft.messages import console
@@ -31,8 +32,10 @@ from ctrl_ft.training.run import Run
 from ctrl_ft.weights.pretrained import Pretrained
 
 DEFAULT_LENGTH = 128
-_PASSES, _FEWEST_STEPS, _MOST_STEPS = 2, 60, 5000
+_PASSES, _PASSES_OVER_LITTLE_TEXT = 2, 4
+_FEWEST_STEPS, _FEW_STEPS, _MOST_STEPS = 20, 60, 5000
 _TOO_MANY_PASSES = 8
+_CODE_TOKENS, _CROSSOVER = 8, 0.3
 LEARNING_RATES = {
     "full": {"adamw": 2e-4, "adafactor": 2e-4, "adagrad": 1e-2},
     "lora": {"adamw": 2e-3, "adafactor": 2e-3, "adagrad": 2e-1},
@@ -54,7 +57,7 @@ class Prepared:
 
     @functools.cached_property
     def windows(self) -> Windows:
-        return Windows(self.records, self.start.codes, self.spec.data)
+        return Windows(self.records, self.start.codes, self.start.tokenizer, self.spec.data, self.spec.recipe)
 
     @property
     def keeps_best(self) -> bool:
@@ -90,6 +93,14 @@ def sequence_len(settings: config.Train, base: Pretrained, preferred: int = DEFA
     return settings.sequence_len or min(preferred, limit)
 
 
+def _steps(in_an_epoch: float, epochs: float | None) -> int:
+    """Little text gets more passes, since the codes need some steps, but not so many that it is learned by heart."""
+    if epochs:
+        return math.ceil(epochs * in_an_epoch)
+    wanted = max(_PASSES * in_an_epoch, min(_PASSES_OVER_LITTLE_TEXT * in_an_epoch, _FEW_STEPS), _FEWEST_STEPS)
+    return min(math.ceil(wanted), _MOST_STEPS)
+
+
 def make_records(
     run: Run, settings: config.Train, inputs: Sequence[Source], held_out: Sequence[Source], base: Pretrained
 ) -> None:
@@ -109,21 +120,23 @@ def prepare(run: Run, settings: config.Train, base: Pretrained, outline: Planner
     records = Records(stored_data(settings) or run.records)
     records.require_tokenizer(base.tokenizer, base.name)
     fresh = (
-        untrained.fresh_rows(base, np.flatnonzero(Frequencies(records).mean), settings.seed) if run.recipe > 1 else {}
+        untrained.fresh_rows(base, np.flatnonzero(Frequencies(records, run.recipe).mean), settings.seed)
+        if run.recipe > 1
+        else {}
     )
-    start = recipe.with_codes(base, records, settings.code_tokens, fresh)
+    fullest = sum(column.most for column in records.columns.values()) or 1
+    code_tokens = settings.code_tokens or math.ceil(_CODE_TOKENS / fullest)
+    crossover = _CROSSOVER if settings.crossover is None else settings.crossover
+    start = recipe.with_codes(base, records, code_tokens, fresh, run.recipe)
     length = sequence_len(settings, base, max(records.manifest.get("original_lengths") or [DEFAULT_LENGTH]))
     if length <= start.codes.longest:
         raise InputError(
-            f"--sequence_len {length} leaves no room for text after a code of {start.codes.longest} tokens. "
+            f"--sequence_len {length} leaves no room for text after codes of {start.codes.longest} tokens. "
             "Pass a greater length, or fewer --code_tokens."
         )
-    tokens = sum(counts.tokens_in(TRAIN) for counts in records.codes.values())
-    natural = math.ceil(_PASSES * tokens / (settings.batch_size * length))
-    steps = settings.steps or min(max(natural, _FEWEST_STEPS), _MOST_STEPS)
-    if settings.epochs:
-        rows = Windows(records, start.codes, DataSpec.of(vars(settings) | {"sequence_len": length})).rows_in_an_epoch
-        steps = math.ceil(settings.epochs * rows / settings.batch_size)
+    data = DataSpec.of(vars(settings) | {"sequence_len": length})
+    steps_in_an_epoch = Windows(records, start.codes, base.tokenizer, data).rows_in_an_epoch / settings.batch_size
+    steps = settings.steps or _steps(steps_in_an_epoch, settings.epochs)
     planner = Planner(
         start.architecture,
         dataclasses.replace(settings, steps=steps, epochs=None),
@@ -144,6 +157,8 @@ def prepare(run: Run, settings: config.Train, base: Pretrained, outline: Planner
     settled = {
         "steps": steps,
         "sequence_len": length,
+        "code_tokens": code_tokens,
+        "crossover": crossover,
         "optimizer": plan.optimizer,
         "learning_rate": rate if settings.learning_rate is None else settings.learning_rate,
         "warmup_steps": min(steps // 12, 200) if settings.warmup_steps is None else settings.warmup_steps,
@@ -178,6 +193,12 @@ def announce(prepared: Prepared) -> None:
         console.warn(
             f"This run has no text of the model's codes {console.listing(earlier, 8)}, so they will fade. "
             "To keep them as they are, add some of their text to --input."
+        )
+    tied = tied_columns(prepared.records.columns, prepared.records.conditions())
+    for first, second in (pair for index, pair in enumerate(tied) if pair[::-1] not in tied[:index]):
+        console.warn(
+            f"{first} and {second} always agree in this text: each {first} comes with one {second}. The model cannot "
+            "learn to tell them apart, so other combinations will not steer. Add rows that mix them, or drop a column."
         )
     passes = prepared.windows.passes(spec.steps * spec.data.batch_size)
     if worn := sorted((name for name in passes if passes[name] > _TOO_MANY_PASSES), key=passes.__getitem__)[::-1]:

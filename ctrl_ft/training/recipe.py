@@ -10,16 +10,18 @@ import numpy as np
 
 from ctrl_ft.data.frequencies import Frequencies
 from ctrl_ft.data.records import Records
+from ctrl_ft.settings.spec import RECIPE
 from ctrl_ft.tokenizers.base import Tokenizer
 from ctrl_ft.weights import checkpoint
 from ctrl_ft.weights.pretrained import Pretrained, Reader
 
 _DOMINANCE = 3  # A telling token is this many times as frequent under its code as under the others.
+_GUIDANCE, _PLAUSIBILITY = 3.0, 0.01  # What a new model is stored with.
 
 
 def telling_tokens(frequencies: Frequencies, tokenizer: Tokenizer, count: int) -> dict[str | None, list[int]]:
     """For each code, the words with the highest `p * log(p / mean p)`. "No code" gets the commonest of all."""
-    mean, rivals = frequencies.mean, len(frequencies.counts) - 1
+    mean = frequencies.mean
     used, is_word = np.flatnonzero(mean), np.zeros(len(mean), bool)
     for index in used.tolist():
         word = tokenizer.decode([index]).strip()
@@ -31,26 +33,32 @@ def telling_tokens(frequencies: Frequencies, tokenizer: Tokenizer, count: int) -
 
     telling: dict[str | None, list[int]] = {None: best(used, mean[used], is_word[used])}
     for name, (ids, counts) in frequencies.counts.items():
-        share = counts / counts.sum()
+        share, mean, rivals = counts / counts.sum(), frequencies.mean_beside(name), len(frequencies.rivals[name]) - 1
         # A lone code is told from language at large: Zipf's law, since BPE numbers the common tokens first.
         others = (mean[ids] * (rivals + 1) - share) / rivals if rivals else 0.1 / (ids + 1)
         merit = share * np.log(share / (mean[ids] if rivals else others))
-        telling[name] = best(ids, merit, is_word[ids] & (share > _DOMINANCE * others))
+        merit = np.where(frequencies.can_tell(name, ids), merit, np.minimum(merit, 0))
+        telling[name] = best(ids, merit, frequencies.can_tell(name, ids) & is_word[ids] & (share > _DOMINANCE * others))
     return telling
 
 
-def starting_rows(base: Pretrained, records: Records, names: list[str | None], count: int) -> np.ndarray:
-    telling = telling_tokens(Frequencies(records), base.tokenizer, count)
+def starting_rows(base: Pretrained, frequencies: Frequencies, names: list[str | None], count: int) -> np.ndarray:
+    telling = telling_tokens(frequencies, base.tokenizer, count)
     return base.weights["embedding"][[index for name in names for index in telling[name]]]
 
 
-def with_codes(base: Pretrained, records: Records, count: int, fresh: Mapping[str, np.ndarray]) -> Pretrained:
+def with_codes(
+    base: Pretrained, records: Records, count: int, fresh: Mapping[str, np.ndarray], recipe: int = RECIPE
+) -> Pretrained:
     """The model to start from: `base`, plus the codes of `records` that it lacks, and the `fresh` rows."""
     architecture, tokenizer = base.architecture, base.tokenizer
     words = {name: (counts.token,) for name, counts in records.codes.items() if counts.token is not None}
     known = dataclasses.replace(base.codes, prefixes={**words, **base.codes.prefixes})
     first_id = architecture.vocabulary + architecture.code_rows
-    codes = known.adding(list(records.codes), tokenizer.start, first_id, count)
+    codes = known.adding(list(records.codes), tokenizer.start, first_id, count).with_columns(records.columns)
+    has_rivals = len(codes.prefixes) > 1  # A lone code differs from "no code" only by chance.
+    guidance, plausibility = (1.5, 0.0) if recipe == 1 else (_GUIDANCE if has_rivals else 1.0, _PLAUSIBILITY)
+    codes = dataclasses.replace(codes, default_guidance=guidance, default_plausibility=plausibility)
     windows = {name: codes.window(name) for name in (None, *records.codes)}
     new = sorted((name for name in windows if windows[name][-1] >= first_id), key=windows.__getitem__)
 
@@ -58,7 +66,7 @@ def with_codes(base: Pretrained, records: Records, count: int, fresh: Mapping[st
         def read(name: str) -> np.ndarray:
             if name != "code_embedding" or not new:
                 return checkpoint.with_rows(base.weights[name], name, fresh)
-            rows = starting_rows(base, records, new, count)
+            rows = starting_rows(base, Frequencies(records, recipe), new, count)
             return np.concatenate([base.weights[name], rows]) if architecture.code_rows else rows
 
         return read

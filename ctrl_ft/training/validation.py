@@ -27,7 +27,8 @@ class Validator:
         found = lineage.records_by_code(prepared.base) if prepared.earlier_codes else {}
         earlier = {name: found[name] for name in prepared.earlier_codes if name in found}
         windows = {
-            records: Windows(records, prepared.start.codes, prepared.spec.data) for records in set(earlier.values())
+            records: Windows(records, prepared.start.codes, prepared.start.tokenizer, prepared.spec.data)
+            for records in set(earlier.values())
         }
         self._earlier = self._rows({name: windows[records] for name, records in earlier.items()})
 

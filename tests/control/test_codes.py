@@ -1,6 +1,7 @@
 import pytest
 
 from ctrl_ft.control.codes import Codes
+from ctrl_ft.control.guidance import mixture
 from ctrl_ft.messages.errors import InputError
 
 CODES = Codes().adding(["Moby", "Austen", "Café", "a,b:1"], start=(9,), first_id=10, count=2)
@@ -29,7 +30,9 @@ def test_new_codes_get_ids_of_their_own_and_old_ones_keep_theirs():
     ],
 )
 def test_blends_and_guidance_weigh_the_codes(blend, guidance, expected):
-    assert CODES.mixture(blend, guidance) == expected
+    weights = mixture(CODES.weights(blend), guidance)
+    assert {next(iter(condition), None): own.guided for condition, own in weights.items() if own.guided} == expected
+    assert guidance <= 1 or sum(own.plain for own in weights.values()) == pytest.approx(1)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from ctrl_ft import api
 from ctrl_ft.control.codes import Codes
 from ctrl_ft.data.records import Records
 from ctrl_ft.data.windows import Windows
+from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer
 from tests.support import TINY, WORDS, metrics, prose, run_spec
 
 CODES = Codes().adding(["A", "B"], start=(256,), first_id=257, count=1)
@@ -19,7 +20,10 @@ def windows_of(tmp_path, rows, length, prompt_column=None, **settings):
     options = {"model": "scratch", "validation_fraction": 0, "prompt_column": prompt_column}
     api.build_records(input=tmp_path / "t.jsonl", output=tmp_path / "r", **options)
     return Windows(
-        Records(tmp_path / "r"), CODES, run_spec(sequence_len=length, **{"no_code_share": 0} | settings).data
+        Records(tmp_path / "r"),
+        CODES,
+        HuggingFaceTokenizer.of_bytes(),
+        run_spec(sequence_len=length, **{"no_code_share": 0} | settings).data,
     )
 
 
@@ -62,8 +66,14 @@ def test_a_corpus_a_hundredth_the_size_still_gets_its_turns(tmp_path, balance, s
 def test_a_codes_own_tokens_weigh_more_than_shared_ones(tmp_path):
     rows = [{"text": "a " * 2000, "code": "A"}, {"text": "b " * 2000, "code": "B"}]
     for row in windows_of(tmp_path, rows, 16, contrast=0.5).training_rows(range(4)):
-        np.testing.assert_allclose(row.weights[row.targets == ord(" ")], 1, atol=0.01)
-        np.testing.assert_allclose(row.weights[row.targets > ord(" ")], 2**0.5, atol=0.01)
+        weights, targets = row.weights[2:], row.targets[2:]  # After the code and the first token.
+        np.testing.assert_allclose(weights[targets == ord(" ")], 1, atol=0.01)
+        np.testing.assert_allclose(weights[targets > ord(" ")], 2**0.5, atol=0.01)
+
+
+def test_only_the_start_of_a_document_teaches_how_to_begin(tmp_path):
+    rows = windows_of(tmp_path, [{"text": "Z" + "a" * 99, "code": "A"}], 21).training_rows(range(6))
+    assert [row.targets[1] for row in rows if row.weights[1] > 0.01] == [ord("Z")]
 
 
 def test_a_step_with_nothing_to_count_is_no_nan(tmp_path):

@@ -59,6 +59,19 @@ def test_cached_decoding_equals_uncached_past_the_context(model, code, guidance,
         assert sample.token_ids == uncached_greedy(model._source, sample.prompt, mixture, 50, penalty)
 
 
+def test_guidance_chooses_only_among_plausible_tokens(model):
+    source, differs = model._source, False
+    for sample in model.generate(PROMPTS[:3], "A", temperature=0, max_tokens=6, guidance=30, plausibility=0.2):
+        for step, token in enumerate(sample.token_ids):
+            text = model.encode(sample.prompt) + sample.token_ids[:step]
+            plain, none = (reference_logits(source, source.codes.window(code, text))[-1] for code in ("A", None))
+            plain[list(source.tokenizer.banned)] = -1e9
+            guided = 30 * plain - 29 * none
+            assert token == np.where(plain >= plain.max() + np.log(0.2), guided, -np.inf).argmax()
+            differs |= token != guided.argmax()
+    assert differs
+
+
 def test_a_batch_gives_what_each_prompt_gives_alone(model):
     settings = {"max_tokens": 45, "seed": 3, "top_p": 0.9, "top_k": 0}
     together = model.generate(PROMPTS, "A", **settings)

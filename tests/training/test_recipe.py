@@ -51,7 +51,7 @@ def test_lora_on_a_tuned_model_adds_a_code_and_stores_only_what_it_trains(tuned,
     )
 
     # The merged model scores held-out text as the adapters did in training.
-    held = Records(run / "records").sample("validation", "New", 100, 30)
+    held = [piece.tokens for piece in Records(run / "records").sample("validation", "New", 100, 30)]
     loss = -api.load(run, precision="float32")._engine.score([("New", ids) for ids in held]).sum() / sum(map(len, held))
     assert loss == pytest.approx(metrics(run, "validation_loss")[-1], rel=0.05)
 

@@ -1,0 +1,65 @@
+"""A condition is the codes that hold together, of a document or for a sample. Each comes from a column of a table."""
+
+import collections
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+Condition = tuple[str, ...]  # In the order of the columns. The empty one is "no code".
+JOIN = "+"
+
+
+@dataclass(frozen=True)
+class Column:
+    codes: tuple[str, ...]
+    most: int = 1  # Of its codes in one condition.
+
+
+Columns = Mapping[str, Column]
+
+
+def columns_from_json(stored: Mapping[str, Any]) -> dict[str, Column]:
+    return {name: Column(tuple(column["codes"]), column["most"]) for name, column in stored.items()}
+
+
+def name_codes(values: Mapping[str, Iterable[str]]) -> dict[str, dict[str, str]]:
+    """For each column, the name of each of its values: the value itself, or `COLUMN=value` if that is ambiguous."""
+    uses, marks = collections.Counter(itertools.chain(*values.values())), tuple(f"{column}=" for column in values)
+    return {
+        column: {value: f"{column}={value}" if uses[value] > 1 or value.startswith(marks) else value for value in own}
+        for column, own in values.items()
+    }
+
+
+def value_of(column: str, code: str) -> str:
+    return code.removeprefix(f"{column}=")
+
+
+def combinations(choices: Sequence[Sequence[str]]) -> Iterator[Condition]:
+    """Every way to take one of each, in an order of which any beginning uses each code about equally often.
+
+    All the choices turn at every step. Once they are back where they began, they are set off against each other.
+    """
+    sizes = list(map(len, choices))
+    periods = list(itertools.accumulate(sizes, math.lcm, initial=1))
+    offsets = [range(math.gcd(period, size)) for period, size in zip(periods, sizes, strict=False)]
+    for shifts in itertools.product(*offsets):
+        for step in range(periods[-1]):
+            yield tuple(own[(step + shift) % len(own)] for own, shift in zip(choices, shifts, strict=True))
+
+
+def tied_columns(columns: Columns, conditions: Iterable[Condition]) -> list[tuple[str, str]]:
+    """The pairs of columns in which the code of the first always settles that of the second."""
+    column_of = {code: name for name, column in columns.items() for code in column.codes}
+    varied = [name for name, column in columns.items() if len(column.codes) > 1 and column.most == 1]
+    partners: dict[tuple[str, str], dict[str, str]] = {pair: {} for pair in itertools.permutations(varied, 2)}
+    for condition in conditions:
+        own = {column_of[code]: code for code in condition}
+        for first, second in [pair for pair in partners if own.keys() >= set(pair)]:
+            if partners[first, second].setdefault(own[first], own[second]) != own[second]:
+                del partners[first, second]
+        if not partners:
+            break
+    return [pair for pair, met in partners.items() if met]

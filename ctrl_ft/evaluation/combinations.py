@@ -1,0 +1,60 @@
+"""Whether several codes hold at once, in combinations that training had and in those that it had not."""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ctrl_ft.control.conditions import JOIN, Condition, combinations
+from ctrl_ft.evaluation.judge import Judge, wilson_interval
+
+_CANDIDATES = 1000
+REAL, SEEN, UNSEEN = "real held-out text", "seen combinations", "unseen combinations"
+Texts = Mapping[Condition, Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Joint:
+    """Of one set of texts."""
+
+    samples: int
+    all_correct: float
+    low: float
+    high: float
+    by_column: dict[str, float]
+
+
+def choose(choices: Sequence[Sequence[str]], trained: Iterable[Condition], most: int) -> dict[Condition, bool]:
+    """Up to `most` combinations, each with whether training had it. Half are unseen, if so many are."""
+    candidates = dict.fromkeys(itertools.islice(combinations(choices), _CANDIDATES), False)
+    for codes in trained:
+        for condition in itertools.product(*([code for code in own if code in codes] for own in choices)):
+            if condition in candidates or len(candidates) < _CANDIDATES + most:
+                candidates[condition] = True
+    kinds = ([pair for pair in candidates.items() if pair[1] == is_seen] for is_seen in (True, False))
+    in_turn = filter(None, itertools.chain(*itertools.zip_longest(*kinds)))
+    return dict(sorted(itertools.islice(in_turn, most)))
+
+
+def judge_all(
+    judge: Judge, columns: Sequence[str], real: Texts, written: Texts, seen: Mapping[Condition, bool]
+) -> dict[str, Joint]:
+    """A figure for real text, for the seen and the unseen combinations together, and for each combination."""
+
+    def rights(texts: Texts) -> dict[Condition, np.ndarray]:
+        return {c: np.array([np.equal(judge.seen_as(code, own), code) for code in c]).T for c, own in texts.items()}
+
+    def joint(parts: Sequence[np.ndarray]) -> Joint:
+        right = np.concatenate(parts)
+        count, by_column = int(right.all(axis=1).sum()), dict(zip(columns, right.mean(axis=0).tolist(), strict=True))
+        return Joint(len(right), count / len(right), *wilson_interval(count, len(right)), by_column)
+
+    each = rights(written)
+    groups = {
+        REAL: list(rights(real).values()),
+        SEEN: [right for condition, right in each.items() if seen.get(condition)],
+        UNSEEN: [right for condition, right in each.items() if seen.get(condition) is False],
+        **{JOIN.join(c) + " (unseen)" * (seen.get(c) is False): [right] for c, right in each.items()},
+    }
+    return {title: joint(parts) for title, parts in groups.items() if parts}

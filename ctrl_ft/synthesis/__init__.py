@@ -1,0 +1,1 @@
+"""New labelled rows: which to draw, which to keep, and where they go."""

@@ -1,0 +1,112 @@
+"""Which of the drawn texts become rows."""
+
+import collections
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from sklearn.feature_extraction.text import HashingVectorizer
+
+from ctrl_ft.control.conditions import Condition
+from ctrl_ft.data.records import Records
+from ctrl_ft.evaluation.copying import longest_runs
+from ctrl_ft.inference import attribution
+from ctrl_ft.inference.requests import Request
+
+if TYPE_CHECKING:
+    from ctrl_ft.inference.engine import Engine
+
+_ALIKE = 0.75  # The cosine of two texts' sets of four characters in a row.
+_LONG_COPY, _COPY = 80, 30  # In letters. The shorter counts if it is half of the text.
+_RARE_OPENING = 0.02
+_SHINGLES = HashingVectorizer(analyzer="char", ngram_range=(4, 4), binary=True, alternate_sign=False)
+
+
+def _shingles(texts: Sequence[str]) -> Any:
+    """Case, punctuation and spacing make no difference."""
+    words = (" ".join(re.findall(r"\w+", text)) or text for text in texts)
+    return _SHINGLES.transform([f"__{own}__" for own in words])
+
+
+def _opening(text: str) -> str:
+    """The kind of its first character, such as a capital."""
+    return unicodedata.category(text.lstrip()[0])
+
+
+class Pool:
+    """Texts that new ones must not resemble."""
+
+    def __init__(self, texts: Sequence[str]) -> None:
+        self._parts: list[Any] = []
+        self.add(texts)
+
+    def add(self, texts: Sequence[str]) -> None:
+        if texts:
+            self._parts.append(_shingles(texts))
+
+    def resemble(self, texts: Sequence[str]) -> np.ndarray:
+        new, found = _shingles(texts).T.tocsr(), np.zeros(len(texts), bool)
+        for part in self._parts:
+            found |= (part @ new).max(axis=0).toarray().ravel() >= _ALIKE
+        return found
+
+
+class Filters:
+    def __init__(
+        self, engine: "Engine", training: Mapping[str, Records], real: Sequence[str], kept: Sequence[str]
+    ) -> None:
+        self._engine, self._training, self._real, self._kept = engine, training, Pool(real), Pool(kept)
+        openings = collections.Counter(_opening(text) for text in real if text.strip())
+        self._openings = {kind for kind, count in openings.items() if count > _RARE_OPENING * len(real)}
+
+    def faults(self, drawn: Sequence[tuple[Condition, Request]]) -> list[str | None]:
+        """Why each is rejected, or None. The dearer tests see only what passed the others."""
+        faults = [self._form(request) for _, request in drawn]
+        for test in (self._copies, self._mislabelled, self._repeats):
+            if passed := [index for index, fault in enumerate(faults) if fault is None]:
+                conditions, texts = [drawn[i][0] for i in passed], [drawn[i][1].text.strip() for i in passed]
+                for index, fault in zip(passed, test(conditions, texts), strict=True):
+                    faults[index] = fault
+        return faults
+
+    def keep(self, texts: Sequence[str]) -> None:
+        self._kept.add(texts)
+
+    def _form(self, request: Request) -> str | None:
+        if not any(letter.isalnum() for letter in request.text):
+            return "empty"
+        if request.finish_reason != "stop":
+            return "cut off"
+        if re.search("[\x00-\x08\x0b-\x1f\ufffd]", request.text):
+            return "garbled"
+        return "begun unlike the real rows" if self._openings and _opening(request.text) not in self._openings else None
+
+    def _copies(self, _: Sequence[Condition], texts: Sequence[str]) -> list[str | None]:
+        tokenizer = self._engine.source.tokenizer
+        encoded = list(map(tokenizer.encode, texts))
+
+        def is_long(ids: np.ndarray, run: slice) -> bool:
+            letters = len("".join(tokenizer.decode(ids[run]).split()))
+            return letters >= (_COPY if 2 * len(ids[run]) >= len(ids) else _LONG_COPY)
+
+        found = np.array(list(map(is_long, encoded, longest_runs(encoded, self._training)))) | self._real.resemble(
+            texts
+        )
+        return ["copied from the training text" if is_copy else None for is_copy in found]
+
+    def _mislabelled(self, conditions: Sequence[Condition], texts: Sequence[str]) -> list[str | None]:
+        model, faults = self._engine.source, list[str | None]()
+        for asked, ranked in zip(
+            conditions, attribution.attribute(model, texts, None, self._engine.score), strict=True
+        ):
+            best = attribution.winners(ranked)
+            agrees = all(best[model.codes.column_of.get(code)] in asked for code in asked)
+            faults.append(None if agrees else "attributed to another code")
+        return faults
+
+    def _repeats(self, _: Sequence[Condition], texts: Sequence[str]) -> list[str | None]:
+        new = _shingles(texts)
+        found = self._kept.resemble(texts) | np.tril((new @ new.T).toarray() >= _ALIKE, -1).any(axis=1)
+        return ["a duplicate, or nearly" if is_repeat else None for is_repeat in found]

@@ -1,0 +1,101 @@
+"""What the made rows are like beside real ones, and whether they help a classifier."""
+
+import collections
+import itertools
+import random
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ctrl_ft.control.codes import Codes
+from ctrl_ft.control.conditions import JOIN
+from ctrl_ft.evaluation.judge import classifier
+from ctrl_ft.synthesis.journal import Journal, Row
+
+_MOST_ROWS = 20_000
+
+
+def distinct_share(texts: Sequence[str]) -> float | None:
+    """Of all the word pairs of all the texts. It falls as texts are added, so compare equal numbers of them."""
+    pairs = [pair for text in texts for pair in itertools.pairwise(text.casefold().split())]
+    return len(set(pairs)) / len(pairs) if pairs else None
+
+
+def _some(rows: Sequence[Row], count: int) -> list[Row]:
+    return random.Random(0).sample(list(rows), min(count, len(rows)))
+
+
+def _variety(sets: Mapping[str, Sequence[Row]]) -> dict[str, Any]:
+    count = min(_MOST_ROWS, *(len(rows) for rows in sets.values() if rows))
+    texts = {name: [row.text for row in _some(rows, count)] for name, rows in sets.items() if rows}
+    return {
+        name: {
+            "rows": count,
+            "distinct_pairs": distinct_share(own),
+            "words": statistics.fmean(len(t.split()) for t in own),
+        }
+        for name, own in texts.items()
+    }
+
+
+def _usefulness(
+    names: Sequence[str], made: Sequence[Row], real: Sequence[Row], held: Sequence[Row]
+) -> dict[str, Any] | None:
+    def labelled(rows: Sequence[Row]) -> list[tuple[str, str]]:
+        return [(row.text, code) for row in rows for code in row.codes if code in names]
+
+    tested = [row for row in held if labelled([row])]
+    if not tested or len({code for _, code in labelled(real)}) < 2:
+        return None
+    rights = []
+    for rows in (real, [*real, *_some(made, _MOST_ROWS)]):
+        texts, labels = zip(*labelled(rows), strict=True)
+        guesses = classifier(texts, labels).predict([row.text for row in tested])
+        rights.append(np.array([guess in row.codes for guess, row in zip(guesses, tested, strict=True)]))
+    before, after = rights
+    is_clear = abs(int(after.sum() - before.sum())) > 1.96 * (before != after).sum() ** 0.5  # McNemar's test.
+    return {
+        "rows": len(tested),
+        "real": before.mean().item(),
+        "real_and_made": after.mean().item(),
+        "is_clear": bool(is_clear),
+    }
+
+
+def summarize(journal: Journal, codes: Codes, real: Sequence[Row], held: Sequence[Row]) -> dict[str, Any]:
+    rejected = collections.Counter[str]()
+    for (_, fault), count in journal.rejected.items():
+        rejected[fault] += count
+    tried = {column or "code": _usefulness(names, journal.rows, real, held) for column, names in codes.rivals.items()}
+    return {
+        "rows": len(journal.rows),
+        "labelled_by": "model",
+        "seed": journal.seed,
+        "rows_by_code": {JOIN.join(condition): count for condition, count in sorted(journal.kept.items())},
+        "drawn": journal.drawn.total(),
+        "rejected": dict(rejected.most_common()),
+        "variety": _variety({"made": journal.rows, "real": real}),
+        "classifier": {column: figures for column, figures in tried.items() if figures},
+    }
+
+
+def sentences(summary: Mapping[str, Any]) -> Iterator[str]:
+    yield f"{summary['output']} has {summary['rows']:,} rows. Their text and labels are model-made."
+    rejected = ", ".join(f"{count:,} {fault}" for fault, count in summary["rejected"].items())
+    yield f"Of {summary['drawn']:,} drawn, rejected: {rejected or 'none'}."
+    for name, own in summary["variety"].items():
+        variety = (
+            f"{own['words']:.0f} words each, and {own['distinct_pairs'] or 0:.0%} of their word pairs are distinct"
+        )
+        yield f"{own['rows']:,} {name} rows have {variety}."
+    for column, own in summary["classifier"].items():
+        verdict = "They help." if own["real_and_made"] > own["real"] else "They do harm."
+        yield (
+            f"On {own['rows']:,} real held-out rows, a classifier of {column} gets {own['real']:.1%} from the real "
+            f"rows, and {own['real_and_made']:.1%} with these added. "
+            + (verdict if own["is_clear"] else "That is within chance.")
+        )
+    if not summary["classifier"]:
+        yield "Whether they help a classifier is not measured: that needs held-out rows, and two codes or more."

@@ -1,0 +1,158 @@
+"""Draw texts in rounds, until each condition has its rows or is given up."""
+
+import collections
+import dataclasses
+import itertools
+import math
+import zlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ctrl_ft.control.conditions import JOIN, Condition
+from ctrl_ft.data.records import TRAIN, VALIDATION, Records
+from ctrl_ft.inference.requests import Request, make_requests
+from ctrl_ft.messages import console
+from ctrl_ft.messages.errors import Error, InputError
+from ctrl_ft.settings import config
+from ctrl_ft.synthesis import journal as journals
+from ctrl_ft.synthesis.filters import Filters
+from ctrl_ft.synthesis.journal import Journal, Row
+from ctrl_ft.synthesis.quotas import quotas
+from ctrl_ft.synthesis.summary import summarize
+from ctrl_ft.synthesis.table import Table
+from ctrl_ft.training import lineage
+from ctrl_ft.weights.pretrained import Pretrained
+
+if TYPE_CHECKING:
+    from ctrl_ft.inference.engine import Engine
+
+_ROUND = 96
+_FIRST_DRAWS, _DRAWS_FOR_A_ROW = 100, 20  # What a condition may use up before it is given up.
+_REAL_TOKENS = 1_000_000
+Quotas = collections.Counter[Condition]
+
+
+def _training_text(model: Pretrained, settings: config.Synthesize) -> dict[str, Records]:
+    if not settings.records:
+        return lineage.records_by_code(model)
+    records = Records(Path(settings.records))
+    records.require_tokenizer(model.tokenizer, model.name)
+    return dict.fromkeys(records.codes, records)
+
+
+def _require_endings(
+    model: Pretrained, training: Mapping[str, Records], wanted: Quotas, settings: config.Synthesize
+) -> None:
+    if model.history.get("settings", {}).get("prompt_column"):
+        raise InputError(
+            f"{model.name} was tuned to answer prompts, and cannot begin a row. Use generate --prompts_file."
+        )
+    if settings.stop:
+        return
+    if model.tokenizer.end_of_text is None:
+        raise InputError(f"{model.name} has no token that ends a text. Pass --stop with what ends a row.")
+    for name in sorted({code for condition in wanted for code in condition} & training.keys()):
+        counts = training[name].codes[name]
+        if (length := counts.tokens // max(1, counts.documents)) > 2 * settings.max_tokens:
+            raise InputError(
+                f"The documents of {name} have {length:,} tokens on average, so the model would not end one within "
+                f"--max_tokens {settings.max_tokens}. Raise that, pass --stop with what ends a row, or train on "
+                "shorter documents."
+            )
+
+
+def _real_rows(model: Pretrained, training: Mapping[str, Records], split: str, length: int) -> list[Row]:
+    count = 1 + _REAL_TOKENS // length // max(1, len(training))
+    pieces = (piece for name, records in training.items() for piece in records.sample(split, name, count, length))
+    return list(dict.fromkeys(Row(piece.codes, model.tokenizer.decode(piece.tokens).strip()) for piece in pieces))
+
+
+def _next_round(journal: Journal, wanted: Quotas) -> list[Condition]:
+    """For each condition, as many draws as its rate so far calls for, taken in turns."""
+    draws = []
+    for condition, missing in (wanted - journal.kept).items():
+        drawn, kept = journal.drawn[condition], journal.kept[condition]
+        left = _FIRST_DRAWS + _DRAWS_FOR_A_ROW * kept - drawn
+        count = min(math.ceil(missing * (drawn + 2) / (kept + 1)), left, _ROUND)
+        draws += [(drawn + turn, condition) for turn in range(count)]
+    return [condition for _, condition in sorted(draws, key=lambda draw: draw[0])[:_ROUND]]
+
+
+def _requests(
+    model: Pretrained, journal: Journal, conditions: list[Condition], sampling: config.Sampling
+) -> list[Request]:
+    """A draw follows from the seed, its condition, and how many that condition has had."""
+    numbers = {condition: itertools.count(journal.drawn[condition]) for condition in conditions}
+    requests = make_requests(model, [("", JOIN.join(condition)) for condition in conditions], sampling)
+    return [
+        dataclasses.replace(
+            request,
+            seed=zlib.crc32(f"{journal.seed} {request.control_code}".encode()) >> 1,
+            repeat=next(numbers[condition]),
+        )
+        for request, condition in zip(requests, conditions, strict=True)
+    ]
+
+
+def _fill(
+    journal: Journal, table: Table, wanted: Quotas, engine: "Engine", filters: Filters, sampling: config.Sampling
+) -> None:
+    with console.progress("Making rows", wanted.total(), len(journal.rows)) as progress:
+        while conditions := _next_round(journal, wanted):
+            progress(len(journal.rows), f"{len(journal.rows):,} of {wanted.total():,}")
+            requests = _requests(engine.source, journal, conditions, sampling)
+            engine.finish(requests)
+            drawn, missing = list(zip(conditions, requests, strict=True)), wanted - journal.kept
+            draws = []
+            for (condition, request), fault in zip(drawn, filters.faults(drawn), strict=True):
+                is_kept = fault is None and missing[condition] > 0
+                missing[condition] -= is_kept
+                draws.append((condition, request.text.strip() if is_kept else None, fault))
+            journal.add(draws)
+            filters.keep([text for _, text, _ in draws if text])
+            table.catch_up(journal.rows)
+
+
+def _shortfall(journal: Journal, table: Table, wanted: Quotas) -> Error:
+    short = wanted - journal.kept
+    faults = collections.Counter[str]()
+    for (condition, fault), count in journal.rejected.items():
+        faults[fault] += count * (condition in short)
+    names = console.listing([f"{JOIN.join(c)} has {journal.kept[c]:,} of {wanted[c]:,}" for c in short], 6)
+    reasons = ", ".join(f"{count:,} {fault}" for fault, count in (+faults).most_common())
+    return Error(
+        f"Stopped with {len(journal.rows):,} of {wanted.total():,} rows in {table.path}: {names}, since "
+        f"under one draw in {_DRAWS_FOR_A_ROW} was kept. Rejected: {reasons}. For texts that are cut off, raise "
+        "--max_tokens. For repeats and copies, raise --temperature or train on more text. For the wrong code, raise "
+        "--guidance."
+    )
+
+
+def synthesize(model: Pretrained, settings: config.Synthesize, load: Callable[[], "Engine"]) -> dict[str, Any]:
+    if not settings.rows or not settings.output:
+        raise InputError("Pass --rows, the number to make, and --output, the table to write.")
+    tuned = [name for name, ids in model.codes.prefixes.items() if ids[-1] >= model.architecture.vocabulary]
+    if not tuned and not settings.control_code:
+        raise InputError(f"{model.name} has no tuned codes to label rows with. Pass a tuned model, or --control_code.")
+    wanted = quotas(model.codes, settings.control_code, settings.rows, tuned)
+    table, training = Table(Path(settings.output), model), _training_text(model, settings)
+    _require_endings(model, training, wanted, settings)
+    if not training:
+        console.warn("The training text is not with the model, so copies of it cannot be rejected. Pass --records.")
+
+    sampling = settings.only(config.Sampling)
+    asked = {"model": model.fingerprint, "control_code": settings.control_code, **sampling}
+    with journals.opened(table.path, asked) as journal:
+        if len(journal.rows) > settings.rows:
+            raise InputError(f"{table.path} has {len(journal.rows):,} rows, which is past --rows {settings.rows}.")
+        table.catch_up(journal.rows)
+        real, held = (_real_rows(model, training, split, settings.max_tokens) for split in (TRAIN, VALIDATION))
+        if _next_round(journal, wanted):
+            engine = load()
+            filters = Filters(engine, training, [row.text for row in real], [row.text for row in journal.rows])
+            _fill(journal, table, wanted, engine, filters, config.Sampling(**sampling))
+        table.finish(journal.rows)
+    if wanted - journal.kept:
+        raise _shortfall(journal, table, wanted)
+    return {"output": str(table.path), **summarize(journal, model.codes, real, held)}
