@@ -35,7 +35,7 @@ DEFAULT_LENGTH = 128
 _PASSES, _PASSES_OVER_LITTLE_TEXT = 2, 4
 _FEWEST_STEPS, _FEW_STEPS, _MOST_STEPS = 20, 60, 5000
 _TOO_MANY_PASSES = 8
-_CODE_TOKENS, _CROSSOVER = 8, 0.3
+_CODE_TOKENS, _CROSSOVER = 8, 0.5
 LEARNING_RATES = {
     "full": {"adamw": 2e-4, "adafactor": 2e-4, "adagrad": 1e-2},
     "lora": {"adamw": 2e-3, "adafactor": 2e-3, "adagrad": 2e-1},
