@@ -22,9 +22,11 @@ from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import Diverged, Error, InputError, Interrupted
 from ctrl_ft.runtime import machine, placement, process
 from ctrl_ft.settings import config
+from ctrl_ft.settings.inputs import Texts
 from ctrl_ft.settings.keywords import PathLike, takes
 from ctrl_ft.storage import files
-from ctrl_ft.training import fit, signals, supervisor
+from ctrl_ft.tokenizers.chat import Chat, Turn
+from ctrl_ft.training import fit, lineage, signals, supervisor
 from ctrl_ft.training.progress import Callback
 from ctrl_ft.training.run import Run
 from ctrl_ft.weights.opening import open_model, open_tokenizer
@@ -43,6 +45,7 @@ __all__ = [
     "Interrupted",
     "Model",
     "Sample",
+    "Texts",
     "build_records",
     "devices",
     "evaluate",
@@ -125,6 +128,19 @@ class Model:
         """The ids that go before a text's own. Without a code, those of "no code"."""
         return self._source.codes.window(control_code)
 
+    def _requests(
+        self, asked: Sequence[tuple[str, Blend]], settings: config.Sampling, topn: int = 0, chat: bool = False
+    ) -> list[Request]:
+        source, layout = self._source, Chat(self._source.tokenizer)
+        laid_out = [(tuple(layout.encode([Turn("user", p)], for_reply=True)[0]) if chat else p, c) for p, c in asked]
+        requests = make_requests(source, laid_out, settings, topn)
+        for request, (prompt, _) in zip(requests, asked, strict=True):
+            request.prompt = prompt
+        room = source.architecture.context - source.codes.longest
+        if (longest := max((len(request.prompt_ids) for request in requests), default=0)) > room:
+            console.warn(f"A prompt of {longest:,} tokens is cut: the model holds {room:,}, and sees only its end.")
+        return requests
+
     def _sample(self, request: Request) -> Sample:
         steps = request.likeliest[: len(request.token_ids)]
         likeliest = [[self._source.tokenizer.decode([index]) for index in ids] for ids in steps]
@@ -140,11 +156,15 @@ class Model:
         *,
         samples: int = 1,
         topn: int = 0,
+        chat: bool = False,
         **sampling: Any,
     ) -> list[Sample]:
-        """Continue each prompt `samples` times, under one code or blend, or under a list with one for each prompt."""
+        """Continue each prompt `samples` times, under one code or blend, or under a list with one for each prompt.
+
+        With `chat`, each prompt is a user's message, and the sample is the assistant's answer.
+        """
         settings = config.Sampling.of(**sampling)
-        config.Generate.check(samples=samples, topn=topn)
+        config.Generate.check(samples=samples, topn=topn, chat=chat)
         prompts = _texts(prompts, "prompts")
         codes: Sequence[Any] = control_code if isinstance(control_code, list | tuple) else [control_code] * len(prompts)
         if len(codes) != len(prompts):
@@ -152,7 +172,7 @@ class Model:
                 f"There are {len(prompts)} prompts and {len(codes)} codes. Pass one code, or one for each."
             )
         asked = [pair for pair in zip(prompts, codes, strict=True) for _ in range(samples)]
-        requests = make_requests(self._source, asked, settings, topn)
+        requests = self._requests(asked, settings, topn, chat)
         self._engine.finish(requests)
         return list(map(self._sample, requests))
 
@@ -160,7 +180,7 @@ class Model:
     def stream(self, prompt: str = "", control_code: Blend = None, **sampling: Any) -> Iterator[str]:
         """Yield the text of one sample in pieces, as it is written."""
         sent = 0
-        requests = make_requests(self._source, [(prompt, control_code)], config.Sampling.of(**sampling))
+        requests = self._requests([(_texts([prompt], "prompt")[0], control_code)], config.Sampling.of(**sampling))
         for request in self._engine.write(requests, burst=4):
             if piece := request.text[sent:]:
                 sent += len(piece)
@@ -205,8 +225,11 @@ def build_records(**options: Any) -> dict[str, Any]:
     settings = config.BuildRecords.of(**options)
     if not settings.input:
         raise InputError("Pass the text to read: --input CODE=PATH, or --input with a table.")
-    inputs, output = (sources.find(settings.input), sources.find(settings.validation_input)), _output(settings.output)
-    return {"codes": builder.build(*inputs, settings, open_tokenizer(settings.model), output).manifest["codes"]}
+    inputs, held_out = sources.find(settings.input, settings), sources.find(settings.validation_input, settings)
+    output, tokenizer = _output(settings.output), open_tokenizer(settings.model)
+    built = builder.build(inputs, held_out, settings, tokenizer, output)
+    builder.preview(built, tokenizer)
+    return {"codes": built.manifest["codes"]}
 
 
 @contextlib.contextmanager
@@ -231,10 +254,15 @@ def _show_samples(output: Path, settings: config.Train, codes: Sequence[str]) ->
     if settings.method == "lora" and placement.place(settings).precision == "float32":
         hardware["quantize"] = "int8"  # The run held its weights in 16 bits, and may have no room for 32.
     source, sampling = open_model(str(output)), config.Sampling(max_tokens=48, seed=settings.seed)
-    requests = make_requests(source, [("", code) for code in codes], sampling)
+    records = lineage.records_by_code(source)
+    held = [records[code].exchanges(code, 1) if code in records else [] for code in codes]
+    prompts = [tuple(own[0][0].tolist()) if own else "" for own in held]
+    requests = make_requests(source, list(zip(prompts, codes, strict=True)), sampling)
     _engine(source, config.Hardware(**hardware), is_brief=True).finish(requests)
-    for request in requests:
-        console.say(f"\n[{request.control_code}] {request.text.strip()}")
+    for request, own in zip(requests, held, strict=True):
+        asked = f"{request.prompt[-300:].strip()}\n  written: " if own else ""
+        reference = f"\n  reference: {source.tokenizer.decode(own[0][1]).strip()[:300]}" if own else ""
+        console.say(f"\n[{request.control_code}] {asked}{request.text.strip()}{reference}")
 
 
 @takes(config.Train)

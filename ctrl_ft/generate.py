@@ -24,12 +24,16 @@ def _prompt_batches(settings: config.Generate) -> Iterator[list[str]]:
         raise InputError("Pass --prompt or --prompts_file, not both.")
     if settings.prompt is not None:
         yield [settings.prompt]
+    elif settings.whole_prompt:
+        yield [read_text(settings.prompts_file or STDIN, settings.encoding).removesuffix("\n")]
     elif settings.prompts_file or not sys.stdin.isatty():
         lines = [
             line for line in read_text(settings.prompts_file or STDIN, settings.encoding).split("\n") if line.strip()
         ]
         if not lines and settings.prompts_file:
             raise InputError(f"{settings.prompts_file} is empty. Put one prompt on each line.")
+        if len(lines) > 1 and not settings.prompts_file:
+            console.say(f"Each of these {len(lines):,} lines is a prompt. --whole_prompt takes them as one.")
         yield lines or [""]
     else:
         console.say("Type a prompt, which may start with a code. Ctrl-D ends.")
@@ -48,11 +52,11 @@ def _with_code(prompt: str, settings: config.Generate, codes: list[str]) -> tupl
     return prompt[len(code) + 1 :], code
 
 
-def _show(sample: "api.Sample", as_json: bool, last: bool) -> None:
+def _show(sample: "api.Sample", as_json: bool, is_chat: bool, last: bool) -> None:
     if as_json:
         print_json({key: value for key, value in dataclasses.asdict(sample).items() if key != "likeliest" or value})
         return
-    text = sample.prompt + sample.text
+    text = sample.text.strip() if is_chat else sample.prompt + sample.text
     print(console.printable(text) if sys.stdout.isatty() else text)
     for step, tokens in enumerate(sample.likeliest, 1):
         print(f"{step:>4}: {', '.join(map(repr, tokens))}")
@@ -77,16 +81,22 @@ def _run(given: Values) -> None:
                 len(model.encode(prompt)) + (code is not None) for prompt, code in zip(prompts, codes, strict=True)
             )
             sampling["max_tokens"] = max(0, settings.max_tokens - taken)
-        if sys.stdout.isatty() and len(batch) == settings.samples == 1 and not (as_json or at_once or settings.topn):
+        if (
+            sys.stdout.isatty()
+            and len(batch) == settings.samples == 1
+            and not (as_json or at_once or settings.topn or settings.chat)
+        ):
             lead = prompts[0]
             for piece in model.stream(prompts[0], codes[0], **sampling):
                 print(console.printable(lead + piece), end="", flush=True)
                 lead = ""
             print(lead)
             continue
-        samples = model.generate(prompts, codes, samples=settings.samples, topn=settings.topn, **sampling)
+        samples = model.generate(
+            prompts, codes, samples=settings.samples, topn=settings.topn, chat=settings.chat, **sampling
+        )
         for sample in samples:
-            _show(sample, as_json, sample is samples[-1])
+            _show(sample, as_json, settings.chat, sample is samples[-1])
 
 
 main = Command(

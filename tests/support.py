@@ -139,7 +139,7 @@ def run_spec(**options):
         "code_tokens": 8,
         "crossover": 0,
     }
-    return RunSpec.of(vars(config.Train(**settled | options)), "", "", RECIPE)
+    return RunSpec.of(vars(config.Train(**settled | options)), "", RECIPE)
 
 
 def reference_logits(model, ids):

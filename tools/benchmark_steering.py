@@ -70,7 +70,7 @@ def judge(run: Path, guidances: list[float], with_int8: bool, with_attribution: 
     for guidance in guidances or [1.0, model.codes.default_guidance]:
         sampling = config.Sampling(max_tokens=LENGTH, top_k=40, guidance=guidance, seed=0)
         prompts = PROMPTS * (SAMPLES_PER_CODE // len(PROMPTS))
-        results[f"guidance {guidance:g}"] = read(figures.write_samples(tuned, names, prompts, sampling))
+        results[f"guidance {guidance:g}"] = read(figures.write_samples(tuned, dict.fromkeys(names, prompts), sampling))
 
     held = [(name, p.tokens) for name in names for p in records.sample(VALIDATION, name, SAMPLES_PER_CODE, LENGTH)]
     if with_attribution:

@@ -14,6 +14,7 @@ from typing import Any, Self
 from ctrl_ft.control.conditions import JOIN, Column, Columns, Condition, columns_from_json, value_of
 from ctrl_ft.messages.errors import InputError, nearest
 
+DEFAULT_CODE = "default"  # Of prompted text that has no code. Alone in a model, it is also its "no code".
 MAX_CODES = 10_000
 MAX_NAME_LENGTH = 200
 

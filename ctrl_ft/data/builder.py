@@ -16,8 +16,10 @@ from ctrl_ft.messages import console
 from ctrl_ft.settings import config
 from ctrl_ft.storage import files
 from ctrl_ft.tokenizers.base import Tokenizer
+from ctrl_ft.tokenizers.chat import Spans
 
 _RECORD_BYTES = 4 * 8192
+_PREVIEWED = 4
 
 
 def build(
@@ -35,9 +37,9 @@ def build(
         tokens, side, document, characters = bytearray(), records.TRAIN, 0, 0
         names, leaked = labels.Labels(settings), 0
 
-        def flush(codes: Condition, prompt_length: int = 0) -> None:
+        def flush(codes: Condition, prompts: Spans = ()) -> None:
             if tokens:
-                writer.add(side, Record(codes, np.frombuffer(bytes(tokens), np.int32), prompt_length))
+                writer.add(side, Record(codes, np.frombuffer(bytes(tokens), np.int32), prompts))
                 tokens.clear()
                 progress(characters, f"{characters / 1e6:,.0f} million characters")
 
@@ -63,13 +65,23 @@ def build(
                 counts.documents += passage.ends_document
                 counts.duplicates += is_duplicate
             if passage.ends_document:
-                flush(passage.codes, passage.prompt_length)
+                flush(passage.codes, passage.prompts)
                 document = 0
         if sources:
             writer.require_training_text(has_own_validation=bool(held_out))
     if leaked:
         console.warn(f"{leaked:,} passages of --validation_input are in --input too, so validation will look too good.")
     return Records(output)
+
+
+def preview(built: Records, tokenizer: Tokenizer) -> None:
+    """The first document of a few codes, so that a misread is seen at once."""
+    for code in list(built.codes)[:_PREVIEWED]:
+        record = next(built.stream(records.TRAIN, code))
+        prompt, text = record.exchange()
+        shown = repr(tokenizer.decode(text[:200], "a" if len(prompt) else "")[:100])
+        after = f"{tokenizer.decode(prompt[-200:])[-60:]!r} -> " if len(prompt) else ""
+        console.say(f"First of {code}: {after}{shown}")
 
 
 def show(codes: dict[str, CodeCounts], file: TextIO, limit: int | None = None) -> None:

@@ -23,10 +23,14 @@ class Labels:
         self._by_case: dict[tuple[int, str], str] = {}
 
     def __call__(self, cells: Sequence[Cell], origin: str) -> Condition:
+        """Raises a plain ValueError for a fault that is the row's alone."""
         keys: list[str] = []
         for column, cell in enumerate(cells):
+            if isinstance(cell, str) and (column, cell) in self._keys and not self._separator:
+                keys.append(self._keys[column, cell])
+                continue
             if isinstance(cell, str) and not cell.strip() and not self._may_be_empty:
-                raise InputError(f"{origin} has text but no code. Give it one, or remove the row.")
+                raise ValueError("has text but no code. Give it one")
             keys += sorted({self._key(column, label, origin) for label in self._split(cell) if label.strip()})
         return tuple(keys)
 

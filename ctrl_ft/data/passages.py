@@ -1,20 +1,22 @@
 """Documents cut into passages: the units that are tokenized, hashed, and given to training or to validation."""
 
-import io
+import itertools
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import NamedTuple
 
 from ctrl_ft.control.conditions import Condition
-from ctrl_ft.data import tables
-from ctrl_ft.data.labels import Cell, Labels
+from ctrl_ft.data import plain_text
+from ctrl_ft.data.labels import Labels
 from ctrl_ft.data.sources import Source, list_skipped
+from ctrl_ft.data.tables.documents import read_documents
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings import config
 from ctrl_ft.storage.text import NotText, open_text
+from ctrl_ft.tokenizers.chat import Turn
 
 _SHORTEST, _USUAL, _LONGEST = 200, 2000, 32_768
 _SPACE = re.compile(r"\s")
@@ -27,6 +29,7 @@ class Passage(NamedTuple):
     ends_document: bool = True
     prompt: str = ""
     continues: bool = False  # Whether it follows another of its document.
+    turns: Sequence[Turn] = ()  # Of a conversation, whose `text` serves only to tell it from others.
 
 
 def _end(text: str, start: int) -> int:
@@ -43,11 +46,11 @@ def _end(text: str, start: int) -> int:
     return end if _SPACE.match(text, end) is None else start + (len(text[start:end].rstrip()) or end - start)
 
 
-def cut(file: TextIO) -> Iterator[tuple[str, bool]]:
+def cut(blocks: Iterator[str]) -> Iterator[tuple[str, bool]]:
     """Yield each passage of a document, and whether it is the last. A blank document has none."""
     text, start, held = "", 0, ""
     while True:
-        if len(text) - start <= _LONGEST and (more := file.read(8 * _LONGEST)):
+        while len(text) - start <= _LONGEST and (more := next(blocks, None)) is not None:
             text, start = text[start:] + more, 0
         if start == len(text):
             break
@@ -61,43 +64,54 @@ def cut(file: TextIO) -> Iterator[tuple[str, bool]]:
         yield held, True
 
 
-def _of_table(source: Source, file: TextIO, settings: config.Text, labels: Labels) -> Iterator[Passage]:
-    """The code of `CODE=PATH` stands in for the first column of codes."""
-    given: list[Cell] = [[source.code]] if source.code else []
-    codes = {f"code_column {name}": name for name in settings.code_column[len(given) :]}
-    columns = {"text_column": settings.text_column, **codes}
-    if settings.prompt_column:
-        columns["prompt_column"] = settings.prompt_column
-    blank = 0
-    for line, row in tables.rows(str(source.path), file, columns):
-        origin, text = f"{source.path}, line {line}", row["text_column"]
-        if not text.strip():
-            blank += 1
-            continue
-        keys = labels([*given, *(row[flag] for flag in codes)], origin)
-        if row.get("prompt_column") or len(text) <= _SHORTEST:
-            yield Passage(origin, keys, text, prompt=row.get("prompt_column", ""))
+def _of_table(source: Source, settings: config.Text, labels: Labels) -> Iterator[Passage]:
+    for origin, keys, (_, text, prompt, turns) in read_documents(source, settings, labels):
+        if prompt or turns or len(text) <= _SHORTEST:
+            yield Passage(origin, keys, text, prompt=prompt, turns=turns)
         else:
-            yield from (Passage(origin, keys, *piece) for piece in cut(io.StringIO(text)))
-    if blank:
-        console.say(f"Skipped (no text): {blank:,} of the rows of {source.path}")
+            yield from (Passage(origin, keys, *piece) for piece in cut(iter([text])))
+
+
+def _of_text(source: Source, settings: config.Text, labels: Labels) -> Iterator[Passage]:
+    origin, count = str(source), 0
+    with open_text(source.path, settings.encoding) as file:
+        keys, separator = labels([[source.code or ""]], origin), plain_text.separator_in(file, settings)
+        if not separator and settings.documents == "file":
+            yield from (Passage(origin, keys, *piece) for piece in cut(plain_text.blocks(file)))
+            return
+        for document in plain_text.split(file, settings.documents, separator):
+            for index, (text, is_last) in enumerate(cut(document)):
+                text = text if index else text.lstrip()
+                yield Passage(origin, keys, text.rstrip() if is_last else text, is_last)
+                count += is_last
+    if separator and settings.document_separator is None:
+        console.say(
+            f"{origin} is split at {separator} into {count:,} documents. --document_separator '' keeps it whole."
+        )
+
+
+def _of_source(source: Source, settings: config.Text, labels: Labels) -> Iterator[Passage]:
+    if source.is_table is not None:
+        return (_of_table if source.is_table else _of_text)(source, settings, labels)
+    passages = _of_table(source, settings, labels)
+    try:
+        return itertools.chain([next(passages)], passages)
+    except (InputError, StopIteration):
+        if source.is_typed:
+            return _of_table(source, settings, labels)
+        console.say(f'{source} has no column "{settings.text_column}", so it is one document. Or pass --text_column.')
+        return _of_text(source, settings, labels)
 
 
 def read(sources: Sequence[Source], settings: config.Text, labels: Labels) -> Iterator[Passage]:
     skipped: list[Path] = []
     without_text = {source.code: source for source in sources if source.code}
     for source in sources:
-        origin, found = str(source.path), False
+        origin, found = str(source), False
         try:
-            with open_text(source.path, settings.encoding) as file:
-                if source.is_table:
-                    passages = _of_table(source, file, settings, labels)
-                else:
-                    keys = labels([[source.code or ""]], origin)
-                    passages = (Passage(origin, keys, *piece) for piece in cut(file))
-                for passage in passages:
-                    found = True
-                    yield passage
+            for passage in _of_source(source, settings, labels):
+                found = True
+                yield passage
         except NotText:
             if source.named:
                 raise

@@ -26,9 +26,11 @@ from ctrl_ft.runtime.process import import_tensorflow
 from ctrl_ft.settings.spec import RECIPE
 from ctrl_ft.storage import files, formats
 from ctrl_ft.tokenizers.base import Ids, Tokenizer
+from ctrl_ft.tokenizers.chat import Spans
 
 TRAIN, VALIDATION = "train", "validation"
 UNLABELLED = ""  # The stream of the records that have no code.
+_PROMPTED_STRETCH = 1024
 _INDEX = "index.sqlite"
 SHARD_BYTES = 128_000_000
 _HEADER, _FOOTER = 12, 4  # TFRecord's framing: a length and its checksum before, a checksum after.
@@ -46,8 +48,20 @@ def _column_and_value(key: str) -> tuple[int, str]:
 class Record(NamedTuple):
     codes: Condition  # Names when it is read, and keys when it is written.
     tokens: Ids
-    prompt_length: int = 0  # This many tokens at the start do not count in the loss.
+    prompts: Spans = ()  # They do not count in the loss.
     position: int = 0
+
+    def scored(self) -> np.ndarray:
+        """Whether each token counts."""
+        counts = np.ones(len(self.tokens), bool)
+        for start, end in self.prompts:
+            counts[start:end] = False
+        return counts
+
+    def exchange(self) -> tuple[Ids, Ids]:
+        """The last prompt with all that comes before it, and its answer."""
+        end = self.prompts[-1][1] if self.prompts else 0
+        return self.tokens[:end], self.tokens[end:]
 
 
 @dataclass
@@ -73,6 +87,7 @@ class Writer:
     def __init__(self, folder: Path, columns: Sequence[str]) -> None:
         self.counts: dict[str, CodeCounts] = collections.defaultdict(CodeCounts)  # By key.
         self._columns, self._most, self._train_tokens = columns, collections.Counter[int](), 0
+        self._prompted = collections.Counter[int]()
         self._tf = import_tensorflow()
         self._folder = folder
         self._open: dict[str, tuple[Any, int, int]] = {}  # For each split: a writer, its number, its bytes so far.
@@ -90,7 +105,8 @@ class Writer:
         feature = example.features.feature
         feature["code"].bytes_list.value.extend(key.encode() for key in record.codes)
         feature["tokens"].bytes_list.value.append(record.tokens.astype("<i4").tobytes())
-        feature["prompt_length"].int64_list.value.append(record.prompt_length)
+        bounds = [bound for span in record.prompts for bound in span]
+        feature["prompt_length"].int64_list.value.extend(bounds[1:] if bounds[:1] == [0] else [0, *bounds])
         data = example.SerializeToString(deterministic=True)
 
         writer, number, written = self._open.get(split, (None, -1, SHARD_BYTES))
@@ -115,6 +131,8 @@ class Writer:
             else:
                 counts.train_records += 1
         self._train_tokens += len(record.tokens) * (split == TRAIN)
+        if record.prompts:
+            self._prompted[len(record.tokens)] += 1
         if len(record.codes) > 1:
             self._most |= collections.Counter(_column_and_value(key)[0] for key in record.codes)
             if split == TRAIN:
@@ -150,6 +168,7 @@ class Writer:
             "columns": {name: vars(column) for name, column in columns.items() if self._most or len(columns) > 1},
             "unlabelled": counts.get(UNLABELLED),
             "train_tokens": self._train_tokens,
+            "prompted_lengths": sorted(self._prompted.items()),
         }
 
 
@@ -187,7 +206,10 @@ class Reader:
             feature = self._read(_shard(split, shard), *place).features.feature
             tokens = np.frombuffer(feature["tokens"].bytes_list.value[0], "<i4")
             codes = tuple(self._names[key.decode()] for key in feature["code"].bytes_list.value)
-            yield Record(codes, tokens, feature["prompt_length"].int64_list.value[0], first)
+            bounds = [0, *feature["prompt_length"].int64_list.value]
+            yield Record(
+                codes, tokens, tuple((a, b) for a, b in zip(bounds[::2], bounds[1::2], strict=True) if b), first
+            )
 
     def conditions(self) -> Iterator[Condition]:
         """Each set of several codes that the training text has."""
@@ -213,6 +235,7 @@ class Records:
         self.folder = folder
         self.manifest = formats.RECORDS.read(folder)
         self.codes = {code: CodeCounts(**counts) for code, counts in self.manifest["codes"].items()}
+        self.fingerprint: str = self.manifest["fingerprint"]
         unlabelled = self.manifest["unlabelled"]
         self.streams = self.codes | ({UNLABELLED: CodeCounts(**unlabelled)} if unlabelled else {})
         self.columns = columns_from_json(self.manifest["columns"])
@@ -259,21 +282,29 @@ class Records:
         with self.reading() as reader:
             yield from reader.stream(split, code, position)
 
+    def exchanges(self, code: str, count: int) -> list[tuple[Ids, Ids]]:
+        """Some held-out prompts, each with its answer. Where nothing is held out, they are from the training text."""
+        split = VALIDATION if self.codes[code].validation_tokens else TRAIN
+        pieces = self.sample(split, code, count, _PROMPTED_STRETCH) if self.manifest["prompted_lengths"] else []
+        prompted = [piece.exchange() for piece in pieces if piece.prompts]
+        return prompted[:: max(1, len(prompted) // count)][:count]
+
     def conditions(self) -> Iterator[Condition]:
         if self.columns:
             with self.reading() as reader:
                 yield from reader.conditions()
 
     def sample(self, split: str, code: str, count: int, length: int, recipe: int = RECIPE) -> list[Record]:
-        """Up to `count` stretches of `length` tokens, spread evenly over a stream. Short records are kept whole."""
+        """Up to `count` stretches of `length` tokens, from all along a stream. Short or prompted records are whole."""
         total, pieces = self.codes[code].tokens_in(split), []
         with self.reading() as reader:
             for start in range(0, total, max(length, total // count))[:count]:
                 for record in reader.stream(split, code, start):
-                    if record.position <= start and (len(record.tokens) > length or recipe == 1):
+                    is_long = len(record.tokens) > length and not record.prompts
+                    if record.position <= start and (is_long or recipe == 1):
                         pieces.append(Record(record.codes, record.tokens[start - record.position :][:length]))
                         break
-                    if record.position >= start + length or len(record.tokens) > length:
+                    if record.position >= start + length or is_long:
                         break
                     if record.position >= start:
                         pieces.append(record)

@@ -1,34 +1,58 @@
 """From `--input` values to the files that they name."""
 
+import functools
 import glob
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.settings import config
+from ctrl_ft.settings.inputs import InMemory
+from ctrl_ft.settings.spec import RECIPE
+from ctrl_ft.storage import formats
 from ctrl_ft.storage.text import STDIN
 
-_TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
+_TYPED = ".parquet", ".xlsx"
+_TABLE_SUFFIXES = ".csv", ".tsv", ".json", ".jsonl", ".ndjson", *_TYPED
+
+
+def suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 @dataclass(frozen=True)
 class Source:
     path: Path
     code: str | None  # None where the table's own column gives it.
-    is_table: bool
+    is_table: bool | None  # None if it is one only should it have a column of text.
     named: bool = True  # False if it was found in a folder or by a glob.
+    rows: Iterable[Any] | None = None  # Of a table in memory, whose path is only a name.
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def is_file(self) -> bool:
+        """Whether it can be read twice."""
+        return self.rows is None and str(self.path) != STDIN and self.path.is_file()
 
     @property
     def size(self) -> int:
-        return self.path.stat().st_size if self.path.is_file() else 0
+        return self.path.stat().st_size if self.is_file else 0
 
+    @property
+    def is_typed(self) -> bool:
+        return self.rows is not None or suffix_of(self.path) in _TYPED
 
-def _looks_like_table(path: Path) -> bool:
-    return path.name.lower().removesuffix(".gz").endswith(_TABLE_SUFFIXES)
+    @property
+    def may_lack_header(self) -> bool:
+        return self.rows is None and suffix_of(self.path) not in (".json", ".jsonl", ".ndjson", ".parquet")
 
 
 def _matches(pattern: str) -> list[Path]:
@@ -57,46 +81,86 @@ def _walk(folder: Path, hidden: list[Path]) -> Iterator[Path]:
             yield path
 
 
+def _is_ours(folder: Path) -> bool:
+    """Whether it is a run, records, or a model. A user's own files may have the same names."""
+    marks = (folder / kind.file for kind in (formats.RUN, formats.RECORDS, formats.MODEL))
+    return any(mark.is_file() and b'{\n "format_version": ' in mark.read_bytes()[:24] for mark in marks)
+
+
 def list_skipped(why: str, paths: Sequence[Path]) -> None:
     if paths:
         more = f" and {len(paths) - 20} more" if len(paths) > 20 else ""
         console.say(f"Skipped ({why}): {', '.join(map(str, paths[:20]))}{more}")
 
 
-def find(values: Sequence[str]) -> list[Source]:
+def _expanded(value: str, pattern: str, hidden: list[Path]) -> list[Path]:
+    matches = _matches(pattern)
+    if not matches:
+        hint = " From Python, pass texts as api.Texts([...])." if " " in pattern and "/" not in pattern else ""
+        what = console.excerpt(pattern, 200) or "the path"
+        raise InputError(f"--input {console.excerpt(value, 200)}: {what} does not exist. Check the path.{hint}")
+    return list(dict.fromkeys(p for match in matches for p in (_walk(match, hidden) if match.is_dir() else [match])))
+
+
+def _of_value(value: str, settings: config.Text, hidden: list[Path]) -> list[Source]:
+    code, pattern = _split(value)
+    paths = _expanded(value, pattern, hidden)
+    if code is not None and not code.strip():
+        raise InputError(f"--input {value} has no code before the =. Write CODE={pattern}.")
+    flags = settings.columns, settings.template, settings.prompt_template, settings.prompt_column
+    names_columns = any(flags) or settings.text_column != config.Text.text_column
+    if paths == [Path(os.path.expanduser(pattern))]:
+        source = Source(
+            paths[0], code, code is None or suffix_of(paths[0]) in _TABLE_SUFFIXES or bool(settings.columns)
+        )
+        if source.is_file and not source.size:
+            raise InputError(f"{source} is empty. Put text in it, or leave it out.")
+        return [source]
+
+    is_ours = functools.cache(_is_ours)
+    ours = {folder for path in paths for folder in path.parents[: len(path.parts) - 1] if is_ours(folder)}
+    ours = {folder for folder in ours if not Path(os.path.expanduser(pattern)).is_relative_to(folder)}
+    hidden += sorted(folder for folder in ours if ours.isdisjoint(folder.parents))
+    paths = [path for path in paths if ours.isdisjoint(path.parents)]
+    # Beside Parquet files, a data set has JSON ones that only describe it.
+    parquet = [path for path in paths if suffix_of(path) == ".parquet"]
+    tables = parquet or [path for path in paths if suffix_of(path) in _TABLE_SUFFIXES]
+    tables = tables or (paths if settings.columns else [])
+    is_table: bool | None = code is None or bool(parquet) or (names_columns and bool(tables))
+    if is_table:
+        list_skipped("not tables", sorted(set(paths) - set(tables)))
+        paths = tables
+    elif tables == paths:
+        is_table = None
+    if not paths:
+        what = "files" if code else f"tables. For plain text, give it a code: --input CODE={pattern}"
+        raise InputError(f"--input {value} holds no {what}.")
+    return [Source(path, code, is_table, named=False) for path in paths]
+
+
+def find(values: Sequence[str | InMemory], settings: config.Text) -> list[Source]:
     sources: list[Source] = []
     hidden: list[Path] = []
     for value in values:
-        code, pattern = _split(value)
-        matches = _matches(pattern)
-        if not matches:
-            raise InputError(f"--input {value}: {pattern or 'the path'} does not exist. Check the path.")
-        if code is not None and not code.strip():
-            raise InputError(f"--input {value} has no code before the =. Write CODE={pattern}.")
-        named = matches == [Path(pattern).expanduser()] and not matches[0].is_dir()
-        paths = list(
-            dict.fromkeys(p for match in matches for p in (_walk(match, hidden) if match.is_dir() else [match]))
-        )
-        if code is None and not named:
-            list_skipped("not tables", [path for path in paths if not _looks_like_table(path)])
-            paths = list(filter(_looks_like_table, paths))
-        if not paths:
-            what = "files" if code else f"tables. For plain text, give it a code: --input CODE={pattern}"
-            raise InputError(f"--input {value} holds no {what}.")
-        if named and paths[0].is_file() and not paths[0].stat().st_size:
-            raise InputError(f"{paths[0]} is empty. Put text in it, or leave it out.")
-        sources += [Source(path, code, code is None or (named and _looks_like_table(path)), named) for path in paths]
-    list_skipped("hidden, or links to folders", hidden)
+        if isinstance(value, InMemory):
+            sources.append(Source(Path("the table in memory"), value.code, True, rows=value.rows))
+        else:
+            sources += _of_value(value, settings, hidden)
+    list_skipped("hidden, links to folders, or made by ctrl-ft", hidden)
     return sources
 
 
-def signature(sources: Sequence[Source]) -> str:
-    """Notices changed input without reading it all: the size of each file, and up to a megabyte of either end."""
+def signature(sources: Sequence[Source], recipe: int = RECIPE) -> str | None:
+    """Of the files' bytes. None if something can be read only once. Recipe 1 read a megabyte of either end."""
     digest = hashlib.sha256()
     for source in sources:
+        if not source.is_file or not os.access(source.path, os.R_OK):
+            return None
         digest.update(repr((source.code, source.size)).encode())
-        if source.path.is_file() and os.access(source.path, os.R_OK):
-            with source.path.open("rb") as file:
+        with source.path.open("rb") as file:
+            if recipe > 1:
+                digest.update(suffix_of(source.path).encode() + hashlib.file_digest(file, "sha256").digest())
+            else:
                 digest.update(file.read(1 << 20))
                 file.seek(max(file.tell(), source.size - (1 << 20)))
                 digest.update(file.read())

@@ -1,55 +1,67 @@
 """Tokenize a stream of passages in order, on every core once there is enough text to pay for the processes."""
 
+import array
 import collections
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-import numpy as np
-
 from ctrl_ft.control.conditions import Condition
 from ctrl_ft.data.passages import Passage, recut
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.tokenizers.base import Tokenizer
+from ctrl_ft.tokenizers.chat import Chat, Spans
 
 BATCH_CHARACTERS = 500_000
 SERIAL_BATCHES = 12
-_worker: dict[str, Tokenizer] = {}
+_worker: dict[str, "_Encoder"] = {}
 
 
 class Encoded(NamedTuple):
     codes: Condition
     tokens: bytes  # int32, which crosses between processes much faster than many small arrays.
-    prompt_length: int
+    prompts: Spans
     unknown_tokens: int
     digest: int
     ends_document: bool
     characters: int
 
 
-def _encode(tokenizer: Tokenizer, passage: Passage) -> Encoded:
-    try:
-        parts = [tokenizer.encode(passage.prompt)] if passage.prompt else []
-        parts.append(tokenizer.encode(passage.text, passage.continues or bool(passage.prompt)))
-    except InputError as error:
-        raise InputError(f"{passage.origin}: {error}") from None
-    prompt_length = len(parts[0]) if passage.prompt else 0
-    unknown = 0 if tokenizer.unknown is None else sum(int((part == tokenizer.unknown).sum()) for part in parts)
-    if passage.ends_document and tokenizer.end_of_text is not None:
-        parts.append(np.array([tokenizer.end_of_text], np.int32))
-    words = " ".join(f"{passage.prompt} {passage.text}".split())  # Wrapped another way, it is the same text.
-    digest = int.from_bytes(hashlib.blake2b(words.encode(), digest_size=8).digest(), signed=True)
-    tokens = b"".join(part.tobytes() for part in parts)
-    return Encoded(passage.codes, tokens, prompt_length, unknown, digest, passage.ends_document, len(passage.text))
+class _Encoder:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._chat = tokenizer, Chat(tokenizer)
+        self._end = [] if tokenizer.end_of_text is None else [tokenizer.end_of_text]
+
+    def _ids(self, passage: Passage) -> tuple[list[int], Spans]:
+        if passage.turns:
+            ids, prompts = self._chat.encode(passage.turns)
+            return (ids if ids[-1:] == self._end else ids + self._end), prompts
+        prompt = self._tokenizer.encode(passage.prompt).tolist() if passage.prompt else []
+        text = self._tokenizer.encode(passage.text, passage.continues or bool(passage.prompt)).tolist()
+        return prompt + text + self._end * passage.ends_document, ((0, len(prompt)),) if prompt else ()
+
+    def _one(self, passage: Passage) -> Encoded:
+        try:
+            ids, prompts = self._ids(passage)
+        except InputError as error:
+            raise InputError(f"{passage.origin}: {error}") from None
+        unknown = 0 if self._tokenizer.unknown is None else ids.count(self._tokenizer.unknown)
+        words = " ".join(f"{passage.prompt} {passage.text}".split())  # Wrapped another way, it is the same text.
+        digest = int.from_bytes(hashlib.blake2b(words.encode(), digest_size=8).digest(), signed=True)
+        tokens = array.array("i", ids).tobytes()
+        return Encoded(passage.codes, tokens, prompts, unknown, digest, passage.ends_document, len(passage.text))
+
+    def __call__(self, batch: list[Passage]) -> list[Encoded]:
+        return list(map(self._one, batch))
 
 
 def _start_worker(tokenizer: Tokenizer) -> None:
-    _worker["tokenizer"] = tokenizer
+    _worker["encoder"] = _Encoder(tokenizer)
 
 
 def _encode_in_worker(batch: list[Passage]) -> list[Encoded]:
-    return [_encode(_worker["tokenizer"], passage) for passage in batch]
+    return _worker["encoder"](batch)
 
 
 def _batches(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
@@ -68,7 +80,7 @@ def encode(passages: Iterable[Passage], tokenizer: Tokenizer) -> Iterator[Encode
     batches = _batches(passages if tokenizer.splits_before_space else recut(passages))
     head = list(itertools.islice(batches, SERIAL_BATCHES))
     if len(head) < SERIAL_BATCHES:
-        yield from (_encode(tokenizer, passage) for batch in head for passage in batch)
+        yield from itertools.chain.from_iterable(map(_Encoder(tokenizer), head))
         return
 
     # Unlike multiprocessing, loky neither forks a process that holds TensorFlow nor runs the caller's script again.

@@ -146,20 +146,21 @@ class Windows:
             if room < 1 or (used and fits_a_row and len(record.tokens) > room):
                 break
             start = 0 if fits_a_row else max(0, position - record.position)
-            if record.prompt_length and start < room:
+            if record.prompts and start < room:
                 start = 0  # Keep a prompt with its completion.
-            text, unscored = record.tokens[start : start + room], max(0, record.prompt_length - start)
+            text, scored = record.tokens[start : start + room], record.scored()[start : start + room]
             end = record.position + start + len(text)
-            if random and not record.prompt_length:
+            if random and not record.prompts:
                 beginning, text = self._teacher.crossed(reader, codes, text, not start, room, random)
-                text, unscored = np.concatenate([beginning, text])[:room], len(beginning)
+                text = np.concatenate([beginning, text])[:room]
+                scored = np.arange(len(text)) >= len(beginning)
 
             window = self._codes.window(codes, text.tolist())
             span = slice(used, used + len(window) - 1)
             row.ids[span], row.targets[span] = window[:-1], window[1:]
             row.positions[used:] = np.arange(self._length - used)  # Padding is the tail of the last document.
             weights = row.weights[span][prefix - 1 :]
-            weights[unscored:] = self._teacher.contrast(codes, text[unscored:]) if random else 1
+            weights[:] = scored * self._teacher.contrast(codes, text) if random else scored
             if random and start and self._recipe > 1:
                 weights[0] *= _FAINT
             used = span.stop

@@ -7,6 +7,7 @@ import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ctrl_ft.control.conditions import JOIN
 from ctrl_ft.data.records import TRAIN, VALIDATION, Record, Records
@@ -15,7 +16,7 @@ from ctrl_ft.evaluation.copying import longest_runs
 from ctrl_ft.evaluation.judge import Judge, Texts, Verdict
 from ctrl_ft.evaluation.texts import RealText
 from ctrl_ft.inference.engine import Engine
-from ctrl_ft.inference.requests import make_requests
+from ctrl_ft.inference.requests import Prompt, make_requests
 from ctrl_ft.messages import console
 from ctrl_ft.settings import config
 from ctrl_ft.tokenizers.base import Ids
@@ -36,6 +37,7 @@ class Example:
     after: str
     copied_tokens: int
     tokens: int
+    reference: str | None = None  # The real answer to a held-out prompt.
 
     @property
     def text(self) -> str:
@@ -89,6 +91,19 @@ class Figures:
     combinations: dict[str, combinations.Joint]  # At `guidance`. Empty without several columns.
 
 
+class Cue(NamedTuple):
+    """What a sample starts from."""
+
+    prompt: Prompt
+    text: str
+    answer: str | None = None
+
+
+def _held_out_cues(model: Pretrained, records: Records, name: str, count: int) -> list[Cue]:
+    decode = model.tokenizer.decode
+    return [Cue(tuple(ids.tolist()), decode(ids), decode(answer)) for ids, answer in records.exchanges(name, count)]
+
+
 def distinct_pairs(texts: Sequence[str]) -> float | None:
     """The mean share of a text's word pairs that are different from each other."""
     pairs = [list(itertools.pairwise(text.split())) for text in texts]
@@ -105,7 +120,10 @@ def real_passages(
     model: Pretrained, records: Mapping[str, Records], split: str, names: Sequence[str], count: int, length: int
 ) -> Texts:
     return {
-        name: [model.tokenizer.decode(piece.tokens) for piece in records[name].sample(split, name, count, length)]
+        name: [
+            model.tokenizer.decode(piece.tokens[piece.scored()])
+            for piece in records[name].sample(split, name, count, length)
+        ]
         for name in names
     }
 
@@ -121,13 +139,13 @@ def neutral_prompts(real: Texts) -> list[str]:
     return ["", *sorted(shared, key=shared.__getitem__, reverse=True)[:7]]
 
 
-def write_samples(engine: Engine, names: Sequence[str], prompts: Sequence[str], settings: config.Sampling) -> Texts:
+def write_samples(engine: Engine, prompts: Mapping[str, Sequence[Prompt]], settings: config.Sampling) -> Texts:
     """Each code gets its own draws: shared ones would make the codes' samples alike, and the interval too narrow."""
     requests = {
         name: make_requests(
-            engine.source, [(prompt, name) for prompt in prompts], dataclasses.replace(settings, seed=seed)
+            engine.source, [(prompt, name) for prompt in prompts[name]], dataclasses.replace(settings, seed=seed)
         )
-        for seed, name in enumerate(names, (settings.seed or 0) * len(names) % 2**30)
+        for seed, name in enumerate(prompts, (settings.seed or 0) * len(prompts) % 2**30)
     }
     everything = [request for own in requests.values() for request in own]
     with console.progress("Sampling", len(everything)) as progress:
@@ -138,19 +156,19 @@ def write_samples(engine: Engine, names: Sequence[str], prompts: Sequence[str], 
 
 def _reading(
     texts: Texts,
-    prompts: Sequence[str],
+    cues: Mapping[str, Sequence[Cue]],
     model: Pretrained,
     records: Mapping[str, Records],
     judge: Judge | None,
     reference: Engine | None,
 ) -> Reading:
-    flat = [(code, prompt, text) for code, own in texts.items() for prompt, text in zip(prompts, own, strict=False)]
+    flat = [(code, cue, text) for code, own in texts.items() for cue, text in zip(cues[code], own, strict=False)]
     encoded = [model.tokenizer.encode(text) for _, _, text in flat]
     samples = []
-    for (code, prompt, _), ids, run in zip(flat, encoded, longest_runs(encoded, records), strict=True):
+    for (code, (_, prompt, answer), _), ids, run in zip(flat, encoded, longest_runs(encoded, records), strict=True):
         before, through, whole = (model.tokenizer.decode(ids[:end], prompt) for end in (run.start, run.stop, None))
         parts = whole[: len(before)], whole[len(before) : len(through)], whole[len(through) :]
-        samples.append(Example(code, prompt, *parts, run.stop - run.start, len(ids)))
+        samples.append(Example(code, prompt, *parts, run.stop - run.start, len(ids), answer))
     theirs = [reference.source.tokenizer.encode(text) for _, _, text in flat] if reference else []
     return Reading(
         control=judge.verdict(texts) if judge else None,
@@ -171,9 +189,10 @@ def held_out_passages(records: Records, name: str, count: int, length: int) -> l
 
 def log_probability(engine: Engine, codes: Sequence[str | None], passages: Sequence[Record]) -> float:
     """Of all the passages, after their prompts, as a mean over the codes."""
-    whole = engine.score([(code, passage.tokens) for code in codes for passage in passages])
-    prompts = engine.score([(code, passage.tokens[: passage.prompt_length]) for code in codes for passage in passages])
-    return float(whole.sum() - prompts.sum()) / len(codes)
+    added = [p.tokens[:end] for p in passages for end in (len(p.tokens), *(start for start, _ in p.prompts))]
+    taken = [p.tokens[:end] for p in passages for _, end in p.prompts]
+    totals = [engine.score([(code, ids) for code in codes for ids in own]).sum() for own in (added, taken)]
+    return float(totals[0] - totals[1]) / len(codes)
 
 
 def _per(count: int, log_probability: float | None) -> float | None:
@@ -197,7 +216,7 @@ def _combined(
     rivals: Mapping[str | None, Sequence[str]],
     text: RealText,
     held: Mapping[str, Sequence[Record]],
-    prompts: Sequence[str],
+    prompts: Mapping[str, Sequence[Prompt]],
     sampling: config.Sampling,
     most: int,
 ) -> dict[str, combinations.Joint]:
@@ -206,11 +225,11 @@ def _combined(
         return {}
     trained = (condition for records in dict.fromkeys(text.training.values()) for condition in records.conditions())
     seen = combinations.choose(list(columns.values()), trained, most)
-    written = write_samples(engine, list(map(JOIN.join, seen)), prompts, sampling)
+    written = write_samples(engine, {JOIN.join(c): prompts[c[0]] for c in seen}, sampling)
     real = collections.defaultdict(list)
     for passage in (passage for name in next(iter(columns.values())) for passage in held[name]):
         for condition in itertools.product(*([c for c in passage.codes if c in own] for own in columns.values())):
-            real[condition].append(engine.source.tokenizer.decode(passage.tokens))
+            real[condition].append(engine.source.tokenizer.decode(passage.tokens[passage.scored()]))
     samples = dict(zip(seen, written.values(), strict=True))
     return combinations.judge_all(judge, list(columns), real, samples, seen if text.training else {})
 
@@ -233,12 +252,15 @@ def measure(
     else:  # The judge learns from one half of the held-out text, and is tried on the other.
         both = real_passages(model, text.held_out, VALIDATION, names, _JUDGE_PASSAGES, length)
         real, held_texts = ({name: own[half::2] for name, own in both.items()} for half in (0, 1))
-    prompts = list(itertools.islice(itertools.cycle(neutral_prompts(real)), settings.samples))
+    neutral = [Cue(prompt, prompt) for prompt in neutral_prompts(real)]
+    offered = {name: _held_out_cues(model, text.held_out[name], name, settings.samples) or neutral for name in names}
+    cues = {name: list(itertools.islice(itertools.cycle(own), settings.samples)) for name, own in offered.items()}
+    prompts = {name: [cue.prompt for cue in own] for name, own in cues.items()}
     guidance = model.codes.default_guidance if settings.guidance is None else settings.guidance
 
     tuned = load(model)
     sampling = config.Sampling(max_tokens=length, seed=settings.seed)
-    written = [write_samples(tuned, names, prompts, dataclasses.replace(sampling, guidance=g)) for g in (1.0, guidance)]
+    written = [write_samples(tuned, prompts, dataclasses.replace(sampling, guidance=g)) for g in (1.0, guidance)]
     judge = Judge(real, list(rivals.values())) if len(names) > len(rivals) else None
     guided = dataclasses.replace(sampling, guidance=guidance)
     joint = _combined(tuned, judge, rivals, text, held, prompts, guided, settings.max_codes) if judge else {}
@@ -256,7 +278,7 @@ def measure(
         engine = load(reference) if reference else None
 
     def of_code(name: str) -> CodeFigures:
-        scored = [passage.tokens[passage.prompt_length :] for passage in held[name]]
+        scored = [passage.tokens[passage.scored()] for passage in held[name]]
         tokens, size = sum(map(len, scored)), sum(len(model.tokenizer.decode(ids).encode()) for ids in scored)
         trained = text.training[name].codes[name].tokens_in(TRAIN) if name in text.training else 0
         own, old, other = (_per(tokens, total) for total in (after[name], before.get(name), wrong[name]))
@@ -269,8 +291,10 @@ def measure(
         guidance,
         len(text.held_out) - len(names),
         {name: of_code(name) for name in names},
-        _reading(held_texts, [""] * settings.samples, model, text.training, judge, engine),
-        _reading(written[0], prompts, model, text.training, judge, engine),
-        _reading(written[1], prompts, model, text.training, judge, engine),
+        _reading(
+            held_texts, dict.fromkeys(names, [Cue("", "")] * settings.samples), model, text.training, judge, engine
+        ),
+        _reading(written[0], cues, model, text.training, judge, engine),
+        _reading(written[1], cues, model, text.training, judge, engine),
         joint,
     )

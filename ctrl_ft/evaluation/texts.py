@@ -42,7 +42,7 @@ def find(settings: config.Evaluate, model: Pretrained) -> Iterator[RealText]:
     with tempfile.TemporaryDirectory() as temporary:
         given, training = None, None
         if held_out:
-            inputs = sources.find(trained_on), sources.find(held_out)
+            inputs = sources.find(trained_on, settings), sources.find(held_out, settings)
             given = builder.build(*inputs, settings, model.tokenizer, Path(temporary, "given"))
         if trained_on:
             training = given

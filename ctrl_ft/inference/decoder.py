@@ -22,6 +22,7 @@ from ctrl_ft.tokenizers.base import Tokenizer
 LONGEST_BURST = 32
 Tensors = list[tf.Tensor]
 _INTS, _FLOATS = tf.TensorSpec([None], tf.int32), tf.TensorSpec([None], tf.float32)
+_FLAGS = tf.TensorSpec([None], tf.bool)
 _TABLE, _COUNT = tf.TensorSpec([None, None], tf.int32), tf.TensorSpec([], tf.int32)
 
 
@@ -42,6 +43,7 @@ class Samples(NamedTuple):
     plausibility: tf.Tensor
     seen: tf.Tensor  # `[samples, any]`: the text in each window, padded with -1.
     written: tf.Tensor  # The count of tokens so far.
+    is_healed: tf.Tensor  # Whether its first token must begin with a space.
     steps: tf.Tensor  # The most to add in this burst.
 
 
@@ -69,11 +71,15 @@ class Decoder:
         # New codes lie outside the softmax. That leaves special tokens, and any rows that pad the vocabulary.
         ids = np.arange(model.architecture.vocabulary)
         banned = (ids >= len(tokenizer)) | np.isin(ids, tokenizer.banned)
-        self._bans = np.where(banned, -1e30, 0).astype(np.float32) if banned.any() else None
+        self._banned, self._unspaced = banned, ~np.isin(ids, tokenizer.spaced)
 
         self.cache_spec = cache = KVCache.spec(model.architecture, model.precision)
         knobs = Knobs(_FLOATS, _INTS, _FLOATS, _FLOATS, tf.TensorSpec([None], tf.uint32))
-        inputs = [cache, Rows(_INTS, _INTS, _INTS, _FLOATS, _FLOATS), Samples(knobs, _FLOATS, _TABLE, _INTS, _INTS)]
+        inputs = [
+            cache,
+            Rows(_INTS, _INTS, _INTS, _FLOATS, _FLOATS),
+            Samples(knobs, _FLOATS, _TABLE, _INTS, _FLAGS, _INTS),
+        ]
         self.seeds = traced(sampling.sample_seeds, input_signature=[_INTS, _TABLE, _INTS])
         self.prefill = traced(self._prefill, input_signature=[_TABLE, _INTS, _COUNT])
         self.resize = traced(self._resize, input_signature=[cache, _INTS, _COUNT])
@@ -118,18 +124,28 @@ class Decoder:
         guided, plain = tf.where(is_own, rows.weight, 0.0), tf.where(is_own, rows.plain_weight, 0.0)
         is_floored, is_penalized = tf.reduce_any(samples.plausibility > 0), tf.reduce_any(knobs.penalty != 1)
 
-        def logits_of(mixing: tf.Tensor, hidden: tf.Tensor) -> tf.Tensor:
-            logits = model.softmax.logits(tf.matmul(mixing, hidden))
-            return logits if self._bans is None else logits + self._bans
+        # Guided, nearly every text from no prompt would open with the code's one most telling word.
+        opens_plainly = (samples.plausibility > 0) & tf.reduce_all(samples.seen < 0, 1)
 
-        def plausible(hidden: tf.Tensor) -> tf.Tensor:
-            both = logits_of(tf.concat([guided, plain], 0), hidden)
-            return sampling.keep_plausible(both[:count], both[count:], samples.plausibility)
+        def logits_of(hidden: tf.Tensor, number: tf.Tensor) -> tf.Tensor:
+            banned = ((samples.is_healed & (number == 0))[:, None] & self._unspaced) | self._banned
+
+            def unfloored() -> tf.Tensor:
+                return tf.where(banned, -1e30, model.softmax.logits(tf.matmul(guided, hidden)))
+
+            def floored() -> tf.Tensor:
+                is_plain = opens_plainly & (number == 0)
+                mixtures = tf.concat([tf.where(is_plain[:, None], plain, guided), plain], 0)
+                both = model.softmax.logits(tf.matmul(mixtures, hidden))
+                halves = tf.where(banned, -1e30, both[:count]), tf.where(banned, -1e30, both[count:])
+                return sampling.keep_plausible(*halves, tf.where(is_plain, 0.0, samples.plausibility))
+
+            return tf.cond(is_floored, floored, unfloored)
 
         def step(index: tf.Tensor, token: tf.Tensor, so_far: Burst) -> tuple[tf.Tensor, tf.Tensor, Burst]:
             cache = KVCache(so_far.cache)
             hidden = model.hidden(token[:, None], (rows.position + index)[:, None], cache=cache)[:, 0]
-            raw = tf.cond(is_floored, lambda: plausible(hidden), lambda: logits_of(guided, hidden))
+            raw = logits_of(hidden, samples.written + index)
 
             def penalized() -> tf.Tensor:
                 seen = tf.concat([samples.seen, so_far.tokens], 1)

@@ -1,6 +1,7 @@
 """A text to be written: what was asked for, and what has been written so far."""
 
 import collections
+import functools
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,10 +9,11 @@ from dataclasses import dataclass, field
 from ctrl_ft.control.codes import Blend
 from ctrl_ft.control.conditions import Condition
 from ctrl_ft.control.guidance import Weights, mixture
-from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings import config
 from ctrl_ft.tokenizers.base import Tokenizer
 from ctrl_ft.weights.pretrained import Pretrained
+
+Prompt = str | tuple[int, ...]  # Text, or ids.
 
 
 @dataclass(eq=False)
@@ -25,6 +27,7 @@ class Request:
     seed: int
     repeat: int  # How many requests for the same prompt and code came before it.
     shown: int = 0
+    is_healed: bool = False  # The prompt's last space is left out of its ids, for the first new token to begin with.
     token_ids: list[int] = field(default_factory=list)
     likeliest: list[list[int]] = field(default_factory=list)
     text: str = ""  # Only what is certain to stay, so it can be streamed.
@@ -42,41 +45,52 @@ class Request:
         if len(self.token_ids) >= self.settings.max_tokens:
             self.finish_reason = self.finish_reason or "length"
 
-        text, stops = tokenizer.decode(self.token_ids, self.prompt), self.settings.stop
+        def decode(count: int | None = None) -> str:
+            return tokenizer.decode(self.token_ids[:count], self.prompt)[self.is_healed :]
+
+        text, stops = decode(), self.settings.stop
         if any(stop in text for stop in stops):
             # Token by token, so that the result does not depend on how many came at once.
             for count in range(before + 1, len(self.token_ids) + 1):
-                text = tokenizer.decode(self.token_ids[:count], self.prompt)
+                text = decode(count)
                 if places := [text.index(stop) for stop in stops if stop in text]:
                     text, self.finish_reason = text[: min(places)], "stop"
                     break
-            while count and tokenizer.decode(self.token_ids[: count - 1], self.prompt).startswith(text):
+            while count and decode(count - 1).startswith(text):
                 count -= 1
             del self.token_ids[count:]
-        elif not self.finish_reason:  # Hold back half a character, and what may yet become a stop string.
+        else:  # Leave out half a character, and for now what may yet become a stop string.
             text = text.rstrip("\ufffd")
             held = [n for stop in stops for n in range(1, len(stop)) if text.endswith(stop[:n])]
-            text = text[: len(text) - max(held, default=0)]
+            text = text if self.finish_reason else text[: len(text) - max(held, default=0)]
         self.text = text
 
 
+def _read(tokenizer: Tokenizer, prompt: Prompt) -> tuple[str, list[int], bool]:
+    """Its text, its ids, and whether it is healed. A space is part of the word after it, and alone it misleads."""
+    if isinstance(prompt, tuple):
+        return tokenizer.decode(prompt), list(prompt), False
+    is_healed = prompt.endswith(" ") and len(tokenizer.spaced) > 1
+    return prompt, tokenizer.encode(prompt[: len(prompt) - is_healed]).tolist(), is_healed
+
+
 def make_requests(
-    model: Pretrained, asked: Sequence[tuple[str, Blend]], settings: config.Sampling, shown: int = 0
+    model: Pretrained, asked: Sequence[tuple[Prompt, Blend]], settings: config.Sampling, shown: int = 0
 ) -> list[Request]:
     """Check and tokenize (prompt, code) pairs. This needs no weights, so a typo is reported at once."""
     seed = secrets.randbelow(2**31) if settings.seed is None else settings.seed
     repeats: collections.Counter[tuple[str, str]] = collections.Counter()
-    codes, requests = model.codes, []
+    codes, requests, read = model.codes, [], functools.cache(functools.partial(_read, model.tokenizer))
     guidance = codes.default_guidance if settings.guidance is None else settings.guidance
     floor = codes.default_plausibility if settings.plausibility is None else settings.plausibility
-    for prompt, code in asked:
-        if not isinstance(prompt, str):
-            raise InputError(f"A prompt must be text, not {prompt!r}.")
-        blend, ids = codes.weights(code), model.tokenizer.encode(prompt).tolist()
+    for given, code in asked:
+        (prompt, ids, is_healed), blend = read(given), codes.weights(code)
         rows, plausibility = mixture(blend, guidance), floor if blend and guidance > 1 else 0.0
         if not ids and not all(map(codes.window, rows)):
             ids = [model.tokenizer.opening]
-        request = Request(prompt, code, settings, ids, rows, plausibility, seed, repeats[prompt, str(code)], shown)
+        request = Request(
+            prompt, code, settings, ids, rows, plausibility, seed, repeats[prompt, str(code)], shown, is_healed
+        )
         request.finish_reason = None if settings.max_tokens else "length"
         repeats[prompt, str(code)] += 1
         requests.append(request)

@@ -37,6 +37,12 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], file: TextIO | N
     console.Console(file=file, width=None if file.isatty() else 200).print(grid)
 
 
+def excerpt(text: str, most: int = 80) -> str:
+    """Of a user's data, on one line."""
+    short = text[:most].replace("\n", r"\n").replace("\t", " ")
+    return f"{short}..." if len(text) > most else short
+
+
 def listing(items: Sequence[str], most: int) -> str:
     return ", ".join([*items[:most], "..."] if len(items) > most else items)
 

@@ -33,7 +33,14 @@ def own() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     if libc := _glibc():
         libc.mallopt(_M_ARENA_MAX, 1)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that half-written files are cleaned up.
+    for number in ending_signals():  # So that half-written files are cleaned up.
+        signal.signal(number, signal.default_int_handler)
+
+
+def ending_signals() -> list[signal.Signals]:
+    """SIGTERM, and SIGHUP unless nohup has told the process to ignore it."""
+    hang_up = getattr(signal, "SIGHUP", None)
+    return [signal.SIGTERM, *([hang_up] if hang_up and signal.getsignal(hang_up) != signal.SIG_IGN else [])]
 
 
 def _is_quiet() -> bool:

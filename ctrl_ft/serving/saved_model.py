@@ -102,7 +102,7 @@ def write(source: Pretrained, path: Path, precision: str) -> None:
         written = loaded.signatures[f"generate{suffix}"](**{prompt: given}, **codes, **scalars)[text].numpy()
         scored = loaded.signatures[f"score{suffix}"](**{text: given}, **codes)["log_probability"].numpy()
         texts = [
-            new.decode() if on_text else source.tokenizer.decode(new[new >= 0], before)
+            new.decode() if on_text else source.tokenizer.decode(new[new >= 0], before).rstrip("\ufffd")
             for new, before in zip(written, _CHECK_PROMPTS, strict=True)
         ]
         is_exact = precision == "float32"  # In half precision, rounding can change a draw.

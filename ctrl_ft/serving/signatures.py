@@ -32,8 +32,14 @@ class Signatures:
         return GraphTokenizer(self._source.tokenizer)
 
     def generate(self, prompt: tf.Tensor, control_code: tf.Tensor, **scalars: tf.Tensor) -> Outputs:
-        new = self.generate_ids(self.tokenizer.encode(prompt).to_tensor(-1), control_code, **scalars)["ids"]
-        return {"text": self.tokenizer.decode(tf.ragged.boolean_mask(new, new >= 0), prompt)}
+        is_healed = tf.strings.substr("." + prompt, -1, 1) == " "
+        is_healed &= len(self._source.tokenizer.spaced) > 1
+        spaces = tf.cast(is_healed, tf.int32)
+        given = tf.strings.substr(prompt, spaces * 0, tf.strings.length(prompt) - spaces)
+        new = self._generate(self.tokenizer.encode(given).to_tensor(-1), control_code, is_healed, scalars)
+        text = self.tokenizer.decode(tf.ragged.boolean_mask(new, new >= 0), prompt)
+        text = tf.where(is_healed, tf.strings.regex_replace(text, "^ ", ""), text)
+        return {"text": tf.strings.regex_replace(text, r"\x{fffd}+$", "")}
 
     def score(self, text: tf.Tensor, control_code: tf.Tensor) -> Outputs:
         return self.score_ids(self.tokenizer.encode(text).to_tensor(-1), control_code)
@@ -44,6 +50,9 @@ class Signatures:
             return self.codes.find(tf.identity(control_code))
 
     def generate_ids(self, ids: tf.Tensor, control_code: tf.Tensor, **scalars: tf.Tensor) -> Outputs:
+        return {"ids": self._generate(ids, control_code, tf.zeros_like(control_code, tf.bool), scalars)}
+
+    def _generate(self, ids: tf.Tensor, control_code: tf.Tensor, is_healed: tf.Tensor, scalars: Outputs) -> tf.Tensor:
         source, decoder, count = self._source, self._engine.decoder, tf.shape(ids)[0]
         codes, room = self._codes(control_code, ids), source.architecture.context - source.codes.longest
         end = -1 if source.tokenizer.end_of_text is None else source.tokenizer.end_of_text
@@ -65,6 +74,7 @@ class Signatures:
         same = (
             tf.reduce_all(ids[:, None] == ids, 2)
             & (control_code[:, None] == control_code)
+            & (is_healed[:, None] == is_healed)
             & (tf.range(count)[:, None] > tf.range(count))
         )
         seeds = sampling.sample_seeds(scalars["seed"], prompts.to_tensor(-1), tf.reduce_sum(tf.cast(same, tf.int32), 1))
@@ -85,7 +95,7 @@ class Signatures:
             rows = Rows(tf.gather(table, last, batch_dims=1), last, sample, weights[used], plain_weights[used])
             steps = tf.reduce_min([LONGEST_BURST, room + 1 - tf.shape(seen)[1], scalars["max_tokens"] - written])
             cache = decoder.resize(cache, tf.range(tf.size(last)), tf.reduce_max(last) + steps)
-            samples = Samples(knobs, plausibility, seen, tf.fill([count], written), tf.fill([count], steps))
+            samples = Samples(knobs, plausibility, seen, tf.fill([count], written), is_healed, tf.fill([count], steps))
             tokens, _, cache = decoder.burst(cache, rows, samples)
             return tf.concat([new, tokens[:, :steps]], 1), starts, cache
 
@@ -99,7 +109,7 @@ class Signatures:
         shapes = tf.TensorShape([None, None]), tf.TensorShape([None]), decoder.cache_spec
         new = tf.while_loop(going, burst, start, shapes, parallel_iterations=1)[0]
         before_end = tf.cumsum(tf.cast(new == end, tf.int32), 1) == 0
-        return {"ids": tf.where(before_end, new, -1)}
+        return tf.where(before_end, new, -1)
 
     def score_ids(self, ids: tf.Tensor, control_code: tf.Tensor) -> Outputs:
         scorer, codes = self._engine.scorer, self._codes(control_code, ids)

@@ -1,10 +1,10 @@
 """Every option, with its default and its meaning. None stands for "work it out"."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.settings.inputs import InMemory, listed
 from ctrl_ft.settings.options import Options, option, parse_bytes
 
 DEFAULT_MODEL = "distilbert/distilgpt2"
@@ -46,7 +46,17 @@ class Encoding(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class Text(Encoding):
-    input: tuple[str, ...] = option((), "CODE=PATH (a file, folder, glob, or - for stdin), or a table. Repeatable.")
+    input: tuple[str | InMemory, ...] = option(
+        (), "CODE=PATH (a file, folder, glob, or - for stdin), or a table. Repeatable."
+    )
+    documents: str = option("file", "What a document is in plain text.", choices=("file", "lines", "paragraphs"))
+    document_separator: str | None = option(
+        None, "What stands between documents in plain text. Default: <|endoftext|>. '' is nothing."
+    )
+    columns: str | None = option(None, "The names of the columns of a table that has no header, such as code,text.")
+    template: str | None = option(None, r"The text, joined from columns, as in '{title}\n{body}'.")
+    prompt_template: str | None = option(None, "The prompt, joined from columns in the same way.")
+    skip_bad_rows: bool = option(False, "List the rows of a table that cannot be read, and go on without them.")
     text_column: str = option("text", "The column of a table that holds the text.")
     code_column: tuple[str, ...] = option(("code",), "The column of a table that holds a control code. Repeatable.")
     code_separator: str | None = option(None, "What stands between several codes in one cell, such as a comma.")
@@ -55,20 +65,20 @@ class Text(Encoding):
         "refuse", "What to do with codes that differ only in case.", choices=("refuse", "merge", "keep")
     )
     validation_fraction: float = option(0.05, "The share of each code's text to hold out.", low=0, high=0.9)
-    validation_input: tuple[str, ...] = option((), "Your own held-out text, as --input. It is used whole. Repeatable.")
+    validation_input: tuple[str | InMemory, ...] = option(
+        (), "Your own held-out text, as --input. It is used whole. Repeatable."
+    )
 
     def __post_init__(self) -> None:
         for name in ("input", "validation_input"):
-            if isinstance(given := getattr(self, name), Mapping):
-                pairs = [
-                    # The escape keeps a name that holds "=" apart from its path.
-                    "{}={}".format(str(code).replace("=", r"\="), path)
-                    for code, paths in given.items()
-                    for path in (paths if isinstance(paths, list | tuple) else [paths])
-                ]
-                object.__setattr__(self, name, pairs)
+            if (given := getattr(self, name)) is not None:
+                object.__setattr__(self, name, listed(given))
+        if isinstance(self.columns, list | tuple):
+            object.__setattr__(self, "columns", ",".join(map(str, self.columns)))
         super().__post_init__()
         object.__setattr__(self, "code_column", tuple(dict.fromkeys(self.code_column)) or ("code",))
+        if self.prompt_column and self.prompt_template:
+            raise InputError("Pass --prompt_column or --prompt_template, not both.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +99,9 @@ class Train(Text, Hardware):
     steps: int | None = option(None, "Optimizer steps. Default: about two passes over the text.", low=1)
     epochs: float | None = option(None, "Passes over the text, in place of --steps.", low=0.001, high=1e6)
     batch_size: int = option(8, "Windows in a step, over all devices together.", low=1)
-    sequence_len: int | None = option(None, "Tokens in a window, its code included. Default: 128.", low=2)
+    sequence_len: int | None = option(
+        None, "Tokens in a window, its code included. Default: 128, or what holds prompts and answers.", low=2
+    )
     seed: int = option(0, "Fixes the order of the data, the dropout masks and new weights.", low=0)
     method: str = option("full", "Tune every weight, or low-rank adapters.", choices=("full", "lora"))
     lora_rank: int = option(16, "The rank of the adapters.", low=1, high=1024)
@@ -182,6 +194,8 @@ class Generate(Sampling, Encoding, Loading):
     )
     prompt: str | None = option(None, "The text to continue. Default: ask on a terminal, or read stdin's lines.")
     prompts_file: str | None = option(None, "A file with one prompt on each line.")
+    whole_prompt: bool = option(False, "Take all of stdin, or of --prompts_file, as one prompt.")
+    chat: bool = option(False, "Take the prompt as a user's message, and write the assistant's answer.")
     samples: int = option(1, "Samples for each prompt.", low=1, high=100_000)
     topn: int = option(0, "Also show this many likeliest tokens at each step.", low=0, high=1000)
 
@@ -215,7 +229,7 @@ class Export(Loading):
 class Evaluate(Text, Hardware):
     model: tuple[str, ...] = option((), f"{_MODEL} Several are set side by side.")
     base_model: str | None = option(None, _BASE_MODEL)
-    input: tuple[str, ...] = option(
+    input: tuple[str | InMemory, ...] = option(
         (), "Held-out text to score, all of it. With --validation_input, the training text."
     )
     records: tuple[str, ...] = option((), "The records that the model was trained on. Default: those of its run.")

@@ -44,5 +44,5 @@ def resolve(options: type[Options], given: Mapping[str, Any]) -> dict[str, Any]:
         raise InputError(f"config takes the path of a TOML file, not {path!r}.")
     values = {name: value for name, value in values.items() if value is not None}
     replaced = {name for group in _ALTERNATIVES if group & values.keys() for name in group}
-    stored = _read(os.fspath(path), options, values.get("encoding"))
+    stored = _read(os.path.expanduser(path), options, values.get("encoding"))
     return {name: value for name, value in stored.items() if name not in replaced} | values

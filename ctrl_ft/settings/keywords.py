@@ -5,15 +5,15 @@ import functools
 import inspect
 import os
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from ctrl_ft.settings import config_file
-from ctrl_ft.settings.options import Options, kind
+from ctrl_ft.settings.inputs import Texts
+from ctrl_ft.settings.options import PATHS, Options, kind
 
 PathLike = str | os.PathLike[str]
-Inputs = PathLike | Sequence[PathLike] | Mapping[str, PathLike | Sequence[PathLike]]
-_PATHS = "model", "base_model", "reference_model", "output", "records"
+Inputs = PathLike | Iterable[Any] | Mapping[str, PathLike | Iterable[Any] | Texts]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -22,7 +22,7 @@ def annotation(field: dataclasses.Field[Any]) -> str:
     if choices := field.metadata["choices"]:
         one = f"Literal[{', '.join(map(repr, choices))}]"
     else:
-        one = "PathLike" if field.name in _PATHS else "str" if kind(field) is tuple else kind(field).__name__
+        one = "PathLike" if field.name in PATHS else "str" if kind(field) is tuple else kind(field).__name__
     if kind(field) is tuple:
         return "Inputs" if field.name.endswith("input") else f"{one} | Sequence[{one}]"
     return f"{one} | None" if field.default is None else one

@@ -5,10 +5,14 @@ import math
 import numbers
 import os
 import re
+import reprlib
 import typing
 from typing import Any, Self
 
 from ctrl_ft.messages.errors import InputError, nearest
+from ctrl_ft.settings.inputs import InMemory
+
+PATHS = "model", "base_model", "reference_model", "output", "records", "prompts_file", "text_file"
 
 
 def option(
@@ -24,6 +28,11 @@ def kind(field: dataclasses.Field[Any]) -> Any:
     return (typing.get_args(field.type) or [field.type])[0]
 
 
+def _expanded(field: dataclasses.Field[Any], value: str) -> str:
+    """No shell expands the ~ of --output=~/x, or of a config file."""
+    return os.path.expanduser(value) if field.name in PATHS else value
+
+
 def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
     wanted, rules = kind(field), field.metadata
     if value is None:
@@ -32,19 +41,19 @@ def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
         value = os.fspath(value)
     if wanted is tuple:
         items = value if isinstance(value, list | tuple) else [value]
-        if not all(isinstance(item, str | os.PathLike) and item for item in items):
-            raise InputError(f"--{field.name} takes text that is not empty, not {value!r}.")
-        return tuple(map(os.fspath, items))
+        for item in (item for item in items if not isinstance(item, str | os.PathLike | InMemory) or not item):
+            raise InputError(f"--{field.name} takes text that is not empty, not {reprlib.repr(item)}.")
+        return tuple(item if isinstance(item, InMemory) else _expanded(field, os.fspath(item)) for item in items)
     accepted = {int: numbers.Integral, float: numbers.Real}.get(wanted, wanted)
     if not isinstance(value, accepted) or isinstance(value, bool) != (wanted is bool):
         words = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
-        raise InputError(f"--{field.name} takes {words[wanted]}, not {value!r}.")
+        raise InputError(f"--{field.name} takes {words[wanted]}, not {reprlib.repr(value)}.")
     if rules["choices"] and value not in rules["choices"]:
         raise InputError(f"--{field.name} cannot be {value!r}. {nearest(str(value), rules['choices'])}")
     if wanted in (int, float) and not rules["low"] <= value <= rules["high"]:
         bound = f"at most {rules['high']}" if value > rules["high"] else f"at least {rules['low']}"
         raise InputError(f"--{field.name} must be {bound}, not {value}.")
-    return wanted(value)
+    return _expanded(field, str(value)) if wanted is str else wanted(value)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

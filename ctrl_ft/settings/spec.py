@@ -1,4 +1,4 @@
-"""What a run computes, with nothing left open. Two runs with equal specs are the same run.
+"""What a run computes, with nothing left open. Two runs with equal specs and records are the same run.
 
 Each field is an option of `train`, by the same name. Devices, precision and memory are not among them: they are the
 plan's, and may differ when a run resumes.
@@ -22,13 +22,26 @@ class Part:
 
 
 @dataclass(frozen=True)
-class DataSpec(Part):
+class ReadingSpec(Part):
+    """How the text was read. Other flags that give the same records give the same run."""
+
+    encoding: str | None
+    documents: str
+    document_separator: str | None
+    columns: str | None
+    template: str | None
+    prompt_template: str | None
+    skip_bad_rows: bool
     text_column: str
     code_column: tuple[str, ...]
     code_separator: str | None
     prompt_column: str | None
     code_case: str
     validation_fraction: float
+
+
+@dataclass(frozen=True)
+class DataSpec(Part):
     batch_size: int
     sequence_len: int
     seed: int
@@ -68,15 +81,15 @@ class RunSpec:
     data: DataSpec
     model: ModelSpec
     optimization: OptimizationSpec
-    data_fingerprint: str
+    reading: ReadingSpec = field(compare=False)
     base_fingerprint: str
     recipe: int
     steps: int = field(compare=False)  # More of them go on with the same run.
 
     @classmethod
-    def of(cls, options: Mapping[str, Any], data_fingerprint: str, base_fingerprint: str, recipe: int) -> Self:
-        parts = DataSpec.of(options), ModelSpec.of(options), OptimizationSpec.of(options)
-        return cls(*parts, data_fingerprint, base_fingerprint, recipe, options["steps"])
+    def of(cls, options: Mapping[str, Any], base_fingerprint: str, recipe: int) -> Self:
+        parts = DataSpec.of(options), ModelSpec.of(options), OptimizationSpec.of(options), ReadingSpec.of(options)
+        return cls(*parts, base_fingerprint, recipe, options["steps"])
 
     def options(self) -> dict[str, Any]:
         return vars(self.data) | vars(self.model) | vars(self.optimization)

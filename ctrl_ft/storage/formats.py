@@ -63,18 +63,17 @@ def _store_the_guidance(model: Content) -> Content:
 
 
 def _name_the_recipe(run: Content) -> Content:
-    """Version 1 had one recipe, one schedule and one column of codes."""
+    """Version 1 had one recipe, one schedule, one column of codes, and one way to read a file."""
     settings = {"schedule": "linear", "crossover": 0.0, **run.get("settings", {})}
-    return run | {
-        "recipe": 1,
-        "settings": settings | {"code_column": [settings.get("code_column")], "code_separator": None},
-    }
+    settings |= {"code_column": [settings.get("code_column")], "documents": "file", "skip_bad_rows": False}
+    settings |= dict.fromkeys(["code_separator", "document_separator", "columns", "template", "prompt_template"])
+    return run | {"recipe": 1, "settings": settings, "records_fingerprint": None}
 
 
 def _count_documents_once(records: Content) -> Content:
     """In version 1, each had one code."""
     trained = sum(counts["tokens"] - counts["validation_tokens"] for counts in records["codes"].values())
-    return records | {"columns": {}, "unlabelled": None, "train_tokens": trained}
+    return records | {"columns": {}, "unlabelled": None, "train_tokens": trained, "prompted_lengths": []}
 
 
 RECORDS = Format("manifest.json", (_count_documents_once,))

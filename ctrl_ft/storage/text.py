@@ -4,7 +4,7 @@ import codecs
 import contextlib
 import gzip
 import io
-import re
+import itertools
 import shutil
 import sys
 import tempfile
@@ -25,9 +25,6 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
-# How other encodings look when read as Windows-1252: runs of accents, signs inside words, and letters that Western
-# languages lack or do not use together.
-_NOT_WESTERN = re.compile(r"[À-ÿ]{4}|[a-z][ƒ¡-¬¯±-³¹¼-¿][a-zà-ÿ]|[Ãð][\x80-¿]|[ðþý]|ø\w*[ìíù]|[ìí]\w*ø")
 
 
 class NotText(InputError):
@@ -58,14 +55,18 @@ def _first_fault(name: str, file: IO[bytes], encoding: str) -> int | None:
         line += text.count("\n")
 
 
-def _reads_as_western(file: IO[bytes]) -> bool:
+def _detected(file: IO[bytes]) -> str | None:
+    """None for UTF-8 with a few damaged bytes, which any other encoding would garble throughout."""
+    import chardet
+
     file.seek(0)
-    sample = bytearray()
-    while len(sample) < 100_000 and (line := file.readline(10_000)):
-        sample += b"" if line.isascii() else line
+    lines = (line for line in iter(lambda: file.readline(10_000), b"") if not line.isascii())
+    sample = b"".join(itertools.islice(lines, 500))
     as_utf8 = sample.decode(errors="replace")
-    is_damaged_utf8 = len(sample) - len(as_utf8) >= 2 * as_utf8.count("\ufffd")
-    return not is_damaged_utf8 and not _NOT_WESTERN.search(sample.decode("cp1252", errors="replace"))
+    if len(sample) - len(as_utf8) >= 2 * as_utf8.count("\ufffd"):
+        return None
+    # Short English with curly quotes passes for Baltic.
+    return chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB, exclude_encodings=["cp1257"])["encoding"]
 
 
 def _encoding(name: str, file: IO[bytes], given: str | None) -> str:
@@ -82,12 +83,12 @@ def _encoding(name: str, file: IO[bytes], given: str | None) -> str:
     line = _first_fault(name, file, stated or "utf-8")
     if line is None:
         return stated or "utf-8"
-    if not stated and _reads_as_western(file) and _first_fault(name, file, "cp1252") is None:
-        console.say(f"{name} is read as Windows-1252. If that is wrong, pass --encoding.")
-        return "cp1252"
+    if not stated and (found := _detected(file)) and _first_fault(name, file, found) is None:
+        console.say(f"{name} is read as {found}. If that is wrong, pass --encoding.")
+        return found
     raise InputError(
-        f"{name}, line {line}, is not {stated or 'UTF-8'}, and could be in several other encodings. "
-        "Name the right one, as in --encoding windows-1252, or save the file as UTF-8."
+        f"{name}, line {line}, is not {stated or 'UTF-8'}, or is damaged. "
+        "Name its encoding, as in --encoding windows-1252, or save the file as UTF-8."
     )
 
 

@@ -44,7 +44,7 @@ def _training_text(model: Pretrained, settings: config.Synthesize) -> dict[str, 
 def _require_endings(
     model: Pretrained, training: Mapping[str, Records], wanted: Quotas, settings: config.Synthesize
 ) -> None:
-    if model.history.get("settings", {}).get("prompt_column"):
+    if any(records.manifest["prompted_lengths"] for records in training.values()):
         raise InputError(
             f"{model.name} was tuned to answer prompts, and cannot begin a row. Use generate --prompts_file."
         )

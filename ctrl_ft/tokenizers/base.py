@@ -27,6 +27,7 @@ class Tokenizer(abc.ABC):
     banned: Sequence[int] = ()  # Never written.
     splits_before_space = True  # Whether a cut before white space leaves every token as it was.
     rules = ""  # A digest of what it does besides merging, unless that is the usual for its kind.
+    spaced: Sequence[int] = ()  # The tokens that begin with a space.
 
     def __init__(self, vocabulary: dict[str, int], merges: Merges) -> None:
         self.vocabulary = vocabulary

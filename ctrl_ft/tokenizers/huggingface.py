@@ -56,6 +56,7 @@ class HuggingFaceTokenizer(Tokenizer):
         self.end_of_text, self.unknown = ids.get(settings.get("eos_token")), ids.get(model.get("unk_token"))
         self.special = {token["id"] for token in added if token["special"]}
         self.banned = sorted(self.special - {self.end_of_text})
+        self.spaced = [index for piece, index in vocabulary.items() if piece.startswith(("\u0120", "\u2581"))]
         framed, bare = self._encode("a").ids, self._ids("a")
         self.beginning = tuple(framed[: framed.index(bare[0])]) if bare else ()
         self.splits_before_space = self.is_plain_bpe and self.split == GPT2_SPLIT

@@ -5,7 +5,6 @@ import gc
 from collections.abc import Sequence
 from pathlib import Path
 
-from ctrl_ft.data import sources
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.runtime import placement, process, strategies
@@ -14,6 +13,7 @@ from ctrl_ft.training import identity, prepare, signals
 from ctrl_ft.training.planner import Planner
 from ctrl_ft.training.progress import Callback, Progress
 from ctrl_ft.training.run import Run, require_run_or_unused
+from ctrl_ft.training.run_data import RunData
 from ctrl_ft.weights import checkpoint, folder
 from ctrl_ft.weights.pretrained import Pretrained
 
@@ -67,10 +67,9 @@ def _write_model(prepared: prepare.Prepared) -> None:
 
 def fit(settings: config.Train, output: Path, callbacks: Sequence[Callback] = ()) -> list[str]:
     """Returns the codes that were trained. There are none if the run was finished, or if this is not the chief."""
-    inputs, held_out = sources.find(settings.input), sources.find(settings.validation_input)
-    data = identity.data_fingerprint(settings, inputs, held_out)
-    require_run_or_unused(output)
     run = Run(output)
+    data = RunData(run, settings)
+    require_run_or_unused(output)
     base = identity.base_of(run, settings)
     if Path(base.name).is_absolute() and output.resolve().is_relative_to(base.name):
         raise InputError(f"--output {output} is inside the base model, which is never written to. Choose another.")
@@ -87,9 +86,10 @@ def fit(settings: config.Train, output: Path, callbacks: Sequence[Callback] = ()
         if not is_chief:
             workers.wait()  # Until the chief has written the records and the settings.
         if not is_chief or run.has_progress:
-            settings = identity.inherit(run, settings, data, base)
+            settings = identity.inherit(run, settings, base)
         if is_chief:
-            prepare.make_records(run, settings, inputs, held_out, base)
+            data.settle(base)
+            run.set_damaged_model_aside()
         prepared = prepare.prepare(run, settings, base, outline, data)
         latest = next(checkpoint.whole_ones(output), None)
         progress = Progress.at(latest)

@@ -8,6 +8,7 @@ from ctrl_ft.runtime.placement import CUDA_BYTES
 from ctrl_ft.settings import config
 from ctrl_ft.training.plan import Plan
 
+_FEED_BYTES = 128  # For a token: four numbers of eight bytes, in four steps.
 _RUNTIME_BYTES = {
     "CPU": 10**9,  # Python, TensorFlow, the tokenizer and compiled programs, as tools/benchmark_memory.py finds them.
     "GPU": CUDA_BYTES + 250_000_000,  # With room for the libraries' workspaces, and for gaps between tensors.
@@ -54,6 +55,10 @@ class Footprint:
             logits = 2 * (logits + size * architecture.vocabulary * architecture.width)
         return held + logits
 
+    def feed(self, plan: Plan) -> int:
+        """The rows of the steps that are under way."""
+        return _FEED_BYTES * self.sequence_len * math.ceil(self.settings.batch_size / plan.replicas)
+
     def parts(self, plan: Plan) -> dict[str, int]:
         """Bytes on one device at the peak."""
         architecture, sizes = self.architecture, list(map(math.prod, self._learned()))
@@ -69,7 +74,7 @@ class Footprint:
             "weights": weights,
             "gradients": gradients,
             "optimizer": self._optimizer(plan),
-            "activations": self._activations(plan),
+            "activations": self._activations(plan) + self.feed(plan),
             "runtime": _RUNTIME_BYTES[plan.placement.kind],
         }
 

@@ -15,7 +15,7 @@ from ctrl_ft.training.plan import Plan
 
 _CHUNK_LOGITS = {"CPU": 2**26, "GPU": 2**28}
 _VOCABULARY_SLICE = 8192
-_CPU_MICRO_BATCH_TOKENS = 1024
+_MICRO_BATCH_TOKENS = {"CPU": 2**10, "GPU": 2**20}  # Larger ones are no faster.
 _MOST_LAYERS_IN_ONE_PROGRAM = 24  # Deeper models compile for minutes that way, so they go block by block.
 
 
@@ -47,10 +47,9 @@ class Planner:
         share = math.ceil(self.settings.batch_size / self.replicas)
         if self.settings.micro_batch_size:
             return [min(self.settings.micro_batch_size, share)]
-        sizes = sorted({math.ceil(share / pieces) for pieces in range(1, share + 1)}, reverse=True)
-        if self.placement.kind == "CPU":  # Larger ones are no faster there.
-            return [size for size in sizes if size * self.sequence_len <= _CPU_MICRO_BATCH_TOKENS] or [1]
-        return sizes
+        largest = max(1, _MICRO_BATCH_TOKENS[self.placement.kind] // self.sequence_len)
+        even = {math.ceil(share / math.ceil(share / size)) for size in range(1, min(share, largest) + 1)}
+        return sorted(even, reverse=True)
 
     def _loss_tiles(self) -> list[tuple[int, int]]:
         """As (tokens, entries of the vocabulary). A GPU wants large products, and a CPU ones that stay in its cache."""
@@ -89,6 +88,8 @@ class Planner:
             f"This run needs {self.footprint.peak(self.smallest()) / 1e9:.1f} GB on each device, "
             f"and {self.placement.memory / 1e9:.1f} GB is available."
         )
+        if 2 * self.footprint.feed(self.smallest()) > self.placement.memory:
+            return f"{problem} The rows of one step alone take much of that: pass a lower --batch_size."
         for change in ({}, {"method": "lora"}, {"method": "lora", "quantize": "int8"}):
             other = dataclasses.replace(self, settings=dataclasses.replace(self.settings, **free, **change))  # type: ignore[arg-type]
             if plan := other.fitting():

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,10 +11,9 @@ from typing import Any
 import numpy as np
 
 from ctrl_ft.control.conditions import tied_columns
-from ctrl_ft.data import builder, importing
+from ctrl_ft.data import builder
 from ctrl_ft.data.frequencies import Frequencies
 from ctrl_ft.data.records import Records
-from ctrl_ft.data.sources import Source
 from ctrl_ft.data.windows import Windows
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
@@ -24,14 +22,14 @@ from ctrl_ft.settings import config
 from ctrl_ft.settings.spec import DataSpec, RunSpec
 from ctrl_ft.storage import files
 from ctrl_ft.training import recipe, untrained
-from ctrl_ft.training.identity import stored_data
 from ctrl_ft.training.plan import Plan
 from ctrl_ft.training.planner import Planner
 from ctrl_ft.training.progress import Progress
 from ctrl_ft.training.run import Run
+from ctrl_ft.training.run_data import RunData
 from ctrl_ft.weights.pretrained import Pretrained
 
-DEFAULT_LENGTH = 128
+DEFAULT_LENGTH, _LONGEST_DEFAULT = 128, 2048
 _PASSES, _PASSES_OVER_LITTLE_TEXT = 2, 4
 _FEWEST_STEPS, _FEW_STEPS, _MOST_STEPS = 20, 60, 5000
 _TOO_MANY_PASSES = 8
@@ -53,6 +51,7 @@ class Prepared:
     base: Pretrained
     start: Pretrained  # The base with its new codes.
     records: Records
+    signature: str | None  # Of the input.
     fresh_rows: dict[str, np.ndarray]
 
     @functools.cached_property
@@ -73,12 +72,20 @@ class Prepared:
     def description(self) -> dict[str, Any]:
         spec, records = self.spec, [str(Path(path).resolve()) for path in self.settings.records]
         settled = spec.options() | {"steps": spec.steps, "model": self.base.name, "records": records}
-        origins = {"data_fingerprint": spec.data_fingerprint, "recipe": spec.recipe, **self._base_identity()}
-        return {"settings": vars(self.settings) | settled, "plan": self.plan.summary(), **origins}
+        settled |= {name: list(map(str, getattr(self.settings, name))) for name in ("input", "validation_input")}
+        origins = {"data_fingerprint": self.signature, "records_fingerprint": self.records.fingerprint}
+        origins |= self._base_identity()
+        return {
+            "settings": vars(self.settings) | settled,
+            "plan": self.plan.summary(),
+            "recipe": spec.recipe,
+            **origins,
+        }
 
     def history(self, progress: Progress) -> dict[str, Any]:
         result = {"steps": progress.step, "validation_loss_by_code": progress.validation}
-        return {"base": self.base.name, **self._base_identity(), **result, "settings": self.spec.options()}
+        settings = self.spec.options() | vars(self.spec.reading)
+        return {"base": self.base.name, **self._base_identity(), **result, "settings": settings}
 
     def _base_identity(self) -> dict[str, Any]:
         return {"base_commit": self.base.commit, "base_fingerprint": self.spec.base_fingerprint}
@@ -93,6 +100,29 @@ def sequence_len(settings: config.Train, base: Pretrained, preferred: int = DEFA
     return settings.sequence_len or min(preferred, limit)
 
 
+def _preferred_length(records: Records, start: Pretrained) -> int:
+    """That of the original scripts' records, or one that holds each prompt with its answer."""
+    longest = max((length for length, _ in records.manifest["prompted_lengths"]), default=0) + start.codes.longest - 1
+    fitting = min(max(DEFAULT_LENGTH, 64 * math.ceil(longest / 64)), _LONGEST_DEFAULT)
+    return int(max(records.manifest.get("original_lengths") or [fitting]))
+
+
+def _warn_of_cut_prompts(prepared: Prepared) -> None:
+    codes, length, limit = (
+        prepared.start.codes.longest - 1,
+        prepared.spec.data.sequence_len,
+        prepared.base.architecture.context,
+    )
+    needs = {tokens + codes: count for tokens, count in prepared.records.manifest["prompted_lengths"]}
+    if cut := sum(count for need, count in needs.items() if need > length):
+        fix = f"Pass --sequence_len {max(needs)}" if max(needs) <= limit else f"The model holds {limit:,}: shorten them"
+        console.warn(
+            f"{cut:,} of {sum(needs.values()):,} rows with prompts do not fit in a window of {length:,} tokens. "
+            "They are cut, and part of each answer is learned without its prompt. "
+            f"The longest needs {max(needs):,}. {fix}."
+        )
+
+
 def _steps(in_an_epoch: float, epochs: float | None) -> int:
     """Little text gets more passes, since the codes need some steps, but not so many that it is learned by heart."""
     if epochs:
@@ -101,23 +131,9 @@ def _steps(in_an_epoch: float, epochs: float | None) -> int:
     return min(math.ceil(wanted), _MOST_STEPS)
 
 
-def make_records(
-    run: Run, settings: config.Train, inputs: Sequence[Source], held_out: Sequence[Source], base: Pretrained
-) -> None:
-    if stored_data(settings) or (run.has_progress and run.records.exists()):
-        return
-    if run.records.exists():  # From a start that never reached a checkpoint, perhaps with other text.
-        files.remove_folder(run.records)
-    if inputs:
-        builder.build(inputs, held_out, settings, base.tokenizer, run.records)
-    else:
-        paths = list(map(Path, settings.records))
-        importing.gather(paths, base.tokenizer, base.name, settings.validation_fraction, run.records)
-
-
-def prepare(run: Run, settings: config.Train, base: Pretrained, outline: Planner, data_fingerprint: str) -> Prepared:
+def prepare(run: Run, settings: config.Train, base: Pretrained, outline: Planner, data: RunData) -> Prepared:
     """`outline` is the planner for `base`, from before the text was read."""
-    records = Records(stored_data(settings) or run.records)
+    records = Records(data.folder)
     records.require_tokenizer(base.tokenizer, base.name)
     fresh = (
         untrained.fresh_rows(base, np.flatnonzero(Frequencies(records, run.recipe).mean), settings.seed)
@@ -128,14 +144,16 @@ def prepare(run: Run, settings: config.Train, base: Pretrained, outline: Planner
     code_tokens = settings.code_tokens or math.ceil(_CODE_TOKENS / fullest)
     crossover = _CROSSOVER if settings.crossover is None else settings.crossover
     start = recipe.with_codes(base, records, code_tokens, fresh, run.recipe)
-    length = sequence_len(settings, base, max(records.manifest.get("original_lengths") or [DEFAULT_LENGTH]))
+    length = sequence_len(settings, base, _preferred_length(records, start))
     if length <= start.codes.longest:
         raise InputError(
             f"--sequence_len {length} leaves no room for text after codes of {start.codes.longest} tokens. "
             "Pass a greater length, or fewer --code_tokens."
         )
-    data = DataSpec.of(vars(settings) | {"sequence_len": length})
-    steps_in_an_epoch = Windows(records, start.codes, base.tokenizer, data).rows_in_an_epoch / settings.batch_size
+    spec_of_data = DataSpec.of(vars(settings) | {"sequence_len": length})
+    steps_in_an_epoch = (
+        Windows(records, start.codes, base.tokenizer, spec_of_data).rows_in_an_epoch / settings.batch_size
+    )
     steps = settings.steps or _steps(steps_in_an_epoch, settings.epochs)
     planner = Planner(
         start.architecture,
@@ -163,9 +181,9 @@ def prepare(run: Run, settings: config.Train, base: Pretrained, outline: Planner
         "learning_rate": rate if settings.learning_rate is None else settings.learning_rate,
         "warmup_steps": min(steps // 12, 200) if settings.warmup_steps is None else settings.warmup_steps,
     }
-    spec = RunSpec.of(vars(settings) | settled, data_fingerprint, base.fingerprint, run.recipe)
+    spec = RunSpec.of(vars(settings) | settled, base.fingerprint, run.recipe)
     has_room = 1.5 * planner.footprint.peak(plan) < plan.placement.memory
-    return Prepared(run, settings, spec, plan, has_room, base, start, records, fresh)
+    return Prepared(run, settings, spec, plan, has_room, base, start, records, data.signature, fresh)
 
 
 def _flash_attention_works(planner: Planner) -> bool:
@@ -194,6 +212,7 @@ def announce(prepared: Prepared) -> None:
             f"This run has no text of the model's codes {console.listing(earlier, 8)}, so they will fade. "
             "To keep them as they are, add some of their text to --input."
         )
+    _warn_of_cut_prompts(prepared)
     tied = tied_columns(prepared.records.columns, prepared.records.conditions())
     for first, second in (pair for index, pair in enumerate(tied) if pair[::-1] not in tied[:index]):
         console.warn(

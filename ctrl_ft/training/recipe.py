@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from ctrl_ft.control.codes import DEFAULT_CODE
 from ctrl_ft.data.frequencies import Frequencies
 from ctrl_ft.data.records import Records
 from ctrl_ft.settings.spec import RECIPE
@@ -55,12 +56,18 @@ def with_codes(
     words = {name: (counts.token,) for name, counts in records.codes.items() if counts.token is not None}
     known = dataclasses.replace(base.codes, prefixes={**words, **base.codes.prefixes})
     first_id = architecture.vocabulary + architecture.code_rows
+    if list(records.codes) == [DEFAULT_CODE] and not known.no_code_is_learned and recipe > 1:
+        known = known.adding([], tokenizer.start, first_id, count)
+        known = dataclasses.replace(known, prefixes={**known.prefixes, DEFAULT_CODE: known.no_code})
     codes = known.adding(list(records.codes), tokenizer.start, first_id, count).with_columns(records.columns)
-    has_rivals = len(codes.prefixes) > 1  # A lone code differs from "no code" only by chance.
+    has_rivals = (
+        len(codes.prefixes) > 1 and codes.prefixes.get(DEFAULT_CODE) != codes.no_code
+    )  # A lone code differs from "no code" only by chance.
     guidance, plausibility = (1.5, 0.0) if recipe == 1 else (_GUIDANCE if has_rivals else 1.0, _PLAUSIBILITY)
     codes = dataclasses.replace(codes, default_guidance=guidance, default_plausibility=plausibility)
     windows = {name: codes.window(name) for name in (None, *records.codes)}
-    new = sorted((name for name in windows if windows[name][-1] >= first_id), key=windows.__getitem__)
+    owners = {tuple(ids): name for name, ids in windows.items() if ids[-1] >= first_id}
+    new = [owners[ids] for ids in sorted(owners)]
 
     def open_weights() -> Reader:
         def read(name: str) -> np.ndarray:

@@ -11,6 +11,7 @@ from typing import Any
 
 import filelock
 
+from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings.spec import RECIPE
 from ctrl_ft.storage import files, formats
@@ -30,7 +31,7 @@ class Run:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Create the run if it is new. If its input then turns out to be wrong, leave nothing behind."""
-        is_new = not formats.RUN.is_in(self.path)
+        is_new, existed = not formats.RUN.is_in(self.path), self.path.exists()
         if is_new:
             with files.new_folder(self.path) as new:
                 formats.RUN.write(new, {})
@@ -45,10 +46,20 @@ class Run:
             yield
         except InputError:
             if is_new and not self.has_progress:
-                shutil.rmtree(self.path, ignore_errors=True)
+                self._undo(existed)
             raise
         finally:
             lock.release()
+
+    def _undo(self, existed: bool) -> None:
+        """A folder that was there stays, since it may be a mount point or a shell's."""
+        for name in ("records", "tensorboard"):
+            shutil.rmtree(self.path / name, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            for name in (formats.RUN.file, self.metrics.name, ".lock"):
+                (self.path / name).unlink(missing_ok=True)
+            if not existed:
+                self.path.rmdir()
 
     @property
     def has_progress(self) -> bool:
@@ -89,6 +100,19 @@ class Run:
     def model_steps(self) -> int:
         """The steps behind the finished model, or 0 if there is none."""
         return int(folder.read(self.model).history["steps"]) if self.model.exists() else 0
+
+    def set_damaged_model_aside(self) -> None:
+        """If a checkpoint can make it anew."""
+        if not self.model.exists():
+            return
+        try:
+            for _ in folder.read(self.model).weights.values():
+                pass
+        except InputError:
+            if not next(checkpoint.whole_ones(self.path), None):
+                raise
+            console.warn(f"{self.model} is damaged, so it is set aside and made again from a checkpoint.")
+            _set_aside(self.model, "damaged")
 
     def set_model_aside(self) -> None:
         if steps := self.model_steps():

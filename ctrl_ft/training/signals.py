@@ -7,15 +7,19 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from ctrl_ft.runtime import process
+
 HEARTBEAT = "CTRL_FT_HEARTBEAT"
 _parent = os.getppid()
 
 
 @contextlib.contextmanager
 def stop_requests() -> Iterator[Callable[[], bool]]:
-    """Yield a function that tells whether SIGINT or SIGTERM has come, or the supervisor has died."""
+    """Yield a function that tells whether SIGINT, SIGTERM or SIGHUP has come, or the supervisor has died."""
     received: list[int] = []
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    numbers = (
+        (signal.SIGINT, *process.ending_signals()) if threading.current_thread() is threading.main_thread() else ()
+    )
     previous = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
     try:
         yield lambda: bool(received) or (HEARTBEAT in os.environ and os.getppid() != _parent)

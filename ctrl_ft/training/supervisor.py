@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,9 +11,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from ctrl_ft.data import sources
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import Error, InputError, Interrupted
 from ctrl_ft.settings import config
+from ctrl_ft.storage.text import STDIN
 from ctrl_ft.training import signals
 
 HOPELESS = "hopeless"  # A heartbeat that means: the same would happen again.
@@ -60,11 +63,21 @@ def watch(child: subprocess.Popen[bytes], heartbeat: Path, hang_seconds: float, 
 
 
 def supervise(settings: config.Train) -> None:
-    with tempfile.TemporaryDirectory() as folder, signals.stop_requests() as stop:
+    inputs = sources.find((*settings.input, *settings.validation_input), settings)
+    if any(source.rows is not None for source in inputs):
+        raise InputError(
+            "max_restarts trains in another process, which cannot see a table in memory. Use build_records."
+        )
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as stdin, signals.stop_requests() as stop:
         heartbeat, restarts = Path(folder, "heartbeat"), 0
+        if any(str(source) == STDIN for source in inputs):  # Each start reads it anew.
+            shutil.copyfileobj(sys.stdin.buffer, stdin)
         while True:
             heartbeat.write_text("")
-            with subprocess.Popen(_command(settings), env={**os.environ, signals.HEARTBEAT: str(heartbeat)}) as child:
+            stdin.seek(0)
+            with subprocess.Popen(
+                _command(settings), stdin=stdin, env={**os.environ, signals.HEARTBEAT: str(heartbeat)}
+            ) as child:
                 hung = watch(child, heartbeat, settings.hang_seconds, stop)
             status, news = child.returncode, heartbeat.read_text()
             if status == 0:

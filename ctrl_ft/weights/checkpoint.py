@@ -13,10 +13,9 @@ from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.storage import files, formats
-from ctrl_ft.weights import shards
+from ctrl_ft.weights import shards, sums
 from ctrl_ft.weights.pretrained import Pretrained, Reader
 
-_SUMS = "SHA256SUMS"
 _MOVED = "Pass --base_model with the place of the original."
 Tensors = Iterable[tuple[str, np.ndarray]]
 
@@ -30,24 +29,16 @@ def steps_in(run: Path) -> list[int]:
     return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-\d{8,}", name))
 
 
-def _sums(folder: Path) -> bytes:
-    covered = sorted([*folder.glob("*.safetensors"), folder / formats.CHECKPOINT.file])
-    return "".join(f"{files.checksum(path)}  {path.name}\n" for path in covered).encode()
-
-
 def write(path: Path, weights: Tensors, optimizer: Tensors, state: dict[str, Any]) -> None:
     with files.new_folder(path) as folder:
         shards.write(folder, "weights", weights)
         shards.write(folder, "optimizer", optimizer)
         formats.CHECKPOINT.write(folder, state)
-        (folder / _SUMS).write_bytes(_sums(folder))
+        sums.write(folder, formats.CHECKPOINT.file)
 
 
 def is_whole(folder: Path) -> bool:
-    try:
-        return (folder / _SUMS).read_bytes() == _sums(folder)
-    except OSError:
-        return False
+    return sums.match(folder, formats.CHECKPOINT.file)
 
 
 def whole_ones(run: Path) -> Iterator[Path]:

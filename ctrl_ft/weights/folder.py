@@ -10,7 +10,7 @@ from ctrl_ft.messages.errors import InputError
 from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.storage import files, formats
 from ctrl_ft.tokenizers import loading
-from ctrl_ft.weights import shards
+from ctrl_ft.weights import shards, sums
 from ctrl_ft.weights.pretrained import Pretrained, Reader
 
 
@@ -26,6 +26,7 @@ def write(model: Pretrained, path: Path, precision: str = "float32") -> None:
     with files.new_folder(path) as folder:
         tensors = ((name, model.weights[name].astype(precision, copy=False)) for name in model.weights)
         shards.write(folder, "weights", tensors)
+        sums.write(folder)
         model.tokenizer.save(folder)
         formats.MODEL.write(folder, describe(model))
 
@@ -38,6 +39,13 @@ def read(folder: Path) -> Pretrained:
         tensors = shards.Shards(folder.glob("weights-*.safetensors"))
         if missing := architecture.shapes().keys() - tensors.names:
             raise InputError(f"{folder} lacks the weights file that holds {min(missing)}. Copy the whole folder again.")
+        # Version 1 has no checksums. What a crash leaves of a file is zeros, and no norm's scale is all zeros.
+        scales = (tensors[name] for name in tensors.names if name.endswith("scale"))
+        if not (sums.match(folder) if (folder / sums.FILE).exists() else all(scale.any() for scale in scales)):
+            raise InputError(
+                f"The weights in {folder} are damaged. Copy them again, or run their train command, which makes "
+                f"them anew from a checkpoint. If you changed them on purpose, delete {sums.FILE}."
+            )
         return tensors.__getitem__
 
     open_tokenizer = functools.partial(loading.load, folder)

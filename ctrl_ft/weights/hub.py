@@ -82,7 +82,9 @@ class _Repository:
                     self.download(shard, folder.parents[1])
             return folder
         # Models do without these, so it is no error that one is not in the cache and cannot be had.
-        for file in ["README.md"] if part == "card" else ["tokenizer_config.json", "tokenizer.json"]:
+        for file in (
+            ["README.md"] if part == "card" else ["tokenizer_config.json", "tokenizer.json", "chat_template.jinja"]
+        ):
             with contextlib.suppress(InputError):
                 self.download(file)
         if part == "tokenizer" and not any(all((folder / file).is_file() for file in each) for each in LAYOUTS):

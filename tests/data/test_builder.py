@@ -1,5 +1,4 @@
 import gzip
-import io
 import json
 import os
 
@@ -12,6 +11,7 @@ from hypothesis import strategies as st
 from ctrl_ft import api
 from ctrl_ft.data import passages, records, tokenizing
 from ctrl_ft.data.records import TRAIN, VALIDATION, Records
+from tests.data.reading import write
 from tests.support import WORDS, prose, run_command
 
 END = 256
@@ -26,12 +26,6 @@ def build(tmp_path):
         return Records(output)
 
     return build
-
-
-def write(path, text):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(text if isinstance(text, bytes) else text.encode())
-    return path
 
 
 def paragraphs(built, split):
@@ -67,7 +61,7 @@ def test_validation_gets_its_share_and_no_text_of_training(build, tmp_path):
     )
 )
 def test_cutting_a_document_changes_no_token(distilgpt2, ctrl_tokenizer, text):
-    pieces = list(passages.cut(io.StringIO(text)))
+    pieces = list(passages.cut(iter([text])))
     assert "".join(piece for piece, _ in pieces) == (text if text.strip() else "")
     assert [last for _, last in pieces[::-1]] == [index == 0 for index in range(len(pieces))]
     for tokenizer in (distilgpt2.tokenizer, ctrl_tokenizer) if pieces else ():

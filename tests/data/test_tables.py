@@ -1,22 +1,41 @@
 import csv
 import io
 import json
+import re
+import shlex
+import sys
+from pathlib import Path
 
+import pandas
+import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ctrl_ft.data import tables
+from ctrl_ft import api
+from ctrl_ft.data.labels import Labels
+from ctrl_ft.data.sources import Source
+from ctrl_ft.data.tables import json_rows, rows, typed
+from ctrl_ft.data.tables.documents import read_documents
+from ctrl_ft.data.tables.layout import parse_template
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.settings import config
+from tests.data.reading import documents, write
+from tests.support import shared
 
-COLUMNS = {"text_column": "text", "code_column": "code"}
 ROWS = [('He said, "no";\nthen left.', "A"), ("plain", "B")]
 CELL = '"He said, ""no"";\nthen left."'
 OBJECTS = [{"text": text, "code": code} for text, code in ROWS]
 
 
-def read(content, name="t"):
-    return [(row["text_column"], row["code_column"]) for _, row in tables.rows(name, io.StringIO(content), COLUMNS)]
+@pytest.fixture(autouse=True)
+def _in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def read(content, name="t", **options):
+    source, settings = Source(write(Path(name), content), None, True), config.Text(**options)
+    return [(row.text, row.labels[0]) for _, _, row in read_documents(source, settings, Labels(settings))]
 
 
 @pytest.mark.parametrize(
@@ -40,7 +59,7 @@ def test_a_table_reads_the_same_however_it_is_laid_out(content):
 @pytest.mark.parametrize("form", ['text,code\n"{}",A', '{{"text": "{}", "code": "A"}}'])
 def test_a_very_long_cell_is_read_and_an_endless_one_refused(form, monkeypatch):
     assert read(form.format("x" * 500_000)) == [("x" * 500_000, "A")]
-    monkeypatch.setattr(tables, "MAX_ROW_LENGTH", 100_000)
+    monkeypatch.setattr(rows, "MAX_ROW_LENGTH", 100_000)
     with pytest.raises(InputError, match="is over 100,000 characters"):
         read(form.format("x" * 500_000))
 
@@ -48,8 +67,8 @@ def test_a_very_long_cell_is_read_and_an_endless_one_refused(form, monkeypatch):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("Body,Genre\na,b", r'no column "text" \(it has: Body, Genre\). Pass --text_column Body'),
-        ("text,Text ,code\n".replace("text", "TEXT"), "2 columns"),
+        ("Body,Genre\na,b", r'no column "text" \(it has: Body, Genre\). Pass --text_column Body --code_column Genre'),
+        ("TEXT,Text ,code\na,b,c", "2 columns"),
         (f"text,code\n{CELL},A\na,b,c\n", "line 4, is malformed: it has 3 cells"),
         ("text,code\na,A\nalone\n", "line 3, is malformed"),
         ('text,code\na,A\n"open,B\nb,B\n', "line 3, is malformed"),
@@ -58,7 +77,9 @@ def test_a_very_long_cell_is_read_and_an_endless_one_refused(form, monkeypatch):
         ('{"text": "a", "code": "A"}\n{"text": "b"}', 'line 2, has no column "code"'),
         ('{"text": ["a"], "code": "A"}', "has a list"),
         ('["a"]', "not an object"),
+        ('{"text": ' + "[" * 1_000_000, "nests too deeply"),
     ],
+    ids=lambda value: value[:30],
 )
 def test_a_malformed_table_is_named_with_its_line(content, message):
     with pytest.raises(InputError, match=message):
@@ -68,14 +89,17 @@ def test_a_malformed_table_is_named_with_its_line(content, message):
 CELLS = st.text(st.sampled_from('ab ,;\t"\n\\{[é\u2028'), min_size=1).filter(str.strip)
 
 
-@given(st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=8), st.sampled_from(",;\t"))
+@given(
+    st.lists(st.tuples(CELLS, CELLS.filter(lambda cell: not cell.startswith("["))), min_size=1, max_size=8),
+    st.sampled_from(",;\t"),
+)
 def test_what_the_standard_writers_write_is_read_back(monkeypatch, rows, delimiter):
     file = io.StringIO()
     csv.writer(file, delimiter=delimiter, lineterminator="\n").writerows([("text", "code"), *rows])
     assert read(file.getvalue()) == rows
     objects = [{"text": text, "code": code} for text, code in rows]
     with monkeypatch.context() as patch:
-        patch.setattr(tables, "_BLOCK", 16)
+        patch.setattr(json_rows, "_BLOCK", 16)
         assert read(json.dumps(objects, indent=1)) == read("\n".join(map(json.dumps, objects))) == rows
 
 
@@ -85,3 +109,150 @@ def test_any_text_gives_rows_or_a_clear_error(start, rest):
         assert all(isinstance(text, str) for text, _ in read(start + rest, "name"))
     except InputError as error:
         assert str(error).startswith("name")
+
+
+@given(st.lists(st.text(st.sampled_from('ab ",'), min_size=1).filter(str.strip), min_size=1, max_size=6))
+def test_tsv_that_never_quotes_keeps_every_quote_mark(texts):
+    expected = [(text, "A") for text in [*texts, 'a 12" pizza']]
+    assert read("".join(f"{text}\t{code}\n" for text, code in expected), columns="text,code") == expected
+
+
+@given(st.lists(st.sampled_from(["{a}", "{b c}", "{{", "}}", "x", " ", "é"])))
+def test_a_template_is_filled_as_python_would(parts):
+    template, cells = "".join([*parts, "{a}"]), {"a": "{0}", "b c": "%s"}
+    assert "".join(cells.get(name, text) for text, name in parse_template(template)) == template.format_map(cells)
+
+
+MESSAGES = [("system", "Be brief."), ("user", "Rain?"), ("assistant", "Yes."), ("user", "Much?"), ("assistant", "No.")]
+CHAT = ["[System: Be brief.\nUser: Rain?\nAssistant:] Yes.", "[\nUser: Much?\nAssistant:] No."]
+SHARE_GPT = [{"from": {"user": "human", "assistant": "gpt"}.get(role, role), "value": text} for role, text in MESSAGES]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "expected"),
+    [
+        (
+            "a.csv",
+            '"2","Goal","It won."\n"1","Talks",""\n',
+            {"columns": "code,a,b", "template": r"{a}\n{b}"},
+            {"1": ["Talks\n"], "2": ["Goal\nIt won."]},
+        ),
+        ("a.txt", "__label__x __label__y Fine.\n__label__y So so.\n", {}, {"x": ["Fine."], "y": ["Fine.", "So so."]}),
+        ("a.json.csv", "text,code\nLevel.,x\n", {}, {"x": ["Level."]}),
+        ("a.csv", 'text,code\n"open,x\nb,x\nc,d,x\ne,\nf,y\n', {"skip_bad_rows": True}, {"x": ["b"], "y": ["f"]}),
+        (
+            "a.jsonl",
+            '{"text": "a", "code": 1}\n{"text": \n{"text": "b"}\n{"text": "c", "code": 1}',
+            {"skip_bad_rows": True},
+            {"1": ["a", "c"]},
+        ),
+        ("a.jsonl", '{"prompt": "1+1=", "completion": "2"}', {}, {"default": ["[1+1=]2"]}),
+        (
+            "a.json",
+            '[{"q": "Hi", "in": "", "a": "Ciao"}]',
+            {"prompt_template": r"{q}\n{in}\n", "text_column": "a"},
+            {"default": ["[Hi\n\n]Ciao"]},
+        ),
+        (
+            "a.jsonl",
+            json.dumps({"code": "x", "messages": [{"role": r, "content": c} for r, c in MESSAGES]}),
+            {},
+            {"x": CHAT},
+        ),
+        ("a.json", json.dumps([{"id": 1, "conversations": SHARE_GPT}]), {}, {"default": CHAT}),
+    ],
+    ids=range(9),
+)
+def test_each_kind_of_table_gives_its_documents(name, content, options, expected):
+    assert documents(write(Path(name), content), **options) == expected
+
+
+@pytest.mark.parametrize(
+    ("code", "content", "counts"),
+    [
+        ("", "calm\tSee you at six.\nurgent\tCall back now.\ncalm\tNo rush.\n", {"calm": 2, "urgent": 1}),
+        ("X=", "ham\tStill on for lunch?\nspam\ttext\nham\tBring the map.\n", {"X": 3}),
+        ("X=", 'A quiet day by the lake\n"Snow, at last"\nRain, again\n', {"X": 3}),
+        (
+            "",
+            "id,date,url,my words,mood\n1,2020-01-02,https://a.example/1,We walked far.,glad\n"
+            "2,2020-01-03,https://a.example/2,It leaked.,glum",
+            {"glad": 1, "glum": 1},
+        ),
+        ("", '[{"instruction": "Name it.", "input": "", "output": "Yellow."}]', {"default": 1}),
+    ],
+    ids=range(5),
+)
+def test_the_advice_is_flags_that_work(code, content, counts):
+    input = code + str(write(Path("t.csv"), content))
+    with pytest.raises(InputError) as refusal:
+        documents(input)
+    flags = shlex.split(re.search(r"Pass (--.*?)\.( |$)", str(refusal.value))[1])
+    options = {flag[2:]: value for flag, value in zip(flags[::2], flags[1::2], strict=True)}
+    assert {name: len(texts) for name, texts in documents(input, **options).items()} == counts
+
+
+def test_what_is_dropped_is_listed_and_the_first_documents_are_shown(capsys):
+    documents(write(Path("t.csv"), "My export\ntext,code\nb,c,x\nFine.,x\n"), skip_bad_rows=True)
+    log = capsys.readouterr().err
+    assert all(part in log for part in ("line 1: My export", "t.csv, line 3, is malformed", "First of x: 'Fine.'"))
+
+
+def test_a_folder_of_tables_is_read_as_tables_and_one_of_other_json_as_text():
+    write(Path("months/jan.csv"), "body,stars\nSturdy.,5\n")
+    write(Path("months/feb.csv"), "body,stars\nFine.,4\n")
+    assert documents("X=months", text_column="body") == {"X": ["Fine.", "Sturdy."]}
+    assert documents("months/*.csv", text_column="body", code_column="stars") == {"4": ["Fine."], "5": ["Sturdy."]}
+    assert documents({"X": write(Path("configs/a.json"), '{"a": 1}').parent}) == {"X": ['{"a": 1}']}
+
+
+@pytest.mark.parametrize("name", ["amazon_cells", "imdb", "yelp"])
+def test_real_reviews_are_read_exactly(name):
+    path = shared(f"reviews/{name}_labelled.txt")
+    lines = [line.decode().split("\t") for line in path.read_bytes().splitlines()]
+    assert documents(path, columns="text,code") == {c: [text for text, code in lines if code == c] for c in "01"}
+
+
+def test_every_format_gives_the_same_records():
+    texts = ['He said, "no";\nthen left.', "  Zoë 東京 ", "=1+1", "007", "NaN", "tab\there"]
+    frame = pandas.DataFrame([{"text": f"{texts[n % 6]}{n or ''}", "code": n % 7} for n in range(10_000)])
+    frame["text"] = frame.text.str.replace("=1", "a=1")  # pandas would write it as a formula.
+    writers = {"csv": frame.to_csv, "parquet": frame.to_parquet, "xlsx": frame.to_excel}
+    for suffix, save in writers.items():
+        save(f"t.{suffix}", index=False)
+    frame.to_json("t.jsonl", orient="records", lines=True)
+    inputs = ["t.jsonl", *(f"t.{suffix}" for suffix in writers), frame, iter(frame.to_dict("records"))]
+    for number, input in enumerate(inputs):
+        api.build_records(input=input, model="scratch", output=f"r{number}")
+    assert len({Path(f"r{number}/manifest.json").read_text() for number in range(len(inputs))}) == 1
+
+
+def test_a_hugging_face_data_set_gives_its_classes_their_names():
+    features = {"info": {"features": {"text": {"_type": "Value"}, "label": {"names": ["neg", "pos"]}}}}
+    table = pyarrow.table({"text": ["a", "b"], "label": [1, 0]}, metadata={"huggingface": json.dumps(features)})
+    write(Path("set/dataset_info.json"), "{}")
+    pyarrow.parquet.write_table(table, "set/train-00000-of-00001.parquet")
+    assert documents("set", code_column="label") == {"neg": ["b"], "pos": ["a"]}
+
+
+def test_texts_in_memory_are_told_from_paths_and_errors_quote_little():
+    path = write(Path("a.txt"), "In a file.")
+    input = {"A": [str(path)], "B": api.Texts(["a.txt", "two"]), "C": pandas.Series(["three"])}
+    assert documents(input) == {"A": ["In a file."], "B": ["a.txt", "two"], "C": ["three"]}
+    for wrong in ({"A": ["Some text. " * 50_000]}, [3] * 50_000, [{"words" * 999: "a " * 50_000}]):
+        with pytest.raises(InputError) as refusal:
+            documents(wrong)
+        assert len(str(refusal.value)) < 700
+
+
+def test_a_typed_file_that_cannot_be_read_says_why(monkeypatch):
+    for name in ("t.parquet", "t.xlsx"):
+        with pytest.raises(InputError, match=f"{name} is damaged"):
+            documents(write(Path(name), "text,code"))
+    pandas.DataFrame({"text": ["a"], "code": ["b"]}).to_excel("t.xlsx")
+    monkeypatch.setattr(typed, "MAX_XLSX_BYTES", 1000)
+    with pytest.raises(InputError, match="unpacks to over"):
+        documents("t.xlsx")
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(InputError, match=r"\[tables\]"):
+        documents("t.parquet")

@@ -35,15 +35,21 @@ def test_a_little_windows_1252_is_enough(tmp_path, text):
         (RUSSIAN, "cp1251"),
         ("吾輩は猫である。名前はまだ無い。" * 5, "shift_jis"),
         ("Zażółć gęślą jaźń, będzie łatwo.", "cp1250"),
-        (TEXT, "utf-16-le"),
+        ("A kertben sok fa van, és a tető alatt fecskék laknak. Este hűvös lett.", "cp1250"),
     ],
     ids=range(4),
 )
-def test_an_ambiguous_encoding_asks_for_the_flag_that_settles_it(tmp_path, text, encoding):
+def test_an_older_encoding_is_detected_and_named(tmp_path, text, encoding, capsys):
     (tmp_path / "a").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "a") == read_text(tmp_path / "a", encoding) == text
+    assert capsys.readouterr().err.count("is read as") == 1
+
+
+def test_utf_16_without_a_mark_asks_for_the_flag_that_settles_it(tmp_path):
+    (tmp_path / "a").write_bytes(TEXT.encode("utf-16-le"))
     with pytest.raises(InputError, match="--encoding"):
         read_text(tmp_path / "a")
-    assert read_text(tmp_path / "a", encoding) == text
+    assert read_text(tmp_path / "a", "utf-16-le") == TEXT
 
 
 @pytest.mark.parametrize(

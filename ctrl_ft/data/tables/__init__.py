@@ -1,0 +1,1 @@
+"""Rows from each format of table, streamed. `opening` tells which format a source has."""

@@ -1,0 +1,122 @@
+"""Which cells of a row are its text, its prompt, its turns and its codes."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ctrl_ft.control.codes import DEFAULT_CODE
+from ctrl_ft.data.labels import Cell
+from ctrl_ft.data.tables.rows import as_text, fold
+from ctrl_ft.messages.errors import InputError
+from ctrl_ft.settings import config
+from ctrl_ft.tokenizers.chat import Turn, read_turns
+
+_CONVERSATIONS = "messages", "conversations", "conversation"
+_PART = re.compile(r"\{\{|\}\}|\\[nt\\]|\{([^{}]+)\}|[{}]|\\|[^{}\\]+")
+_ESCAPES = {"{{": "{", "}}": "}", r"\n": "\n", r"\t": "\t", "\\\\": "\\"}
+
+
+class Missing(Exception):
+    """A header lacks a column."""
+
+    def __init__(self, column: str, flag: str) -> None:
+        self.column, self.flag = column, flag
+
+
+class Document(NamedTuple):
+    labels: list[Cell]
+    text: str
+    prompt: str = ""
+    turns: Sequence[Turn] = ()
+
+
+def parse_template(template: str) -> list[tuple[str, str | None]]:
+    """Its parts: each is literal text, or else names a column."""
+    parts = [(_ESCAPES.get(part[0], part[0]), part[1]) for part in _PART.finditer(template)]
+    if any(part[0] in ("{", "}") for part in _PART.finditer(template)) or not any(column for _, column in parts):
+        raise InputError(f"The template {template!r} must name columns as {{title}}, and write a plain brace twice.")
+    return parts
+
+
+def text_columns(settings: config.Text) -> list[str]:
+    """Those that may hold a row's text or prompt."""
+    templates = map(parse_template, filter(None, (settings.template, settings.prompt_template)))
+    named = [*(column for parts in templates for _, column in parts), settings.prompt_column]
+    if not settings.template:
+        is_default = settings.text_column == config.Text.text_column
+        named += [settings.text_column, *(("prompt", "completion", *_CONVERSATIONS) if is_default else ())]
+    return list(filter(None, named))
+
+
+class Layout:
+    """For the rows that have one header."""
+
+    def __init__(self, name: str, header: Sequence[str], settings: config.Text, code: str | None) -> None:
+        self._name, self._header = name, header
+        text, prompt, titles = settings.text_column, settings.prompt_column, set(map(fold, header))
+        if text == config.Text.text_column and text not in titles and not settings.template:
+            if titles >= {"prompt", "completion"}:
+                text, prompt = "completion", prompt or "prompt"
+            text = next((title for title in _CONVERSATIONS if title in titles), text)
+        self._text = self._parts(settings.template, "template", text, "text_column")
+        self._prompt = self._parts(settings.prompt_template, "prompt_template", prompt, "prompt_column")
+        self._is_chat = fold(text) in _CONVERSATIONS and not settings.template and not self._prompt
+
+        # The code of CODE=PATH stands in for the first column of codes. Prompted text can do without any.
+        if (self._prompt or self._is_chat) and settings.code_column == ("code",) and "code" not in titles:
+            code = code or DEFAULT_CODE
+        self._given: list[Cell] = [[code]] if code else []
+        self._codes = [self._place(column, "code_column") for column in settings.code_column[len(self._given) :]]
+        self._width = 1 + max(part for part in (*self._text, *self._prompt, *self._codes) if isinstance(part, int))
+
+    def _place(self, column: str, flag: str) -> int:
+        places = [at for at, title in enumerate(self._header) if title == column]
+        places = places or [at for at, title in enumerate(self._header) if fold(title) == fold(column)]
+        if len(places) > 1:
+            raise InputError(f'{self._name} has {len(places)} columns called "{column}". Rename one, or pass --{flag}.')
+        if not places:
+            raise Missing(column, flag)
+        return places[0]
+
+    def _parts(self, template: str | None, template_flag: str, column: str | None, flag: str) -> list[str | int]:
+        if template:
+            return [self._place(name, template_flag) if name else text for text, name in parse_template(template)]
+        return [self._place(column, flag)] if column else []
+
+    def _cell(self, cells: Sequence[Any], place: int) -> str:
+        if isinstance(cell := cells[place], list | dict):
+            raise ValueError(f'has a {type(cell).__name__} as its "{self._header[place]}". Make it text')
+        return as_text(cell)
+
+    def _filled(self, parts: Sequence[str | int], cells: Sequence[Any]) -> str:
+        """Empty if all of its cells are."""
+        if len(parts) == 1:
+            return self._cell(cells, int(parts[0]))
+        texts = [part if isinstance(part, str) else self._cell(cells, part) for part in parts]
+        return "".join(texts) if any(t.strip() for t, p in zip(texts, parts, strict=True) if isinstance(p, int)) else ""
+
+    def document(self, cells: Sequence[Any]) -> Document:
+        """Raises ValueError with the fault of a bad row."""
+        if len(cells) < self._width:
+            raise ValueError(
+                f"is malformed: it has {len(cells)} cells, and the header has {len(self._header)}. Fill it"
+            )
+        labels = self._given + [
+            list(map(as_text, cells[at])) if isinstance(cells[at], list) else self._cell(cells, at)
+            for at in self._codes
+        ]
+        messages = cells[int(self._text[0])] if len(self._text) == 1 else None
+        if self._is_chat and isinstance(messages, str) and re.match(r"\s*\[\s*\{", messages):
+            try:
+                messages = json.loads(messages)
+            except (ValueError, RecursionError):
+                raise ValueError("has a conversation that is not valid JSON. Fix it") from None
+        if isinstance(messages, list) and messages and isinstance(messages[0], dict):
+            turns = [Turn(role, as_text(content)) for role, content in read_turns(messages)]
+            if not any(turn.role == "assistant" and turn.content.strip() for turn in turns):
+                raise ValueError("has a conversation in which the assistant says nothing. Add its answer")
+            return Document(labels, "\n".join(turn.content for turn in turns), turns=turns)
+        return Document(
+            labels, self._filled(self._text, cells), self._filled(self._prompt, cells) if self._prompt else ""
+        )

@@ -1,0 +1,95 @@
+"""Tables whose cells have types: Parquet, xlsx, and rows in memory."""
+
+import contextlib
+import itertools
+import json
+import zipfile
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ctrl_ft.data.tables import rows
+from ctrl_ft.data.tables.rows import Row, as_text, bad_row, plain
+from ctrl_ft.messages import console
+from ctrl_ft.messages.errors import InputError, needs_extra
+
+MAX_XLSX_BYTES = 500_000_000  # Unpacked. All of its strings are held at once.
+
+
+def _named(cell: Any, names: Sequence[str] | None) -> Any:
+    """A Hugging Face data set stores a class as its place among the names, and no class as -1."""
+    if names and isinstance(cell, list):
+        return [_named(item, names) for item in cell]
+    return (names[cell] if 0 <= cell < len(names) else None) if names and isinstance(cell, int) else cell
+
+
+@contextlib.contextmanager
+def _reading(path: Path, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # Neither library has one kind of error for a broken file.
+        why = console.excerpt(str(error))
+        raise InputError(f"{path} is damaged, or is not {kind} ({why}). Copy or save it again.") from None
+
+
+def parquet(path: Path) -> Iterator[Row]:
+    needs_extra("pyarrow", "tables", f"Reading {path}")
+    import pyarrow.parquet
+
+    with _reading(path, "Parquet"), pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+        header, about = tuple(file.schema_arrow.names), file.schema_arrow.metadata or {}
+        features = json.loads(about.get(b"huggingface", "{}")).get("info", {}).get("features") or {}
+        described = [own if isinstance(own := features.get(name), dict) else dict[str, Any]() for name in header]
+        classes = [own.get("names") or own.get("feature", {}).get("names") for own in described]
+        batches = (batch.columns for batch in file.iter_batches(1024, use_threads=False))
+        values = (cells for batch in batches for cells in zip(*(own.to_pylist() for own in batch), strict=True))
+        for number, cells in enumerate(values, 1):
+            yield Row(number, header, list(map(_named, map(plain, cells), classes)))
+
+
+def xlsx(path: Path, wanted: Collection[str], columns: Sequence[str]) -> Iterator[Row]:
+    """The sheet whose header names the most columns."""
+    needs_extra("openpyxl", "tables", f"Reading {path}")
+    import openpyxl
+
+    def lines(sheet: Any) -> Iterator[list[str]]:
+        sheet.reset_dimensions()  # Some programs state them wrongly, which would lose rows.
+        for cells in sheet.iter_rows(values_only=True):
+            yield [as_text(openpyxl.utils.escape.unescape(c) if isinstance(c, str) else plain(c)) for c in cells]
+
+    with _reading(path, "xlsx"), path.open("rb") as file:
+        if sum(entry.file_size for entry in zipfile.ZipFile(file).infolist()) > MAX_XLSX_BYTES:
+            raise InputError(
+                f"{path} unpacks to over {MAX_XLSX_BYTES / 1e6:.0f} MB. Save it as CSV, which has no limit."
+            )
+        sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
+        heads = {sheet: list(itertools.islice(lines(sheet), rows.HEADER_SEARCH_LINES)) or [[]] for sheet in sheets}
+        sheet = max(sheets, key=lambda sheet: max(rows.merit(cells, wanted) for cells in heads[sheet]))
+        if len(sheets) > 1:
+            console.say(f"Of the {len(sheets)} sheets of {path}, only {sheet.title} is read.")
+        first = 0 if columns else rows.header_line(str(path), heads[sheet], wanted) + 1
+        header = tuple(columns or heads[sheet][first - 1])
+        for number, cells in itertools.islice(enumerate(lines(sheet), 1), first, None):
+            if "".join(cells).strip():
+                yield Row(number, header, cells + [""] * (len(header) - len(cells)))
+
+
+def in_memory(table: Iterable[Any], text_column: str) -> Iterator[Row]:
+    """A pandas DataFrame, or mappings, or texts."""
+    if hasattr(table, "itertuples"):
+        frame: Any = table
+        header, whole = tuple(map(str, frame.columns)), frame.astype(object).where(frame.notna(), None)
+        for number, cells in enumerate(whole.itertuples(index=False, name=None), 1):
+            yield Row(number, header, list(map(plain, cells)))
+        return
+    features = getattr(table, "features", None) or {}
+    classes = {name: getattr(getattr(own, "feature", own), "names", None) for name, own in features.items()}
+    for number, item in enumerate(table, 1):
+        if isinstance(item, Mapping):
+            yield Row(number, tuple(map(str, item)), [_named(plain(item[key]), classes.get(key)) for key in item])
+        elif isinstance(item, str):
+            yield Row(number, (text_column,), [item])
+        else:
+            yield bad_row(number, f"is of the type {type(item).__name__}. Make it a text or a mapping")

@@ -1,0 +1,79 @@
+"""The records of a run: made at its start, and held against the input whenever it goes on."""
+
+import dataclasses
+import shutil
+from pathlib import Path
+
+from ctrl_ft.data import builder, importing, sources
+from ctrl_ft.data.records import Records
+from ctrl_ft.data.sources import Source
+from ctrl_ft.messages.errors import InputError
+from ctrl_ft.settings import config
+from ctrl_ft.settings.spec import ReadingSpec
+from ctrl_ft.storage import files, formats
+from ctrl_ft.training.run import Run
+from ctrl_ft.weights.pretrained import Pretrained
+
+
+class RunData:
+    def __init__(self, run: Run, settings: config.Train) -> None:
+        """Checks the paths, and reads no text yet."""
+        self._run, self._settings, self._paths = run, settings, list(map(Path, settings.records))
+        self._inputs, self._held_out = (
+            sources.find(own, settings) for own in (settings.input, settings.validation_input)
+        )
+        is_one_folder = len(self._paths) == 1 and not self._paths[0].is_file()
+        self.folder = self._paths[0] if is_one_folder else run.records  # One folder of records is used where it lies.
+        self.signature = Records(self.folder).fingerprint if is_one_folder else self._signature()
+
+    def _signature(self) -> str | None:
+        """Equal ones save reading the text again."""
+        marks = [path / formats.RECORDS.file if path.is_dir() else path for path in self._paths]
+        for path in (path for path in marks if not path.is_file()):
+            raise InputError(f"{path} does not exist. Pass a folder that build_records wrote, or a .tfrecords file.")
+        groups = [*self._inputs, *(Source(path, None, False) for path in marks)], self._held_out
+        parts = [sources.signature(group, self._run.recipe) for group in groups if group]
+        return None if None in parts else "+".join(map(str, parts))
+
+    def _build(self, base: Pretrained, output: Path) -> Records:
+        settings = self._settings
+        if self._run.recipe == 1 and settings.document_separator is None:  # It took the end mark for text.
+            settings = dataclasses.replace(settings, document_separator="")
+        if self._inputs:
+            return builder.build(self._inputs, self._held_out, settings, base.tokenizer, output)
+        return importing.gather(self._paths, base.tokenizer, base.name, settings.validation_fraction, output)
+
+    def settle(self, base: Pretrained) -> None:
+        """Afterwards `folder` holds the records. Raises if a run under way was given other text."""
+        run = self._run
+        if not run.has_progress:
+            if self.folder == run.records:
+                if run.records.exists():  # From a start that never reached a checkpoint, perhaps with other text.
+                    files.remove_folder(run.records)
+                builder.preview(self._build(base, run.records), base.tokenizer)
+            return
+
+        stored = run.read()
+        was, now = (vars(ReadingSpec.of(options)) for options in (stored["settings"], vars(self._settings)))
+        changes = [f"--{name} was {was[name]}, and is now {now[name]}" for name in was if was[name] != now[name]]
+        looks_the_same = self.signature is not None and self.signature == stored["data_fingerprint"] and not changes
+        if looks_the_same and self.folder.exists():
+            return
+        expected = stored["records_fingerprint"] or (Records(run.records).fingerprint if run.records.exists() else None)
+        if self.folder != run.records:
+            is_the_same = self.signature in (expected, stored["data_fingerprint"])
+        else:
+            again = run.path / "records-again"
+            shutil.rmtree(again, ignore_errors=True)
+            try:
+                found = self._build(base, again).fingerprint
+                if (is_the_same := found == expected if expected else looks_the_same) and not run.records.exists():
+                    again.rename(run.records)
+            finally:
+                shutil.rmtree(again, ignore_errors=True)
+        if not is_the_same:
+            differences = "; ".join([*changes, "the text that is read is not what it was trained on"])
+            raise InputError(
+                f"{run.path} holds a run with other settings: {differences} (--input, --validation_input or "
+                "--records). Go back to that to resume it, or choose another --output for a new run."
+            )
