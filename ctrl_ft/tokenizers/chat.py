@@ -30,6 +30,11 @@ class Turn(NamedTuple):
     content: str
 
 
+def is_conversation(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, Mapping) and (first.keys() >= {"role", "content"} or first.keys() >= {"from", "value"})
+
+
 def read_turns(messages: Sequence[Any]) -> list[Turn]:
     """From OpenAI's `role` and `content`, or ShareGPT's `from` and `value`. Raises ValueError with the fault."""
     turns = []

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -17,6 +18,8 @@ from ctrl_ft.tokenizers.base import Ids, Merges, Tokenizer, digest
 Json = dict[str, Any]
 GPT2_SPLIT = [{"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}]
 SMOLLM_SPLIT = [{"type": "Digits", "individual_digits": True}, *GPT2_SPLIT]
+_WORD = re.compile(r"\s*\S+(?:[^\S ]\s*\S*)*|\s+")  # It ends only where a space follows something else.
+_CACHED_WORDS, _LONGEST_CACHED = 2**16, 64
 
 
 def added_token(index: int, content: str, **flags: Any) -> Json:
@@ -60,6 +63,9 @@ class HuggingFaceTokenizer(Tokenizer):
         framed, bare = self._encode("a").ids, self._ids("a")
         self.beginning = tuple(framed[: framed.index(bare[0])]) if bare else ()
         self.splits_before_space = self.is_plain_bpe and self.split == GPT2_SPLIT
+        # Looking words up is several times as fast as a call to the library for a short text.
+        self._splits_words = self.is_plain_bpe and self.split in (GPT2_SPLIT, SMOLLM_SPLIT)
+        self._word = functools.lru_cache(_CACHED_WORDS)(lambda word: np.array(self._ids(word), np.int32).tobytes())
         if not self.splits_before_space or self.end_of_text != vocabulary.get(byte_level.END_OF_TEXT):
             ordinary = [token for token in added if not token["special"]]
             self.rules = digest([description.get("normalizer"), self.split, ordinary, self.end_of_text])
@@ -111,6 +117,8 @@ class HuggingFaceTokenizer(Tokenizer):
             before, ids = self._ids(stand_in), self._ids(stand_in + text)
             if ids[: len(before)] == before:
                 return np.array(ids[len(before) :], np.int32)
+        if self._splits_words and max(map(len, words := _WORD.findall(text)), default=0) <= _LONGEST_CACHED:
+            return np.frombuffer(b"".join(map(self._word, words)), np.int32)
         return np.array(self._ids(text), np.int32)
 
     def decode(self, ids: Sequence[int] | Ids, after: str = "") -> str:

@@ -8,7 +8,7 @@ from ctrl_ft import api
 from ctrl_ft.data.records import Records
 from ctrl_ft.tokenizers import loading
 from ctrl_ft.tokenizers.base import Tokenizer
-from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer
+from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer, _library
 from tests.support import write_tokenizer
 
 BYTES = HuggingFaceTokenizer.of_bytes()
@@ -79,3 +79,15 @@ def test_gpt2_has_the_fingerprint_that_stored_records_name(distilgpt2):
 def test_half_a_surrogate_pair_and_a_million_spaces_are_taken():
     assert BYTES.decode(BYTES.encode("a\udce9")) == "a\ufffd"
     assert len(BYTES.encode(" " * 10**6)) == 10**6
+
+
+@pytest.mark.parametrize("name", ["distilgpt2", "smollm2"])
+def test_words_that_are_looked_up_give_the_ids_of_the_whole_text(name, request):
+    tokenizer = request.getfixturevalue(name).tokenizer
+    whole, _ = _library(tokenizer.description)
+
+    @given(st.lists(st.sampled_from([*" \n\t\x1c\xa0\u3000'.7é東", "  ", "the", "'s", "42"]), max_size=30).map("".join))
+    def check(text):
+        assert tokenizer.encode(text).tolist() == whole(text, add_special_tokens=False).ids
+
+    check()

@@ -9,6 +9,7 @@ from ctrl_ft.data.tables import rows
 from ctrl_ft.data.tables.delimited import too_long
 from ctrl_ft.data.tables.rows import Row, bad_row
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.tokenizers.chat import is_conversation
 
 _BLOCK = 1 << 16
 _BETWEEN_ROWS = re.compile(r"[\s,]*")
@@ -51,7 +52,8 @@ def _unwrapped(value: Any, wanted: Collection[str]) -> list[Any]:
     if not isinstance(value, dict):
         return [value]
     lists = [inner for inner in value.values() if type(inner) is list and inner and type(inner[0]) is dict]
-    return lists[0] if len(lists) == 1 and not any(rows.fold(key) in wanted for key in value) else [value]
+    is_a_row = any(rows.fold(key) in wanted and not isinstance(value[key], list) for key in value)
+    return lists[0] if len(lists) == 1 and not is_a_row and not is_conversation(lists[0]) else [value]
 
 
 def json_rows(name: str, file: TextIO, wanted: Collection[str]) -> Iterator[Row]:

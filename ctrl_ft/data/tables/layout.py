@@ -55,8 +55,8 @@ class Layout:
     def __init__(self, name: str, header: Sequence[str], settings: config.Text, code: str | None) -> None:
         self._name, self._header = name, header
         text, prompt, titles = settings.text_column, settings.prompt_column, set(map(fold, header))
-        if text == config.Text.text_column and text not in titles and not settings.template:
-            if titles >= {"prompt", "completion"}:
+        if text in (config.Text.text_column, "content", "value") and text not in titles and not settings.template:
+            if text == config.Text.text_column and titles >= {"prompt", "completion"}:
                 text, prompt = "completion", prompt or "prompt"
             text = next((title for title in _CONVERSATIONS if title in titles), text)
         self._text = self._parts(settings.template, "template", text, "text_column")
