@@ -133,6 +133,7 @@ class Model:
     ) -> list[Request]:
         source, layout = self._source, Chat(self._source.tokenizer)
         laid_out = [(tuple(layout.encode([Turn("user", p)], for_reply=True)[0]) if chat else p, c) for p, c in asked]
+        settings = dataclasses.replace(settings, stop=settings.stop + layout.stops * chat)
         requests = make_requests(source, laid_out, settings, topn)
         for request, (prompt, _) in zip(requests, asked, strict=True):
             request.prompt = prompt

@@ -18,7 +18,7 @@ def _run(values: Values) -> None:
     for header, rows in figures["tables"]:
         console.table(header, rows)
         print()
-    for line in figures["advice"]:
+    for line in (*map(" ".join, figures["answers"].items()), *figures["advice"]):
         print(console.printable(line))
     console.say(f"The report is {figures['report']}")
 

@@ -1,4 +1,4 @@
-"""Serve a model over HTTP, with OpenAI's completions API and a playground."""
+"""Serve a model over HTTP, with OpenAI's API and a playground."""
 
 import sys
 

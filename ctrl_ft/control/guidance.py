@@ -8,7 +8,7 @@ from ctrl_ft.control.conditions import Condition
 
 class Weights(NamedTuple):
     guided: float  # In the logits that are drawn from.
-    plain: float  # In those that say which tokens are plausible.
+    plain: float  # In those without guidance.
 
 
 def mixture(blend: Mapping[Condition, float], guidance: float) -> dict[Condition, Weights]:
@@ -16,5 +16,4 @@ def mixture(blend: Mapping[Condition, float], guidance: float) -> dict[Condition
     total = sum(blend.values())
     weights = {condition: Weights(guidance * weight, weight) for condition, weight in blend.items()}
     weights[()] = Weights(1 - guidance * total, 1 - total)
-    is_guided = guidance > 1
-    return {c: w for c, w in weights.items() if abs(w.guided) > 1e-9 or (is_guided and abs(w.plain) > 1e-9)}
+    return {c: w for c, w in weights.items() if abs(w.guided) > 1e-9 or abs(w.plain) > 1e-9}

@@ -3,35 +3,52 @@
 import collections
 from collections.abc import Iterator, Sequence
 
+from ctrl_ft.evaluation.answers import STEERS, can_judge_codes
 from ctrl_ft.evaluation.combinations import SEEN, UNSEEN
 from ctrl_ft.evaluation.figures import Figures
 
 _FEW_TOKENS = 10_000
 
 
+def _real_accuracy_between(figures: Figures, first: int, second: int) -> float:
+    """On real text, of two codes against each other. A judge that cannot tell them apart may always name the same."""
+    if not figures.real.control:
+        return 1.0
+    (a, b), (c, d) = ([figures.real.control.confusion[row][at] for at in (first, second)] for row in (first, second))
+    return (a / (a + b) + d / (c + d)) / 2 if a + b and c + d else 1.0
+
+
 def _about_steering(figures: Figures) -> Iterator[str]:
-    names, judged, real = list(figures.codes), figures.guided.control, figures.real.control
+    names, judged = list(figures.codes), figures.guided.control
     if judged is None:
         yield "With one code there is nothing to tell it from, so control accuracy is not measured."
         return
     sizes = collections.Counter(code.column for code in figures.codes.values())
-    chance = len(sizes) / len(names)
-    if judged.low <= chance:
-        yield f"The codes do not steer: {judged.accuracy:.0%} of samples match their code, and chance is {chance:.0%}."
     for index, (name, code) in enumerate(figures.codes.items()):
-        accuracy, on_real = judged.of_code(index) or 0, real.of_code(index) if real else None
-        if accuracy >= 0.8:
+        accuracy, row = judged.of_code(index) or 0, judged.confusion[index]
+        if code.same_text_as:
+            yield f"{name} has the same text as {code.same_text_as}, so no model can tell them apart. Check --input."
+        if code.same_text_as or accuracy >= STEERS or not can_judge_codes(figures):
             continue
-        row = judged.confusion[index]
-        rival = names[max((i for i in range(len(names)) if i != index), key=row.__getitem__)]
-        if 0 < code.train_tokens < _FEW_TOKENS:
+        rival = max((other for other in range(len(names)) if other != index), key=row.__getitem__)
+        if _real_accuracy_between(figures, index, rival) < 0.75:
+            cause = (
+                f"even its real text is hard to tell from that of {names[rival]}. Check the labels, or merge the two"
+            )
+        elif 0 < code.train_tokens < _FEW_TOKENS:
             cause = f"it has only {code.train_tokens:,} tokens. Give it more text"
-        elif on_real is not None and on_real < 0.75:
-            cause = f"even its real text is hard to tell from that of {rival}. Check the labels, or merge the two"
         else:
-            cause = f"its samples pass for {rival}. Train for more --steps, or generate with more --guidance"
+            cause = f"its samples pass for {names[rival]}. Train for more --steps, or generate with more --guidance"
         finding = "does not steer" if accuracy < (1 + 1 / sizes[code.column]) / 2 else "steers weakly"
         yield f"{name} {finding} ({accuracy:.0%}): {cause}."
+
+
+def _about_fluency(samples: float, real: float) -> Iterator[str]:
+    found = f"than real text (perplexity {samples:,.0f} against {real:,.0f})"
+    if samples > 1.5 * real:
+        yield f"Samples are much less fluent {found}. Lower --guidance or --temperature, or train longer."
+    elif samples < 0.4 * real:
+        yield f"Samples are much more predictable {found}. For bolder ones, raise --temperature or pass --top_k 0."
 
 
 def advise(figures: Figures) -> list[str]:
@@ -51,19 +68,14 @@ def advise(figures: Figures) -> list[str]:
         elif code.perplexity_before and code.perplexity > code.perplexity_before:
             advice.append(f"Tuning made {name} worse on held-out text. Use fewer --steps or a lower --learning_rate.")
     real, guided = figures.real, figures.guided
-    if copies := guided.copies + figures.unguided.copies:
-        advice.append(
-            f"The model copies its training text: {copies} of {2 * len(guided.samples)} samples stand in it for half "
-            "their length or more. Use fewer --steps or more text before you share the model."
-        )
+    if guided.copies + figures.unguided.copies:
+        advice.append("The model copies its training text. Use fewer --steps or more text before you share it.")
     if not all(code.train_tokens for code in figures.codes.values()):
         advice.append("Copying is not measured where the training text was not found. Pass it as --records.")
     if guided.distinct_pairs and guided.distinct_pairs < (real.distinct_pairs or 1) - 0.1:
         advice.append("Samples repeat themselves more than real text does. Lower --guidance, or pass --penalty 1.2.")
-    if guided.fluency and real.fluency and guided.fluency > 1.5 * real.fluency:
-        advice.append(
-            "Samples are much less fluent than real text. Lower --guidance or --temperature, or train longer."
-        )
+    if guided.fluency and real.fluency:
+        advice += _about_fluency(guided.fluency, real.fluency)
     if figures.codes_left_out:
         advice.append(f"{figures.codes_left_out} smaller codes were left out. Raise --max_codes to judge them.")
     return advice

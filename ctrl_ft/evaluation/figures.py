@@ -76,6 +76,7 @@ class CodeFigures:
     scored_bytes: int
     is_earlier: bool  # Whether the model had the code before its last run, which had no text of it.
     column: str | None
+    same_text_as: str | None
 
 
 @dataclass(frozen=True)
@@ -266,8 +267,8 @@ def measure(
     joint = _combined(tuned, judge, rivals, text, held, prompts, guided, settings.max_codes) if judge else {}
     console.say("Scoring held-out text.")
     after = {name: log_probability(tuned, [name], held[name]) for name in names}
-    others = {name: (own[i + 1 :] + own[:i])[:_WRONG_CODES] for own in rivals.values() for i, name in enumerate(own)}
-    wrong = {name: log_probability(tuned, others[name] or [None], held[name]) for name in names}
+    others = {name: own[i + 1 :] + own[:i] for own in rivals.values() for i, name in enumerate(own)}
+    wrong = {name: log_probability(tuned, others[name][:_WRONG_CODES] or [None], held[name]) for name in names}
     del tuned
 
     engine, before = load(base) if base else None, {}
@@ -282,7 +283,8 @@ def measure(
         tokens, size = sum(map(len, scored)), sum(len(model.tokenizer.decode(ids).encode()) for ids in scored)
         trained = text.training[name].codes[name].tokens_in(TRAIN) if name in text.training else 0
         own, old, other = (_per(tokens, total) for total in (after[name], before.get(name), wrong[name]))
-        origin = name in text.earlier, model.codes.column_of.get(name)
+        twins = (other for other in others[name] if 2 * len(set(real[name]) & set(real[other])) > len(set(real[name])))
+        origin = name in text.earlier, model.codes.column_of.get(name), next(twins, None)
         return CodeFigures(trained, own, old, other, _per(size, after[name]), tokens, size, *origin)
 
     return Figures(

@@ -17,6 +17,7 @@ class Section(NamedTuple):
 
     title: str
     figures: Figures
+    answers: dict[str, str]
     advice: list[str]
     metrics: list[dict[str, Any]]
 
@@ -130,11 +131,14 @@ def render(sections: Sequence[Section]) -> str:
             "tables": tables(figures),
             "readings": readings(figures),
             "chart": _chart(metrics, list(figures.codes)),
-            "most_copied": sorted(samples, key=lambda sample: -sample.copied_letters)[:3],
+            "most_copied": sorted(samples, key=lambda sample: -sample.copied_tokens)[:3],
         }
 
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True, trim_blocks=True)
     return environment.get_template("report.html").render(
         comparison=side_by_side(sections) if len(sections) > 1 else None,
-        sections=[{"figures": s.figures, "advice": s.advice, **parts(s.figures, s.metrics)} for s in sections],
+        sections=[
+            {"figures": s.figures, "answers": s.answers, "advice": s.advice, **parts(s.figures, s.metrics)}
+            for s in sections
+        ],
     )

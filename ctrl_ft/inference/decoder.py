@@ -5,6 +5,7 @@ more in a blend. The graphs take any shapes, and are traced once. The burst also
 each size of cache.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from ctrl_ft.inference import sampling
+from ctrl_ft.inference.logprobs import Logprobs
 from ctrl_ft.inference.sampling import Knobs
 from ctrl_ft.messages import console
 from ctrl_ft.model.cache import KVCache
@@ -47,9 +49,20 @@ class Samples(NamedTuple):
     steps: tf.Tensor  # The most to add in this burst.
 
 
+class Offsets(NamedTuple):
+    """To add to some of the logits."""
+
+    places: tf.Tensor  # `[any, 2]`: a sample and a token.
+    values: tf.Tensor
+
+
+NO_OFFSETS = Offsets(np.zeros((0, 2), np.int32), np.zeros(0, np.float32))
+
+
 class Burst(NamedTuple):
     tokens: tf.Tensor  # `[samples, LONGEST_BURST]`, and -1 from where the burst stopped.
     logits: tf.Tensor  # `[samples, vocabulary]`, of its last step.
+    hidden: tf.Tensor  # `[samples, width]`, of its last step and without guidance.
     cache: Tensors
 
 
@@ -79,12 +92,14 @@ class Decoder:
             cache,
             Rows(_INTS, _INTS, _INTS, _FLOATS, _FLOATS),
             Samples(knobs, _FLOATS, _TABLE, _INTS, _FLAGS, _INTS),
+            Offsets(tf.TensorSpec([None, 2], tf.int32), _FLOATS),
         ]
         self.seeds = traced(sampling.sample_seeds, input_signature=[_INTS, _TABLE, _INTS])
         self.prefill = traced(self._prefill, input_signature=[_TABLE, _INTS, _COUNT])
         self.resize = traced(self._resize, input_signature=[cache, _INTS, _COUNT])
         self.join = traced(self._join, input_signature=[cache, cache])
         self.burst = traced(self._burst, input_signature=inputs)
+        self.logprobs = Logprobs(model)
         self.programs: dict[tuple[int, ...], Callable[..., Burst]] = {}
 
     def compiled_burst(self, cache: Tensors, rows: Rows, samples: Samples) -> Burst:
@@ -93,7 +108,7 @@ class Decoder:
         if size in self.programs:
             return self.programs[size](cache, rows, samples)
         with console.waiting("Compiling the decoder"):
-            program: Callable[..., Burst] = compiled(self._burst)
+            program: Callable[..., Burst] = compiled(functools.partial(self._burst, offsets=NO_OFFSETS))
             burst = program(cache, rows, samples)
         self.programs[size] = program
         return burst
@@ -116,7 +131,7 @@ class Decoder:
     def _join(self, first: Tensors, second: Tensors) -> Tensors:
         return KVCache(first).joined(KVCache(second)).tensors
 
-    def _burst(self, cache: Tensors, rows: Rows, samples: Samples) -> Burst:
+    def _burst(self, cache: Tensors, rows: Rows, samples: Samples, offsets: Offsets) -> Burst:
         """Write until every sample has had its steps or has ended its text. The cache must have room."""
         model, knobs, count = self._model, samples.knobs, tf.size(samples.steps)
         # Logits are linear in the hidden state, so rows are mixed before the largest product and not after it.
@@ -152,9 +167,11 @@ class Decoder:
                 return sampling.penalize(raw, tf.where(seen == self._spared, -1, seen), knobs.penalty)
 
             logits = tf.cond(is_penalized, penalized, lambda: raw)
+            if offsets is not NO_OFFSETS:
+                logits = tf.tensor_scatter_nd_add(logits, *offsets)
             drawn = sampling.sample(logits, knobs, samples.written + index)
             tokens = tf.where(tf.range(LONGEST_BURST) == index, drawn[:, None], so_far.tokens)
-            state = tf.gather(drawn, rows.sample), Burst(tokens, logits, cache.tensors)
+            state = tf.gather(drawn, rows.sample), Burst(tokens, logits, tf.matmul(plain, hidden), cache.tensors)
             return index + 1, *tf.nest.map_structure(
                 lambda x, like: tf.ensure_shape(x, like.shape), state, (token, so_far)
             )
@@ -162,6 +179,7 @@ class Decoder:
         def going(index: tf.Tensor, _: tf.Tensor, so_far: Burst) -> tf.Tensor:
             return tf.reduce_any((index < samples.steps) & ~tf.reduce_any(so_far.tokens == self._end, 1))
 
-        start = Burst(tf.fill([count, LONGEST_BURST], -1), tf.zeros([count, model.architecture.vocabulary]), cache)
+        blanks = (tf.zeros([count, size]) for size in (model.architecture.vocabulary, model.architecture.width))
+        start = Burst._make([tf.fill([count, LONGEST_BURST], -1), *blanks, cache])
         burst: Burst = tf.while_loop(going, step, (0, rows.token, start), parallel_iterations=1)[2]
         return burst

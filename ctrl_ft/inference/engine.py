@@ -9,7 +9,8 @@ import tensorflow as tf
 from ctrl_ft.control.codes import Asked
 from ctrl_ft.inference import sizes
 from ctrl_ft.inference.decoder import LONGEST_BURST, Decoder
-from ctrl_ft.inference.requests import Request
+from ctrl_ft.inference.logprobs import Prefix
+from ctrl_ft.inference.requests import Logprob, Request
 from ctrl_ft.inference.scheduler import Scheduler
 from ctrl_ft.inference.scoring import Scorer
 from ctrl_ft.model import adapters
@@ -54,6 +55,12 @@ class Engine:
     def finish(self, requests: Sequence[Request]) -> None:
         for _ in self.write(requests):
             pass
+
+    def prompt_logprobs(self, request: Request) -> list[Logprob]:
+        prefixes = [Prefix(self.source.codes.window(own), weights.plain) for own, weights in request.mixture.items()]
+        with self.on_device():
+            counted = [prefix for prefix in prefixes if prefix.weight]
+            return self.decoder.logprobs.of_prompt(counted, request.prompt_ids, request.rivals or 0)
 
     def score(self, asked: Sequence[tuple[Asked, Sequence[int] | np.ndarray]]) -> np.ndarray:
         with self.on_device():

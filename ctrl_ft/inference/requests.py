@@ -3,8 +3,9 @@
 import collections
 import functools
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ctrl_ft.control.codes import Blend
 from ctrl_ft.control.conditions import Condition
@@ -14,6 +15,30 @@ from ctrl_ft.tokenizers.base import Tokenizer
 from ctrl_ft.weights.pretrained import Pretrained
 
 Prompt = str | tuple[int, ...]  # Text, or ids.
+
+
+class Logprob(NamedTuple):
+    own: float
+    likeliest: dict[int, float]
+
+
+@dataclass(frozen=True)
+class Bias:
+    """What OpenAI's API adds to the logits. The penalties are on the tokens that have been written."""
+
+    by_token: Mapping[int, float]
+    frequency_penalty: float
+    presence_penalty: float
+
+    @property
+    def changes(self) -> bool:
+        """Whether it differs from one token to the next."""
+        return bool(self.frequency_penalty or self.presence_penalty)
+
+    def after(self, written: Sequence[int]) -> list[tuple[int, float]]:
+        counts = collections.Counter(written if self.changes else ())
+        penalties = ((token, -self.presence_penalty - self.frequency_penalty * n) for token, n in counts.items())
+        return [*self.by_token.items(), *penalties]
 
 
 @dataclass(eq=False)
@@ -28,14 +53,25 @@ class Request:
     repeat: int  # How many requests for the same prompt and code came before it.
     shown: int = 0
     is_healed: bool = False  # The prompt's last space is left out of its ids, for the first new token to begin with.
+    bias: Bias | None = None
+    rivals: int | None = None  # If set, `logprobs` are kept, each with this many of the likeliest tokens.
     token_ids: list[int] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
     likeliest: list[list[int]] = field(default_factory=list)
     text: str = ""  # Only what is certain to stay, so it can be streamed.
     finish_reason: str | None = None
 
     @property
-    def ids(self) -> list[int]:
-        return self.prompt_ids + self.token_ids
+    def length(self) -> int:
+        return len(self.prompt_ids) + len(self.token_ids)
+
+    @property
+    def goes_singly(self) -> bool:
+        """Whether each of its tokens has to be seen before the next is drawn."""
+        return bool(self.shown or self.rivals is not None or (self.bias and self.bias.changes))
+
+    def ids_from(self, start: int) -> list[int]:
+        return self.prompt_ids[start:] + self.token_ids[max(0, start - len(self.prompt_ids)) :]
 
     def extend(self, tokens: list[int], tokenizer: Tokenizer) -> None:
         before = len(self.token_ids)
@@ -66,11 +102,11 @@ class Request:
         self.text = text
 
 
-def _read(tokenizer: Tokenizer, prompt: Prompt) -> tuple[str, list[int], bool]:
+def _read(tokenizer: Tokenizer, heals: bool, prompt: Prompt) -> tuple[str, list[int], bool]:
     """Its text, its ids, and whether it is healed. A space is part of the word after it, and alone it misleads."""
     if isinstance(prompt, tuple):
         return tokenizer.decode(prompt), list(prompt), False
-    is_healed = prompt.endswith(" ") and len(tokenizer.spaced) > 1
+    is_healed = heals and prompt.endswith(" ") and len(tokenizer.spaced) > 1
     return prompt, tokenizer.encode(prompt[: len(prompt) - is_healed]).tolist(), is_healed
 
 
@@ -80,7 +116,8 @@ def make_requests(
     """Check and tokenize (prompt, code) pairs. This needs no weights, so a typo is reported at once."""
     seed = secrets.randbelow(2**31) if settings.seed is None else settings.seed
     repeats: collections.Counter[tuple[str, str]] = collections.Counter()
-    codes, requests, read = model.codes, [], functools.cache(functools.partial(_read, model.tokenizer))
+    codes, requests = model.codes, []
+    read = functools.cache(functools.partial(_read, model.tokenizer, settings.max_tokens > 0))
     guidance = codes.default_guidance if settings.guidance is None else settings.guidance
     floor = codes.default_plausibility if settings.plausibility is None else settings.plausibility
     for given, code in asked:

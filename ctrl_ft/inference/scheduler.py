@@ -1,12 +1,13 @@
 """Write many texts at once (continuous batching). Requests join and leave between bursts, and none affects another."""
 
 import collections
+import itertools
 from collections.abc import Hashable, Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from ctrl_ft.inference.decoder import Decoder, Rows, Samples, window_start
+from ctrl_ft.inference.decoder import Burst, Decoder, Offsets, Rows, Samples, window_start
 from ctrl_ft.inference.padding import padded
 from ctrl_ft.inference.requests import Request
 from ctrl_ft.inference.sampling import Knobs
@@ -20,6 +21,12 @@ _MOST_ROWS = 64
 
 def _column(values: Sequence[float], dtype: type, size: int, fill: float = 0) -> np.ndarray:
     return np.array([*values, *[fill] * (size - len(values))], dtype)
+
+
+def _offsets(active: Sequence[Request]) -> Offsets:
+    added = [(index, *pair) for index, r in enumerate(active) if r.bias for pair in r.bias.after(r.token_ids)]
+    table = np.array(added).reshape(-1, 3)
+    return Offsets(table[:, :2].astype(np.int32), table[:, 2].astype(np.float32))
 
 
 class Scheduler:
@@ -49,10 +56,12 @@ class Scheduler:
         while self.waiting and (not active or self._has_room([*active, self.waiting[0]])):
             if not (request := self.waiting.popleft()).finish_reason:
                 active.append(request)
-        if new := active[len(self._seeds) :]:
+        # Samples of one prompt share its list, which can be very long.
+        for _, group in itertools.groupby(active[len(self._seeds) :], lambda request: id(request.prompt_ids)):
+            new = list(group)
             seeds, repeats = np.array([(request.seed, request.repeat) for request in new], np.int32).T
-            prompts = padded([request.prompt_ids for request in new], fill=-1)
-            self._seeds |= zip(new, self._decoder.seeds(seeds, prompts, repeats).numpy().tolist(), strict=True)
+            prompt = padded([new[0].prompt_ids], fill=-1)
+            self._seeds |= zip(new, self._decoder.seeds(seeds, prompt, repeats).numpy().tolist(), strict=True)
         return active
 
     def _rows(self, active: Sequence[Request], windows: Sequence[Sequence[int]]) -> Rows:
@@ -90,27 +99,35 @@ class Scheduler:
         if not (active := self._admit()):
             self._seating = Seating(self._decoder, self._sizes, self._context)
             return []
-        starts = [window_start(len(request.ids), self._room) for request in active]
-        texts = [request.ids[start:] for request, start in zip(active, starts, strict=True)]
+        starts = [window_start(request.length, self._room) for request in active]
+        texts = [request.ids_from(start) for request, start in zip(active, starts, strict=True)]
         windows: dict[Hashable, list[int]] = {
             (request, start, condition): self._model.codes.window(condition, text)
             for request, start, text in zip(active, starts, texts, strict=True)
             for condition in request.mixture
         }
-        shown = min(max(request.shown for request in active), self._model.architecture.vocabulary)
         until_slide = self._room + 1 - max(map(len, texts))
         left = min(request.settings.max_tokens - len(request.token_ids) for request in active)
-        steps = 1 if shown else min(self._burst, until_slide, left)  # A burst keeps only its last logits.
+        steps = 1 if any(request.goes_singly for request in active) else min(self._burst, until_slide, left)
 
         self._seating.arrange(windows, steps)
-        burst = self._decoder.compiled_burst if self._sizes.compiled else self._decoder.burst
-        inputs = self._rows(active, list(windows.values())), self._samples(active, texts, steps)
-        tokens, logits, self._seating.cache = burst(self._seating.cache, *inputs)
-
-        likeliest = tf.math.top_k(logits, shown).indices.numpy().tolist() if shown else []
-        for index, (request, new) in enumerate(zip(active, tokens.numpy().tolist(), strict=False)):
-            if not request.finish_reason:  # Another thread may have cancelled it.
-                if request.shown:
-                    request.likeliest.append(likeliest[index])
-                request.extend([token for token in new if token >= 0], self._model.tokenizer)
+        inputs = self._seating.cache, self._rows(active, list(windows.values())), self._samples(active, texts, steps)
+        if self._sizes.compiled and not any(request.bias for request in active):
+            burst = self._decoder.compiled_burst(*inputs)
+        else:
+            burst = self._decoder.burst(*inputs, _offsets(active))
+        self._seating.cache = burst.cache
+        self._hand_out(burst, active)
         return active
+
+    def _hand_out(self, burst: Burst, active: Sequence[Request]) -> None:
+        for index, (request, new) in enumerate(zip(active, burst.tokens.numpy().tolist(), strict=False)):
+            if request.finish_reason:  # Another thread has cancelled it.
+                continue
+            if shown := min(request.shown, self._model.architecture.vocabulary):
+                request.likeliest.append(tf.math.top_k(burst.logits[index], shown).indices.numpy().tolist())
+            if request.rivals is not None:
+                request.logprobs += self._decoder.logprobs.after(
+                    burst.hidden[index : index + 1], new[:1], request.rivals
+                )
+            request.extend([token for token in new if token >= 0], self._model.tokenizer)

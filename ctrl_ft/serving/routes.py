@@ -1,163 +1,157 @@
-"""OpenAI's completions API, attribution and the playground, on FastAPI."""
+"""OpenAI's API, attribution and the playground, on FastAPI."""
 
 import asyncio
 import dataclasses
-import json
+import functools
 import secrets
 import time
-from collections.abc import AsyncIterator, Coroutine, Sequence
+from collections.abc import Sequence
 from importlib import resources
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any
 
 import fastapi
-import pydantic
-from fastapi.responses import HTMLResponse, JSONResponse, Response, StreamingResponse
+from fastapi.responses import HTMLResponse, JSONResponse, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from ctrl_ft.inference import attribution
-from ctrl_ft.inference.requests import Request
+from ctrl_ft.inference.requests import Logprob, Request
 from ctrl_ft.messages.errors import InputError
-from ctrl_ft.serving import schemas
+from ctrl_ft.serving import schemas, transport
+from ctrl_ft.serving.answers import Answer, ChatAnswer, Json, TextAnswer
+from ctrl_ft.serving.refusals import FAILURE, Refusal, blaming
 from ctrl_ft.serving.worker import Worker
 
-_Body = TypeVar("_Body", bound=pydantic.BaseModel)
-_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
+_ROUTES = "GET /v1/models, and POST /v1/completions, /v1/chat/completions and /v1/attribute"
 
 
-async def _error(_: fastapi.Request, error: Exception) -> Response:
+async def _error(http: fastapi.Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
+        message = f"{error.detail}: {http.method} {http.url.path[:200]}. This server has {_ROUTES}."
+        error = Refusal(message, code="unknown_url", status=error.status_code)
     elif isinstance(error, InputError | ClientDisconnect):
-        status, message = 400, str(error)
-    else:
-        status, message = 500, "The server failed. Its log has the cause."
-    kind = _ERROR_TYPES.get(status, "invalid_request_error")
-    return JSONResponse({"error": {"message": message, "type": kind, "param": None, "code": None}}, status)
+        error = Refusal(str(error))
+    refusal = error if isinstance(error, Refusal) else FAILURE
+    return JSONResponse(refusal.body, refusal.status, {"Retry-After": "1"} if refusal.status == 429 else None)
 
 
-async def _body(http: fastapi.Request, schema: type[_Body]) -> _Body:
-    data = bytearray()
-    async for chunk in http.stream():
-        data += chunk
-        if len(data) > schemas.MAX_BODY_BYTES:
-            raise HTTPException(413, f"The body is over {schemas.MAX_BODY_BYTES:,} bytes.")
-    try:
-        return schema.model_validate_json(data)
-    except pydantic.ValidationError as error:
-        first = error.errors()[0]
-        raise InputError(f"{first['loc'][0] if first['loc'] else 'The body'}: {first['msg']}.") from None
+class Routes:
+    def __init__(self, worker: Worker, root: str, api_key: str | None) -> None:
+        """`root` is the model, as --model named it."""
+        self._worker, self._source, self._api_key = worker, worker.engine.source, api_key
+        self._root, self._name, self._started = root, Path(root).resolve().name, int(time.time())
 
+    async def authorize(self, http: fastapi.Request) -> None:
+        given = http.headers.get("authorization", "").encode("latin-1")
+        if self._api_key and not secrets.compare_digest(given, f"Bearer {self._api_key}".encode()):
+            message = "The API key is missing or wrong. Send it as Authorization: Bearer KEY."
+            raise Refusal(message, code="invalid_api_key", status=401)
 
-async def _unless_hung_up(http: fastapi.Request, work: Coroutine[Any, Any, Any]) -> Any:
-    """Once the body is read, the only message left to receive is the client's disconnection."""
-    task, hang_up = asyncio.ensure_future(work), asyncio.ensure_future(http.receive())
-    try:
-        await asyncio.wait([task, hang_up], return_when=asyncio.FIRST_COMPLETED)
-        if not task.done():
-            raise ClientDisconnect
-        return task.result()
-    finally:
-        task.cancel()
-        hang_up.cancel()
+    def _condition_in(self, model: str) -> str | None:
+        """Of NAME:CONDITION. Under another name than ours, what follows a colon need not be one."""
+        is_ours = model.startswith(f"{self._name}:")
+        condition = model[len(self._name) + 1 :] if is_ours else model.partition(":")[2]
+        try:
+            return condition if self._source.codes.weights(condition) else None
+        except InputError as error:
+            if is_ours:
+                raise Refusal(str(error), "model", "model_not_found", 404) from None
+            return None
 
+    def _described(self, name: str) -> Json:
+        codes = self._source.codes
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "ctrl-ft",
+            "root": self._root,
+            "control_codes": list(codes.prefixes),
+            "columns": {title: column.codes for title, column in codes.columns.items()},
+            "guidance": codes.default_guidance,
+        }
 
-def _usage(requests: Sequence[Request], n: int) -> dict[str, int]:
-    prompt, written = sum(len(r.prompt_ids) for r in requests) // n, sum(len(r.token_ids) for r in requests)
-    return {"prompt_tokens": prompt, "completion_tokens": written, "total_tokens": prompt + written}
-
-
-def _event(content: dict[str, Any]) -> str:
-    return f"data: {json.dumps(content)}\n\n"
-
-
-def _choice(index: int, text: str, finish_reason: str | None) -> dict[str, Any]:
-    return {"index": index, "text": text, "finish_reason": finish_reason, "logprobs": None}
-
-
-def create_app(worker: Worker, name: str, api_key: str | None) -> fastapi.FastAPI:
-    source, started = worker.engine.source, int(time.time())
-
-    async def authorize(http: fastapi.Request) -> None:
-        given = http.headers.get("authorization", "")
-        if api_key and not secrets.compare_digest(given.encode(), f"Bearer {api_key}".encode()):
-            raise HTTPException(401, "The API key is missing or wrong. Send it as Authorization: Bearer KEY.")
-
-    def require_room(count: int) -> None:
-        if worker.load + count > schemas.MAX_QUEUE:
-            raise HTTPException(429, f"The queue holds {schemas.MAX_QUEUE} samples, and is full. Try again shortly.")
-
-    app = fastapi.FastAPI(openapi_url=None)
-    v1 = fastapi.APIRouter(prefix="/v1", dependencies=[fastapi.Depends(authorize)])
-    for kind in (HTTPException, InputError, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _error)
-
-    @app.get("/")
-    async def playground() -> Response:
+    async def playground(self) -> Response:
         page = resources.files(__package__).joinpath("playground.html").read_bytes()
         return HTMLResponse(page, headers={"Content-Security-Policy": _POLICY})
 
-    @app.get("/health")
-    async def health() -> Any:
-        return {"status": "ok", "queue": worker.load}
+    async def health(self) -> Any:
+        return {"status": "ok", "queue": self._worker.load}
 
-    @v1.get("/models")
-    async def models() -> Any:
-        ours: dict[str, Any] = {"control_codes": list(source.codes.prefixes), "guidance": source.codes.default_guidance}
-        ours["columns"] = {name: column.codes for name, column in source.codes.columns.items()}
-        return {
-            "object": "list",
-            "data": [{"id": name, "object": "model", "created": started, "owned_by": "ctrl-ft", **ours}],
-        }
+    async def models(self) -> Any:
+        return {"object": "list", "data": [self._described(self._name)]}
 
-    @v1.post("/completions")
-    async def completions(http: fastapi.Request) -> Any:
-        body = await _body(http, schemas.Completion)
-        requests = await asyncio.to_thread(body.requests, source)
-        require_room(len(requests))
-        head = {
-            "id": f"cmpl-{secrets.token_hex(12)}",
-            "object": "text_completion",
-            "created": int(time.time()),
-            "model": name,
-        }
+    async def model(self, name: str) -> Any:
+        if name != self._name and not self._condition_in(name):
+            raise Refusal(f"There is no model {name[:200]!r}. Ask for {self._name}.", "model", "model_not_found", 404)
+        return self._described(name)
 
-        def shown(request: Request, text: str) -> str:
-            return request.prompt + text if body.echo else text
+    async def _requests(self, body: schemas.Writing) -> list[Request]:
+        self._worker.require_room(body.n or 1)
+        if body.control_code is None:
+            body.control_code = self._condition_in(body.model or "")
+        return await asyncio.to_thread(body.requests, self._source)
 
-        async def whole() -> dict[str, Any]:
-            require_room(len(requests))  # Again, since others may have joined before this task began.
-            with worker.writing(requests) as pieces:
-                async for _ in pieces:
-                    pass
-            choices = [_choice(index, shown(r, r.text), r.finish_reason) for index, r in enumerate(requests)]
-            return {**head, "choices": choices, "usage": _usage(requests, body.n or 1)}
-
-        async def events() -> AsyncIterator[str]:
-            sent = dict.fromkeys(requests, 0)
-            with worker.writing(requests) as pieces:
-                async for request, text, finish_reason in pieces:
-                    new = shown(request, text)[sent[request] :]
-                    sent[request] += len(new)
-                    yield _event({**head, "choices": [_choice(requests.index(request), new, finish_reason)]})
-            if body.stream_options and body.stream_options.include_usage:
-                yield _event({**head, "choices": [], "usage": _usage(requests, body.n or 1)})
-            yield "data: [DONE]\n\n"
-
+    async def _send(self, http: fastapi.Request, body: schemas.Writing, answer: Answer) -> Any:
         if body.stream:
-            return StreamingResponse(events(), media_type="text/event-stream")
-        return await _unless_hung_up(http, whole())
+            return transport.Stream(
+                self._worker, answer, bool(body.stream_options and body.stream_options.include_usage)
+            )
+        return await transport.unless_hung_up(http, transport.whole(self._worker, answer))
 
-    @v1.post("/attribute")
-    async def attribute(http: fastapi.Request) -> Any:
-        body = await _body(http, schemas.Attribute)
+    async def _prompt_logprobs(self, requests: Sequence[Request], n: int) -> dict[Request, list[Logprob]]:
+        """A prompt at a time, so that others are served in between."""
+        engine, found = self._worker.engine, dict[Request, list[Logprob]]()
+        if (longest := max(len(request.prompt_ids) for request in requests)) > engine.scorer.room:
+            raise schemas.too_long(longest, engine.scorer.room, "prompt")
+        for at in range(0, len(requests), n):
+            if requests[at].prompt:
+                own = await self._worker.call(functools.partial(engine.prompt_logprobs, requests[at]))
+                found |= dict.fromkeys(requests[at : at + n], own)
+        return found
+
+    async def completions(self, http: fastapi.Request) -> Any:
+        body = await transport.read_body(http, schemas.Completion)
+        requests, n, room = await self._requests(body), body.n or 1, schemas.room(self._source)
+        echo: dict[Request, list[Logprob]] | None = {} if body.echo else None
+        if body.echo and body.logprobs is not None:
+            echo = await transport.unless_hung_up(http, self._prompt_logprobs(requests, n))
+        longest = max(len(request.prompt_ids) for request in requests)
+        cut = f"A prompt of {longest:,} tokens is cut: the model holds {room:,}, and sees only its end."
+        answer = TextAnswer(self._name, self._source.tokenizer, requests, n, echo, cut if longest > room else None)
+        return await self._send(http, body, answer)
+
+    async def chat(self, http: fastapi.Request) -> Any:
+        body = await transport.read_body(http, schemas.ChatCompletion)
+        answer = ChatAnswer(self._name, self._source.tokenizer, await self._requests(body), body.n or 1)
+        return await self._send(http, body, answer)
+
+    async def attribute(self, http: fastapi.Request) -> Any:
+        body, source = await transport.read_body(http, schemas.Attribute), self._source
         limit = schemas.MAX_ATTRIBUTED_TOKENS // max(1, len(source.codes.prefixes))
-        if len(await asyncio.to_thread(source.tokenizer.encode, body.text)) > limit:
-            raise InputError(f"The text is over {limit:,} tokens. Send a part of it, or use the attribute command.")
-        require_room(1)
-        work = worker.call(lambda: attribution.attribute(source, [body.text], body.prior, worker.engine.score)[0])
-        return {"codes": list(map(dataclasses.asdict, await _unless_hung_up(http, work)))}
+        with blaming("prior"):
+            source.codes.weights(body.prior)
+        with blaming("text"):
+            if len(await asyncio.to_thread(source.tokenizer.encode, body.text)) > limit:
+                raise InputError(f"The text is over {limit:,} tokens. Send a part of it, or use the attribute command.")
+            work = functools.partial(attribution.attribute, source, [body.text], body.prior, self._worker.engine.score)
+            (ranked,) = await transport.unless_hung_up(http, self._worker.call(work))
+        return {"codes": list(map(dataclasses.asdict, ranked))}
 
+
+def create_app(worker: Worker, root: str, api_key: str | None) -> fastapi.FastAPI:
+    app, routes = fastapi.FastAPI(openapi_url=None), Routes(worker, root, api_key)
+    for kind in (Refusal, HTTPException, InputError, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _error)
+    app.get("/")(routes.playground)
+    app.get("/health")(routes.health)
+    v1 = fastapi.APIRouter(prefix="/v1", dependencies=[fastapi.Depends(routes.authorize)])
+    v1.get("/models")(routes.models)
+    v1.get("/models/{name:path}")(routes.model)
+    v1.post("/completions")(routes.completions)
+    v1.post("/chat/completions")(routes.chat)
+    v1.post("/attribute")(routes.attribute)
     app.include_router(v1)
     return app

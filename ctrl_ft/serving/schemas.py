@@ -1,23 +1,45 @@
 """What the HTTP routes accept, and their limits."""
 
-from typing import Annotated, Literal
+import abc
+import dataclasses
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
-from ctrl_ft.inference.requests import Request, make_requests
-from ctrl_ft.messages.errors import InputError
+from ctrl_ft.inference.requests import Bias, Prompt, Request, make_requests
+from ctrl_ft.serving.refusals import Refusal, blaming
 from ctrl_ft.settings import config
+from ctrl_ft.tokenizers.chat import Chat, read_turns
 from ctrl_ft.weights.pretrained import Pretrained
 
 MAX_BODY_BYTES = 1_000_000
 MAX_TOKENS = 4096
 MAX_SAMPLES = 64  # In one request.
-MAX_QUEUE = 256  # Samples and attributions over all requests.
 MAX_BLEND = 16
 MAX_ATTRIBUTED_TOKENS = 100_000  # The text's tokens times the number of codes.
+_COMPLETION_TOKENS = 16
 
 _Blend = str | dict[str, float] | None
 _Stop = Annotated[str, Field(max_length=200)]
+_Ids = Annotated[list[StrictInt], Field(min_length=1)]
+_Length = Annotated[int, Field(ge=0, le=MAX_TOKENS)]
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Rivals = Annotated[int, Field(ge=0, le=20)]
+
+
+def room(model: Pretrained) -> int:
+    return model.architecture.context - model.codes.longest
+
+
+def too_long(tokens: int, limit: int, param: str) -> Refusal:
+    message = f"The prompt has {tokens:,} tokens, and there is room for {limit:,}. Shorten it."
+    return Refusal(message, param, "context_length_exceeded")
+
+
+def _require_known(ids: Sequence[int], model: Pretrained, param: str) -> None:
+    for index in (index for index in ids if not 0 <= index < len(model.tokenizer)):
+        raise Refusal(f"{index} is no token: this model's go from 0 to {len(model.tokenizer) - 1}.", param)
 
 
 class _Body(BaseModel):
@@ -26,20 +48,23 @@ class _Body(BaseModel):
 
 
 class StreamOptions(BaseModel):
-    include_usage: bool = False
+    include_usage: bool | None = False
 
 
-class Completion(_Body):
-    prompt: str | Annotated[list[str], Field(min_length=1)] = ""
+class Writing(_Body, abc.ABC):
+    """What completions and chat completions share."""
+
     n: int | None = Field(1, ge=1, le=MAX_SAMPLES)
-    max_tokens: int | None = Field(16, ge=0, le=MAX_TOKENS)
+    max_tokens: _Length | None = None
     temperature: float | None = None
     top_p: float | None = None
     seed: int | None = None
     stop: _Stop | Annotated[list[_Stop], Field(max_length=16)] | None = None
+    frequency_penalty: _Penalty | None = None
+    presence_penalty: _Penalty | None = None
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = Field(None, max_length=1024)
     stream: bool | None = False
     stream_options: StreamOptions | None = None
-    echo: bool | None = False
     user: str | None = None
 
     control_code: _Blend | list[_Blend] = None
@@ -48,27 +73,93 @@ class Completion(_Body):
     top_k: int | None = None
     penalty: float | None = None
 
-    # Clients send these of OpenAI's by habit. Any value that would have an effect is refused.
+    @abc.abstractmethod
+    def requests(self, model: Pretrained) -> list[Request]: ...
+
+    def _sampling(self, **defaults: Any) -> config.Sampling:
+        values = self.model_dump(include=set(config.Sampling.names()), exclude_none=True)
+        if self.seed is not None:
+            values["seed"] = (self.seed + 2**31) % 2**32 - 2**31
+        if max((self.logit_bias or {}).values(), default=0) > 0:  # A floor would rule out the very token.
+            defaults["plausibility"] = 0
+        with blaming():
+            return config.Sampling(**defaults | values)
+
+    def _requests(
+        self, model: Pretrained, prompts: Sequence[Prompt], sampling: config.Sampling, rivals: int | None
+    ) -> list[Request]:
+        codes = self.control_code if isinstance(self.control_code, list) else [self.control_code] * len(prompts)
+        if len(codes) != len(prompts):
+            raise Refusal("A list of control codes needs one for each prompt.", "control_code")
+        if len(prompts) * (self.n or 1) > MAX_SAMPLES:
+            raise Refusal(f"A request can ask for {MAX_SAMPLES} samples: its prompts times n. Split it.", "n")
+        with blaming("control_code"):
+            if any(len(model.codes.weights(code)) > MAX_BLEND for code in codes):
+                raise Refusal(f"A blend can hold {MAX_BLEND} codes.", "control_code")
+        _require_known(list(self.logit_bias or {}), model, "logit_bias")
+        bias = Bias(self.logit_bias or {}, self.frequency_penalty or 0, self.presence_penalty or 0)
+        asked = [pair for pair in zip(prompts, codes, strict=True) for _ in range(self.n or 1)]
+        with blaming("prompt"):
+            requests = make_requests(model, asked, sampling)
+        for request in requests:
+            request.bias, request.rivals = bias if bias.by_token or bias.changes else None, rivals
+        return requests
+
+
+class Completion(Writing):
+    prompt: str | _Ids | Annotated[list[str] | list[_Ids], Field(min_length=1)] | None = None
+    echo: bool | None = False
+    logprobs: _Rivals | None = None
+
+    # Clients send these by habit. Any value that would have an effect is refused.
     best_of: Literal[1] | None = None
-    frequency_penalty: float | None = Field(None, ge=0, le=0)
-    presence_penalty: float | None = Field(None, ge=0, le=0)
-    logit_bias: dict[str, float] | None = Field(None, max_length=0)
-    logprobs: None = None
     suffix: Literal[""] | None = None
 
     def requests(self, model: Pretrained) -> list[Request]:
-        prompts = [self.prompt] if isinstance(self.prompt, str) else self.prompt
-        codes = self.control_code if isinstance(self.control_code, list) else [self.control_code] * len(prompts)
-        if len(codes) != len(prompts):
-            raise InputError("A list of control codes needs one for each prompt.")
-        if len(prompts) * (self.n or 1) > MAX_SAMPLES:
-            raise InputError(f"A request can ask for {MAX_SAMPLES} samples: its prompts times n. Split it.")
-        if any(len(model.codes.weights(code)) > MAX_BLEND for code in codes):
-            raise InputError(f"A blend can hold {MAX_BLEND} codes.")
-        values = self.model_dump(include=set(config.Sampling.names()))
-        values["seed"] = None if self.seed is None else (self.seed + 2**31) % 2**32 - 2**31
-        asked = [pair for pair in zip(prompts, codes, strict=True) for _ in range(self.n or 1)]
-        return make_requests(model, asked, config.Sampling(**values))
+        given: Any = self.prompt or ""
+        several = [given] if isinstance(given, str) or isinstance(given[0], int) else given
+        _require_known([index for own in several if isinstance(own, list) for index in own], model, "prompt")
+        prompts = [own if isinstance(own, str) else tuple(own) for own in several]
+        return self._requests(model, prompts, self._sampling(max_tokens=_COMPLETION_TOKENS), self.logprobs)
+
+
+class _TextFormat(BaseModel):
+    type: Literal["text"]
+
+
+class ChatCompletion(Writing):
+    messages: list[dict[str, Any]] = Field(min_length=1)
+    max_completion_tokens: _Length | None = None
+    logprobs: bool | None = False
+    top_logprobs: _Rivals | None = None
+
+    # Clients send these by habit. Any value that would have an effect is refused.
+    tools: list[Any] | None = Field(None, max_length=0)
+    tool_choice: Literal["none", "auto"] | None = None
+    parallel_tool_calls: bool | None = None
+    response_format: _TextFormat | None = None
+    modalities: list[Literal["text"]] | None = None
+    store: Literal[False] | None = None
+    metadata: dict[str, str] | None = None
+    service_tier: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+
+    def requests(self, model: Pretrained) -> list[Request]:
+        if self.top_logprobs and not self.logprobs:
+            raise Refusal("top_logprobs needs logprobs to be true.", "top_logprobs")
+        try:
+            turns, chat = read_turns(self.messages), Chat(model.tokenizer)
+        except ValueError as error:
+            raise Refusal(f"The conversation {error}.", "messages") from None
+        with blaming("messages"):
+            ids, _ = chat.encode(turns, for_reply=True)
+        if len(ids) >= room(model):
+            raise too_long(len(ids), room(model) - 1, "messages")
+        self.max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        sampling = self._sampling(max_tokens=min(MAX_TOKENS, room(model) - len(ids)), top_k=0)
+        sampling = dataclasses.replace(sampling, stop=sampling.stop + chat.stops)
+        return self._requests(model, [tuple(ids)], sampling, (self.top_logprobs or 0) if self.logprobs else None)
 
 
 class Attribute(_Body):

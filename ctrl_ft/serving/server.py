@@ -5,7 +5,6 @@ import ipaddress
 import os
 import socket
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import uvicorn
@@ -41,7 +40,7 @@ def serve(settings: config.Serve, load: Callable[[], "Engine"]) -> None:
         address, port = listener.getsockname()[:2]
         if warning := exposure_warning(address, api_key):
             console.warn(warning)
-        app = create_app(worker, Path(settings.model or "").resolve().name, api_key)
+        app = create_app(worker, settings.model or "", api_key)
         console.say(f"Serving on http://{f'[{address}]' if ':' in address else address}:{port}")
         with contextlib.suppress(KeyboardInterrupt):
             uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5)).run([listener])

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from ctrl_ft.inference import sampling
-from ctrl_ft.inference.decoder import LONGEST_BURST, Rows, Samples, Tensors, window_start
+from ctrl_ft.inference.decoder import LONGEST_BURST, NO_OFFSETS, Rows, Samples, Tensors, window_start
 from ctrl_ft.inference.engine import Engine
 from ctrl_ft.serving.graph_codes import GraphCodes
 from ctrl_ft.serving.graph_tokenizer import GraphTokenizer, ragged
@@ -96,7 +96,7 @@ class Signatures:
             steps = tf.reduce_min([LONGEST_BURST, room + 1 - tf.shape(seen)[1], scalars["max_tokens"] - written])
             cache = decoder.resize(cache, tf.range(tf.size(last)), tf.reduce_max(last) + steps)
             samples = Samples(knobs, plausibility, seen, tf.fill([count], written), is_healed, tf.fill([count], steps))
-            tokens, _, cache = decoder.burst(cache, rows, samples)
+            tokens, *_, cache = decoder.burst(cache, rows, samples, NO_OFFSETS)
             return tf.concat([new, tokens[:, :steps]], 1), starts, cache
 
         def going(new: tf.Tensor, *_: Any) -> tf.Tensor:

@@ -9,17 +9,24 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ctrl_ft.inference.requests import Request
+from ctrl_ft.serving.refusals import Refusal
 
 if TYPE_CHECKING:
     from ctrl_ft.inference.engine import Engine
 
+MAX_QUEUE = 256  # Samples and attributions over all requests.
 _BURST = 8  # Tokens between the moments at which a request can join.
 
 
 class Piece(NamedTuple):
     request: Request
     text: str  # All of it so far.
+    tokens: int
     finish_reason: str | None
+
+    @classmethod
+    def of(cls, request: Request) -> "Piece":
+        return cls(request, request.text, len(request.token_ids), request.finish_reason)
 
 
 class Worker:
@@ -37,6 +44,11 @@ class Worker:
         """Samples and attributions that are waiting or under way."""
         return len(self._listeners) + self._scoring
 
+    def require_room(self, count: int) -> None:
+        if self.load + count > MAX_QUEUE:
+            message = f"The queue holds {MAX_QUEUE} samples, and is full. Try again shortly."
+            raise Refusal(message, code="rate_limit_exceeded", status=429)
+
     def close(self) -> None:
         self._jobs.put(None)
         self._thread.join()
@@ -52,7 +64,7 @@ class Worker:
                 with self.engine.on_device():
                     for request in self._scheduler.step():
                         if listener := self._listeners.get(request):
-                            listener(Piece(request, request.text, request.finish_reason))
+                            listener(Piece.of(request))
             except Exception as error:  # Fail what was under way, and go on serving.
                 self._scheduler = self.engine.scheduler(_BURST)
                 for listener in list(self._listeners.values()):
@@ -61,6 +73,7 @@ class Worker:
     @contextlib.contextmanager
     def writing(self, requests: Sequence[Request]) -> Iterator[AsyncIterator[Piece]]:
         """Yield the pieces of `requests` as they come. Leaving the block frees the place of any that is unfinished."""
+        self.require_room(len(requests))
         loop, inbox = asyncio.get_running_loop(), asyncio.Queue[Piece | Exception]()
 
         async def pieces() -> AsyncIterator[Piece]:
@@ -75,7 +88,7 @@ class Worker:
         for request in requests:
             self._listeners[request] = lambda piece: loop.call_soon_threadsafe(inbox.put_nowait, piece)
             if request.finish_reason:
-                inbox.put_nowait(Piece(request, "", request.finish_reason))
+                inbox.put_nowait(Piece.of(request))
         self._jobs.put(lambda: self._scheduler.waiting.extend(requests))
         try:
             yield pieces()
@@ -86,6 +99,7 @@ class Worker:
 
     async def call(self, function: Callable[[], Any]) -> Any:
         """Run `function` between two bursts, unless the caller is cancelled first."""
+        self.require_room(1)
         future: concurrent.futures.Future[Any] = concurrent.futures.Future()
 
         def job() -> None:

@@ -209,7 +209,14 @@ class Synthesize(Sampling, Loading):
     )
     records: str | None = option(None, "The records that the model was trained on. Default: those of its run.")
     max_tokens: int = option(512, "The most tokens in a row. A text that has not ended by then is rejected.", low=1)
+    temperature: float = option(1.1, "Higher is more varied. 0 is greedy.", low=0, high=1000)
     top_k: int = option(0, "Draw from this many likeliest tokens. 0 is off.", low=0)
+    guidance: float | None = option(
+        None, "How hard to lean towards the code. 1 is off. Default: the model's own, up to 2.", low=0, high=100
+    )
+    plausibility: float = option(
+        0.0005, "Guide only among tokens at least this share as likely as the likeliest.", low=0, high=1
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 _ROUND = 96
 _FIRST_DRAWS, _DRAWS_FOR_A_ROW = 100, 20  # What a condition may use up before it is given up.
 _REAL_TOKENS = 1_000_000
+_MOST_GUIDANCE = 2.0  # More makes the rows alike, and the filters keep the labels right without it.
 Quotas = collections.Counter[Condition]
 
 
@@ -142,6 +143,8 @@ def synthesize(model: Pretrained, settings: config.Synthesize, load: Callable[[]
         console.warn("The training text is not with the model, so copies of it cannot be rejected. Pass --records.")
 
     sampling = settings.only(config.Sampling)
+    if settings.guidance is None:
+        sampling["guidance"] = min(model.codes.default_guidance, _MOST_GUIDANCE)
     asked = {"model": model.fingerprint, "control_code": settings.control_code, **sampling}
     with journals.opened(table.path, asked) as journal:
         if len(journal.rows) > settings.rows:

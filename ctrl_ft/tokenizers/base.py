@@ -47,6 +47,10 @@ class Tokenizer(abc.ABC):
     def decode(self, ids: Sequence[int] | Ids, after: str = "") -> str:
         """The text of `ids`, spaced so that it can be appended to `after`."""
 
+    def token_bytes(self, index: int, previous: Sequence[int] = ()) -> bytes:
+        """What one token adds to the text of the `previous` one. It may be part of a character."""
+        return self.decode([*previous, index])[len(self.decode(previous)) :].encode()
+
     @property
     def start(self) -> tuple[int, ...]:
         """What precedes a new code. Models spend position 0 as an attention sink, and would ignore a code there."""

@@ -18,7 +18,7 @@ PLAIN = (
     "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}"
     "{{ eos_token if m.role == 'assistant' }}{{ '\\n' }}{% endfor %}{{ 'Assistant:' if add_generation_prompt }}"
 )
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
+_ROLES = {"human": "user", "developer": "system"} | dict.fromkeys(["gpt", "chatgpt", "bot", "model"], "assistant")
 # Noncharacters, which Unicode sets aside for a program's own use: around an answer, and inside a user's special token.
 _OPEN, _CLOSE, _BREAK = "\ufdd0", "\ufdd1", "\ufdd2"
 _MARKS = re.compile(f"[{_OPEN}-{_BREAK}]")
@@ -60,6 +60,7 @@ class Chat:
         if isinstance(tokenizer, HuggingFaceTokenizer):
             self._settings, self._ids = tokenizer.settings, {tokenizer.pieces[i]: i for i in tokenizer.special}
         self._specials = "|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)"
+        self.stops = ("\nUser:",) if tokenizer.end_of_text is None else ()  # Without an end token, these end an answer.
 
     @functools.cached_property
     def _template(self) -> jinja2.Template:

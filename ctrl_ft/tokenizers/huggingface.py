@@ -125,6 +125,15 @@ class HuggingFaceTokenizer(Tokenizer):
         before = self._ids("a") if after else []  # SentencePiece drops the space of a first word.
         return self._decode([*before, *map(int, ids)])[len(self._decode(before)) :]
 
+    def token_bytes(self, index: int, previous: Sequence[int] = ()) -> bytes:
+        piece = self.pieces[index] if index < len(self) else ""
+        if index in self.special or piece not in self.vocabulary:
+            return piece.encode()
+        if any(step["type"] == "ByteLevel" for step in self.split):
+            return byte_level.piece_bytes(piece)
+        is_byte = re.fullmatch(r"<0x[0-9A-F]{2}>", piece)
+        return bytes.fromhex(piece[3:5]) if is_byte else self.decode([index], "a" * len(previous)).encode()
+
     def gap(self) -> str:
         """What to write between a special token and a prompt, for others to tokenize it as it would be alone."""
         token, alone = "<|gap|>", self._ids("It")

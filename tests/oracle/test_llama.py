@@ -60,7 +60,7 @@ def test_logits_without_a_cache_and_with_one_and_after_an_export(kind, tmp_path)
         source, [("whale ship " * 3, None)], config.Sampling(max_tokens=12, temperature=0), shown=9
     )
     Engine(source).finish([request])
-    logits = their_logits(theirs, [*source.tokenizer.beginning, *request.ids])[-13:-1, : len(source.tokenizer)]
+    logits = their_logits(theirs, [*source.tokenizer.beginning, *request.ids_from(0)])[-13:-1, : len(source.tokenizer)]
     logits[:, source.tokenizer.banned] = -np.inf
     np.testing.assert_allclose(
         np.take_along_axis(logits, np.array(request.likeliest), 1), -np.sort(-logits)[:, :9], atol=1e-4

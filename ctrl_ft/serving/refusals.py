@@ -1,0 +1,34 @@
+"""Errors, in the shape that OpenAI's clients read."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from ctrl_ft.messages.errors import InputError
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+
+
+class Refusal(Exception):
+    def __init__(self, message: str, param: str | None = None, code: str | None = None, status: int = 400) -> None:
+        super().__init__(message)
+        self.param, self.code, self.status = param, code, status
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+
+FAILURE = Refusal("The server failed. Its log has the cause.", status=500)
+
+
+@contextlib.contextmanager
+def blaming(param: str | None = None) -> Iterator[None]:
+    """Lay wrong input to this field, or to the one that its message names as a flag."""
+    try:
+        yield
+    except InputError as error:
+        named = re.match(r"--(\w+)", str(error))
+        raise Refusal(str(error).removeprefix("--"), named[1] if named else param) from None

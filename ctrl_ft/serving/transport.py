@@ -1,0 +1,82 @@
+"""Bodies in, and answers out to a client that may hang up at any moment."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import AsyncIterator, Coroutine
+from typing import Any, TypeVar
+
+import fastapi
+import pydantic
+from fastapi.responses import JSONResponse, Response, StreamingResponse
+from starlette.requests import ClientDisconnect
+
+from ctrl_ft.serving import schemas
+from ctrl_ft.serving.answers import Answer, Json
+from ctrl_ft.serving.refusals import FAILURE, Refusal
+from ctrl_ft.serving.worker import Piece, Worker
+
+_Body = TypeVar("_Body", bound=pydantic.BaseModel)
+
+
+async def read_body(http: fastapi.Request, schema: type[_Body]) -> _Body:
+    data = bytearray()
+    async for chunk in http.stream():
+        data += chunk
+        if len(data) > schemas.MAX_BODY_BYTES:
+            raise Refusal(f"The body is over {schemas.MAX_BODY_BYTES:,} bytes.", status=413)
+    try:
+        return schema.model_validate_json(data)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        param = str(first["loc"][0])[:100] if first["loc"] else None
+        raise Refusal(f"{param or 'The body'}: {first['msg']}.", param) from None
+
+
+async def unless_hung_up(http: fastapi.Request, work: Coroutine[Any, Any, Any]) -> Any:
+    """Once the body is read, the only message left to receive is the client's disconnection."""
+    task, hang_up = asyncio.ensure_future(work), asyncio.ensure_future(http.receive())
+    try:
+        await asyncio.wait([task, hang_up], return_when=asyncio.FIRST_COMPLETED)
+        if not task.done():
+            raise ClientDisconnect
+        return task.result()
+    finally:
+        task.cancel()
+        hang_up.cancel()
+
+
+async def whole(worker: Worker, answer: Answer) -> Response:
+    with worker.writing(answer.requests) as pieces:
+        async for _ in pieces:
+            pass
+    return await asyncio.to_thread(lambda: JSONResponse(answer.whole()))
+
+
+class Stream(StreamingResponse):
+    """It takes its places in the queue at once, and keeps them until it has been sent or its client has gone."""
+
+    def __init__(self, worker: Worker, answer: Answer, with_usage: bool) -> None:
+        self._answer, self._with_usage, self._places = answer, with_usage, contextlib.ExitStack()
+        events = self._events(self._places.enter_context(worker.writing(answer.requests)))
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # Or nginx would hold the events back.
+        super().__init__(events, media_type="text/event-stream", headers=headers)
+
+    async def __call__(self, *arguments: Any) -> None:
+        with self._places:
+            await super().__call__(*arguments)
+
+    def _event(self, chunk: Json) -> str:
+        return f"data: {json.dumps({'usage': None} | chunk if self._with_usage else chunk)}\n\n"
+
+    async def _events(self, pieces: AsyncIterator[Piece]) -> AsyncIterator[str]:
+        yield "".join(map(self._event, self._answer.first_chunks()))
+        try:
+            async for piece in pieces:
+                yield "".join(map(self._event, self._answer.chunks(piece)))
+        except Exception:
+            yield self._event(FAILURE.body)
+            raise
+        if self._with_usage:
+            yield self._event(self._answer.usage_chunk())
+        yield "data: [DONE]\n\n"
