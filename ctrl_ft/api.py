@@ -20,7 +20,7 @@ from ctrl_ft.inference.attribution import Attribution
 from ctrl_ft.inference.requests import Request, make_requests
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import Diverged, Error, InputError, Interrupted
-from ctrl_ft.runtime import machine, placement, process
+from ctrl_ft.runtime import gpus, machine, placement, process
 from ctrl_ft.settings import config
 from ctrl_ft.settings.inputs import Texts
 from ctrl_ft.settings.keywords import PathLike, takes
@@ -252,7 +252,8 @@ def _with_defaults(settings: config.Train) -> Iterator[config.Train]:
 
 def _show_samples(output: Path, settings: config.Train, codes: Sequence[str]) -> None:
     hardware = settings.only(config.Hardware)
-    if settings.method == "lora" and placement.place(settings).precision == "float32":
+    was_half = settings.method == "lora" or Run(output).read()["plan"].get("half_weights")
+    if was_half and placement.place(settings).precision == "float32":
         hardware["quantize"] = "int8"  # The run held its weights in 16 bits, and may have no room for 32.
     source, sampling = open_model(str(output)), config.Sampling(max_tokens=48, seed=settings.seed)
     records = lineage.records_by_code(source)
@@ -295,7 +296,7 @@ def train(*, callbacks: Sequence[Callback] = (), **options: Any) -> Path:
 def plan(**options: Any) -> dict[str, Any]:
     """What `train` would need with these options, from the model's config alone."""
     settings = config.Train.of(**options)
-    planner = fit.planner_for(settings, open_model(settings.model, settings))
+    planner = fit.planner_for(settings, open_model(settings.model, settings).holding(settings.sequence_len))
     fitting, footprint = planner.fitting(), planner.footprint
     chosen = fitting or planner.smallest()
     return {
@@ -347,13 +348,14 @@ def synthesize(**options: Any) -> dict[str, Any]:
 def devices() -> dict[str, Any]:
     """The GPUs that were found, or the link that is missing."""
     link, reason = machine.missing_link() or (None, None)
+    cards = gpus.installed() if link else list(filter(None, gpus.in_use()))
     return {
         "cpu": {
             "cores": os.cpu_count(),
             "free_bytes": machine.free_host_bytes(),
             "fast_precisions": machine.cpu_precisions(),
         },
-        "gpus": [dataclasses.asdict(gpu) for gpu in (machine.driver_gpus() if link else machine.visible_gpus())],
+        "gpus": [{**dataclasses.asdict(gpu), "note": gpus.note_on(gpu)} for gpu in cards],
         "gpu_usable": link is None,
         "missing_link": link,
         "reason": reason,

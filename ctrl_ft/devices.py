@@ -20,6 +20,8 @@ def _run(values: Values) -> None:
     for number, gpu in enumerate(found["gpus"]):
         memory = f"{gpu['free_bytes'] / 1e9:.1f} of {gpu['total_bytes'] / 1e9:.1f} GB free"
         print(f"GPU {number}: {gpu['name']}, {memory}, fast in {', '.join(gpu['fast_precisions'])}")
+        if gpu["note"]:
+            print(f"  {gpu['note']}")
     print("TensorFlow can use a GPU." if found["gpu_usable"] else f"No GPU can be used. {found['reason']}")
 
 

@@ -95,19 +95,23 @@ def write_ctrl_vocabulary(folder):
     return folder
 
 
-def random_model(family="gpt2", tokenizer=None, layers=2, context=32, heads=4, with_codes=True, **traits):
+def random_model(
+    family="gpt2", tokenizer=None, layers=2, context=32, heads=4, with_codes=True, names=("A", "Café"), **traits
+):
     """Every weight is far from its usual start, so that a mistake in any of them shows."""
     tokenizer = tokenizer or HuggingFaceTokenizer.of_bytes()
     size = len(tokenizer)
     sized = FAMILIES[family].sized(size, context, layers, 32, heads)
-    architecture = dataclasses.replace(sized, hidden=48, epsilon=1e-6, code_rows=6 * with_codes, **traits)
+    architecture = dataclasses.replace(
+        sized, hidden=48, epsilon=1e-6, code_rows=2 * (1 + len(names)) * with_codes, **traits
+    )
     rng = np.random.default_rng(0)
     weights = {
         name: rng.normal(name.endswith("scale"), 0.25, s).astype(np.float32)
         for name, s in architecture.shapes().items()
     }
     own = {"Wikipedia": (tokenizer.vocabulary["Wikipedia"],)} if isinstance(tokenizer, CtrlTokenizer) else {}
-    codes = Codes(own).adding(["A", "Café"], tokenizer.start, size, 2) if with_codes else None
+    codes = Codes(own).adding(names, tokenizer.start, size, 2) if with_codes else None
     codes = codes and dataclasses.replace(codes, default_guidance=1.5)
     return Pretrained("random", architecture, lambda: tokenizer, lambda: weights.__getitem__, codes)
 

@@ -18,6 +18,7 @@ CTRL = "--batch_size 1 --sequence_len 256"
 CASES = {
     "full": f"{CTRL} --memory_limit 15.65GB",
     "full-half": f"{CTRL} --memory_limit 11.4GB",
+    "half-weights": f"{CTRL} --memory_limit 8GiB",
     "lora": f"{CTRL} --method lora --memory_limit 5.5GB",
     "lora-float32": f"{CTRL} --method lora --memory_limit 5.5GB --precision float32",
     "int8": f"{CTRL} --method lora --quantize int8 --memory_limit 4GB",

@@ -1,14 +1,56 @@
-"""Throughput and memory of `serve` on loopback, with one client and with 16: benchmark_serving.py MODEL"""
+"""`serve` on loopback: its speed with one client and with 16, and whether it holds under a mixed load from 32."""
 
 import argparse
+import collections
 import concurrent.futures
+import functools
 import json
-import subprocess
-import sys
+import random
 import time
 import urllib.request
+from collections.abc import Callable
+from http.client import HTTPResponse
 
 import psutil
+from measuring import serving
+
+KINDS = "completion", "stream", "chat", "logprobs", "attribution", "hang-up"
+
+
+def fetch(url: str, body: dict | None = None) -> HTTPResponse:
+    return urllib.request.urlopen(url, json.dumps(body).encode() if body else None)
+
+
+def run(ask: Callable[[int], object], clients: int, count: int) -> list:
+    with concurrent.futures.ThreadPoolExecutor(clients) as pool:
+        return list(pool.map(ask, range(count)))
+
+
+def brief(url: str, codes: list[str], number: int) -> int:
+    body = {"prompt": "It was" + " a" * (number % 5), "control_code": codes[number % len(codes)], "seed": number}
+    with fetch(f"{url}/v1/completions", body) as response:
+        return json.load(response)["usage"]["completion_tokens"]
+
+
+def mixed(url: str, codes: list[str], number: int) -> str:
+    """Prompts have from 1 to 2,048 words, evenly on a log scale. Any answer but 200 raises."""
+    rng = random.Random(number)
+    kind, words = rng.choice(KINDS), rng.choices(["the", "sea", "was", "calm"], k=round(2 ** rng.uniform(0, 11)))
+    body = {"control_code": rng.choice(codes), "max_tokens": rng.randint(1, 16), "n": rng.choice([1, 1, 1, 2])}
+    path, body = {
+        "completion": ("completions", body | {"prompt": " ".join(words)}),
+        "stream": ("completions", body | {"prompt": " ".join(words), "stream": True}),
+        "chat": ("chat/completions", body | {"messages": [{"role": "user", "content": " ".join(words[:200])}]}),
+        "logprobs": ("completions", body | {"prompt": " ".join(words[:200]), "echo": True, "logprobs": 2}),
+        "attribution": ("attribute", {"text": " ".join(words[:100])}),
+        "hang-up": ("completions", body | {"prompt": " ".join(words), "stream": True, "max_tokens": 4096, "n": 4}),
+    }[kind]
+    with fetch(f"{url}/v1/{path}", body) as response:
+        if kind == "hang-up":
+            time.sleep(rng.random())
+        elif not response.read().endswith(b"[DONE]\n\n" if kind == "stream" else b"}"):
+            raise RuntimeError(f"The answer to request {number} is cut off.")
+    return kind
 
 
 def main() -> None:
@@ -16,35 +58,25 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--requests", type=int, default=1000)
     arguments = parser.parse_args()
-    command = [sys.executable, "-m", "ctrl_ft.serve", "--model", arguments.model, "--port=0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            url = server.stderr.readline().split()[-1]
-            with urllib.request.urlopen(f"{url}/v1/models") as response:
-                codes = json.load(response)["data"][0]["control_codes"] or [None]
-            memory = []
+    with serving(arguments.model) as (url, pid):
+        codes = json.load(fetch(f"{url}/v1/models"))["data"][0]["control_codes"] or [None]
+        brief(url, codes, 0)
+        for clients, count in ((1, 20), (16, 160)):
+            began, tokens = time.perf_counter(), sum(run(functools.partial(brief, url, codes), clients, count))
+            print(f"{clients} clients: {tokens / (time.perf_counter() - began):.0f} tokens/s", flush=True)
 
-            def ask(number: int) -> int:
-                body = {
-                    "prompt": "It was" + " a" * (number % 5),
-                    "control_code": codes[number % len(codes)],
-                    "seed": number,
-                }
-                with urllib.request.urlopen(f"{url}/v1/completions", json.dumps(body).encode()) as response:
-                    memory.append(psutil.Process(server.pid).memory_info().rss / 1e9)
-                    return json.load(response)["usage"]["completion_tokens"]
+        memory, queues = [], []
 
-            ask(0)
-            for clients, count in ((1, 30), (16, arguments.requests)):
-                began = time.perf_counter()
-                with concurrent.futures.ThreadPoolExecutor(clients) as pool:
-                    tokens = sum(pool.map(ask, range(count)))
-                rate = tokens / (time.perf_counter() - began)
-                print(f"{clients} clients, {count} requests, none failed: {rate:.0f} tokens/s")
-            fifth = len(memory) // 5
-            print("Most GB resident in each fifth:", [round(max(memory[n * fifth :][:fifth]), 2) for n in range(5)])
-        finally:
-            server.terminate()
+        def watched(number: int) -> str:
+            memory.append(psutil.Process(pid).memory_info().rss / 1e9)
+            queues.append(json.load(fetch(f"{url}/health"))["queue"])
+            return mixed(url, codes, number)
+
+        print(f"32 clients, none failed: {dict(collections.Counter(run(watched, 32, arguments.requests)))}")
+        time.sleep(2)
+        print(f"The longest queue was {max(queues)}, and {json.load(fetch(f'{url}/health'))['queue']} are left in it.")
+        tenth = len(memory) // 10
+        print("Most GB resident in each tenth:", [round(max(memory[n * tenth :][:tenth]), 2) for n in range(10)])
 
 
 if __name__ == "__main__":

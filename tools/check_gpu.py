@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ctrl_ft.messages import console
-from ctrl_ft.runtime import machine
+from ctrl_ft.runtime import gpus
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 TINY = "--model=scratch --layers=2 --width=128 --heads=2 --sequence_len=64 --steps=20 --validate_every=20".split()  # noqa: SIM905
@@ -86,7 +86,7 @@ class Checks:
     """Each public method is a scenario, and returns what it found."""
 
     def __init__(self, work: Path, ctrl: str | None) -> None:
-        self._work, self._ctrl, self._gpus = work, ctrl, len(machine.visible_gpus())
+        self._work, self._ctrl, self._gpus = work, ctrl, len(gpus.visible())
         self._locks: dict[str, threading.Lock] = {}
         rng, words = random.Random(0), {"Sea": ["whale", "ship", "sail", "wave"], "Sums": ["12", "365", "42", "7"]}
         with (work / "rows.jsonl").open("w") as file:  # Short documents, so that rows pack several.
@@ -295,7 +295,7 @@ def main() -> None:
         checks = Checks(Path(work), arguments.ctrl)
         rows = list(pool.map(outcome, [getattr(checks, name) for name in arguments.scenarios]))
     console.table(["scenario", "result", "seconds", "found"], rows)
-    cards = ", ".join(gpu.name for gpu in machine.visible_gpus())
+    cards = ", ".join(gpu.name for gpu in gpus.visible())
     print(f"{time.monotonic() - began:.0f} s on {cards or 'the CPU'}.")
     sys.exit(any(result == "FAILED" for _, result, *_ in rows))
 

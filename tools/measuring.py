@@ -1,17 +1,20 @@
 """What the benchmarks share."""
 
+import contextlib
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ctrl_ft.runtime import machine
+from ctrl_ft.runtime import gpus
 
 _CONTENDERS = Path(__file__).with_name("contenders.py")
 
@@ -39,7 +42,7 @@ def measure(*command: object) -> Measured:
 
 def gpu_bytes() -> int:
     """What the driver counts as used, on all the cards."""
-    return sum(gpu.total_bytes - gpu.free_bytes for gpu in machine.visible_gpus())
+    return sum(gpu.total_bytes - gpu.free_bytes for gpu in gpus.visible())
 
 
 class Contender:
@@ -108,3 +111,17 @@ def speeds(run: Path) -> list[float]:
     """Tokens a second at each step of a run."""
     lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     return [line["tokens_per_second"] for line in lines if "loss" in line]
+
+
+@contextlib.contextmanager
+def serving(model: str) -> Iterator[tuple[str, int]]:
+    """Yield the address and the process id of `serve`."""
+    command = [sys.executable, "-m", "ctrl_ft.serve", "--model", model, "--port=0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = server.stderr.readline().split()[-1]
+            threading.Thread(target=shutil.copyfileobj, args=(server.stderr, sys.stderr), daemon=True).start()
+            yield url, server.pid
+        finally:
+            server.terminate()
+            server.wait()

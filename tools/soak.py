@@ -23,16 +23,16 @@ FLAGS = (
 STEPS_PER_KILL = 8
 
 
-def train(run: Path, steps: int) -> None:
+def train(run: Path, flags: list[str]) -> None:
     with run.with_suffix(".log").open("a") as log, contextlib.redirect_stderr(log):
-        sys.exit(command.main([*FLAGS.split(), f"--steps={steps}", f"--output={run}"]))
+        sys.exit(command.main([*FLAGS.split(), *flags, f"--output={run}"]))
 
 
-def start(run: Path, steps: int) -> BaseProcess:
+def start(run: Path, flags: list[str]) -> BaseProcess:
     """Each start is a new process, forked from one that has only imported TensorFlow, which saves half the time."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["keras"])
-    process = context.Process(target=train, args=(run, steps))
+    process = context.Process(target=train, args=(run, flags))
     process.start()
     return process
 
@@ -57,20 +57,23 @@ def is_saving(run: Path) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
-    kills, rng, during_saves = parser.parse_args().kills, random.Random(0), 0
+    parser.add_argument("--half_weights", action="store_true")
+    arguments = parser.parse_args()
+    kills, rng, during_saves = arguments.kills, random.Random(0), 0
     steps = STEPS_PER_KILL * kills + 200
+    flags = [f"--steps={steps}", f"--half_weights={arguments.half_weights}"]
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true")
     with tempfile.TemporaryDirectory() as folder:
         whole, killed = Path(folder, "whole"), Path(folder, "killed")
-        process, began = start(whole, steps), time.monotonic()
+        process, began = start(whole, flags), time.monotonic()
         while not losses(whole) and process.is_alive():
             time.sleep(0.05)
         starting = time.monotonic() - began
         require(process, 0, whole)
 
         for kill in range(1, kills + 1):
-            process, moment = start(killed, steps), rng.choice(["starting", "training", "saving"])
+            process, moment = start(killed, flags), rng.choice(["starting", "training", "saving"])
             if moment == "starting":
                 process.join(starting * rng.random() ** 2 / 2)
             else:
@@ -84,7 +87,7 @@ def main() -> None:
             require(process, -signal.SIGKILL, killed)
             during_saves += is_saving(killed)
             print(f"Kill {kill}, while {moment}", file=sys.stderr)
-        require(start(killed, steps), 0, killed)
+        require(start(killed, flags), 0, killed)
 
         weights = [[path.read_bytes() for path in sorted(run.glob("model/*.safetensors"))] for run in (whole, killed)]
         for expected, found in itertools.zip_longest(losses(whole), losses(killed)):

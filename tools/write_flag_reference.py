@@ -1,7 +1,5 @@
 """Print docs/flags.md from the commands themselves: python tools/write_flag_reference.py > docs/flags.md"""
 
-import collections
-
 from ctrl_ft.__main__ import COMMANDS, command
 
 INTRODUCTION = """# Flags
@@ -14,18 +12,12 @@ Paths in it are relative to the working folder. `tools/write_flag_reference.py` 
 
 
 def main() -> None:
-    takers = collections.defaultdict(list)
+    print(INTRODUCTION, end="\n\n")
+    print(" | ".join(f"[{name}](#{name})" for name in COMMANDS))
     for name in COMMANDS:
-        for flag in command(name).usage():
-            takers[flag].append(name)
-    groups = collections.defaultdict(list)
-    for flag, names in takers.items():
-        groups["Every command" if len(names) == len(COMMANDS) else ", ".join(names)].append(flag)
-    print(INTRODUCTION)
-    for title, flags in groups.items():
-        print(f"\n## {title}\n\n| flag | meaning |\n| --- | --- |")
-        for usage, meaning in flags:
-            print("| `{}` | {} |".format(usage.replace("|", r"\|"), meaning))
+        print(f"\n## {name}\n\n{command(name).summary}\n\n| flag | meaning |\n| --- | --- |")
+        for row in command(name).usage():
+            print("| `{}` | {} |".format(*(cell.replace("|", r"\|") for cell in row)))
 
 
 if __name__ == "__main__":

@@ -153,8 +153,7 @@ class Windows:
             if random and not record.prompts:
                 beginning, text = self._teacher.crossed(reader, codes, text, not start, room, random)
                 text = np.concatenate([beginning, text])[:room]
-                # Nor does the token after it count: that would teach a code never to end a text at a full stop.
-                scored = np.arange(len(text)) >= len(beginning) + bool(len(beginning))
+                scored = np.arange(len(text)) >= len(beginning)
 
             window = self._codes.window(codes, text.tolist())
             span = slice(used, used + len(window) - 1)

@@ -28,7 +28,6 @@ class Ctrl(Family):
         return Architecture(
             family=self.name,
             vocabulary=config.size("vocab_size", 246534),
-            # The published config tabulates 50,000 positions, and gives the length that it was trained at as n_ctx.
             context=min(positions, config.size("n_ctx", positions)),
             layers=config.size("n_layer", 48),
             width=width,
@@ -43,6 +42,10 @@ class Ctrl(Family):
             biases=("qkv", "out", "up", "down", "softmax"),
             scaled_embedding=True,
         )
+
+    def trained_context(self, config: Config) -> int | None:
+        """The published config tabulates 50,000 positions and says n_ctx 512, over weights named seqlen256_v1."""
+        return 256 if config.size("n_positions", 256) >= 50_000 and "ctrl_ft" not in config.values else None
 
     def write(self, architecture: Architecture) -> dict[str, Any]:
         return {

@@ -66,6 +66,10 @@ class Family(abc.ABC):
     def sized(self, vocabulary: int, context: int, layers: int, width: int, heads: int) -> Architecture:
         """A new model of this family."""
 
+    def trained_context(self, config: Config) -> int | None:
+        """Where that may be less than the config allows."""
+        return None
+
     def their_names(self, name: str) -> list[str]:
         """The tensors that make up one of ours when stacked."""
         *path, leaf = name.split(".")

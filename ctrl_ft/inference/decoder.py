@@ -137,7 +137,8 @@ class Decoder:
         # Logits are linear in the hidden state, so rows are mixed before the largest product and not after it.
         is_own = tf.range(count)[:, None] == rows.sample
         guided, plain = tf.where(is_own, rows.weight, 0.0), tf.where(is_own, rows.plain_weight, 0.0)
-        is_floored, is_penalized = tf.reduce_any(samples.plausibility > 0), tf.reduce_any(knobs.penalty != 1)
+        penalty = tf.where(knobs.penalty == 0, 1.0, knobs.penalty)  # The original CTRL's way to turn it off.
+        is_floored, is_penalized = tf.reduce_any(samples.plausibility > 0), tf.reduce_any(penalty != 1)
 
         # Guided, nearly every text from no prompt would open with the code's one most telling word.
         opens_plainly = (samples.plausibility > 0) & tf.reduce_all(samples.seen < 0, 1)
@@ -164,7 +165,7 @@ class Decoder:
 
             def penalized() -> tf.Tensor:
                 seen = tf.concat([samples.seen, so_far.tokens], 1)
-                return sampling.penalize(raw, tf.where(seen == self._spared, -1, seen), knobs.penalty)
+                return sampling.penalize(raw, tf.where(seen == self._spared, -1, seen), penalty)
 
             logits = tf.cond(is_penalized, penalized, lambda: raw)
             if offsets is not NO_OFFSETS:

@@ -14,7 +14,7 @@ from ctrl_ft.model.transformer import Transformer
 class Int8Linear(Linear):
     """A frozen kernel in 8 bits, with a scale for each output."""
 
-    def load_kernel(self, weights: Weights, frozen_type: str) -> None:
+    def load_kernel(self, weights: Weights, matrix_type: str) -> None:
         self.trainable = False
         kernel = weights[f"{self.name}.kernel"]
         scale = np.maximum(np.abs(kernel).max(axis=1), 1e-12) / 127
@@ -33,7 +33,7 @@ class LoraLinear(Layer):
         super().__init__(f"{base.name}.lora", base.precision)
         self.base, self.role, self.rank, self.seed = base, base.role, rank, seed
 
-    def load(self, weights: Weights, frozen_type: str) -> None:
+    def load(self, weights: Weights, matrix_type: str) -> None:
         (outputs, inputs), prefix = self.base.shape, f"{self.base.name}."
         random = np.random.default_rng([self.seed, zlib.crc32(prefix.encode())])
         start = random.uniform(-1, 1, (self.rank, inputs)) / np.sqrt(inputs)

@@ -1,6 +1,6 @@
 """The layers that hold weights. Each is made empty, and gets its variables when `load` reads their values.
 
-Products and activations are in the model's precision. Norms, logits and whatever is trained are in float32.
+Products and activations are in the model's precision. Norms and logits are in float32.
 """
 
 import operator
@@ -24,8 +24,8 @@ class Layer(keras.layers.Layer):
         self.precision = precision
         self.built = True
 
-    def load(self, weights: Weights, frozen_type: str) -> None:
-        """Take this layer's own weights. A matrix that is not trained is held in `frozen_type`."""
+    def load(self, weights: Weights, matrix_type: str) -> None:
+        """Take this layer's own weights. A kernel or a vocabulary is held in `matrix_type`."""
 
     def hold(self, name: str, value: np.ndarray | tf.Tensor, trainable: bool = True) -> keras.Variable:
         """Make a variable straight from its value: nothing is filled with random numbers first."""
@@ -48,7 +48,7 @@ class Norm(Layer):
         super().__init__(name, "float32")
         self.epsilon, self.centres = architecture.epsilon, architecture.norm == "layer"
 
-    def load(self, weights: Weights, frozen_type: str) -> None:
+    def load(self, weights: Weights, matrix_type: str) -> None:
         self.scale = self.take(weights, f"{self.name}.scale")
         self.bias = self.take(weights, f"{self.name}.bias") if self.centres else None
 
@@ -69,18 +69,18 @@ class Linear(Layer):
         self.shape, self.biased = architecture.linears()[self.role], self.role in architecture.biases
         self.is_transposed = False
 
-    def load(self, weights: Weights, frozen_type: str) -> None:
-        self.load_kernel(weights, frozen_type)
+    def load(self, weights: Weights, matrix_type: str) -> None:
+        self.load_kernel(weights, matrix_type)
         self.bias = self.take(weights, f"{self.name}.bias", self.precision) if self.biased else None
 
-    def load_kernel(self, weights: Weights, frozen_type: str) -> None:
+    def load_kernel(self, weights: Weights, matrix_type: str) -> None:
         # To write in float32, a CPU multiplies few rows fastest by `[inputs, outputs]`, with oneDNN and without.
-        self.is_transposed = not self.trainable and frozen_type == "float32"
+        self.is_transposed = not self.trainable and matrix_type == "float32"
         name = f"{self.name}.kernel"
         if self.is_transposed:
             self.kernel = self.hold(name, tf.transpose(weights[name]))
         else:
-            self.kernel = self.take(weights, name, frozen_type)
+            self.kernel = self.hold(name, weights[name].astype(matrix_type, copy=False))
 
     def multiply(self, x: tf.Tensor) -> tf.Tensor:
         if self.is_transposed:
@@ -100,7 +100,7 @@ class Table(Layer):
     def __init__(self, name: str) -> None:
         super().__init__(name, "float32")
 
-    def load(self, weights: Weights, frozen_type: str) -> None:
+    def load(self, weights: Weights, matrix_type: str) -> None:
         self.matrix = self.take(weights, self.name)
 
     def call(self, indices: tf.Tensor) -> tf.Tensor:
@@ -111,33 +111,32 @@ class Vocabulary(Layer):
     """A vector for each token. It turns ids into vectors, and vectors into logits.
 
     GPT-2's logits lie near -100, where bfloat16 moves in steps of 0.5. That offset comes from the mean vector, so in
-    half precision the mean is held apart in float32. A matrix that is trained is centred as it is used.
+    half precision the mean is held apart in float32. A matrix that is trained in float32 is centred as it is used.
     """
 
     def __init__(self, name: str, precision: str, biased: bool) -> None:
         super().__init__(name, precision)
         self.biased = biased
 
-    def load(self, weights: Weights, frozen_type: str) -> None:
+    def load(self, weights: Weights, matrix_type: str) -> None:
         matrix = weights[self.name]
-        self.centre = None
-        if (self.precision if self.trainable else frozen_type) != "float32":
+        self.centre, self.holds_centred = None, matrix_type != "float32"
+        if self.holds_centred or self.precision != "float32":
             centre = centre_of(matrix)
             self.centre = self.hold(f"{self.name}_centre", centre, trainable=False)
-            if not self.trainable:
-                matrix = np.subtract(matrix, centre, out=np.empty(matrix.shape, frozen_type), casting="unsafe")
+            if self.holds_centred:
+                matrix = np.subtract(matrix, centre, out=np.empty(matrix.shape, matrix_type), casting="unsafe")
         self.matrix = self.hold(self.name, matrix)
         self.bias = self.take(weights, "softmax_bias") if self.biased else None
-        self._holds_centred = self.centre is not None and not self.trainable
 
     def call(self, ids: tf.Tensor) -> tf.Tensor:
         x = tf.cast(_rows(self.matrix, ids), tf.float32)
-        return x + self.centre if self._holds_centred else x
+        return x + self.centre if self.holds_centred else x
 
     def centred(self, part: Part) -> tf.Tensor:
         """The rows that `part` cuts from the matrix, ready for a product."""
         rows = part(tf.convert_to_tensor(self.matrix))
-        return tf.cast(rows if self.centre is None or self._holds_centred else rows - self.centre, self.precision)
+        return tf.cast(rows if self.centre is None or self.holds_centred else rows - self.centre, self.precision)
 
     def logits(self, hidden: tf.Tensor, part: Part | None = None) -> tf.Tensor:
         """`[rows, width]` to `[rows, vocabulary]`, or to the entries that `part` cuts from the vocabulary."""

@@ -67,11 +67,11 @@ class Transformer(keras.Model):
     def sublayers(self) -> list[Layer]:
         return list(self._flatten_layers(include_self=False))
 
-    def load(self, weights: Weights, compact: bool = False) -> Self:
+    def load(self, weights: Weights, compact: bool = False, trained_type: str = "float32") -> Self:
         """Read the weights one by one. `compact` holds frozen matrices in 16 bits even to compute in float32."""
         frozen_type = "float16" if compact and self.precision == "float32" else self.precision
         for layer in self.sublayers():
-            layer.load(weights, frozen_type)
+            layer.load(weights, trained_type if layer.trainable else frozen_type)
         return self
 
     def call(self, ids: tf.Tensor, positions: tf.Tensor | None = None) -> tf.Tensor:

@@ -3,9 +3,10 @@
 import contextlib
 import os
 from dataclasses import dataclass
+from typing import Any
 
 from ctrl_ft.messages.errors import InputError
-from ctrl_ft.runtime import machine
+from ctrl_ft.runtime import gpus, machine, process
 from ctrl_ft.runtime.process import import_tensorflow
 from ctrl_ft.settings import config
 from ctrl_ft.settings.options import parse_bytes
@@ -14,6 +15,8 @@ from ctrl_ft.settings.options import parse_bytes
 CUDA_BYTES = 750_000_000
 # Trying Triton's kernels against cuBLAS's, and cuBLAS's against each other, would be most of the time to start.
 _QUICK_START = {"xla_gpu_enable_triton_gemm": "false", "xla_gpu_autotune_level": "0"}
+_ALREADY_RUNNING = "TensorFlow is already running here with other devices. Use a new process for these settings."
+_UNKNOWN_MEMORY = "This GPU does not say how much memory it has, so the plan takes the host's. Pass --memory_limit."
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Placement:
     precision: str
     memory: int  # Bytes to plan with, on each device.
     has_flash_attention: bool = False
+    warnings: tuple[str, ...] = ()  # For a run that is planned on it.
 
     def describe(self, count: int = 1) -> str:
         devices = f"{count} x {self.label}" if count > 1 else self.label
@@ -49,44 +53,63 @@ def _compile_quickly() -> None:
     os.environ["XLA_FLAGS"] = " ".join([given, *ours]).strip()
 
 
-def place(settings: config.Hardware) -> Placement:
-    """Configure TensorFlow's devices. That is possible only before their first use, so later calls keep what is set."""
+def _configure(settings: config.Hardware, cards: list[Any], limit: int | None) -> None:
+    """That is possible only before the devices' first use, so later calls keep what is set."""
     tf = import_tensorflow()
-    limit = parse_bytes(settings.memory_limit) if settings.memory_limit else None
-    chosen = _chosen_gpus(settings)
-    gpus = [tf.config.list_physical_devices("GPU")[index] for index in chosen]
-    if gpus and limit and limit <= CUDA_BYTES:
+    if cards and limit and limit <= CUDA_BYTES:
         raise InputError(f"CUDA itself takes {CUDA_BYTES / 1e9:.2f} GB of a GPU. Pass a higher --memory_limit.")
-    if gpus:
+    if cards:
         _compile_quickly()
     with contextlib.suppress(RuntimeError):
-        tf.config.set_visible_devices(gpus, "GPU")
-        for gpu in gpus:
+        tf.config.set_visible_devices(cards, "GPU")
+        for card in cards:
             if limit:  # A limit and growth exclude each other.
                 share = tf.config.LogicalDeviceConfiguration((limit - CUDA_BYTES) >> 20)
-                tf.config.set_logical_device_configuration(gpu, [share])
+                tf.config.set_logical_device_configuration(card, [share])
             else:
-                tf.config.experimental.set_memory_growth(gpu, settings.memory_growth)
+                tf.config.experimental.set_memory_growth(card, settings.memory_growth)
         if settings.cpu_replicas > 1:
             replicas = [tf.config.LogicalDeviceConfiguration()] * settings.cpu_replicas
             tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], replicas)
 
-    visible = tf.config.get_visible_devices("GPU")
-    cpus = tf.config.get_logical_device_configuration(tf.config.list_physical_devices("CPU")[0]) or [None]
-    if not set(gpus) <= set(visible) or len(cpus) < settings.cpu_replicas:
-        raise InputError("TensorFlow is already running here with other devices. Use a new process for these settings.")
-    if gpus:
-        details = [tf.config.experimental.get_device_details(gpu) for gpu in gpus]
-        fast = machine.gpu_precisions(min(detail.get("compute_capability", (0, 0))[0] for detail in details))
-        free = [gpu.free_bytes for index, gpu in enumerate(machine.visible_gpus()) if index in chosen]
-        kind, devices = "GPU", [f"/GPU:{visible.index(gpu)}" for gpu in gpus]
-        label = f"GPU ({details[0].get('device_name', 'unnamed')})"
-        memory = min(free, default=0) or machine.free_host_bytes()
-    else:
-        fast = machine.cpu_precisions()
-        kind, devices = "CPU", [f"/CPU:{index}" for index in range(settings.cpu_replicas)]
-        label = "CPU" if settings.device == "cpu" or len(devices) > 1 else "CPU (no GPU: ctrl-ft devices says why)"
-        memory = machine.free_host_bytes() // len(devices)
+
+def _on_gpus(settings: config.Hardware, used: list[int], limit: int | None) -> Placement:
+    tf, described = import_tensorflow(), gpus.in_use()
+    cards, visible = [tf.config.list_physical_devices("GPU")[i] for i in used], tf.config.get_visible_devices("GPU")
+    if not set(cards) <= set(visible):
+        raise InputError(_ALREADY_RUNNING)
+    details = [tf.config.experimental.get_device_details(card) for card in cards]
+    fast = gpus.precisions(min(detail.get("compute_capability", (0, 0))[0] for detail in details))
     precision = fast[0] if settings.precision == "auto" else settings.precision
-    has_flash_attention = kind == "GPU" and "bfloat16" in fast and precision != "float32"  # Ampere and later.
-    return Placement(kind, tuple(devices), label, precision, limit or memory, has_flash_attention)
+    known = [gpu for index in used if (gpu := described[index]) and gpu.total_bytes]
+    warnings = list(dict.fromkeys(filter(None, map(gpus.note_on, known))))
+    if not limit and len(known) < len(used):
+        warnings.append(_UNKNOWN_MEMORY)
+    return Placement(
+        "GPU",
+        tuple(f"/GPU:{visible.index(card)}" for card in cards),
+        f"GPU ({details[0].get('device_name', 'unnamed')})",
+        precision,
+        limit or min((gpu.free_bytes for gpu in known), default=machine.free_host_bytes()),
+        has_flash_attention="bfloat16" in fast and precision != "float32",  # Ampere and later.
+        warnings=tuple(warnings),
+    )
+
+
+def _on_cpu(settings: config.Hardware, limit: int | None) -> Placement:
+    tf, count = import_tensorflow(), settings.cpu_replicas
+    if len(tf.config.get_logical_device_configuration(tf.config.list_physical_devices("CPU")[0]) or [None]) < count:
+        raise InputError(_ALREADY_RUNNING)
+    label = "CPU" if settings.device == "cpu" or count > 1 else "CPU (no GPU: ctrl-ft devices says why)"
+    precision = machine.cpu_precisions()[0] if settings.precision == "auto" else settings.precision
+    devices = tuple(f"/CPU:{index}" for index in range(count))
+    return Placement("CPU", devices, label, precision, limit or machine.free_host_bytes() // count)
+
+
+def place(settings: config.Hardware) -> Placement:
+    """Set up TensorFlow's devices. Only a strategy for several takes more than the first GPU."""
+    limit, chosen = parse_bytes(settings.memory_limit) if settings.memory_limit else None, _chosen_gpus(settings)
+    used = chosen if isinstance(settings, config.Train) and settings.strategy != "single" else chosen[:1]
+    kept = used if process.is_owned() else chosen  # A library's next call may want the others, and could not get them.
+    _configure(settings, [import_tensorflow().config.list_physical_devices("GPU")[index] for index in kept], limit)
+    return _on_gpus(settings, used, limit) if used else _on_cpu(settings, limit)

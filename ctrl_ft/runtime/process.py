@@ -43,6 +43,10 @@ def ending_signals() -> list[signal.Signals]:
     return [signal.SIGTERM, *([hang_up] if hang_up and signal.getsignal(hang_up) != signal.SIG_IGN else [])]
 
 
+def is_owned() -> bool:
+    return _state["owned"]
+
+
 def _is_quiet() -> bool:
     return _state["owned"] and os.environ["TF_CPP_MIN_LOG_LEVEL"] == "3"
 
@@ -62,6 +66,7 @@ def _lasting_objects() -> Iterator[None]:
 def import_tensorflow() -> Any:
     """Call this before importing any module that computes."""
     os.environ["KERAS_BACKEND"] = "tensorflow"  # ~/.keras/keras.json may name another.
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # So that a card has the number that nvidia-smi gives it.
     with contextlib.ExitStack() as stack:
         if _is_quiet():  # Its first lines come before it reads the log level.
             stack.enter_context(native_stderr_silenced())

@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.runtime import slurm
 from ctrl_ft.runtime.placement import Placement
 from ctrl_ft.runtime.process import import_tensorflow
 from ctrl_ft.settings import config
@@ -14,7 +15,7 @@ def cluster_size() -> int:
     """The number of workers that the environment describes."""
     try:
         if "TF_CONFIG" not in os.environ:
-            return int(os.environ["SLURM_STEP_NUM_TASKS"])
+            return len(slurm.cluster()[0])
         described = json.loads(os.environ["TF_CONFIG"])
         cluster, task = described["cluster"], described["task"]
         if task["index"] not in range(len(cluster[task["type"]])):
@@ -42,10 +43,9 @@ def make_strategy(settings: config.Train, placement: Placement) -> Any:
     if "TF_CONFIG" in os.environ:
         resolver = resolvers.TFConfigClusterResolver()
     else:
-        tasks_here = int(os.environ["SLURM_STEP_TASKS_PER_NODE"].split("(")[0].split(",")[0])
-        resolver = resolvers.SlurmClusterResolver(
-            gpus_per_node=gpus * tasks_here, gpus_per_task=gpus, auto_set_gpu=False
-        )
+        addresses, index = slurm.cluster()
+        spec = import_tensorflow().train.ClusterSpec({"worker": addresses})
+        resolver = resolvers.SimpleClusterResolver(spec, "", "worker", index, "", {"GPU": gpus}, "grpc")
     implementation = distribute.experimental.CommunicationImplementation[settings.all_reduce.upper()]
     options = distribute.experimental.CommunicationOptions(implementation=implementation)
     return distribute.MultiWorkerMirroredStrategy(resolver, options)

@@ -75,8 +75,7 @@ class GraphTokenizer:
         """The words of each text, and the unmerged symbols of each word."""
         if self._is_ctrl:
             texts = tf.strings.regex_replace(texts, "\n", tf.constant(_MARK + b"\n" + _MARK))
-            spaces = _PYTHON_SPACE.replace(r"\t-\r", r"\t\v-\r")
-            words = _split(tf.strings.regex_replace(texts, f"[{spaces}]+", tf.constant(_MARK)))
+            words = _split(tf.strings.regex_replace(texts, r"[ \t\v-\r]+", tf.constant(_MARK)))
             letters = tf.strings.unicode_split(words.values, "UTF-8")
             is_last = tf.range(tf.size(letters.values, tf.int64)) + 1 == tf.gather(
                 letters.row_limits(), letters.value_rowids()

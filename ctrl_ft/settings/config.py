@@ -126,7 +126,10 @@ class Train(Text, Hardware):
     balance: float = option(0.75, "1 draws all codes equally often, 0 in proportion to their text.", low=0, high=1)
     micro_batch_size: int | None = option(None, "Windows on a device at once. Default: what fits.", low=1)
     recompute: bool | None = option(None, "Recompute activations. Default: if memory is short, or past 24 layers.")
-    half_gradients: bool | None = option(None, "Sum gradients in bfloat16. Default: if nothing else fits.")
+    half_gradients: bool | None = option(None, "Sum gradients in bfloat16. Default: if memory is short.")
+    half_weights: bool | None = option(
+        None, "Hold the trained weights in bfloat16, and round updates stochastically. Default: as a last resort."
+    )
     loss_chunk: int | None = option(None, "Tokens whose logits exist at once. Default: what fits.", low=1)
     deterministic: bool = option(False, "Make equal runs equal bit for bit on a GPU too, at a cost in speed.")
     validate_every: int | None = option(None, "Steps between validations. Default: a quarter, at most 500.", low=1)
@@ -155,6 +158,8 @@ class Train(Text, Hardware):
             raise InputError("Pass --steps or --epochs, not both.")
         if self.quantize != "none" and self.method != "lora":
             raise InputError("--quantize int8 freezes the weights, so it needs --method lora.")
+        if self.half_weights and self.method == "lora":
+            raise InputError("--method lora already holds the model in 16 bits. Drop --half_weights.")
         if self.width % self.heads or self.width % 2:
             raise InputError(f"--width {self.width} must be even, and a multiple of --heads {self.heads}.")
 
@@ -167,7 +172,9 @@ class Sampling(Options):
     top_p: float = option(
         1.0, "Draw from the likeliest tokens that hold this much probability. 1 is off.", low=0, high=1
     )
-    penalty: float = option(1.0, "Discourage tokens that are already in the window. 1 is off.", low=0.01, high=100)
+    penalty: float = option(
+        1.0, "Discourage tokens that are already in the window. 1 is off, and so is 0.", low=0, high=100
+    )
     guidance: float | None = option(
         None, "How hard to lean towards the code. 1 is off. Default: the model's own.", low=0, high=100
     )
@@ -215,7 +222,7 @@ class Synthesize(Sampling, Loading):
         None, "How hard to lean towards the code. 1 is off. Default: the model's own, up to 2.", low=0, high=100
     )
     plausibility: float = option(
-        0.0005, "Guide only among tokens at least this share as likely as the likeliest.", low=0, high=1
+        0.002, "Guide only among tokens at least this share as likely as the likeliest.", low=0, high=1
     )
 
 

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import itertools
+import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ from ctrl_ft.tokenizers.base import Ids, Merges, Tokenizer
 END_OF_WORD = "</w>"
 CONTINUES = "@@"
 MAX_WORD_LENGTH = 10_000  # Merging is quadratic in it.
+_WORD = re.compile(r"\S+", re.ASCII)  # To fastBPE, the spaces of Unicode are letters like any other.
 _CACHED_WORDS = 500_000
 _WORDS_WORTH_FASTBPE = 20_000  # Loading it takes as long as this many words take in Python.
 
@@ -55,7 +57,7 @@ class CtrlTokenizer(Tokenizer):
         return {pair[0] + pair[1]: pair for pair in self.merges}
 
     def encode(self, text: str, continues: bool = False) -> Ids:
-        lines = [line.split() for line in text.split("\n")]
+        lines = list(map(_WORD.findall, text.split("\n")))
         if len(self._cache) > _CACHED_WORDS:
             self._cache = {}
         cache = self._cache

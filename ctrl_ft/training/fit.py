@@ -22,6 +22,8 @@ def planner_for(settings: config.Train, base: Pretrained) -> Planner:
     length = prepare.sequence_len(settings, base)
     workers = strategies.cluster_size() if settings.strategy == "multi_worker" else 1
     place = placement.place(settings)
+    for warning in place.warnings:
+        console.warn(warning)
     replicas = 1 if settings.strategy == "single" else workers * len(place.devices)
     return Planner(base.architecture, settings, place, length, replicas)
 

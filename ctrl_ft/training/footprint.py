@@ -1,6 +1,7 @@
 """The memory and the disk that a plan needs."""
 
 import math
+import re
 from dataclasses import dataclass
 
 from ctrl_ft.model.architecture import Architecture, Shape
@@ -8,6 +9,7 @@ from ctrl_ft.runtime.placement import CUDA_BYTES
 from ctrl_ft.settings import config
 from ctrl_ft.training.plan import Plan
 
+_HALVED = re.compile(r"embedding|softmax|.*\.kernel")
 _FEED_BYTES = 128  # For a token: four numbers of eight bytes, in four steps.
 _RUNTIME_BYTES = {
     "CPU": 10**9,  # Python, TensorFlow, the tokenizer and compiled programs, as tools/benchmark_memory.py finds them.
@@ -27,6 +29,10 @@ class Footprint:
             return list(architecture.shapes().values())
         adapters = [(self.settings.lora_rank, side) for kernel in architecture.linears().values() for side in kernel]
         return [*adapters * architecture.layers, (architecture.code_rows, architecture.width)]
+
+    def _learned_bytes(self, plan: Plan) -> int:
+        matrices = (shape for name, shape in self.architecture.shapes().items() if _HALVED.fullmatch(name))
+        return 4 * sum(map(math.prod, self._learned())) - 2 * sum(map(math.prod, matrices)) * plan.half_weights
 
     def _optimizer(self, plan: Plan) -> int:
         if plan.optimizer == "adafactor":
@@ -62,7 +68,7 @@ class Footprint:
     def parts(self, plan: Plan) -> dict[str, int]:
         """Bytes on one device at the peak."""
         architecture, sizes = self.architecture, list(map(math.prod, self._learned()))
-        weights = 4 * sum(sizes)
+        weights = self._learned_bytes(plan)
         if self.settings.method == "lora":
             weights += 2 * architecture.parameters
         if self.settings.quantize == "int8":
@@ -83,6 +89,6 @@ class Footprint:
 
     def disk(self, plan: Plan) -> int:
         """The kept checkpoints, the best one, one more while it is being written, and the finished model."""
-        checkpoint = 4 * sum(map(math.prod, self._learned())) + self._optimizer(plan)
+        checkpoint = self._learned_bytes(plan) + self._optimizer(plan)
         saves = math.inf if self.settings.steps is None else self.settings.steps
         return int(min(saves, self.settings.keep_checkpoints + 2)) * checkpoint + 4 * self.architecture.parameters

@@ -16,10 +16,11 @@ _WORKED_OUT = "steps", "sequence_len", "optimizer", "learning_rate", "warmup_ste
 def base_of(run: Run, settings: config.Train) -> Pretrained:
     """A run under way goes on with the commit that it began with, read as it was then."""
     if not run.has_progress:
-        return open_model(settings.model, settings)
+        return open_model(settings.model, settings).holding(settings.sequence_len)
     stored = run.read()
     commit = stored.get("base_commit") if stored["settings"]["model"] == settings.model else None
-    return open_model(settings.model, settings, commit).as_fingerprinted(stored["base_fingerprint"])
+    base = open_model(settings.model, settings, commit).holding(stored["settings"]["sequence_len"])
+    return base.as_fingerprinted(stored["base_fingerprint"])
 
 
 def inherit(run: Run, settings: config.Train, base: Pretrained) -> config.Train:
@@ -28,6 +29,8 @@ def inherit(run: Run, settings: config.Train, base: Pretrained) -> config.Train:
     earlier = stored["settings"]
     left_open = [name for name in _WORKED_OUT if getattr(settings, name) is None]
     inherited = {name: earlier[name] for name in left_open if not (name == "steps" and settings.epochs)}
+    if settings.half_weights is None and stored["plan"].get("half_weights"):  # Even if more memory is free by now.
+        inherited["half_weights"] = True
     settings = dataclasses.replace(settings, **inherited)
     was = RunSpec.of(earlier, stored["base_fingerprint"], stored["recipe"])
     now = RunSpec.of(vars(settings), base.fingerprint, stored["recipe"])

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
+from ctrl_ft.model import noise
 from ctrl_ft.runtime.graphs import compiled
 from ctrl_ft.training.optimizers import Optimizer
 
@@ -85,6 +86,7 @@ def update(
     move: Move,
     rate: tf.Tensor,
     decay: float,
+    seed: tf.Tensor,
 ) -> None:
     """Move one band of `weight` against its summed gradient. A branch around this would make a GPU wait."""
     old, summed = (tf.cast(tf.slice(_value(whole), corner, shape), tf.float32) for whole in (weight, total))
@@ -95,7 +97,10 @@ def update(
     for slot, value in zip(state, after, strict=True):
         slot.write(value)
     new = old - rate * (optimizer.direction(gradient, after, move.count) + decay * old)
-    weight.write(xla.dynamic_update_slice(weight.read(), tf.where(move.is_taken, new, old), corner))
+    new = tf.where(move.is_taken, new, old)
+    if weight.dtype == "bfloat16":  # Most updates are under half of its step, and rounding to nearest would lose them.
+        new = noise.rounded_to_bfloat16(new, noise.mix(seed, move.count), corner[0] * math.prod(shape[1:]))
+    weight.write(xla.dynamic_update_slice(weight.read(), new, corner))
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ class Plan:
     placement: Placement
     replicas: int  # Over all workers.
     optimizer: str
+    half_weights: bool
     half_gradients: bool
     micro_batch_size: int
     recompute: bool  # Gradient checkpointing: a block's activations are computed again on the way back.
@@ -39,6 +40,7 @@ class Plan:
             "with flash attention": self.flash_attention,
             "activations recomputed": self.recompute,
             "gradients in bfloat16": self.half_gradients,
+            "weights in bfloat16": self.half_weights,
         }
         return ", ".join(note for note, applies in notes.items() if applies)
 

@@ -65,14 +65,17 @@ class Planner:
         settings = self.settings
         is_flash = self.placement.has_flash_attention and not settings.deterministic
         is_flash &= self.architecture.head_width in range(8, 129, 8) and self.sequence_len % 2 == 0  # As cuDNN needs.
-        for optimizer, half_gradients, schedule, size, tile in itertools.product(
+        may_be_half = settings.half_weights is None and settings.method == "full"
+        for half_weights, optimizer, half_gradients, schedule, size, tile in itertools.product(
+            [False, True] if may_be_half else [bool(settings.half_weights)],
             [settings.optimizer] if settings.optimizer else ["adamw", "adafactor"],
             [False, True] if settings.half_gradients is None else [settings.half_gradients],
             self._schedules(),
             self._micro_batch_sizes(),
             self._loss_tiles(),
         ):
-            yield Plan(self.placement, self.replicas, optimizer, half_gradients, size, *schedule, *tile, is_flash)
+            halves = half_weights, half_gradients
+            yield Plan(self.placement, self.replicas, optimizer, *halves, size, *schedule, *tile, is_flash)
 
     def fitting(self) -> Plan | None:
         return next((plan for plan in self.candidates() if self.footprint.peak(plan) <= self.placement.memory), None)
@@ -82,7 +85,9 @@ class Planner:
 
     def advice(self) -> str:
         """For a run that does not fit: the mildest change of flags with which it would."""
-        free = dict.fromkeys(["micro_batch_size", "recompute", "half_gradients", "loss_chunk", "optimizer"])
+        free = dict.fromkeys(
+            ["micro_batch_size", "recompute", "half_gradients", "half_weights", "loss_chunk", "optimizer"]
+        )
         given = [f"--{name}" for name in free if getattr(self.settings, name) is not None]
         problem = (
             f"This run needs {self.footprint.peak(self.smallest()) / 1e9:.1f} GB on each device, "

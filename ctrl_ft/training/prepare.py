@@ -170,6 +170,8 @@ def prepare(run: Run, settings: config.Train, base: Pretrained, outline: Planner
         files.require_disk(run.path, planner.footprint.disk(plan))
     if settings.optimizer is None and plan.optimizer != "adamw":
         console.say(f"The state of AdamW would not fit in memory, so the optimizer is {plan.optimizer}.")
+    if settings.half_weights is None and plan.half_weights:
+        console.say("Nothing else fits in memory, so the weights are held in bfloat16, as with --half_weights.")
 
     rate = LEARNING_RATES[config.SCRATCH if base.name == config.SCRATCH else settings.method][plan.optimizer]
     settled = {

@@ -17,7 +17,7 @@ from ctrl_ft.weights import checkpoint
 from ctrl_ft.weights.pretrained import Pretrained, Reader
 
 _DOMINANCE = 3  # A telling token is this many times as frequent under its code as under the others.
-_GUIDANCE, _PLAUSIBILITY = 3.0, 0.002  # What a new model is stored with.
+_GUIDANCE, _PLAUSIBILITY = 3.0, 0.02  # What a new model is stored with.
 
 
 def telling_tokens(frequencies: Frequencies, tokenizer: Tokenizer, count: int) -> dict[str | None, list[int]]:

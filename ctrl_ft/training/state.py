@@ -30,7 +30,9 @@ def _weights(prepared: Prepared, path: Path | None) -> Weights:
         return start.weights
     saved = checkpoint.tensors(path, "weights")
     names, shapes = saved.names, start.architecture.shapes()
-    return Weights(str(path), shapes, lambda name: saved[name] if name in names else start.weights[name])
+    return Weights(
+        str(path), shapes, lambda name: checkpoint.trained_weight(saved, name) if name in names else start.weights[name]
+    )
 
 
 def load(prepared: Prepared, strategy: Any, path: Path | None, progress: Progress) -> Step:
@@ -42,17 +44,21 @@ def load(prepared: Prepared, strategy: Any, path: Path | None, progress: Progres
     if spec.model.method == "lora":
         adapters.add_lora(model, spec.model.lora_rank, spec.data.seed)
     # The centre decides how half-precision logits round, so a resumed run keeps the one that it began with.
-    is_recentred = path is not None and spec.model.method == "full" and precision != "float32"
+    is_half = prepared.plan.half_weights
+    is_recentred = path is not None and spec.model.method == "full" and precision != "float32" and not is_half
     centre = centre_of(start.weights[model.softmax.name]) if is_recentred else None
     with strategy.scope():
-        model.load(_weights(prepared, path), compact=True)
+        model.load(_weights(prepared, path), compact=True, trained_type="bfloat16" if is_half else "float32")
     if model.softmax.centre is not None and centre is not None:
         model.softmax.centre.value.assign(centre)
 
     step = Step(model, strategy, spec, prepared.plan, progress)
     if path:
-        lora = {name: weight for name, weight in step.weights.items() if ".lora_" in name}
-        for stem, variables in (("weights", lora), ("optimizer", _optimizer_state(step))):
+        # Adapters are no weights of the model, and a vocabulary that is centred anew would round differently.
+        stored, held = checkpoint.tensors(path, "weights").names, step.weights | step.centres
+        exact = {name: held[name] for name in held if ".lora_" in name or f"{name}_centre" in stored & held.keys()}
+        exact |= {name: step.centres[name] for name in stored & step.centres.keys()}
+        for stem, variables in (("weights", exact), ("optimizer", _optimizer_state(step))):
             saved = checkpoint.tensors(path, stem)
             for name, variable in variables.items():
                 variable.assign(saved[name])
@@ -62,7 +68,8 @@ def load(prepared: Prepared, strategy: Any, path: Path | None, progress: Progres
 def save(prepared: Prepared, step: Step, progress: Progress) -> None:
     def values(variables: Mapping[str, tf.Variable]) -> Iterator[tuple[str, np.ndarray]]:
         for name, variable in variables.items():
-            value = np.asarray(memoryview(tf.convert_to_tensor(variable)))  # Unlike numpy(), this does not copy.
+            bits = tf.bitcast(variable, tf.int16 if variable.dtype.size == 2 else tf.int32)  # Buffers know no bfloat16.
+            value = np.asarray(memoryview(bits)).view(variable.dtype.as_numpy_dtype)  # numpy() would copy.
             if not math.isfinite(value.min()) or not math.isfinite(value.max()):
                 raise diverged(f"The weights of {name} are no longer finite", progress.step)
             yield name, value
@@ -75,6 +82,9 @@ def save(prepared: Prepared, step: Step, progress: Progress) -> None:
     path = checkpoint.path_of(prepared.run.path, progress.step)
     frozen = prepared.fresh_rows if prepared.spec.model.method == "lora" else {}  # They are not in the base.
     checkpoint.write(
-        path, itertools.chain(values(step.weights), frozen.items()), values(_optimizer_state(step)), description
+        path,
+        itertools.chain(values(step.weights | step.centres), frozen.items()),
+        values(_optimizer_state(step)),
+        description,
     )
     prepared.run.prune(prepared.settings.keep_checkpoints, progress.best_step)

@@ -5,6 +5,7 @@ only where XLA's programs begin and end: around the whole step, around the gradi
 """
 
 import functools
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -60,6 +61,10 @@ class Step:
         self.feeder = Feeder(strategy, self._micro_batches, plan.micro_batch_size, spec.data.sequence_len)
 
         self.weights = {variable.name: variable.value for variable in model.trainable_variables}
+        apart = (table.centre for table in (model.embedding, model.softmax) if table.trainable and table.holds_centred)
+        self.centres = {
+            centre.name: centre.value for centre in apart if centre is not None
+        }  # Their matrices lack them.
         self._softmax_names = [name for name in (model.softmax.name, "softmax_bias") if name in self.weights]
         # The few rows of the new codes have far to go, and get Adam whatever the rest can afford.
         self._optimizers = {name: OPTIMIZERS["adamw" if name == _CODES else plan.optimizer] for name in self.weights}
@@ -137,7 +142,8 @@ class Step:
         move = in_place.Move(is_taken, factor, self._count(is_finite, is_taken))
         for name, weight in self.weights.items():
             decay = optimization.weight_decay if weight.shape.rank == 2 and name != _CODES else 0.0
-            rule = self._optimizers[name], move, code_rate if name == _CODES else rate, decay
+            seed = tf.constant(zlib.crc32(f"{self._spec.data.seed} {name}".encode()), tf.uint32)
+            rule = self._optimizers[name], move, code_rate if name == _CODES else rate, decay, seed
             for (start, shape), state in zip(in_place.bands(tuple(weight.shape)), self.state[name], strict=True):
                 in_place.update(weight, sums.totals[name], state, tf.constant([start, 0][: len(shape)]), shape, *rule)
         return figures

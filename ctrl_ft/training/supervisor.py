@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import platform
 import shutil
 import signal
 import subprocess
@@ -63,6 +64,8 @@ def watch(child: subprocess.Popen[bytes], heartbeat: Path, hang_seconds: float, 
 
 
 def supervise(settings: config.Train) -> None:
+    if platform.system() == "Windows":
+        raise InputError("--max_restarts needs signals that Windows lacks. Drop it, or train inside WSL2.")
     inputs = sources.find((*settings.input, *settings.validation_input), settings)
     if any(source.rows is not None for source in inputs):
         raise InputError(

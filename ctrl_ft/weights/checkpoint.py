@@ -59,6 +59,12 @@ def row_keys(table: str) -> tuple[str, str]:
     return f"{table}.ids", f"{table}.rows"
 
 
+def trained_weight(trained: shards.Shards, name: str) -> np.ndarray:
+    """A vocabulary that was trained in bfloat16 is stored as it was held: apart from its mean row."""
+    centre = f"{name}_centre"
+    return trained[name] + trained[centre] if centre in trained.names else trained[name]
+
+
 def with_rows(weight: np.ndarray, name: str, replacements: Mapping[str, np.ndarray]) -> np.ndarray:
     ids, rows = row_keys(name)
     if ids in replacements:
@@ -87,7 +93,7 @@ def read(folder: Path, open_base: Callable[[dict[str, Any]], Pretrained]) -> Pre
 
         def read_one(name: str) -> np.ndarray:
             if name in names:
-                return trained[name]
+                return trained_weight(trained, name)
             weight, layer = base().weights[name], name.removesuffix("kernel")
             if layer + "lora_a" in names:
                 weight = weight + trained[layer + "lora_b"] @ trained[layer + "lora_a"]

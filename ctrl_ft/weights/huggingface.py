@@ -74,7 +74,9 @@ def read(
     """For a model on the hub, `fetch` downloads its "tokenizer", its "weights" or its "card"."""
     config = files.read_json(folder / "config.json")
     ours = formats.HUGGING_FACE.migrated(config["ctrl_ft"], name) if "ctrl_ft" in config else {}
-    architecture = _architecture(Config(name, config), ours.get("code_rows", 0))
+    stated = _architecture(Config(name, config), ours.get("code_rows", 0))
+    trained = FAMILIES[stated.family].trained_context(Config(name, config)) or stated.context
+    architecture = dataclasses.replace(stated, context=min(stated.context, trained))
     located = functools.cache(fetch or (lambda part: folder))
     return Pretrained(
         name,
@@ -84,4 +86,5 @@ def read(
         Codes.from_json(ours["codes"]) if ours else None,
         ours.get("history", {}),
         open_card=lambda: located("card") / "README.md",
+        stated_context=stated.context,
     )

@@ -54,6 +54,7 @@ class Pretrained:
     history: Mapping[str, Any] = field(default_factory=dict)  # How it was tuned, for reports and model cards.
     commit: str | None = None  # On the hub.
     open_card: Callable[[], Path | None] = lambda: None  # Its README.md.
+    stated_context: int = 0  # What its config allows, which can be more than it was trained at.
     is_version_1: bool = False
 
     @functools.cached_property
@@ -86,6 +87,11 @@ class Pretrained:
                 digest.update(self.weights[name].data)
         return digest.hexdigest()[: _DIGITS_IN_VERSION_1 if self.is_version_1 else 32]
 
+    def holding(self, length: int | None) -> "Pretrained":
+        """With a context of `length` if that is more, as far as its config allows. Tuning at it teaches it that."""
+        context = max(self.architecture.context, min(length or 0, self.stated_context))
+        return dataclasses.replace(self, architecture=dataclasses.replace(self.architecture, context=context))
+
     def as_fingerprinted(self, fingerprint: str) -> "Pretrained":
         """As the release that took this fingerprint read it. The first knew only GPT-2's way to split text."""
         if len(fingerprint) != _DIGITS_IN_VERSION_1:
@@ -95,4 +101,4 @@ class Pretrained:
             own = self.tokenizer
             return HuggingFaceTokenizer.of_tables(own.vocabulary, own.merges) if own.rules or own.beginning else own
 
-        return dataclasses.replace(self, open_tokenizer=open_tokenizer, is_version_1=True)
+        return dataclasses.replace(self.holding(self.stated_context), open_tokenizer=open_tokenizer, is_version_1=True)

@@ -51,13 +51,19 @@ def _tensor(storage: _Storage, offset: int, shape: tuple[int, ...], strides: tup
     return _Tensor(storage, offset, shape, strides)
 
 
+def _by_name(pairs: Iterable[Any]) -> dict[str, Any]:
+    """Only text is hashed: a tuple of nested tuples can take for ever."""
+    return {key: value for key, value in pairs if isinstance(key, str)}
+
+
 _ALLOWED: dict[str, Any] = {
-    "collections OrderedDict": lambda: {},
+    "collections OrderedDict": lambda items=(): _by_name(items),  # Python 2 passes the items here.
     "torch._utils _rebuild_tensor_v2": _tensor,
     "torch._utils _rebuild_parameter": lambda tensor, *_: tensor,
     **{f"torch {name}Storage": np.dtype(dtype) for name, dtype in _TYPES.items()},
 }
-_LITERALS = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINUNICODE", "SHORT_BINSTRING"}
+_LITERALS = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINUNICODE"}
+_LITERALS |= {"BINSTRING", "SHORT_BINSTRING", "INT"}  # Python 2's.
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 
 
@@ -98,8 +104,7 @@ def _unpickle(file: IO[bytes]) -> Any:
                 stack[-1].extend(items)
             case "SETITEM" | "SETITEMS":
                 items = pop(marks.pop() if opcode.name == "SETITEMS" else -2)
-                # Only text is hashed: a tuple of nested tuples can take for ever.
-                stack[-1].update((k, v) for k, v in zip(items[::2], items[1::2], strict=True) if isinstance(k, str))
+                stack[-1].update(_by_name(zip(items[::2], items[1::2], strict=True)))
             case "GLOBAL" | "STACK_GLOBAL":
                 stack.append(_allowed(argument or " ".join(pop(-2))))
             case "REDUCE":

@@ -7,6 +7,7 @@ import pytest
 
 from ctrl_ft import api
 from ctrl_ft.data.records import Records
+from ctrl_ft.evaluation import advice
 from ctrl_ft.evaluation.copying import longest_runs
 from ctrl_ft.evaluation.judge import wilson_interval
 from tests.support import HOSTILE, TINY, WORDS, prose
@@ -22,11 +23,33 @@ def test_a_model_that_steers_gets_a_clean_report_in_which_markup_stays_text(tune
     for code in figures["codes"].values():
         assert code["perplexity"] < min(code["perplexity_wrong_code"], code["perplexity_before"])
 
-    page, requested = browser.new_page(), []
+    assert [answer.partition(".")[0] for answer in figures["answers"].values()] == ["Yes", "No"]
+
+    page, requested = browser.new_page(viewport={"width": 375, "height": 700}), []
     page.on("request", lambda request: requested.append(request.url))
     page.goto((tmp_path / "report.html").as_uri())
     assert HOSTILE in page.locator("h3").all_inner_texts()
     assert (page.locator("script").count(), page.locator("polyline").count(), len(requested)) == (0, 4, 1)
+    assert page.locator("dd").all_inner_texts() == list(figures["answers"].values())
+    assert page.evaluate("[...document.querySelectorAll('html, .scroll')].every(e => e.scrollWidth <= e.clientWidth)")
+    assert page.locator(".chart span").first.bounding_box()["height"] > 12
+    assert f"1. {HOSTILE}" in page.locator(".matrix th").all_inner_texts()
+    longest = max(figures[reading]["longest_copy"] for reading in ("guided", "unguided"))
+    assert f": {longest} of " in page.locator("h3", has_text=" tokens").first.inner_text()
+
+
+def test_twin_codes_and_a_single_sample_are_named_as_such(tmp_path):
+    (tmp_path / "a").write_text(prose(WORDS["Sea"], 9))
+    run = api.train(**TINY, input=dict.fromkeys("AB", tmp_path / "a"), steps=1, output=tmp_path / "run")
+    figures = api.evaluate(model=run, samples=1, **FAST)
+    assert figures["answers"]["Do the codes steer?"].startswith("There are too few samples")
+    assert figures["advice"][0].startswith("A has the same text as B")
+    assert not [line for line in figures["advice"] if "steer" in line]
+
+
+def test_fluency_far_from_that_of_real_text_is_remarked_on_either_side():
+    remarks = ["".join(advice._about_fluency(samples, 579)) for samples in (210, 500, 1200)]
+    assert ["more predictable" in remarks[0], remarks[1], "less fluent" in remarks[2]] == [True, "", True]
 
 
 def test_shuffled_labels_show_as_chance(tmp_path):
@@ -47,6 +70,7 @@ def test_an_overfitted_model_shows_as_copying_and_its_markup_stays_text(tmp_path
     figures = api.evaluate(model=run, samples=8, precision="float32")
     assert figures["guided"]["longest_copy"] == 48
     assert "copies its training text" in " ".join(figures["advice"])
+    assert figures["answers"]["Does the model copy?"].startswith("Yes")
     page = (run / "report.html").read_text()
     assert "<mark>&lt;script&gt;" in page
     assert "<script" not in page

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 
+import httpx
 import numpy as np
 import pytest
 from hypothesis import given
@@ -16,6 +17,7 @@ from ctrl_ft.weights import folder
 from ctrl_ft.weights.opening import open_model
 from ctrl_ft.weights.torch_pickle import TorchFiles
 from tests.original import save_checkpoint
+from tests.serving.servers import serving_here
 from tests.support import ENVIRONMENT, ROOT, TINY, built, logits_of, random_model, shared, write_ctrl_vocabulary
 
 torch = pytest.importorskip("torch", reason="needs torch and transformers")
@@ -148,3 +150,13 @@ def test_a_lora_run_writes_the_same_in_transformers_and_after_coming_back(
 
     monkeypatch.chdir(out)
     exec(re.search(r"```python\n(.*?)```", (out / "README.md").read_text(), re.S)[1], {})
+
+
+def test_served_logprobs_are_those_of_transformers(distilgpt2):
+    with serving_here(distilgpt2) as url:
+        body = {"prompt": "Call me Ishmael. Some", "echo": True, "logprobs": 0, "max_tokens": 6, "seed": 0}
+        found = httpx.post(f"{url}/v1/completions", json=body, timeout=120).json()["choices"][0]["logprobs"]
+    ids = [index for token in found["tokens"] for index in distilgpt2.tokenizer.encode(token).tolist()]
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(distilgpt2.name)(torch.tensor([ids])).logits[0]
+    expected = theirs.log_softmax(1)[range(len(ids) - 1), ids[1:]].tolist()
+    assert found["token_logprobs"][1:] == pytest.approx(expected, abs=1e-4)

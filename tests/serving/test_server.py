@@ -1,30 +1,16 @@
 import concurrent.futures
-import contextlib
 import json
-import signal
 
 import httpx
 import openai
 import pytest
 
 from ctrl_ft import api
-from ctrl_ft.serving import schemas, server
-from ctrl_ft.weights import folder
-from tests.support import HOSTILE, random_model, start, wait_until
+from ctrl_ft.serving import schemas, server, worker
+from tests.serving.servers import serving, serving_here
+from tests.support import HOSTILE, random_model, wait_until
 
 KEY = {"Authorization": "Bearer secret"}
-
-
-@contextlib.contextmanager
-def serving(model, **options):
-    with start("serve", {"model": model, "port": 0, "precision": "float32", **options}) as process:
-        try:
-            line = process.stderr.readline()
-            assert line.startswith("Serving on http://127.0.0.1:"), line + process.stderr.read()
-            yield line.split()[-1]
-        finally:
-            process.send_signal(signal.SIGINT)
-        assert not process.stderr.read()
 
 
 @pytest.fixture(scope="module")
@@ -71,26 +57,36 @@ def test_a_seeded_answer_does_not_depend_on_what_it_is_batched_with(client):
         assert list(pool.map(ask, range(12))) == list(map(ask, range(12)))
 
 
+HELLO = {"messages": [{"role": "user", "content": "Hi"}]}
+
+
 @pytest.mark.parametrize(
-    ("path", "body", "status", "message"),
+    ("path", "body", "status", "param", "message"),
     [
-        ("completions", {"control_code": "See"}, 400, "Did you mean Sea"),
-        ("completions", {"max_tokens": schemas.MAX_TOKENS + 1}, 400, "max_tokens"),
-        ("completions", {"prompt": ["a"] * 33, "n": 2}, 400, "64 samples"),
-        ("completions", {"temperature": -1}, 400, "temperature"),
-        ("completions", {"logprobs": 2}, 400, "logprobs"),
-        ("completions", {"promt": "a"}, 400, "promt"),
-        ("completions", "{", 400, "JSON"),
-        ("completions", {"prompt": "a" * schemas.MAX_BODY_BYTES}, 413, "bytes"),
-        ("attribute", {"text": " "}, 400, "empty"),
-        ("attribute", {"text": "a" * 40_000}, 400, "tokens"),
-        ("nothing", {}, 404, "Not Found"),
+        ("completions", {"control_code": "See"}, 400, "control_code", "Did you mean Sea"),
+        ("completions", {"model": "tuned:See"}, 404, "model", "Did you mean Sea"),
+        ("completions", {"max_tokens": schemas.MAX_TOKENS + 1}, 400, "max_tokens", "max_tokens"),
+        ("completions", {"prompt": ["a"] * 33, "n": 2}, 400, "n", "64 samples"),
+        ("completions", {"temperature": -1}, 400, "temperature", "temperature"),
+        ("completions", {"logprobs": 21}, 400, "logprobs", "logprobs"),
+        ("completions", {"promt": "a"}, 400, "promt", "promt"),
+        ("completions", {"prompt": [1, 257]}, 400, "prompt", "257 is no token"),
+        ("completions", {"logit_bias": {"-1": 1}}, 400, "logit_bias", "-1 is no token"),
+        ("completions", {"prompt": "a" * 99, "echo": True, "logprobs": 0}, 400, "prompt", "99 tokens"),
+        ("completions", "{", 400, None, "JSON"),
+        ("completions", {"prompt": "a" * schemas.MAX_BODY_BYTES}, 413, None, "bytes"),
+        ("chat/completions", {"messages": [{"content": "Hi"}]}, 400, "messages", "without a role"),
+        ("chat/completions", {"messages": HELLO["messages"] * 9}, 400, "messages", "Shorten"),
+        ("chat/completions", HELLO | {"tools": [{}]}, 400, "tools", "tools"),
+        ("attribute", {"text": " "}, 400, "text", "empty"),
+        ("attribute", {"text": "a" * 40_000}, 400, "text", "tokens"),
+        ("nothing", {}, 404, None, "Not Found: POST /v1/nothing. This server has"),
     ],
-    ids=range(11),
+    ids=range(18),
 )
-def test_a_bad_request_gets_openais_error_shape(url, path, body, status, message):
+def test_a_bad_request_gets_openais_error_shape(url, path, body, status, param, message):
     response = httpx.post(f"{url}/v1/{path}", content=body if isinstance(body, str) else json.dumps(body), headers=KEY)
-    assert response.status_code == status
+    assert (response.status_code, response.json()["error"]["param"]) == (status, param)
     assert message in response.json()["error"]["message"]
 
 
@@ -102,45 +98,28 @@ def test_the_key_guards_the_api_and_its_absence_is_warned_of(url):
     assert server.exposure_warning("0.0.0.0", "key") is server.exposure_warning("::1", None) is None
 
 
-def test_a_full_queue_is_refused_and_hanging_up_frees_it(ctrl_tokenizer, tmp_path):
-    folder.write(random_model("ctrl", ctrl_tokenizer, layers=6), tmp_path / "endless")  # CTRL has no end of text.
+def test_a_full_queue_is_refused_and_hanging_up_frees_it(ctrl_tokenizer):
+    endless = random_model("ctrl", ctrl_tokenizer, layers=6)  # CTRL has no end of text.
     body = {"n": 64, "max_tokens": 4096, "control_code": "A"}
-    with serving(tmp_path / "endless") as url, httpx.Client(base_url=url, timeout=60) as client:
+    with serving_here(endless) as url, httpx.Client(base_url=url, timeout=60) as client:
 
         def queue():
             return client.get("/health").json()["queue"]
 
-        with contextlib.ExitStack() as streams:
-            for _ in range(4):
-                streams.enter_context(client.stream("POST", "/v1/completions", json=body | {"stream": True}))
-            wait_until(lambda: queue() == schemas.MAX_QUEUE)
-            assert client.post("/v1/completions", json={}).status_code == 429
+        def stream(_):
+            return client.send(
+                client.build_request("POST", "/v1/completions", json=body | {"stream": True}), stream=True
+            )
+
+        with concurrent.futures.ThreadPoolExecutor(12) as pool:
+            streams = list(pool.map(stream, range(12)))
+        assert sorted(response.status_code for response in streams) == [200] * 4 + [429] * 8
+        assert queue() == worker.MAX_QUEUE
+        assert client.post("/v1/completions", json={}).status_code == 429
+        for response in streams:
+            response.close()
         wait_until(lambda: queue() == 0, seconds=10)
         with pytest.raises(httpx.ReadTimeout):
             client.post("/v1/completions", json=body, timeout=1)
         wait_until(lambda: queue() == 0, seconds=10)
         assert client.post("/v1/completions", json={}).json()["usage"]["completion_tokens"] == 16
-
-
-def test_the_playground_writes_blends_and_attributes_and_markup_stays_text(url, browser):
-    page, requested = browser.new_page(viewport={"width": 375, "height": 700}), []
-    page.on("request", lambda request: requested.append(request.url))
-    page.goto(url)
-    page.fill("#key", "secret")
-    page.press("#key", "Enter")
-    page.wait_for_selector("#first option", state="attached")
-    page.fill("#prompt", HOSTILE)
-    page.fill("#blend", "0.25")
-    page.wait_for_selector("#samples[aria-busy=false] article")
-    assert page.locator("article h3").all_inner_texts() == [HOSTILE, "Sea", "Sums", f"75% {HOSTILE} + 25% Sea"]
-    assert all(text.startswith(HOSTILE) and text != HOSTILE for text in page.locator("article p").all_inner_texts())
-
-    page.fill("#text", "1024 365 42 86400")
-    page.click("#attribute button")
-    assert page.locator("#ranking span").first.inner_text() == "Sums"
-    assert page.evaluate("[window.hacked, document.scripts.length, document.body.scrollWidth <= 375]") == [
-        None,
-        1,
-        True,
-    ]
-    assert all(address.startswith(url) for address in requested)

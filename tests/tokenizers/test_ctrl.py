@@ -43,6 +43,14 @@ def test_fastbpe_changes_no_id(ctrl_tokenizer, monkeypatch, text):
     assert results[0] == results[1]
 
 
+def test_the_spaces_of_unicode_split_no_word_as_in_fastbpe(real_ctrl_tokenizer):
+    pytest.importorskip("fastBPE")
+    tokenizer = ctrl.CtrlTokenizer(real_ctrl_tokenizer.vocabulary, real_ctrl_tokenizer.merges)
+    text = "Mr.\xa0Smith paid 5\u202f000 \u3000東京\u2028now"
+    pieces = tokenizer._fastbpe.apply([text])[0].split(" ")
+    assert tokenizer.encode(text).tolist() == [tokenizer.vocabulary.get(piece, tokenizer.unknown) for piece in pieces]
+
+
 def test_decoding_spaces_a_continuation_after_its_prompt(ctrl_tokenizer):
     ids = ctrl_tokenizer.encode("whale shipsail\nwave")
     assert ctrl_tokenizer.decode(ids) == "whale shipsail\nwave"

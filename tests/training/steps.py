@@ -15,7 +15,7 @@ from tests.support import run_spec
 LENGTH = 12
 CPU = Placement("CPU", ("/CPU:0",), "CPU", "float32", 10**10)
 GPU = dataclasses.replace(CPU, kind="GPU")  # A GPU's plans, run on the CPU.
-PLAN = Plan(CPU, 1, "adamw", False, 5, False, False, False, 1000, 1000, False)
+PLAN = Plan(CPU, 1, "adamw", False, False, 5, False, False, False, 1000, 1000, False)
 
 
 def random_rows(count, seed=0):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shutil
 import socket
 from unittest import mock
@@ -99,11 +100,13 @@ def test_a_failure_in_nccl_names_the_way_round_it(options, tmp_path, monkeypatch
 
 
 @contextlib.contextmanager
-def two_workers(options):
+def two_workers(options, under_slurm=False):
     with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
         cluster = {"worker": [f"127.0.0.1:{held.getsockname()[1]}" for held in (first, second)]}
     configs = [json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}}) for index in (0, 1)]
-    workers = [start("train", options | {"strategy": "multi_worker"}, {"TF_CONFIG": config}) for config in configs]
+    step = {"SLURM_STEP_NODELIST": "127.0.0.1", "SLURM_STEP_TASKS_PER_NODE": "2", "SLURM_JOB_ID": str(os.getpid())}
+    envs = [step | {"SLURM_PROCID": str(i)} if under_slurm else {"TF_CONFIG": configs[i]} for i in (0, 1)]
+    workers = [start("train", options | {"strategy": "multi_worker"}, env) for env in envs]
     try:
         yield workers
     finally:
@@ -120,7 +123,7 @@ def test_two_workers_give_the_same_losses_and_outlive_a_killed_one(options, plai
         other.kill()
         assert "Lost contact with another worker" in chief.communicate(timeout=120)[1]
         assert chief.returncode == 1
-    with two_workers(options) as workers:
+    with two_workers(options, under_slurm=True) as workers:
         logs = [worker.communicate(timeout=180)[1] for worker in workers]
         assert [worker.returncode for worker in workers] == [0, 0], logs
     assert all("Resuming from step" in log for log in logs)

@@ -3,7 +3,8 @@ import json
 import pytest
 
 from ctrl_ft import api
-from tests.support import ROOT, run_command
+from ctrl_ft.weights.opening import open_model
+from tests.support import ROOT
 
 
 @pytest.fixture
@@ -23,10 +24,20 @@ def test_the_parts_are_those_of_the_arithmetic(ctrl):
 
 
 def test_less_memory_gets_leaner_settings_and_never_another_method(ctrl):
-    plans = [api.plan(**ctrl, memory_limit=f"{size}GB") for size in (80, 15.65, 11.4, 8)]
+    plans = [api.plan(**ctrl, memory_limit=f"{size}GB") for size in (80, 15.65, 11.4, 8.5, 7)]
     chosen = [tuple(p["settings"][key] for key in ("optimizer", "keep_products", "half_gradients")) for p in plans]
     assert chosen[:3] == [("adamw", True, False), ("adafactor", True, False), ("adafactor", False, True)]
-    assert [plan["fits"] for plan in plans] == [True, True, True, False]
+    assert [plan["fits"] for plan in plans] == [True, True, True, True, False]
+    assert [plan["settings"]["half_weights"] for plan in plans[:4]] == [False, False, False, True]
+
+
+@pytest.mark.parametrize(("stated", "longest"), [({"n_ctx": 512}, 512), ({}, 50_000)])
+def test_the_published_config_is_taken_as_trained_at_256_and_can_be_tuned_longer(ctrl, stated, longest):
+    (ctrl["model"] / "config.json").write_text(json.dumps({"model_type": "ctrl", "n_positions": 50000, **stated}))
+    model = open_model(str(ctrl["model"]))
+    contexts = [own.architecture.context for own in (model, model.holding(384), model.as_fingerprinted("0" * 16))]
+    assert contexts == [256, 384, longest]
+    assert api.plan(**ctrl | {"sequence_len": 512}, memory_limit="80GB")["fits"]
 
 
 def test_only_a_deep_model_goes_block_by_block_when_memory_is_plentiful(ctrl):
@@ -42,8 +53,6 @@ def test_train_refuses_before_loading_with_flags_that_would_fit(ctrl, corpus, tm
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("recipe", ["ctrl-16gb", "ctrl-4gb"])
+@pytest.mark.parametrize("recipe", ["ctrl-16gb", "ctrl-8gb", "ctrl-4gb"])
 def test_the_recipes_fit_their_cards(ctrl, recipe):
-    result = run_command("plan", "--config", ROOT / f"configs/{recipe}.toml", "--model", ctrl["model"], "--json")
-    assert result.returncode == 0, result.stderr
-    assert json.loads(result.stdout)["fits"]
+    assert api.plan(config=ROOT / f"configs/{recipe}.toml", model=ctrl["model"])["fits"]

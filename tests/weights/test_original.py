@@ -2,6 +2,8 @@
 
 import io
 import json
+import pickle
+import struct
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import tensorflow as tf
 
 from ctrl_ft import api, build_records, generate, train
 from ctrl_ft.weights.opening import open_model
+from ctrl_ft.weights.torch_pickle import TorchFiles
 from tests.original import save_checkpoint
 from tests.support import (
     WORDS,
@@ -71,7 +74,7 @@ def test_their_records_train_as_they_are_and_the_model_dir_is_left_alone(reposit
 
 def test_their_generation_flags_keep_their_meaning(repository, monkeypatch, capsys):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"Links whale ship\n")))
-    flags = "--model_dir seqlen256_v1.ckpt --generate_num 9 --nucleus 0 --topk 0 --topn 3 --penalty 1 --print_once"
+    flags = "--model_dir seqlen256_v1.ckpt --generate_num 9 --nucleus 0 --topk 0 --topn 3 --penalty 0 --print_once"
     assert generate.main([*flags.split(), "--json", "--precision=float32"]) == 0
     sample, tokenizer = json.loads(capsys.readouterr().out), repository.tokenizer
     assert (sample["control_code"], sample["prompt"], len(sample["token_ids"])) == ("Links", "whale ship", 6)
@@ -79,3 +82,18 @@ def test_their_generation_flags_keep_their_meaning(repository, monkeypatch, caps
     best = [index for index in np.argsort(-logits) if index != tokenizer.unknown][:3]
     assert sample["token_ids"][0] == best[0]
     assert sample["likeliest"][0] == [tokenizer.decode([index]) for index in best]
+
+
+def test_a_pytorch_file_from_python_2_is_read(tmp_path):
+    """There, an OrderedDict is pickled as a call with its items, and text as bytes."""
+
+    def text(value):
+        return b"U" + bytes([len(value)]) + value
+
+    ordered = b"ccollections\nOrderedDict\n"
+    storage = b"(" + text(b"storage") + b"ctorch\nFloatStorage\n" + text(b"9") + text(b"cpu") + b"K\x02NtQ"
+    tensor = b"ctorch._utils\n_rebuild_tensor_v2\n(" + storage + b"K\x00K\x02\x85K\x01\x85\x89" + ordered + b"]\x85RtR"
+    state = b"\x80\x02" + ordered + b"]](" + text(b"w") + tensor + b"ea\x85R."
+    magic, version, system, keys = (pickle.dumps(value, 2) for value in (0x1950A86A20F9469CFC6C, 1001, {}, ["9"]))
+    (tmp_path / "a.bin").write_bytes(magic + version + system + state + keys + struct.pack("<qff", 2, 0.5, -3))
+    assert TorchFiles([tmp_path / "a.bin"])["w"].tolist() == [0.5, -3]

@@ -1,0 +1,143 @@
+"""The page in a real browser, at the widths of a desktop and of a phone."""
+
+import dataclasses
+import json
+import shlex
+
+import httpx
+import pytest
+from playwright.sync_api import expect
+
+from ctrl_ft import generate
+from ctrl_ft.control.conditions import Column
+from ctrl_ft.weights.opening import open_model
+from tests.serving.servers import serving_here
+from tests.support import HOSTILE, random_model
+
+expect.set_options(timeout=30_000)
+WRITE, STATUS, ALERT = "#write [type=submit]", "#write [role=status]", "#write [role=alert]"
+
+
+@pytest.fixture(scope="module")
+def url(tuned):
+    with serving_here(open_model(str(tuned))) as url:
+        yield url
+
+
+@pytest.fixture(params=[1280, 375])
+def page(browser, request):
+    with browser.new_page(viewport={"width": request.param, "height": 800}) as page:
+        page.asked, faults = [], []
+        page.on("request", lambda asked: page.asked.append(asked.url))
+        page.on("pageerror", faults.append)
+        yield page
+        assert page.evaluate("document.body.scrollWidth") <= request.param
+        assert not faults
+
+
+def written(page, action):
+    """The title and the text of each card, once what `action` began is done."""
+    with page.expect_response("**/v1/completions"):
+        action()
+    expect(page.locator(STATUS)).to_contain_text("Done")
+    return dict(zip(*(page.locator(f"article {part}").all_text_contents() for part in ("h3", ".text")), strict=True))
+
+
+def test_a_change_keeps_the_seed_and_shows_the_sample_before_it(page, url):
+    page.goto(url)
+    page.fill("#prompt", HOSTILE)
+    first = written(page, lambda: page.press("#prompt", "Control+Enter"))
+    assert list(first) == [HOSTILE, "Sea", "Sums", f"50% {HOSTILE} + 50% Sea"]
+    assert all(text.startswith(HOSTILE) and text != HOSTILE for text in first.values())
+
+    blended = written(page, lambda: page.get_by_role("slider", name="Blend").fill("0.25"))
+    assert (blended["Sea"], page.locator(".before").count()) == (first["Sea"], 1)
+    assert f"75% {HOSTILE} + 25% Sea" in blended
+    assert len(written(page, lambda: page.select_option("#first", "Sea"))) == 4
+
+    page.asked.clear()
+    slider = page.get_by_role("slider", name="Temperature")
+    slider.focus()
+    written(page, lambda: [page.keyboard.press("ArrowLeft") for _ in range(15)])
+    assert sum("completions" in asked for asked in page.asked) == 1
+    assert page.locator(".before").all_text_contents()[1] == f"Before, with temperature 1:{first['Sea']}"
+    written(page, lambda: slider.fill("1"))
+    assert written(page, lambda: page.click("#redraw"))["Sea"] != first["Sea"]
+
+    controls = page.locator("button, input, select, summary").filter(visible=True).all()
+    assert min(control.bounding_box()["height"] for control in controls) >= 44
+    assert page.evaluate("[window.hacked, document.scripts.length]") == [None, 1]
+    assert all(asked.startswith(url) for asked in page.asked)
+
+
+def test_the_command_and_the_request_of_a_card_write_it_again(page, url, capsys):
+    page.goto(url)
+    page.fill("#prompt", "wha'$(le")
+    sample = list(written(page, lambda: page.click(WRITE)).values())[-1]
+    command, request = map(shlex.split, page.locator("article pre").all_text_contents()[-2:])
+    assert "wha'$(le" + httpx.post(request[1], content=request[-1]).json()["choices"][0]["text"] == sample
+    capsys.readouterr()
+    assert generate.main([*command[2:], "--precision=float32", "--json"]) == 0
+    assert "wha'$(le" + json.loads(capsys.readouterr().out)["text"] == sample
+
+
+def test_a_failure_keeps_the_samples_and_says_what_to_do_beside_its_button(page, url):
+    page.goto(url)
+    before = written(page, lambda: page.click(WRITE))
+    for failure, advice in (
+        (lambda route: route.abort(), "Check that ctrl-ft serve is running, and"),
+        (lambda route: route.fulfill(status=502, body="<html>"), "A proxy answered 502"),
+    ):
+        page.route("**/v1/completions", failure)
+        page.click(WRITE)
+        expect(page.locator(ALERT)).to_contain_text(advice)
+        assert page.locator("article .text").all_text_contents() == list(before.values())
+    assert abs(page.locator(ALERT).bounding_box()["y"] - page.locator(WRITE).bounding_box()["y"]) < 130
+
+    held = []
+    page.route("**/v1/completions", lambda route: held.append(route))
+    with page.expect_request("**/v1/completions"):
+        page.click(WRITE)
+    expect(page.locator(STATUS)).to_contain_text("Waiting")
+    page.click("#stop")
+    expect(page.locator(STATUS)).to_have_text("Stopped.")
+    expect(page.locator("#stop")).to_be_disabled()
+
+
+def test_compare_ranks_says_when_nothing_is_alike_and_leaves_no_stale_ranking(page, url):
+    def compare(text):
+        page.fill("#text", text)
+        page.click("#attribute button")
+
+    page.goto(url)
+    compare("1024 365 42 86400 99 7 31415 2718 42")
+    expect(page.locator("#ranking span").first).to_have_text("Sums")
+    expect(page.locator("#ranking")).not_to_contain_text("none of the codes")
+    compare("Beat four eggs with the sugar, fold in the flour, and bake for an hour.")
+    expect(page.locator("#ranking")).to_contain_text("resembles none of the codes")
+    compare("a" * 40_000)
+    expect(page.locator("#attribute [role=alert]")).to_contain_text("Send a part")
+    expect(page.locator("#ranking")).to_be_empty()
+
+
+def test_a_key_then_600_codes_then_a_restart_with_attributes(page):
+    with serving_here(random_model(names=[f"c{number}" for number in range(600)]), api_key="clé東") as url:
+        page.goto(url)
+        expect(page.locator("#login")).to_be_visible()
+        assert not "".join(page.locator("[role=alert]").all_text_contents())
+        page.fill("#key", "wrong")
+        page.press("#key", "Enter")
+        expect(page.locator("#login [role=alert]")).to_contain_text("key is wrong")
+        page.fill("#key", "clé東")
+        assert len(written(page, lambda: page.click(WRITE))) == 11
+        expect(page.locator("#picked")).to_contain_text("10 of 600")
+        page.fill("#filter", "C599")
+        assert "c599" in written(page, lambda: page.locator("#chips button").click())
+
+    source = random_model(names=["yelp", "imdb", "good", "bad"])
+    columns = {"site": Column(("yelp", "imdb")), "mood": Column(("good", "bad"))}
+    source = dataclasses.replace(source, stored_codes=source.codes.with_columns(columns))
+    with serving_here(source, port=int(url.rpartition(":")[2])):
+        assert list(written(page, lambda: page.click(WRITE)))[:2] == ["yelp", "imdb"]
+        assert list(written(page, lambda: page.select_option("[name=mood]", "bad")))[:2] == ["yelp+bad", "imdb+bad"]
+        assert list(written(page, lambda: page.select_option("#compared", "mood")))[:2] == ["good", "bad"]
