@@ -30,9 +30,9 @@ class Turn(NamedTuple):
     content: str
 
 
-def is_conversation(value: Any) -> bool:
-    first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, Mapping) and (first.keys() >= {"role", "content"} or first.keys() >= {"from", "value"})
+def is_conversation(value: Sequence[Any]) -> bool:
+    keys = (turn.keys() for turn in value[:2] if isinstance(turn, Mapping))
+    return any(own >= {"role", "content"} or own >= {"from", "value"} for own in keys)
 
 
 def read_turns(messages: Sequence[Any]) -> list[Turn]:

@@ -162,8 +162,9 @@ SHARE_GPT = [{"from": {"user": "human", "assistant": "gpt"}.get(role, role), "va
         ("a.json", json.dumps([{"id": 1, "conversations": SHARE_GPT}]), {}, {"default": CHAT}),
         ("a.json", json.dumps({"conversations": SHARE_GPT}), {"text_column": "value"}, {"default": CHAT}),
         ("a.json", '{"messages": [{"from": "Ada", "text": "Hi"}]}', {"code_column": "from"}, {"Ada": ["Hi"]}),
+        ("a.csv", "x,Hi,\ny,Ho,\n", {"columns": "code,text"}, {"x": ["Hi"], "y": ["Ho"]}),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_each_kind_of_table_gives_its_documents(name, content, options, expected):
     assert documents(write(Path(name), content), **options) == expected

@@ -75,9 +75,9 @@ def delimited(name: str, file: TextIO, wanted: Collection[str], columns: Sequenc
         for mark in _DELIMITERS
     }
 
-    def regularity(mark: str) -> int:
-        widths = collections.Counter(len(cells) for cells in split[mark] if len(cells) > 1)
-        return widths[len(columns)] if columns else max(widths.values(), default=0)
+    def regularity(mark: str) -> tuple[int, int]:
+        widths = collections.Counter(len(cells) for cells in split[mark] if len(cells) >= max(2, len(columns)))
+        return max(widths.values(), default=0), widths[len(columns)]
 
     if columns:
         delimiter = max(_DELIMITERS, key=regularity) if len(columns) > 1 else _NO_DELIMITER
