@@ -26,6 +26,8 @@ def _run(values: Values) -> None:
         for column, codes in itertools.groupby(ranked, lambda code: code.column):
             rows = ([code.control_code, f"{code.probability:.1%}", f"{code.perplexity:,.1f}"] for code in codes)
             console.table([column or "code", "probability", "perplexity"], rows)
+        if not any(code.resembles for code in ranked):
+            print("This text resembles none of the codes. The shares only say which is least unlike it.")
 
 
 main = Command(__doc__, config.Attribute, _run, JSON, {"model_dir": "model"})

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from ctrl_ft.tokenizers.base import Ids
 from ctrl_ft.weights.pretrained import Pretrained
 
 Score = Callable[[Sequence[tuple[Condition, Ids]]], np.ndarray]
+_OPENING, _FEWEST_TOKENS = 3, 10  # A code expects the start of a document, which a passage need not be.
+_BEHIND_NO_CODE, _OVER_VALIDATION = 0.1, 2.5  # In nats for each token.
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Attribution:
     perplexity: float
     probability: float  # Among the codes of its column.
     column: str | None = None
+    resembles: bool = True  # False for every code if the text is unlike them all.
 
 
 def _odds(codes: Codes, prior: Blend) -> Mapping[str, float]:
@@ -49,7 +52,7 @@ def winners(ranked: Sequence[Attribution]) -> dict[str | None, str]:
     return {code.column: code.control_code for code in reversed(ranked)}
 
 
-def attribute(model: Pretrained, texts: Sequence[str], prior: Blend, score: Score) -> list[list[Attribution]]:
+def rank(model: Pretrained, texts: Sequence[str], prior: Blend, score: Score) -> list[list[Attribution]]:
     """With several columns, each code is scored alone, and then again beside the winners of the other columns.
 
     Alone, a code would get the credit for whatever it mostly came with in training.
@@ -61,7 +64,7 @@ def attribute(model: Pretrained, texts: Sequence[str], prior: Blend, score: Scor
     if not all(map(str.strip, texts)) or not all(map(len, encoded)):
         raise InputError("The text to attribute is empty. Pass a sentence or more.")
 
-    def rank(column: str | None, best: Sequence[Mapping[str | None, str]]) -> list[list[Attribution]]:
+    def in_column(column: str | None, best: Sequence[Mapping[str | None, str]]) -> list[list[Attribution]]:
         own = {name: odds[name] for name in codes.rivals[column]}
         others = [[code for at, code in each.items() if column and at not in (column, None)] for each in best]
         asked = [(codes.ordered([name, *rest]), ids) for ids, rest in zip(encoded, others, strict=True) for name in own]
@@ -71,6 +74,26 @@ def attribute(model: Pretrained, texts: Sequence[str], prior: Blend, score: Scor
     ranked: list[list[Attribution]] = [[] for _ in texts]
     for _ in range(2 if len(codes.columns) > 1 else 1):
         best = list(map(winners, ranked))
-        by_column = [rank(column, best) for column in codes.rivals]
+        by_column = [in_column(column, best) for column in codes.rivals]
         ranked = [[code for part in parts for code in part] for parts in zip(*by_column, strict=True)]
+    return ranked
+
+
+def _resembles(model: Pretrained, ids: Ids, best: Mapping[str | None, str], score: Score) -> bool:
+    """Not if "no code" explains a text better than its best codes do, or if those are far worse than in validation."""
+    if len(ids) < _FEWEST_TOKENS or not model.codes.no_code_is_learned:
+        return True
+    joined = model.codes.ordered([code for column, code in best.items() if column])
+    conditions = [own for own in (joined, (best[None],) if None in best else ()) if own]
+    whole, opening = score([(own, part) for part in (ids, ids[:_OPENING]) for own in (*conditions, ())]).reshape(2, -1)
+    *losses, without = (opening - whole) / (len(ids) - _OPENING)
+    usual = max(model.history.get("validation_loss_by_code", {}).get(code, math.inf) for code in best.values())
+    return bool(min(losses) < min(without + _BEHIND_NO_CODE, usual + _OVER_VALIDATION))
+
+
+def attribute(model: Pretrained, texts: Sequence[str], prior: Blend, score: Score) -> list[list[Attribution]]:
+    ranked = rank(model, texts, prior, score)
+    for text, codes in zip(texts, ranked, strict=True):
+        if not _resembles(model, model.tokenizer.encode(text), winners(codes), score):
+            codes[:] = (replace(code, resembles=False) for code in codes)
     return ranked

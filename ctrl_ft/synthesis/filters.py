@@ -98,9 +98,7 @@ class Filters:
 
     def _mislabelled(self, conditions: Sequence[Condition], texts: Sequence[str]) -> list[str | None]:
         model, faults = self._engine.source, list[str | None]()
-        for asked, ranked in zip(
-            conditions, attribution.attribute(model, texts, None, self._engine.score), strict=True
-        ):
+        for asked, ranked in zip(conditions, attribution.rank(model, texts, None, self._engine.score), strict=True):
             best = attribution.winners(ranked)
             agrees = all(best[model.codes.column_of.get(code)] in asked for code in asked)
             faults.append(None if agrees else "attributed to another code")
