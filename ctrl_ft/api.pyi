@@ -340,7 +340,7 @@ def synthesize(
     model: PathLike | None = None,
     base_model: PathLike | None = None,
     max_tokens: int = 512,
-    temperature: float = 1.1,
+    temperature: float = 1.2,
     top_k: int = 0,
     top_p: float = 1.0,
     penalty: float = 1.0,

@@ -23,10 +23,12 @@ from pathlib import Path
 from ctrl_ft.control import codes
 from ctrl_ft.settings import config, spec
 from ctrl_ft.data import records, windows
+from ctrl_ft.tokenizers import loading
 records.import_tensorflow()
 began = time.perf_counter()
 data = spec.DataSpec.of(vars(config.Train(sequence_len=256)))
-source = windows.Windows(records.Records(Path(sys.argv[1])), codes.Codes({"Text": (0,)}, (1,)), data)
+stored, tokenizer = records.Records(Path(sys.argv[1])), loading.load(Path(sys.argv[1]))
+source = windows.Windows(stored, codes.Codes({"Text": (0,)}, (1,)), tokenizer, data)
 opened = time.perf_counter()
 source.training_rows(range(10**9, 10**9 + 400))
 print(f"{opened - began:.2f} s to open, {(time.perf_counter() - opened) * 10:.1f} ms a batch of 4 x 256 from row 10^9")

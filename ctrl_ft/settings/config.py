@@ -216,7 +216,7 @@ class Synthesize(Sampling, Loading):
     )
     records: str | None = option(None, "The records that the model was trained on. Default: those of its run.")
     max_tokens: int = option(512, "The most tokens in a row. A text that has not ended by then is rejected.", low=1)
-    temperature: float = option(1.1, "Higher is more varied. 0 is greedy.", low=0, high=1000)
+    temperature: float = option(1.2, "Higher is more varied. 0 is greedy.", low=0, high=1000)
     top_k: int = option(0, "Draw from this many likeliest tokens. 0 is off.", low=0)
     guidance: float | None = option(
         None, "How hard to lean towards the code. 1 is off. Default: the model's own, up to 2.", low=0, high=100

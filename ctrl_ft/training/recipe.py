@@ -10,14 +10,16 @@ import numpy as np
 
 from ctrl_ft.control.codes import DEFAULT_CODE
 from ctrl_ft.data.frequencies import Frequencies
-from ctrl_ft.data.records import Records
+from ctrl_ft.data.records import VALIDATION, Records
 from ctrl_ft.settings.spec import RECIPE
 from ctrl_ft.tokenizers.base import Tokenizer
 from ctrl_ft.weights import checkpoint
 from ctrl_ft.weights.pretrained import Pretrained, Reader
 
 _DOMINANCE = 3  # A telling token is this many times as frequent under its code as under the others.
-_GUIDANCE, _PLAUSIBILITY = 3.0, 0.02  # What a new model is stored with.
+_PLAUSIBILITY = 0.02
+# The guidance for the evidence that a token gives of its code, in nats. Sentiment gives about 0.04, and a book 0.25.
+_EVIDENCE, _GUIDANCE = (0.05, 0.25), (3.0, 1.5)
 
 
 def telling_tokens(frequencies: Frequencies, tokenizer: Tokenizer, count: int) -> dict[str | None, list[int]]:
@@ -48,6 +50,17 @@ def starting_rows(base: Pretrained, frequencies: Frequencies, names: list[str | 
     return base.weights["embedding"][[index for name in names for index in telling[name]]]
 
 
+def guidance_for(records: Records, frequencies: Frequencies) -> float:
+    """Subtle codes need much. Ones that their words give away need little, and with more they only repeat those."""
+
+    def evidence(name: str) -> float:
+        pieces = records.sample(VALIDATION, name, 16, 512)
+        return np.log(frequencies.ratio(name, np.concatenate([own.tokens for own in pieces]))).mean() if pieces else 0.0
+
+    weakest = min((np.mean(list(map(evidence, names[:20]))) for names in records.rivals if len(names) > 1), default=1)
+    return round(2 * float(np.interp(weakest, _EVIDENCE, _GUIDANCE))) / 2
+
+
 def with_codes(
     base: Pretrained, records: Records, count: int, fresh: Mapping[str, np.ndarray], recipe: int = RECIPE
 ) -> Pretrained:
@@ -60,10 +73,10 @@ def with_codes(
         known = known.adding([], tokenizer.start, first_id, count)
         known = dataclasses.replace(known, prefixes={**known.prefixes, DEFAULT_CODE: known.no_code})
     codes = known.adding(list(records.codes), tokenizer.start, first_id, count).with_columns(records.columns)
-    has_rivals = (
-        len(codes.prefixes) > 1 and codes.prefixes.get(DEFAULT_CODE) != codes.no_code
-    )  # A lone code differs from "no code" only by chance.
-    guidance, plausibility = (1.5, 0.0) if recipe == 1 else (_GUIDANCE if has_rivals else 1.0, _PLAUSIBILITY)
+    frequencies, guidance, plausibility = Frequencies(records, recipe), 1.5, 0.0
+    if recipe > 1:  # A lone code differs from "no code" only by chance.
+        has_rivals = len(codes.prefixes) > 1 and codes.prefixes.get(DEFAULT_CODE) != codes.no_code
+        guidance, plausibility = guidance_for(records, frequencies) if has_rivals else 1.0, _PLAUSIBILITY
     codes = dataclasses.replace(codes, default_guidance=guidance, default_plausibility=plausibility)
     windows = {name: codes.window(name) for name in (None, *records.codes)}
     owners = {tuple(ids): name for name, ids in windows.items() if ids[-1] >= first_id}
@@ -73,7 +86,7 @@ def with_codes(
         def read(name: str) -> np.ndarray:
             if name != "code_embedding" or not new:
                 return checkpoint.with_rows(base.weights[name], name, fresh)
-            rows = starting_rows(base, Frequencies(records, recipe), new, count)
+            rows = starting_rows(base, frequencies, new, count)
             return np.concatenate([base.weights[name], rows]) if architecture.code_rows else rows
 
         return read

@@ -66,7 +66,7 @@ def test_guidance_chooses_only_among_plausible_tokens(model):
             text = model.encode(sample.prompt) + sample.token_ids[:step]
             plain, none = (reference_logits(source, source.codes.window(code, text))[-1] for code in ("A", None))
             plain[list(source.tokenizer.banned)] = -1e9
-            guided = 30 * plain - 29 * none
+            guided = 30 * plain - 29 * none if text else plain  # With no prompt, the first token is not guided.
             assert token == np.where(plain >= plain.max() + np.log(0.2), guided + 0.2 * plain, -np.inf).argmax()
             differs |= token != guided.argmax()
     assert differs

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from ctrl_ft import api
+from ctrl_ft.data.frequencies import Frequencies
 from ctrl_ft.data.records import Records
 from ctrl_ft.training import recipe
 from ctrl_ft.weights import checkpoint, folder
@@ -72,3 +73,16 @@ def test_600_codes_train_in_a_step_that_grows_only_by_their_rows(tmp_path):
     model = open_model(str(api.train(**TINY, input=tmp_path / "rows.jsonl", steps=3, output=tmp_path / "run")))
     assert len(model.codes.prefixes) == 600
     assert (model.architecture.vocabulary, model.architecture.code_rows) == (257, 601 * 2)
+
+
+def test_codes_that_their_words_give_away_get_less_guidance(tmp_path):
+    def guidance(name, *vocabularies):
+        texts = {
+            str(n): api.Texts([prose(words, 1, 100 * n + i) for i in range(60)]) for n, words in enumerate(vocabularies)
+        }
+        api.build_records(input=texts, model="scratch", output=tmp_path / name)
+        records = Records(tmp_path / name)
+        return recipe.guidance_for(records, Frequencies(records, 2))
+
+    sea = WORDS["Sea"]
+    assert (guidance("far", sea, WORDS["Sums"]), guidance("near", sea, [*sea, "ship"])) == (1.5, 3)
