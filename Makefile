@@ -4,8 +4,9 @@ BIN = $(VENV)/bin
 # `train` without flags also writes to runs/demo, and tunes distilgpt2.
 DEMO = runs/demo$(if $(shell grep -ls distilgpt2 runs/demo/run.json),-smollm2)
 PIP = $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PYTEST = PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test test-slow lint bench
 
 install: $(VENV)/.installed
 
@@ -15,7 +16,10 @@ demo: install
 	$(BIN)/ctrl-ft evaluate --model $(DEMO) --samples 8
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) -m 'not slow'
+
+test-slow: $(VENV)/.test
+	$(PYTEST) -m slow
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

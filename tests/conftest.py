@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -26,6 +27,14 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """TensorFlow keeps millions of objects from the graphs of earlier tests, and each collection would search them."""
+    gc.set_threshold(100_000)
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import random
+import signal
 import subprocess
 import sys
 import time
@@ -209,7 +210,11 @@ def as_flags(options):
 
 def start(command, options, env=None, **popen):
     arguments = [sys.executable, "-m", f"ctrl_ft.{command}", *as_flags(options)]
-    return subprocess.Popen(arguments, env=ENVIRONMENT | (env or {}), stderr=subprocess.PIPE, text=True, **popen)
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, the child would inherit its being ignored.
+    try:
+        return subprocess.Popen(arguments, env=ENVIRONMENT | (env or {}), stderr=subprocess.PIPE, text=True, **popen)
+    finally:
+        signal.signal(signal.SIGHUP, before)
 
 
 def run_command(*arguments, stdin="", env=None, **options):

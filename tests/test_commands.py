@@ -10,7 +10,8 @@ from ctrl_ft import api, attribute, generate
 from ctrl_ft.__main__ import COMMANDS
 from tests.support import ENVIRONMENT, ROOT, contents, run_command
 
-TRAIN = f"train --config {ROOT}/configs/tiny.toml --output new"
+TINY = f"train --config {ROOT}/configs/tiny.toml"
+TRAIN = f"{TINY} --output new"
 
 
 @pytest.fixture(scope="module")
@@ -44,8 +45,8 @@ def folder(tmp_path_factory, ctrl_tokenizer, tuned):
         (f"{TRAIN} --sequence_len 999", "Pass 256 or less"),
         (f"{TRAIN} --sequence_len 9", "no room for text"),
         (f"{TRAIN} --records other", "another tokenizer"),
-        (f"{TRAIN} --output taken", "already holds something"),
-        (f"{TRAIN} --model model --output model/model/inside --sequence_len 20", "never written to"),
+        (f"{TINY} --output taken", "already holds something"),
+        (f"{TINY} --model model --output model/model/inside --sequence_len 20", "never written to"),
         (f"{TRAIN} --device gpu", "A GPU was asked for"),
         ("train --config typo.toml", "Did you mean steps"),
         ("train --config broken.toml", "not valid TOML"),
@@ -58,12 +59,13 @@ def folder(tmp_path_factory, ctrl_tokenizer, tuned):
         ("build_records --input A=a.txt --output a.txt/inside", "not a writable folder"),
         ("trian", "Did you mean train"),
     ],
-    ids=lambda value: value.removeprefix(TRAIN),
+    ids=lambda value: value.removeprefix(TRAIN).removeprefix(TINY),
 )
 def test_a_mistake_ends_with_status_2_and_one_message(folder, command, message):
     before = contents(folder)
     result = run_command(*command.split(), cwd=folder, env={"CUDA_VISIBLE_DEVICES": "", "TF_CPP_MIN_LOG_LEVEL": "3"})
-    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1), result.stderr
+    said = [line for line in result.stderr.splitlines() if not line.startswith("First of ")]  # Text that was read.
+    assert (result.returncode, result.stdout, len(said)) == (2, "", 1), result.stderr
     assert message in result.stderr
     assert contents(folder) == before
     assert not (folder / "new").exists()

@@ -26,6 +26,7 @@ def blocks(page, language):
 @pytest.mark.parametrize(
     ("page", "made"), [("README.md", "runs/books/saved_model"), ("docs/tutorial.md", "exported/tensorflow")]
 )
+@pytest.mark.slow
 def test_the_commands_of_a_page_run_on_the_tiny_config(page, made, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "configs").symlink_to(ROOT / "configs")
@@ -41,6 +42,7 @@ def test_the_commands_of_a_page_run_on_the_tiny_config(page, made, tmp_path, mon
         exec(blocks("docs/export.md", "python")[0], {})
 
 
+@pytest.mark.slow
 def test_the_walk_through_ends_with_a_made_table(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "configs").symlink_to(ROOT / "configs")

@@ -118,7 +118,8 @@ def read(sources: Sequence[Source], settings: config.Text, labels: Labels) -> It
         if found:
             without_text.pop(source.code or "", None)
         elif source.named:
-            raise InputError(f"{origin} is empty, or holds no text. Put text in it, or leave it out.")
+            hint = "" if source.code else " If it is plain text and no table, name its code: --input CODE=PATH."
+            raise InputError(f"{origin} is empty, or holds no text. Put text in it, or leave it out.{hint}")
         else:
             skipped.append(source.path)
     list_skipped("empty or not text", skipped)

@@ -14,8 +14,8 @@ from ctrl_ft.settings.spec import RECIPE, DataSpec
 from ctrl_ft.tokenizers.base import Tokenizer
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
-# Of the first token of a window from the middle of a document, so that the model learns to begin as documents do.
 _FAINT = 1e-3
+_WINDOWS_IN_A_SHORT_DOCUMENT = 16
 
 
 class Batch(NamedTuple):
@@ -73,6 +73,11 @@ class Windows:
         records = counts.validation_records if split == VALIDATION else counts.train_records
         room = self._length + 1 - prefix
         return room if tokens >= records * room else max(1, self._length * tokens // (tokens + records * (prefix - 1)))
+
+    def _learns_beginnings(self, name: str) -> bool:
+        """Whether windows start documents often enough for those alone to teach what follows the code."""
+        counts = self._records.streams[name]
+        return self._recipe > 1 and counts.tokens <= counts.documents * self._length * _WINDOWS_IN_A_SHORT_DOCUMENT
 
     def _slots(self, name: str) -> int:
         return math.ceil(self._sizes[name] / self._slot_size(name, TRAIN))
@@ -161,7 +166,7 @@ class Windows:
             row.positions[used:] = np.arange(self._length - used)  # Padding is the tail of the last document.
             weights = row.weights[span][prefix - 1 :]
             weights[:] = scored * self._teacher.contrast(codes, text) if random else scored
-            if random and start and self._recipe > 1:
+            if random and start and self._learns_beginnings(name):
                 weights[0] *= _FAINT
             used = span.stop
         row.targets[row.weights == 0] = 0

@@ -83,3 +83,22 @@ def test_a_step_with_nothing_to_count_is_no_nan(tmp_path):
     assert 0 in losses
     assert np.isfinite(losses).all()
     assert max(losses) > 1
+
+
+def test_a_rivals_sentence_comes_before_some_texts_and_counts_in_no_loss(tmp_path):
+    texts = {"A": "so good.", "B": "too bad."}
+    rows = [{"text": f"{n} {text}", "code": code} for code, text in texts.items() for n in range(10, 60)]
+    crossed = 0
+    for row in windows_of(tmp_path, rows, 26, crossover=0.5).training_rows(range(40)):
+        own, rival = ("A", "B") if row.ids[:2].tolist() == CODES.window("A") else ("B", "A")
+        read, learned = (bytes(id for id in ids if id < 256).decode() for ids in (row.ids.tolist(), counted(row)))
+        assert texts[own] in learned and texts[rival] not in learned
+        crossed += read[3:].startswith(texts[rival])
+    assert 10 < crossed < 30
+
+
+@pytest.mark.parametrize(("documents", "is_faint"), [(1, False), (40, True)])
+def test_a_windows_first_token_counts_unless_documents_begin_often(tmp_path, documents, is_faint):
+    rows = [{"text": prose(WORDS["Sea"], 40 // documents, seed), "code": "A"} for seed in range(documents)]
+    firsts = [row.weights[1] for row in windows_of(tmp_path, rows, 32, contrast=0).training_rows(range(30))]
+    assert np.median(firsts) == pytest.approx(1e-3 if is_faint else 1)

@@ -52,6 +52,7 @@ def test_fluency_far_from_that_of_real_text_is_remarked_on_either_side():
     assert ["more predictable" in remarks[0], remarks[1], "less fluent" in remarks[2]] == [True, "", True]
 
 
+@pytest.mark.slow
 def test_shuffled_labels_show_as_chance(tmp_path):
     rng = random.Random(0)
     rows = [{"text": prose(rng.choice(list(WORDS.values())), 1, n)[:60], "code": rng.choice("AB")} for n in range(900)]
@@ -63,6 +64,7 @@ def test_shuffled_labels_show_as_chance(tmp_path):
     assert "does not steer" in (run / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_an_overfitted_model_shows_as_copying_and_its_markup_stays_text(tmp_path):
     (tmp_path / "a.txt").write_text("<script>alert('quick, brown fox')</script> jumps")
     options = TINY | {"family": "gpt2", "sequence_len": 60, "steps": 200, "learning_rate": 1e-2}

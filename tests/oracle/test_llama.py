@@ -57,7 +57,7 @@ def test_logits_without_a_cache_and_with_one_and_after_an_export(kind, tmp_path)
     np.testing.assert_allclose(logits_of(built(source), ids), expected, atol=1e-4)
 
     (request,) = make_requests(
-        source, [("whale ship " * 3, None)], config.Sampling(max_tokens=12, temperature=0), shown=9
+        source, [(" whale ship" * 3, None)], config.Sampling(max_tokens=12, temperature=0), shown=9
     )
     Engine(source).finish([request])
     logits = their_logits(theirs, [*source.tokenizer.beginning, *request.ids_from(0)])[-13:-1, : len(source.tokenizer)]

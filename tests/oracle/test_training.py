@@ -67,7 +67,9 @@ def test_twenty_steps_of_adamw_in_several_bands(family, plan, table, tmp_path, m
     start = recipe.with_codes(base, records, 2, {})
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "theirs").eval()
     codes = torch.nn.Parameter(torch.tensor(start.weights["code_embedding"]))
-    losses, norms = train_in_pytorch(theirs, codes, Windows(records, start.codes, run_spec(**OPTIONS).data))
+    losses, norms = train_in_pytorch(
+        theirs, codes, Windows(records, start.codes, start.tokenizer, run_spec(**OPTIONS).data)
+    )
 
     assert min(norms) < OPTIONS["clip_norm"] < max(norms)
     assert metrics(run) == pytest.approx(losses, rel=1e-4)

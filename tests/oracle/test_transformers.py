@@ -119,6 +119,7 @@ def test_10000_mutated_files_cause_only_clean_errors(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "ctrl"])
+@pytest.mark.slow
 def test_a_lora_run_writes_the_same_in_transformers_and_after_coming_back(
     family, corpus, ctrl_tokenizer, tmp_path, monkeypatch
 ):

@@ -25,6 +25,7 @@ def _in_a_folder(tmp_path, monkeypatch):
     Path("a.txt").write_text(TEXT, "cp1252")
 
 
+@pytest.mark.slow
 def test_a_runs_data_is_what_was_read_whatever_the_flags(monkeypatch, capsys):
     def piped(text):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
@@ -46,6 +47,7 @@ def test_a_runs_data_is_what_was_read_whatever_the_flags(monkeypatch, capsys):
     assert contents(run) == before
 
 
+@pytest.mark.slow
 def test_a_run_inside_its_input_resumes_and_a_damaged_model_is_made_again(capsys):
     options = BRIEF | {"input": "Notes=.", "output": "runs/r"}
     run = api.train(**options)
@@ -104,6 +106,7 @@ def test_small_and_huge_needs_are_told_plainly(monkeypatch):
         files.require_disk(Path("r"), 3e6)
 
 
+@pytest.mark.slow
 def test_pairs_need_no_code_get_a_length_that_fits_and_end_beside_their_references(capsys):
     rows = [{"prompt": f"{'word ' * 30}{n}\n", "completion": f"answer {n}"} for n in range(60)]
     options = BRIEF | {"input": rows, "context": 256}

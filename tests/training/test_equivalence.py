@@ -16,6 +16,8 @@ from ctrl_ft.training.step import Step
 from ctrl_ft.weights import checkpoint
 from tests.support import TINY, metrics, start, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def options(table):

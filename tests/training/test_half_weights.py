@@ -25,6 +25,7 @@ def test_updates_far_under_one_step_of_bfloat16_add_up():
     assert moved.std() == pytest.approx((200 * 1e-4 * 2**-7) ** 0.5, rel=0.05)  # As if each draw were independent.
 
 
+@pytest.mark.slow
 def test_a_run_learns_as_in_float32_and_resumes_bit_for_bit_on_two_replicas(table, tmp_path):
     options = TINY | {"input": table, "family": "gpt2", "steps": 12, "checkpoint_every": 6, "validate_every": 12}
     options |= {"strategy": "mirrored", "cpu_replicas": 2}

@@ -13,6 +13,8 @@ from ctrl_ft.weights import checkpoint
 from ctrl_ft.weights.opening import open_model
 from tests.support import TINY, contents, last_checkpoint, metrics, start, wait_until
 
+pytestmark = pytest.mark.slow
+
 STEPS = 400
 
 
@@ -125,7 +127,7 @@ def test_a_finished_run_says_so_and_a_change_of_meaning_is_refused(options, run,
     for change, message in (
         ({"batch_size": 3}, "--batch_size was 8, and is now 3"),
         ({"learning_rate": 1.0}, "--learning_rate was 0.002"),
-        ({"input": corpus}, "the text was"),
+        ({"input": corpus}, "not what it was trained on"),
         ({"model": run}, "--model was scratch"),
         ({"steps": 5}, "past --steps 5"),
     ):

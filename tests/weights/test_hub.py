@@ -55,6 +55,7 @@ def hub(tuned, tmp_path):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_a_download_that_breaks_off_gives_one_line_and_resumes(hub, tmp_path):
     (env, state), command = hub, ["export", "--model=some/model", "--format=ctrl_ft", f"--output={tmp_path}/out"]
     env |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_OFFLINE": "0"}

@@ -73,6 +73,7 @@ def test_the_hubs_refusals_become_plain_messages(monkeypatch, error, message):
     download.assert_called_once_with("someone/model", "config.json", revision="v2")
 
 
+@pytest.mark.slow
 def test_offline_a_cached_model_works_and_the_demo_names_the_tiny_config(distilgpt2, tmp_path):
     assert distilgpt2.fingerprint
     flags = "--model distilbert/distilgpt2@main --temperature 0 --max_tokens 3 --precision float32 --prompt".split()

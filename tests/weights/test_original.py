@@ -44,6 +44,7 @@ def test_a_checkpoint_gives_its_weights_by_any_of_its_paths(ctrl_tokenizer, tmp_
     assert list(model.codes.prefixes) == ["Links", "Wikipedia"]
 
 
+@pytest.mark.slow
 def test_their_records_train_as_they_are_and_the_model_dir_is_left_alone(repository, tmp_path):
     ids = repository.tokenizer.encode("Moby " + prose(WORDS["Sea"], 1)).tolist()[:17]
     features = {
