@@ -35,6 +35,7 @@ def cpu_races() -> dict[str, Race]:
         "batch-1": (both("sample_ctrl_ft"), [*sampling(1), "memory_bandwidth"]),
         "batch-8": (both("sample_ctrl_ft batch=8"), sampling(8)),
         "guidance": (both("sample_ctrl_ft"), both("sample_ctrl_ft guidance=1.5")),
+        "int8": (['sample_ctrl_ft quantize="int8"'], ["sample_ctrl_ft"]),
         "sliding": (["sample_ctrl_ft"], ["sample_ctrl_ft words=1014 max_tokens=512"]),
     }
 

@@ -152,10 +152,12 @@ def sample_ctranslate2(model: str, precision: str, batch: int = 1) -> Rounds:
         )
 
 
-def sample_ctrl_ft(model: str, precision: str, batch: int = 1, words: int = 0, **settings: Any) -> Rounds:
+def sample_ctrl_ft(
+    model: str, precision: str, batch: int = 1, words: int = 0, quantize: str = "none", **settings: Any
+) -> Rounds:
     from ctrl_ft import api
 
-    loaded, prompt = api.load(model, precision=precision), " and" * words or PROMPT
+    loaded, prompt = api.load(model, precision=precision, quantize=quantize), " and" * words or PROMPT
     code, settings = next(iter(loaded.codes), None), {"guidance": 1, "max_tokens": NEW_TOKENS} | settings
     seed = 0
     while True:

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from ctrl_ft.model.architecture import Architecture
-from ctrl_ft.model.products import project
+from ctrl_ft.model.products import project, project_converting
 
 VOCABULARY_SLICE = 8192
 Weights = Mapping[str, np.ndarray]
@@ -85,9 +85,7 @@ class Linear(Layer):
     def multiply(self, x: tf.Tensor) -> tf.Tensor:
         if self.is_transposed:
             return tf.matmul(x, self.kernel)
-        # Without this, a graph would convert every layer's kernel at once, ahead of need.
-        with tf.control_dependencies([] if self.kernel.dtype == self.precision else [x]):
-            return project(x, tf.cast(tf.convert_to_tensor(self.kernel), self.precision))
+        return project_converting(x, tf.convert_to_tensor(self.kernel))
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         y = self.multiply(tf.cast(x, self.precision))
@@ -147,7 +145,11 @@ class Vocabulary(Layer):
                     slices.append(self.logits(hidden, operator.itemgetter(slice(start, start + VOCABULARY_SLICE))))
             return tf.concat(slices, 1)
         part = part or tf.identity
-        logits = tf.cast(project(tf.cast(hidden, self.precision), self.centred(part)), tf.float32)
+        x = tf.cast(hidden, self.precision)
+        if self.holds_centred:
+            logits = tf.cast(project_converting(x, part(tf.convert_to_tensor(self.matrix))), tf.float32)
+        else:
+            logits = tf.cast(project(x, self.centred(part)), tf.float32)
         if self.centre is not None:
             logits += tf.reduce_sum(hidden * self.centre, -1, keepdims=True)
         return logits if self.bias is None else logits + part(tf.convert_to_tensor(self.bias))

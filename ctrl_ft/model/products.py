@@ -7,6 +7,8 @@ from tensorflow.compiler.tf2xla.python import xla
 
 from ctrl_ft.runtime.graphs import compiled, is_compiling
 
+_FEW_ROWS = 8
+
 
 def project(x: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
     """`[rows, inputs]` times `[outputs, inputs]`."""
@@ -16,6 +18,26 @@ def project(x: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
         return tf.matmul(x, matrix, transpose_b=True)
     # Without oneDNN, the form above is ten times slower for a few rows, and a SavedModel cannot know where it will run.
     return tf.transpose(tf.matmul(matrix, x, transpose_b=True))
+
+
+def project_converting(x: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
+    """`project`, with a matrix that may be held in another type than `x`."""
+
+    def convert_first() -> tf.Tensor:
+        with tf.control_dependencies([x]):  # Or a graph would convert every layer's matrix at once, ahead of need.
+            return project(x, tf.cast(matrix, x.dtype))
+
+    if matrix.dtype == x.dtype:
+        return project(x, matrix)
+    if is_compiling():
+        return convert_first()
+    return tf.cond(tf.shape(x)[0] <= _FEW_ROWS, lambda: _convert_while_summing(x, matrix), convert_first)
+
+
+@compiled
+def _convert_while_summing(x: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
+    """XLA makes one loop of this. For a few rows, writing out the converted matrix would take most of the time."""
+    return tf.cast(tf.reduce_sum(tf.cast(x[:, None], tf.float32) * tf.cast(matrix, tf.float32), -1), x.dtype)
 
 
 @tf.custom_gradient

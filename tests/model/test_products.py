@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from ctrl_ft.model.products import outer_sum
+from ctrl_ft.model.products import outer_sum, project_converting
 from ctrl_ft.runtime import machine
 from tests.support import built, random_model
 
@@ -24,6 +24,16 @@ def test_outside_xla_no_float32_product_has_the_form_that_is_slow_without_onednn
     model = built(random_model(layers=1), int8=int8)
     write = tf.function(lambda ids: model.softmax.logits(model.hidden(ids)[:, 0]), autograph=False)
     graph = write.get_concrete_function(tf.TensorSpec([None, 1], tf.int32)).graph
-    products = [op for op in graph.get_operations() if op.type == "MatMul"]
+    branches = [op._false_graph for op in graph.get_operations() if op.type == "StatelessIf"]
+    products = [op for own in (graph, *branches) for op in own.get_operations() if op.type == "MatMul"]
     assert len(products) == 5
     assert not [op for op in products if op.get_attr("transpose_b") and op.inputs[1].shape.is_fully_defined()]
+
+
+@pytest.mark.parametrize("held", ["int8", "float16"])
+def test_a_narrow_matrix_gives_the_same_product_for_few_rows_and_many(held):
+    rng, specs = np.random.default_rng(0), [tf.TensorSpec([None, 24]), tf.TensorSpec([7, 24], held)]
+    matrix, multiply = rng.integers(-127, 128, (7, 24)), tf.function(project_converting, specs, autograph=False)
+    for rows in (1, 8, 9):
+        x = rng.integers(-9, 10, (rows, 24))
+        assert (multiply(x.astype("float32"), matrix.astype(held)).numpy() == x @ matrix.T).all()
