@@ -16,7 +16,7 @@ from tests.support import metrics, random_model, run_spec
 torch = pytest.importorskip("torch", reason="needs torch and transformers")
 transformers = pytest.importorskip("transformers", reason="needs torch and transformers")
 
-OPTIONS = {"steps": 20, "warmup_steps": 4, "batch_size": 4, "sequence_len": 32, "code_tokens": 2}
+OPTIONS = {"steps": 20, "warmup_steps": 4, "batch_size": 4, "sequence_len": 32, "code_tokens": 2, "crossover": 0.5}
 OPTIONS |= {"learning_rate": 3e-3, "code_learning_rate": 1e-2, "weight_decay": 0.5, "clip_norm": 2.5}
 
 
