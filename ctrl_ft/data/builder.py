@@ -20,6 +20,7 @@ from ctrl_ft.tokenizers.chat import Spans
 
 _RECORD_BYTES = 4 * 8192
 _PREVIEWED = 4
+_SHOWN_EVERY = 100_000  # Characters.
 
 
 def build(
@@ -35,13 +36,12 @@ def build(
     ):
         # Neighbouring passages of a document that fall on the same side are joined into one record.
         tokens, side, document, characters = bytearray(), records.TRAIN, 0, 0
-        names, leaked = labels.Labels(settings), 0
+        names, leaked, shown = labels.Labels(settings), 0, 0
 
         def flush(codes: Condition, prompts: Spans = ()) -> None:
             if tokens:
                 writer.add(side, Record(codes, np.frombuffer(bytes(tokens), np.int32), prompts))
                 tokens.clear()
-                progress(characters, f"{characters / 1e6:,.0f} million characters")
 
         for is_held_out, passage in (
             (is_held_out, passage)
@@ -58,6 +58,8 @@ def build(
             side = next_side
             tokens += passage.tokens
             characters += passage.characters
+            if characters >= shown + _SHOWN_EVERY:
+                progress(shown := characters, f"{characters / 1e6:,.0f} million characters")
             document = hash((document, passage.digest))
             is_duplicate = passage.ends_document and splitter.is_duplicate(document)
             for counts in map(writer.counts.__getitem__, streams):

@@ -10,6 +10,7 @@ A code's name depends on the other columns' values, and so is known only at the 
 import collections
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import sqlite3
 import zlib
@@ -31,7 +32,7 @@ from ctrl_ft.tokenizers.chat import Spans
 TRAIN, VALIDATION = "train", "validation"
 UNLABELLED = ""  # The stream of the records that have no code.
 _PROMPTED_STRETCH = 1024
-_INDEX = "index.sqlite"
+_INDEX, _INDEXED_AT_ONCE = "index.sqlite", 1024
 SHARD_BYTES = 128_000_000
 _HEADER, _FOOTER = 12, 4  # TFRecord's framing: a length and its checksum before, a checksum after.
 
@@ -91,6 +92,8 @@ class Writer:
         self._tf = import_tensorflow()
         self._folder = folder
         self._open: dict[str, tuple[Any, int, int]] = {}  # For each split: a writer, its number, its bytes so far.
+        self._template = functools.lru_cache(self._new_template)
+        self._unindexed: list[tuple[str | int, ...]] = []
         self._digest = hashlib.sha256()
         self._index = sqlite3.connect(folder / _INDEX)
         self._index.executescript(
@@ -100,13 +103,19 @@ class Writer:
             CREATE TABLE conditions (codes TEXT PRIMARY KEY) WITHOUT ROWID;"""
         )
 
-    def add(self, split: str, record: Record) -> None:
+    def _new_template(self, codes: Condition, prompts: Spans) -> tuple[Any, list[bytes]]:
+        """An example and the place for its tokens. Making one costs more than all else that a short record needs."""
         example = self._tf.train.Example()
         feature = example.features.feature
-        feature["code"].bytes_list.value.extend(key.encode() for key in record.codes)
-        feature["tokens"].bytes_list.value.append(record.tokens.astype("<i4").tobytes())
-        bounds = [bound for span in record.prompts for bound in span]
+        feature["code"].bytes_list.value.extend(key.encode() for key in codes)
+        feature["tokens"].bytes_list.value.append(b"")
+        bounds = [bound for span in prompts for bound in span]
         feature["prompt_length"].int64_list.value.extend(bounds[1:] if bounds[:1] == [0] else [0, *bounds])
+        return example, feature["tokens"].bytes_list.value
+
+    def add(self, split: str, record: Record) -> None:
+        example, tokens = self._template(record.codes, record.prompts)
+        tokens[0] = np.asarray(record.tokens, "<i4").tobytes()
         data = example.SerializeToString(deterministic=True)
 
         writer, number, written = self._open.get(split, (None, -1, SHARD_BYTES))
@@ -121,9 +130,7 @@ class Writer:
         place = number, written + _HEADER, len(data), zlib.crc32(data)
         for key in record.codes or [UNLABELLED]:
             counts = self.counts[key]
-            row = split, key, counts.tokens_in(split), *place
-            self._index.execute("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?)", row)
-            self._digest.update(repr(row).encode())
+            self._unindexed.append((split, key, counts.tokens_in(split), *place))
             counts.tokens += len(record.tokens)
             if split == VALIDATION:
                 counts.validation_tokens += len(record.tokens)
@@ -137,6 +144,13 @@ class Writer:
             self._most |= collections.Counter(_column_and_value(key)[0] for key in record.codes)
             if split == TRAIN:
                 self._index.execute("INSERT OR IGNORE INTO conditions VALUES (?)", ["\n".join(record.codes)])
+        if len(self._unindexed) >= _INDEXED_AT_ONCE:
+            self._update_index()
+
+    def _update_index(self) -> None:
+        rows, self._unindexed = self._unindexed, []
+        self._index.executemany("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
+        self._digest.update("".join(map(repr, rows)).encode())
 
     def require_training_text(self, has_own_validation: bool = False) -> None:
         if not any(self.counts):
@@ -153,6 +167,7 @@ class Writer:
     def close(self) -> None:
         for writer, _, _ in self._open.values():
             writer.close()
+        self._update_index()
         self._index.commit()
         self._index.close()
 

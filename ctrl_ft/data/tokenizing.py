@@ -15,6 +15,7 @@ from ctrl_ft.tokenizers.chat import Chat, Spans
 
 BATCH_CHARACTERS = 500_000
 SERIAL_BATCHES = 12
+_WORTH_SENDING = 150  # Characters. Sending a shorter passage to a worker costs about as much as looking its words up.
 _worker: dict[str, "_Encoder"] = {}
 
 
@@ -79,8 +80,9 @@ def _batches(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
 def encode(passages: Iterable[Passage], tokenizer: Tokenizer) -> Iterator[Encoded]:
     batches = _batches(passages if tokenizer.splits_before_space else recut(passages))
     head = list(itertools.islice(batches, SERIAL_BATCHES))
-    if len(head) < SERIAL_BATCHES:
-        yield from itertools.chain.from_iterable(map(_Encoder(tokenizer), head))
+    are_short = sum(map(len, head)) * _WORTH_SENDING > len(head) * BATCH_CHARACTERS
+    if len(head) < SERIAL_BATCHES or (are_short and tokenizer.caches_words):
+        yield from itertools.chain.from_iterable(map(_Encoder(tokenizer), itertools.chain(head, batches)))
         return
 
     # Unlike multiprocessing, loky neither forks a process that holds TensorFlow nor runs the caller's script again.

@@ -26,6 +26,7 @@ class Tokenizer(abc.ABC):
     newline: int | None = None  # Set where the repetition penalty spares it.
     banned: Sequence[int] = ()  # Never written.
     splits_before_space = True  # Whether a cut before white space leaves every token as it was.
+    caches_words = True
     rules = ""  # A digest of what it does besides merging, unless that is the usual for its kind.
     spaced: Sequence[int] = ()  # The tokens that begin with a space.
 

@@ -28,6 +28,12 @@ def added_token(index: int, content: str, **flags: Any) -> Json:
     return {"id": index, "content": content} | {name: flags.get(name, value) for name, value in usual.items()}
 
 
+def _words(text: str) -> list[str]:
+    if text.isprintable() and "  " not in text:  # Most rows of a table, at a fraction of the pattern's cost.
+        return text.replace(" ", "\n ").split("\n")
+    return _WORD.findall(text)
+
+
 def _library(description: Json, reads_special_tokens: bool = False) -> tuple[Callable[..., Any], Callable[..., str]]:
     """Its encode and decode. transformers pins `tokenizers` 0.x, and 1.0 has another API, so both are taken."""
     loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(description | {"truncation": None, "padding": None}))
@@ -64,7 +70,7 @@ class HuggingFaceTokenizer(Tokenizer):
         self.beginning = tuple(framed[: framed.index(bare[0])]) if bare else ()
         self.splits_before_space = self.is_plain_bpe and self.split == GPT2_SPLIT
         # Looking words up is several times as fast as a call to the library for a short text.
-        self._splits_words = self.is_plain_bpe and self.split in (GPT2_SPLIT, SMOLLM_SPLIT)
+        self.caches_words = self.is_plain_bpe and self.split in (GPT2_SPLIT, SMOLLM_SPLIT)
         self._word = functools.lru_cache(_CACHED_WORDS)(lambda word: np.array(self._ids(word), np.int32).tobytes())
         if not self.splits_before_space or self.end_of_text != vocabulary.get(byte_level.END_OF_TEXT):
             ordinary = [token for token in added if not token["special"]]
@@ -117,7 +123,7 @@ class HuggingFaceTokenizer(Tokenizer):
             before, ids = self._ids(stand_in), self._ids(stand_in + text)
             if ids[: len(before)] == before:
                 return np.array(ids[len(before) :], np.int32)
-        if self._splits_words and max(map(len, words := _WORD.findall(text)), default=0) <= _LONGEST_CACHED:
+        if self.caches_words and max(map(len, words := _words(text)), default=0) <= _LONGEST_CACHED:
             return np.frombuffer(b"".join(map(self._word, words)), np.int32)
         return np.array(self._ids(text), np.int32)
 

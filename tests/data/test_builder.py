@@ -91,6 +91,13 @@ def test_every_way_of_naming_the_same_text_gives_the_same_records(build, tmp_pat
     assert build({"Café": tmp_path / "clean.txt"}).manifest == expected, "in worker processes"
 
 
+def test_short_rows_past_the_first_batches_are_all_kept_in_order(build, tmp_path, monkeypatch):
+    texts = [f"row {number}" for number in range(2500)]
+    monkeypatch.setattr(tokenizing, "BATCH_CHARACTERS", 100)
+    built = build(write(tmp_path / "t.csv", "text,code\n" + ",A\n".join([*texts, ""])), validation_fraction=0)
+    assert [bytes(record.tokens[:-1].tolist()).decode() for record in built.stream("train", "A")] == texts
+
+
 def test_codes_that_differ_in_case_need_a_decision(build, tmp_path):
     table = write(tmp_path / "t.csv", "text,code\none,News\ntwo,news\n")
     with pytest.raises(api.InputError, match=r"line 3.*--code_case merge"):
