@@ -119,7 +119,9 @@ def serving(model: str) -> Iterator[tuple[str, int]]:
     command = [sys.executable, "-m", "ctrl_ft.serve", "--model", model, "--port=0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
-            url = server.stderr.readline().split()[-1]
+            said = server.stderr.readline()
+            if not (url := said.split()[-1]).startswith("http"):
+                raise RuntimeError(f"serve did not start: {said}")
             threading.Thread(target=shutil.copyfileobj, args=(server.stderr, sys.stderr), daemon=True).start()
             yield url, server.pid
         finally:
