@@ -29,7 +29,6 @@ def run(tmp_path_factory):
         "steps": 500,
         "batch_size": 16,
         "learning_rate": 1e-2,
-        "crossover": 0,  # With it, whether a model this small learns the unseen combination depends on the seed.
         "code_column": list(ATTRIBUTES),
     }
     return api.train(**options, input=write_attributes(folder / "rows.jsonl"), output=folder / "run")

@@ -121,7 +121,10 @@ class Train(Text, Hardware):
     no_code_share: float = option(0.1, 'The share of windows that teach the "no code" code.', low=0, high=0.9)
     contrast: float = option(0.25, "How much more a code's own tokens weigh in its gradient. 0 is off.", low=0, high=1)
     crossover: float | None = option(
-        None, "The share of texts that follow a beginning from a rival code. Default: 0.5.", low=0, high=0.9
+        None,
+        "The share of texts that follow a beginning from a rival code. Default: 0.5, or 0 with several code columns.",
+        low=0,
+        high=0.9,
     )
     balance: float = option(0.75, "1 draws all codes equally often, 0 in proportion to their text.", low=0, high=1)
     micro_batch_size: int | None = option(None, "Windows on a device at once. Default: what fits.", low=1)

@@ -142,7 +142,9 @@ def prepare(run: Run, settings: config.Train, base: Pretrained, outline: Planner
     )
     fullest = sum(column.most for column in records.columns.values()) or 1
     code_tokens = settings.code_tokens or math.ceil(_CODE_TOKENS / fullest)
-    crossover = _CROSSOVER if settings.crossover is None else settings.crossover
+    # With several columns, it teaches an unseen combination to begin as asked and then turn into a seen one.
+    usual_crossover = _CROSSOVER if len(records.rivals) == 1 else 0.0
+    crossover = usual_crossover if settings.crossover is None else settings.crossover
     start = recipe.with_codes(base, records, code_tokens, fresh, run.recipe)
     length = sequence_len(settings, base, _preferred_length(records, start))
     if length <= start.codes.longest:
