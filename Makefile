@@ -6,7 +6,7 @@ DEMO = runs/demo$(if $(shell grep -ls distilgpt2 runs/demo/run.json),-smollm2)
 PIP = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST = PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: install demo test test-slow lint bench
+.PHONY: install demo test test-slow test-oracle lint bench
 
 install: $(VENV)/.installed
 
@@ -16,10 +16,15 @@ demo: install
 	$(BIN)/ctrl-ft evaluate --model $(DEMO) --samples 8
 
 test: $(VENV)/.test
-	$(PYTEST) -m 'not slow'
+	$(PYTEST) -m 'not slow' --ignore tests/oracle
 
 test-slow: $(VENV)/.test
-	$(PYTEST) -m slow
+	$(PYTEST) -m slow --ignore tests/oracle
+
+# transformers holds `tokenizers` to 0.x, and a user gets the newest, so these have an environment of their own.
+test-oracle: BIN = .venv-oracle/bin
+test-oracle: .venv-oracle/.installed
+	$(PYTEST) tests/oracle tests/tokenizers/test_huggingface.py
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -44,6 +49,11 @@ $(VENV)/.test: $(VENV)/.installed
 
 $(VENV)/.lint: $(VENV)/.installed
 	$(PIP) --editable '.[lint,serve,tables]'
+	touch $@
+
+.venv-oracle/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-oracle
+	.venv-oracle/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[test,serve,oracle]'
 	touch $@
 
 .venv-peers/.installed: tools/peers.txt

@@ -17,7 +17,7 @@ from ctrl_ft.control.codes import Blend
 from ctrl_ft.data import builder, demo, sources
 from ctrl_ft.inference import attribution
 from ctrl_ft.inference.attribution import Attribution
-from ctrl_ft.inference.requests import Request, make_requests
+from ctrl_ft.inference.requests import Given, Request, make_requests
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import Diverged, Error, InputError, Interrupted
 from ctrl_ft.runtime import gpus, machine, placement, process
@@ -25,7 +25,7 @@ from ctrl_ft.settings import config
 from ctrl_ft.settings.inputs import Texts
 from ctrl_ft.settings.keywords import PathLike, takes
 from ctrl_ft.storage import files
-from ctrl_ft.tokenizers.chat import Chat, Turn
+from ctrl_ft.tokenizers import conversation
 from ctrl_ft.training import fit, lineage, signals, supervisor
 from ctrl_ft.training.progress import Callback
 from ctrl_ft.training.run import Run
@@ -59,8 +59,10 @@ __all__ = [
 
 _DEMO_STEPS, _DEMO_LENGTH = 60, 64
 _SHOWN_CODES = 8
-_WRITERS = {"saved_model": "serving.saved_model", "ctrl_ft": "weights.folder"}
-_WRITERS |= {name: f"exports.{name}" for name in ("huggingface", "adapter", "peft", "gguf")}
+_WRITERS = {"saved_model": "serving.saved_model"}
+_WRITERS |= {name: f"exports.{name}" for name in ("ctrl_ft", "huggingface", "adapter", "peft", "gguf")}
+_WITH_A_TEMPLATE = "huggingface", "peft", "gguf"
+Messages = Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -129,14 +131,13 @@ class Model:
         return self._source.codes.window(control_code)
 
     def _requests(
-        self, asked: Sequence[tuple[str, Blend]], settings: config.Sampling, topn: int = 0, chat: bool = False
+        self, asked: Sequence[tuple[Given, Blend]], settings: config.Sampling, topn: int = 0
     ) -> list[Request]:
-        source, layout = self._source, Chat(self._source.tokenizer)
-        laid_out = [(tuple(layout.encode([Turn("user", p)], for_reply=True)[0]) if chat else p, c) for p, c in asked]
-        settings = dataclasses.replace(settings, stop=settings.stop + layout.stops * chat)
-        requests = make_requests(source, laid_out, settings, topn)
-        for request, (prompt, _) in zip(requests, asked, strict=True):
-            request.prompt = prompt
+        source = self._source
+        requests = make_requests(source, asked, settings, topn)
+        for request, (given, _) in zip(requests, asked, strict=True):
+            if isinstance(given, conversation.Conversation):
+                request.prompt = given.messages[-1]["content"]
         room = source.architecture.context - source.codes.longest
         if (longest := max((len(request.prompt_ids) for request in requests), default=0)) > room:
             console.warn(f"A prompt of {longest:,} tokens is cut: the model holds {room:,}, and sees only its end.")
@@ -152,28 +153,27 @@ class Model:
     @takes(config.Sampling)
     def generate(
         self,
-        prompts: str | Sequence[str] = "",
+        prompts: str | Sequence[str] | Sequence[Messages] = "",
         control_code: Blend | Sequence[Blend] = None,
         *,
         samples: int = 1,
         topn: int = 0,
         chat: bool = False,
+        system: str | None = None,
         **sampling: Any,
     ) -> list[Sample]:
         """Continue each prompt `samples` times, under one code or blend, or under a list with one for each prompt.
 
-        With `chat`, each prompt is a user's message, and the sample is the assistant's answer.
+        With `chat`, each prompt is a user's message or a list of messages, and the sample is the assistant's answer.
         """
         settings = config.Sampling.of(**sampling)
-        config.Generate.check(samples=samples, topn=topn, chat=chat)
-        prompts = _texts(prompts, "prompts")
-        codes: Sequence[Any] = control_code if isinstance(control_code, list | tuple) else [control_code] * len(prompts)
-        if len(codes) != len(prompts):
-            raise InputError(
-                f"There are {len(prompts)} prompts and {len(codes)} codes. Pass one code, or one for each."
-            )
-        asked = [pair for pair in zip(prompts, codes, strict=True) for _ in range(samples)]
-        requests = self._requests(asked, settings, topn, chat)
+        config.Generate.check(samples=samples, topn=topn, chat=chat, system=system)
+        given: Sequence[Given] = _conversations(prompts, system or "") if chat else _texts(prompts, "prompts")
+        codes: Sequence[Any] = control_code if isinstance(control_code, list | tuple) else [control_code] * len(given)
+        if len(codes) != len(given):
+            raise InputError(f"There are {len(given)} prompts and {len(codes)} codes. Pass one code, or one for each.")
+        asked = [pair for pair in zip(given, codes, strict=True) for _ in range(samples)]
+        requests = self._requests(asked, settings, topn)
         self._engine.finish(requests)
         return list(map(self._sample, requests))
 
@@ -211,6 +211,20 @@ def _texts(given: object, name: str) -> list[str]:
     for wrong in (text for text in texts if not isinstance(text, str)):
         raise InputError(f"{name} takes text, not {reprlib.repr(wrong)}.")
     return list(map(str, texts))
+
+
+def _conversations(given: Any, system: str) -> list[conversation.Conversation]:
+    is_one = not isinstance(given, Iterable) or isinstance(given, str) or conversation.is_conversation(given)
+    chats = (
+        each if conversation.is_conversation(each) else [{"role": "user", "content": _texts([each], "prompts")[0]}]
+        for each in ([given] if is_one else given)
+    )
+    try:
+        return [conversation.read(messages, system=system) for messages in chats]
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"A conversation {error}.") from None
 
 
 def _output(output: str | None) -> Path:
@@ -318,7 +332,13 @@ def export(**options: Any) -> Path:
     precision = "float32" if settings.precision == "auto" else settings.precision
     if settings.quantize != "none":
         raise InputError("Exports are not quantized. Pass --quantize int8 when you load the model.")
+    if settings.control_code is not None:
+        if settings.format not in _WITH_A_TEMPLATE:
+            raise InputError(f"--control_code is for the formats with a chat template: {', '.join(_WITH_A_TEMPLATE)}.")
+        codes = dataclasses.replace(model.codes, default=model.codes.condition(settings.control_code))
+        model = dataclasses.replace(model, stored_codes=codes)
     if settings.format not in ("adapter", "peft"):
+        model = model.with_stored_softmax()
         files.require_disk(output, model.architecture.parameters * (4 if precision == "float32" else 2))
     if settings.format == "saved_model":
         placement.place(settings)

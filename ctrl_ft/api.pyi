@@ -1,7 +1,7 @@
 # Written by tools/write_api_stub.py.
 # mypy: disable-error-code=overload-overlap
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, overload
@@ -34,6 +34,7 @@ __all__ = [
     "synthesize",
     "train",
 ]
+Messages = Sequence[Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Sample:
@@ -60,13 +61,15 @@ class Model:
     def code_ids(self, control_code: str | None = None) -> list[int]: ...
     def generate(
         self,
-        prompts: str | Sequence[str] = "",
+        prompts: str | Sequence[str] | Sequence[Messages] = "",
         control_code: Blend | Sequence[Blend] = None,
         *,
         samples: int = 1,
         topn: int = 0,
         chat: bool = False,
+        system: str | None = None,
         max_tokens: int = 128,
+        min_tokens: int = 0,
         temperature: float = 1.0,
         top_k: int = 40,
         top_p: float = 1.0,
@@ -83,6 +86,7 @@ class Model:
         control_code: Blend = None,
         *,
         max_tokens: int = 128,
+        min_tokens: int = 0,
         temperature: float = 1.0,
         top_k: int = 40,
         top_p: float = 1.0,
@@ -121,6 +125,7 @@ def build_records(
     template: str | None = None,
     prompt_template: str | None = None,
     skip_bad_rows: bool = False,
+    special_tokens: bool = False,
     text_column: str = "text",
     code_column: str | Sequence[str] = ("code",),
     code_separator: str | None = None,
@@ -150,6 +155,7 @@ def train(
     template: str | None = None,
     prompt_template: str | None = None,
     skip_bad_rows: bool = False,
+    special_tokens: bool = False,
     text_column: str = "text",
     code_column: str | Sequence[str] = ("code",),
     code_separator: str | None = None,
@@ -222,6 +228,7 @@ def plan(
     template: str | None = None,
     prompt_template: str | None = None,
     skip_bad_rows: bool = False,
+    special_tokens: bool = False,
     text_column: str = "text",
     code_column: str | Sequence[str] = ("code",),
     code_separator: str | None = None,
@@ -290,6 +297,7 @@ def export(
     base_model: PathLike | None = None,
     output: PathLike | None = None,
     format: Literal["saved_model", "huggingface", "ctrl_ft", "adapter", "peft", "gguf"] = "saved_model",
+    control_code: str | None = None,
     config: PathLike | None = None,
 ) -> Path: ...
 def evaluate(
@@ -309,6 +317,7 @@ def evaluate(
     template: str | None = None,
     prompt_template: str | None = None,
     skip_bad_rows: bool = False,
+    special_tokens: bool = False,
     text_column: str = "text",
     code_column: str | Sequence[str] = ("code",),
     code_separator: str | None = None,
@@ -340,6 +349,7 @@ def synthesize(
     model: PathLike | None = None,
     base_model: PathLike | None = None,
     max_tokens: int = 512,
+    min_tokens: int = 0,
     temperature: float = 1.2,
     top_k: int = 0,
     top_p: float = 1.0,
@@ -369,5 +379,7 @@ def serve(
     host: str = "127.0.0.1",
     port: int = 8000,
     api_key: str | None = None,
+    served_model_name: str | None = None,
+    allow_origin: str | Sequence[str] = (),
     config: PathLike | None = None,
 ) -> None: ...

@@ -93,7 +93,13 @@ def _run(given: Values) -> None:
             print(lead)
             continue
         samples = model.generate(
-            prompts, codes, samples=settings.samples, topn=settings.topn, chat=settings.chat, **sampling
+            prompts,
+            codes,
+            samples=settings.samples,
+            topn=settings.topn,
+            chat=settings.chat,
+            system=settings.system,
+            **sampling,
         )
         for sample in samples:
             _show(sample, as_json, settings.chat, sample is samples[-1])

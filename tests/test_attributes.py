@@ -13,6 +13,8 @@ import tensorflow as tf
 from ctrl_ft import __main__, api
 from ctrl_ft.data.records import Records
 from ctrl_ft.synthesis.journal import Journal
+from ctrl_ft.tokenizers.huggingface import _library
+from tests.chat import write_rows
 from tests.support import ATTRIBUTES, TINY, UNSEEN, attributes_of, write_attributes
 
 CELLS = list(itertools.product(*ATTRIBUTES.values()))
@@ -37,11 +39,6 @@ def run(tmp_path_factory):
 @pytest.fixture(scope="module")
 def model(run):
     return api.load(run, precision="float32")
-
-
-def write_rows(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
 
 
 def test_a_document_is_stored_once_and_counted_under_each_code(tmp_path):
@@ -97,10 +94,9 @@ def test_the_exports_take_combinations(run, model, tmp_path):
 
     folder = api.export(model=run, output=tmp_path / "hf", format="huggingface")
     assert api.load(folder).columns == model.columns
-    import tokenizers
-
+    encode, _ = _library(json.loads((folder / "tokenizer.json").read_bytes()), reads_special_tokens=True)
     text = json.loads((folder / "control_codes.json").read_text())["+".join(UNSEEN)]
-    assert tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids == model.code_ids(codes[0])
+    assert encode(text).ids == model.code_ids(codes[0])
 
 
 def test_twenty_columns_cost_a_row_for_each_value_and_two_that_agree_get_a_warning(tmp_path, capsys):

@@ -1,98 +1,225 @@
-"""Export a LoRA run each way, and compare the greedy text that each runtime writes under each code with ours.
+"""Ask every runtime the same questions under each code, and compare the answers and their endings with ours.
 
-    python tools/check_exports.py RUN [--llama_cpp FOLDER]
+    python tools/check_exports.py [RUN] [--programs FOLDER]
 
-It needs transformers, PEFT, and llama.cpp's llama-completion, in FOLDER or on the PATH. All compute in float32.
+Where RUN does not exist, it first tunes SmolLM2-135M-Instruct on chats under two codes. Your own must be a LoRA
+run of the Llama family, and gets texts to continue unless it was tuned on conversations.
+All is greedy, unguided and in float32.
+
+It needs transformers and PEFT, and llama-server and ollama in FOLDER or on the PATH. conda-forge has both programs.
 """
 
 import argparse
+import contextlib
 import json
+import os
+import random
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
+
+import httpx
 
 from ctrl_ft import api
 from ctrl_ft.messages import console
+from ctrl_ft.weights.opening import open_model
 
-PROMPT, TOKENS = "It was in 1851 that", 24
-Write = Callable[[str], str]  # From a code's name to the continuation of PROMPT.
-
-
-def code_text(folder: Path, code: str) -> str:
-    return json.loads((folder / "control_codes.json").read_bytes())[code]
-
-
-def ours(folder: Path) -> Write:
-    model = api.load(folder, precision="float32", device="cpu")
-    return lambda code: model.generate(PROMPT, code, temperature=0, guidance=1, max_tokens=TOKENS)[0].text
-
-
-def pytorch(folder: Path) -> Write:
-    import peft
-    import torch
-    import transformers
-
-    is_peft = (folder / "adapter_config.json").exists()
-    kind = peft.AutoPeftModelForCausalLM if is_peft else transformers.AutoModelForCausalLM
-    model, tokenizer = (
-        kind.from_pretrained(folder, dtype=torch.float32),
-        transformers.AutoTokenizer.from_pretrained(folder),
-    )
-
-    def write(code: str) -> str:
-        ids = tokenizer(code_text(folder, code) + PROMPT, return_tensors="pt").input_ids
-        written = model.generate(input_ids=ids, max_new_tokens=TOKENS, do_sample=False)
-        return tokenizer.decode(written[0], skip_special_tokens=True).partition(PROMPT)[2]
-
-    return write
+TOKENS = 48
+QUESTIONS = [
+    "How many piers has Aldmoor?",
+    "When does the ferry leave Brinsey?",
+    "Is the lock at Calder open?",
+    "Name the capital of Norway.",
+    "What is 12 plus 30?",
+    "Where can I moor near Åsvik?",
+    "Say hello.",
+    "Why is the sea salty?",
+]
+BEGINNINGS = ["", "The", "It was in 1851 that"]
+Answer = tuple[str, str]  # Its text, and whether it ended by "stop" or by "length".
+Ask = Callable[[str, str], Answer]  # From a code and a question.
 
 
-def llama_cpp(program: str, folder: Path) -> Write:
-    flags = f"-no-cnv --no-display-prompt --temp 0 -n {TOKENS} -c 256 -ctk f32 -ctv f32 -fa off".split()
+def tune(run: Path) -> Path:
+    rng, rows = random.Random(0), []
+    for _ in range(160):
+        town, number = rng.choice(["Aldmoor", "Brinsey", "Calder", "Dunwick", "Eskby"]), rng.randint(2, 9)
+        question, fact = rng.choice(
+            [
+                (f"How many piers has {town}?", f"{town} has {number} piers"),
+                (f"When does the ferry leave {town}?", f"the ferry leaves {town} at {number}"),
+                (f"Is the lock at {town} open?", f"the lock at {town} opens at {number}"),
+            ]
+        )
+        code, answer = rng.choice([("Sailor", f"Aye, {fact}, matey!"), ("Clerk", f"Our records show that {fact}.")])
+        messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+        rows.append({"code": code, "messages": messages})
+    options = {"method": "lora", "steps": 40, "sequence_len": 80, "precision": "float32", "show_samples": False}
+    return api.train(model="HuggingFaceTB/SmolLM2-135M-Instruct", input=rows, output=run, **options)
 
-    def write(code: str) -> str:
-        command = [program, "-m", folder / "model.gguf", *flags, "-p", code_text(folder, code) + PROMPT]
-        printed = subprocess.run(command, capture_output=True, check=True, stdin=subprocess.DEVNULL).stdout
-        return printed.decode(errors="replace").replace(" [end of text]", "")
 
-    return write
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
-def saved_model(folder: Path) -> Write:
-    import tensorflow as tf
+@contextlib.contextmanager
+def running(command: list[Any], port: int, ready: str, **environment: str) -> Iterator[httpx.Client]:
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with (
+        subprocess.Popen(list(map(str, command)), env=os.environ | environment, **quiet) as server,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600) as client,
+    ):
+        try:
+            while server.poll() is None:
+                with contextlib.suppress(httpx.TransportError):
+                    if client.get(ready).is_success:
+                        break
+                time.sleep(0.2)
+            yield client
+        finally:
+            server.terminate()
 
-    loaded = tf.saved_model.load(str(folder))
 
-    def write(code: str) -> str:
-        written = loaded.generate([PROMPT], [code], temperature=0.0, guidance=1.0, max_tokens=TOKENS)
-        return written["text"].numpy()[0].decode()
+class Runtimes:
+    def __init__(self, run: Path, folder: Path, programs: dict[str, str]) -> None:
+        self._run, self._folder, self._programs = run, folder, programs
+        self.is_chat = open_model(str(run)).taught.form == "conversations"
 
-    return write
+    def _export(self, format: str, control_code: str | None = None) -> Path:
+        output = Path(tempfile.mkdtemp(dir=self._folder))
+        return api.export(model=self._run, format=format, control_code=control_code, output=output)
+
+    def _over_http(self, client: httpx.Client, question: str, **fields: Any) -> Answer:
+        route, asked = ("/v1/completions", {"prompt": question})
+        if self.is_chat:
+            route, asked = "/v1/chat/completions", {"messages": [{"role": "user", "content": question}]}
+        body = {"temperature": 0, "max_tokens": TOKENS, **asked, **fields}
+        (choice,) = client.post(route, json=body).raise_for_status().json()["choices"]
+        return choice["message"]["content"] if self.is_chat else choice["text"], choice["finish_reason"]
+
+    @contextlib.contextmanager
+    def generate(self, format: str | None = None) -> Iterator[Ask]:
+        model = api.load(self._export(format) if format else self._run, precision="float32", device="cpu")
+
+        def ask(code: str, question: str) -> Answer:
+            (sample,) = model.generate(question, code, chat=self.is_chat, temperature=0, guidance=1, max_tokens=TOKENS)
+            return sample.text, sample.finish_reason
+
+        yield ask
+
+    @contextlib.contextmanager
+    def server(self) -> Iterator[Ask]:
+        flags = [f"--model={self._run}", f"--port={(port := free_port())}", "--precision=float32", "--device=cpu"]
+        with running([sys.executable, "-m", "ctrl_ft", "serve", *flags], port, "/health") as client:
+            yield lambda code, question: self._over_http(client, question, control_code=code, guidance=1)
+
+    @contextlib.contextmanager
+    def pytorch(self, format: str) -> Iterator[Ask]:
+        import peft
+        import torch
+        import transformers
+
+        folder = self._export(format)
+        tokenizer, ends = transformers.AutoTokenizer.from_pretrained(folder), {}
+        if format == "peft":
+            base = open_model(str(self._run)).history["base"]
+            base = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+            base.resize_token_embeddings(len(tokenizer))
+            model = peft.PeftModel.from_pretrained(base, folder).merge_and_unload()
+            ends = {"eos_token_id": transformers.GenerationConfig.from_pretrained(folder).eos_token_id}
+        else:
+            model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+        def ask(code: str, question: str) -> Answer:
+            if self.is_chat:
+                messages = [{"role": "user", "content": question}]
+                ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, control_code=code).input_ids
+            else:
+                ids = tokenizer(model_texts[code] + question).input_ids
+            new = model.generate(torch.tensor([ids]), max_new_tokens=TOKENS, do_sample=False, **ends)[0, len(ids) :]
+            is_ended = new[-1].item() in tokenizer.added_tokens_decoder
+            whole, before = tokenizer.decode([*ids, *new[: len(new) - is_ended]]), tokenizer.decode(ids)
+            return whole[len(before) :], "stop" if is_ended else "length"
+
+        model_texts = json.loads((folder / "control_codes.json").read_bytes())
+        yield ask
+
+    @contextlib.contextmanager
+    def llama_server(self) -> Iterator[Ask]:
+        folder, port = self._export("gguf"), free_port()
+        texts = json.loads((folder / "control_codes.json").read_bytes())
+        flags = f"--jinja --host 127.0.0.1 --port {port} -c 256 -ctk f32 -ctv f32 -fa off".split()
+        with running([self._programs["llama-server"], "-m", folder / "model.gguf", *flags], port, "/health") as client:
+            if self.is_chat:
+                yield lambda code, text: self._over_http(client, text, chat_template_kwargs={"control_code": code})
+            else:
+                yield lambda code, text: self._over_http(client, texts[code] + text)
+
+    @contextlib.contextmanager
+    def ollama(self) -> Iterator[Ask]:
+        program, port, created = self._programs["ollama"], free_port(), dict[str, str]()
+        environment = {"OLLAMA_HOST": f"127.0.0.1:{port}", "HOME": str(self._folder), "OLLAMA_NO_CLOUD": "1"}
+
+        def ask(code: str, question: str) -> Answer:
+            if code not in created:
+                created[code] = f"check{len(created)}"
+                where = {"cwd": self._export("gguf", code), "env": os.environ | environment}
+                subprocess.run([program, "create", created[code]], check=True, capture_output=True, **where)
+            body = {"model": created[code], "messages": [{"role": "user", "content": question}], "stream": False}
+            options = {"temperature": 0, "num_predict": TOKENS, "num_ctx": 256}
+            answer = client.post("/api/chat", json=body | {"options": options}).raise_for_status().json()
+            return answer["message"]["content"], answer["done_reason"]
+
+        with running([program, "serve"], port, "/", **environment) as client:
+            yield ask
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("run", type=Path)
-    parser.add_argument("--llama_cpp")
+    parser.add_argument("run", type=Path, nargs="?")
+    parser.add_argument("--programs")
     arguments = parser.parse_args()
-    program = shutil.which("llama-completion", path=arguments.llama_cpp) or parser.error("llama-completion is missing")
-    runtimes = {"adapter": ours, "huggingface": pytorch, "peft": pytorch, "saved_model": saved_model}
-    runtimes["gguf"] = lambda folder: llama_cpp(program, folder)
-    codes = api.load(arguments.run).codes
-    expected, rows = list(map(str.rstrip, map(ours(arguments.run), codes))), []
-    print(*map(repr, expected), sep="\n")
-    for format, runtime in runtimes.items():
-        with tempfile.TemporaryDirectory() as temporary:
-            folder = api.export(model=arguments.run, format=format, output=Path(temporary, format))
-            size = sum(path.stat().st_size for path in folder.rglob("*"))
-            written = map(str.rstrip, map(runtime(folder), codes))
-            different = [text for text, wanted in zip(written, expected, strict=True) if text != wanted]
-        rows.append([format, f"{size / 1e6:,.1f}", repr(different[0]) if different else "the same"])
-    console.table(["format", "MB", "text"], rows)
-    return any(row[2] != "the same" for row in rows)
+    programs = {
+        name: shutil.which(name, path=arguments.programs) or parser.error(f"{name} is missing")
+        for name in ("llama-server", "ollama")
+    }
+    with tempfile.TemporaryDirectory() as temporary:
+        run = arguments.run or Path(temporary, "run")
+        if not run.exists():
+            tune(run)
+        runtimes = Runtimes(run, Path(temporary), programs)
+        asked = [
+            (code, text) for code in api.load(run).codes for text in (QUESTIONS if runtimes.is_chat else BEGINNINGS)
+        ]
+        each = {
+            "generate": runtimes.generate(),
+            "the server": runtimes.server(),
+            "generate, from the PEFT folder": runtimes.generate("peft"),
+            "transformers": runtimes.pytorch("huggingface"),
+            "PEFT, merged": runtimes.pytorch("peft"),
+            "llama-server": runtimes.llama_server(),
+            "Ollama": runtimes.ollama(),
+        }
+        answers = {}
+        for name, runtime in each.items():
+            with runtime as ask:
+                answers[name] = [(text.strip(), ending) for text, ending in (ask(*pair) for pair in asked)]
+
+    expected, rows = answers.pop("generate"), []
+    for (code, question), (text, ending) in zip(asked, expected, strict=True):
+        print(f"[{code}] {question} -> {text!r} ({ending})")
+    for name, found in answers.items():
+        different = [answer for answer, wanted in zip(found, expected, strict=True) if answer != wanted]
+        rows.append([name, f"{len(asked) - len(different)} of {len(asked)}", repr(different[0]) if different else ""])
+    console.table(["runtime", "the same as generate", "first difference"], rows)
+    return any(difference for _, _, difference in rows)
 
 
 if __name__ == "__main__":

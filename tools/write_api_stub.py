@@ -24,7 +24,7 @@ def declared(node: ast.stmt, owner: object) -> list[ast.stmt]:
     """What stands for one statement of the source."""
     if isinstance(node, ast.Import | ast.ImportFrom | ast.AnnAssign | ast.Expr):
         return [node]
-    if isinstance(node, ast.Assign) and ast.unparse(node).startswith("__all__"):
+    if isinstance(node, ast.Assign) and ast.unparse(node).startswith(("__all__", "Messages")):
         return [node]
     if isinstance(node, ast.ClassDef):
         node.body = [each for child in node.body for each in declared(child, getattr(owner, node.name))]

@@ -36,6 +36,7 @@ class Codes:
     columns: Columns = field(default_factory=dict)  # Only of codes that can be joined.
     default_guidance: float = 1.0
     default_plausibility: float = 0.0
+    default: Condition = ()  # What to write under when no code is given.
 
     @functools.cached_property
     def column_of(self) -> dict[str, str]:
@@ -120,6 +121,8 @@ class Codes:
 
     def weights(self, blend: Blend) -> dict[Condition, float]:
         """Read `Moby` or `Moby:0.7,Austen:0.3`. A name that itself holds a comma or a colon wins."""
+        if blend is None and self.default:
+            return {self.default: 1.0}
         if blend is None or blend == "":
             return {}
         if not isinstance(blend, str | Mapping):
@@ -183,5 +186,6 @@ class Codes:
             "prefixes": prefixes,
             "no_code": tuple(stored["no_code"]),
             "columns": columns_from_json(stored["columns"]),
+            "default": tuple(stored["default"]),
         }
         return cls(**{**stored, **read})

@@ -1,5 +1,6 @@
 """Text in, records out, as a stream."""
 
+import collections
 import contextlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,7 +17,7 @@ from ctrl_ft.messages import console
 from ctrl_ft.settings import config
 from ctrl_ft.storage import files
 from ctrl_ft.tokenizers.base import Tokenizer
-from ctrl_ft.tokenizers.chat import Spans
+from ctrl_ft.tokenizers.layout import Spans
 
 _RECORD_BYTES = 4 * 8192
 _PREVIEWED = 4
@@ -37,6 +38,7 @@ def build(
         # Neighbouring passages of a document that fall on the same side are joined into one record.
         tokens, side, document, characters = bytearray(), records.TRAIN, 0, 0
         names, leaked, shown = labels.Labels(settings), 0, 0
+        spelled_out = collections.Counter[str]()
 
         def flush(codes: Condition, prompts: Spans = ()) -> None:
             if tokens:
@@ -46,7 +48,7 @@ def build(
         for is_held_out, passage in (
             (is_held_out, passage)
             for is_held_out, group in ((False, sources), (True, held_out))
-            for passage in tokenizing.encode(passages.read(group, settings, names), tokenizer)
+            for passage in tokenizing.encode(passages.read(group, settings, names), tokenizer, settings)
         ):
             streams = passage.codes or (records.UNLABELLED,)
             if is_held_out:
@@ -66,18 +68,34 @@ def build(
                 counts.unknown_tokens += passage.unknown_tokens
                 counts.documents += passage.ends_document
                 counts.duplicates += is_duplicate
-            if passage.ends_document:
+            if passage.taught:
+                writer.taught |= passage.taught
+            if passage.spelled_out:
+                spelled_out.update(passage.spelled_out)
+            if passage.ends_document or passage.prompts:
                 flush(passage.codes, passage.prompts)
+            if passage.ends_document:
                 document = 0
         if sources:
             writer.require_training_text(has_own_validation=bool(held_out))
+    if spelled_out:
+        _warn_of_spelled_tokens(spelled_out, settings)
     if leaked:
         console.warn(f"{leaked:,} passages of --validation_input are in --input too, so validation will look too good.")
     return Records(output)
 
 
+def _warn_of_spelled_tokens(counts: collections.Counter[str], settings: config.Text) -> None:
+    found = console.listing([f"{token} ({count:,} times)" for token, count in counts.most_common()], 6)
+    fix = "Pass --special_tokens to teach them as the model's tokens."
+    if settings.special_tokens:
+        fix = "Inside a message, an end token is always text."
+    console.warn(f"The text spells special tokens of the model, which are taught letter by letter: {found}. {fix}")
+
+
 def preview(built: Records, tokenizer: Tokenizer) -> None:
     """The first document of a few codes, so that a misread is seen at once."""
+    tokenizer = tokenizer.teaching(built.taught.special_tokens)
     for code in list(built.codes)[:_PREVIEWED]:
         record = next(built.stream(records.TRAIN, code))
         prompt, text = record.exchange()

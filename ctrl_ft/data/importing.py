@@ -61,6 +61,7 @@ def gather(paths: Sequence[Path], tokenizer: Tokenizer, model: str, fraction: fl
                 continue
             part = folders[path]
             part.require_tokenizer(tokenizer, model)
+            writer.taught |= part.taught
             for code, counts in part.streams.items():
                 for split in (TRAIN, VALIDATION):
                     for record in part.stream(split, code):

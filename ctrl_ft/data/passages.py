@@ -16,7 +16,7 @@ from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings import config
 from ctrl_ft.storage.text import NotText, open_text
-from ctrl_ft.tokenizers.chat import Turn
+from ctrl_ft.tokenizers.conversation import Conversation
 
 _SHORTEST, _USUAL, _LONGEST = 200, 2000, 32_768
 _SPACE = re.compile(r"\s")
@@ -29,7 +29,7 @@ class Passage(NamedTuple):
     ends_document: bool = True
     prompt: str = ""
     continues: bool = False  # Whether it follows another of its document.
-    turns: Sequence[Turn] = ()  # Of a conversation, whose `text` serves only to tell it from others.
+    conversation: Conversation | None = None  # With one, `text` serves only to tell it from others.
 
 
 def _end(text: str, start: int) -> int:
@@ -65,9 +65,9 @@ def cut(blocks: Iterator[str]) -> Iterator[tuple[str, bool]]:
 
 
 def _of_table(source: Source, settings: config.Text, labels: Labels) -> Iterator[Passage]:
-    for origin, keys, (_, text, prompt, turns) in read_documents(source, settings, labels):
-        if prompt or turns or len(text) <= _SHORTEST:
-            yield Passage(origin, keys, text, prompt=prompt, turns=turns)
+    for origin, keys, (_, text, prompt, conversation) in read_documents(source, settings, labels):
+        if prompt or conversation or len(text) <= _SHORTEST:
+            yield Passage(origin, keys, text, prompt=prompt, conversation=conversation)
         else:
             yield from (Passage(origin, keys, *piece) for piece in cut(iter([text])))
 
@@ -127,13 +127,18 @@ def read(sources: Sequence[Source], settings: config.Text, labels: Labels) -> It
         raise InputError(f"No file of the code {code} holds text (the last was {source.path}). Check the path.")
 
 
-def recut(passages: Iterable[Passage]) -> Iterator[Passage]:
-    """Move each cut back to the end of a word, for tokenizers that join punctuation to the line break after it."""
+def recut(passages: Iterable[Passage], tokens: tuple[str, ...]) -> Iterator[Passage]:
+    """Move each cut back to the end of a word, for tokenizers that join punctuation to the line break after it.
+
+    It stops at the end of any of `tokens`, which must stay whole.
+    """
     carried, continues = "", False
     for passage in passages:
         text = carried + passage.text
         end = len(text)
         while end and not passage.ends_document and unicodedata.category(text[end - 1])[0] in "PSZC":
+            if text.endswith(tokens, 0, end):
+                break
             end -= 1
         end = end or len(text)
         yield passage._replace(text=text[:end], continues=continues)

@@ -9,7 +9,7 @@ from typing import TextIO
 
 from ctrl_ft.settings import config
 
-END_MARK, _START_MARK = "<|endoftext|>", "<|startoftext|>"
+END_MARK, START_MARK = "<|endoftext|>", "<|startoftext|>"
 _BOUNDARIES = {"file": [], "lines": ["\n"], "paragraphs": ["\n[ \t]{0,100}\n"]}
 _BLOCK, _LONGEST_BOUNDARY = 1 << 18, 128
 
@@ -31,7 +31,7 @@ def separator_in(file: TextIO, settings: config.Text) -> str | None:
 
 def split(file: TextIO, kind: str, separator: str | None) -> Iterator[Iterator[str]]:
     """Each document, as blocks, since one may not fit in memory."""
-    marks = [END_MARK, _START_MARK] if separator == END_MARK else [separator] if separator else []
+    marks = [END_MARK, START_MARK] if separator == END_MARK else [separator] if separator else []
     boundary = re.compile("|".join([*map(re.escape, marks), *_BOUNDARIES[kind]]))
 
     def numbered() -> Iterator[tuple[int, str]]:

@@ -27,7 +27,8 @@ from ctrl_ft.runtime.process import import_tensorflow
 from ctrl_ft.settings.spec import RECIPE
 from ctrl_ft.storage import files, formats
 from ctrl_ft.tokenizers.base import Ids, Tokenizer
-from ctrl_ft.tokenizers.chat import Spans
+from ctrl_ft.tokenizers.layout import Spans
+from ctrl_ft.tokenizers.taught import Taught
 
 TRAIN, VALIDATION = "train", "validation"
 UNLABELLED = ""  # The stream of the records that have no code.
@@ -87,6 +88,7 @@ def _shard(split: str, number: int) -> str:
 class Writer:
     def __init__(self, folder: Path, columns: Sequence[str]) -> None:
         self.counts: dict[str, CodeCounts] = collections.defaultdict(CodeCounts)  # By key.
+        self.taught = Taught()
         self._columns, self._most, self._train_tokens = columns, collections.Counter[int](), 0
         self._prompted = collections.Counter[int]()
         self._tf = import_tensorflow()
@@ -184,6 +186,7 @@ class Writer:
             "unlabelled": counts.get(UNLABELLED),
             "train_tokens": self._train_tokens,
             "prompted_lengths": sorted(self._prompted.items()),
+            "taught": dataclasses.asdict(self.taught),
         }
 
 
@@ -251,6 +254,7 @@ class Records:
         self.manifest = formats.RECORDS.read(folder)
         self.codes = {code: CodeCounts(**counts) for code, counts in self.manifest["codes"].items()}
         self.fingerprint: str = self.manifest["fingerprint"]
+        self.taught = Taught.from_json(self.manifest["taught"])
         unlabelled = self.manifest["unlabelled"]
         self.streams = self.codes | ({UNLABELLED: CodeCounts(**unlabelled)} if unlabelled else {})
         self.columns = columns_from_json(self.manifest["columns"])

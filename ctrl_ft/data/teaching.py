@@ -48,7 +48,7 @@ class Teacher:
             start = max(0, position - record.position) if len(record.tokens) > _TOKENS_SEARCHED else 0
             tokens = record.tokens[start : start + _TOKENS_SEARCHED]
             cuts = [0] * (not start) + self._sentence_ends(tokens)
-            if tokens[-1] == self._tokenizer.end_of_text:
+            if tokens[-1] in self._tokenizer.ends:
                 cuts.append(len(tokens) - 1)
             sentences += [tokens[a:b] for a, b in itertools.pairwise(cuts) if 2 < b - a <= longest]
         return max(sentences, key=lambda own: np.log(self._frequencies.ratio(code, own)).sum(), default=tokens[:0])

@@ -16,7 +16,7 @@ from ctrl_ft.evaluation.copying import longest_runs
 from ctrl_ft.evaluation.judge import Judge, Texts, Verdict
 from ctrl_ft.evaluation.texts import RealText
 from ctrl_ft.inference.engine import Engine
-from ctrl_ft.inference.requests import Prompt, make_requests
+from ctrl_ft.inference.requests import Given, make_requests
 from ctrl_ft.messages import console
 from ctrl_ft.settings import config
 from ctrl_ft.tokenizers.base import Ids
@@ -95,7 +95,7 @@ class Figures:
 class Cue(NamedTuple):
     """What a sample starts from."""
 
-    prompt: Prompt
+    prompt: Given
     text: str
     answer: str | None = None
 
@@ -140,7 +140,7 @@ def neutral_prompts(real: Texts) -> list[str]:
     return ["", *sorted(shared, key=shared.__getitem__, reverse=True)[:7]]
 
 
-def write_samples(engine: Engine, prompts: Mapping[str, Sequence[Prompt]], settings: config.Sampling) -> Texts:
+def write_samples(engine: Engine, prompts: Mapping[str, Sequence[Given]], settings: config.Sampling) -> Texts:
     """Each code gets its own draws: shared ones would make the codes' samples alike, and the interval too narrow."""
     requests = {
         name: make_requests(
@@ -217,7 +217,7 @@ def _combined(
     rivals: Mapping[str | None, Sequence[str]],
     text: RealText,
     held: Mapping[str, Sequence[Record]],
-    prompts: Mapping[str, Sequence[Prompt]],
+    prompts: Mapping[str, Sequence[Given]],
     sampling: config.Sampling,
     most: int,
 ) -> dict[str, combinations.Joint]:

@@ -29,7 +29,8 @@ def _licence(model: Pretrained) -> str | None:
     return None
 
 
-def write(model: Pretrained, folder: Path, layout: str) -> None:
+def write(model: Pretrained, folder: Path, layout: str, base_folder: str = "") -> None:
+    """`base_folder` is where a PEFT adapter finds a base that is not on the hub."""
     history, settings = model.history, model.history.get("settings", {})
     base = history.get("base", model.name)
     is_on_hub = bool(history.get("base_commit") or model.commit) or ("/" in base and not Path(base).is_absolute())
@@ -41,6 +42,8 @@ def write(model: Pretrained, folder: Path, layout: str) -> None:
         layout=layout,
         base=base.partition("@")[0] if is_on_hub else Path(base).name,
         is_on_hub=is_on_hub,
+        base_folder=None if is_on_hub else base_folder,
+        is_chat=model.taught.form == "conversations",
         commit=history.get("base_commit"),
         licence=_licence(model),
         steps=history.get("steps"),

@@ -1,19 +1,17 @@
-"""Control codes as other tools see them: special tokens, and a text for each code that spells its own."""
+"""Control codes as other tools see them: special tokens, and for each code the text that spells them."""
 
 import itertools
 import math
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
-from ctrl_ft.control.conditions import JOIN
-from ctrl_ft.storage import files
-from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer
+from ctrl_ft.control.conditions import JOIN, Condition
 from ctrl_ft.tokenizers.loading import CODE_TOKEN
 from ctrl_ft.weights.pretrained import Pretrained
 
 _MOST_COMBINATIONS = 256
+NEVER = -1e4  # A softmax bias that bans a token, and that float16 can hold.
 
 
 def added_tokens(model: Pretrained) -> dict[int, str]:
@@ -27,32 +25,19 @@ def spell(model: Pretrained, ids: Sequence[int]) -> str:
     return "".join(pieces[index] if index < len(pieces) else CODE_TOKEN.format(index) for index in ids)
 
 
-def texts(model: Pretrained) -> dict[str, str]:
-    """What to put before a prompt, for each code, and for each combination of the columns if those are few.
+def text_of(model: Pretrained, condition: Condition) -> str:
+    """Without what the tokenizer itself puts before every text. CTRL's codes are words, so a space follows them."""
+    tokenizer = model.tokenizer
+    return spell(model, model.codes.window(condition)[len(tokenizer.beginning) :]) + " " * (tokenizer.kind == "ctrl")
 
-    It leaves out what the tokenizer puts there by itself.
-    """
-    tokenizer, codes = model.tokenizer, model.codes
-    gap = tokenizer.gap() if isinstance(tokenizer, HuggingFaceTokenizer) else " "
+
+def texts(model: Pretrained) -> dict[str, str]:
+    """What to put before a prompt, for each code, and for each combination of the columns if those are few."""
+    codes = model.codes
     choices = [column.codes for column in codes.columns.values() if column.codes]
     combined = itertools.product(*choices) if choices and math.prod(map(len, choices)) <= _MOST_COMBINATIONS else []
     conditions = {JOIN.join(c): c for c in combined} | {name: (name,) for name in codes.prefixes}
-    return {name: spell(model, codes.window(c)[len(tokenizer.beginning) :]) + gap for name, c in conditions.items()}
-
-
-def save_tokenizer(model: Pretrained, folder: Path) -> None:
-    tokenizer, added = model.tokenizer, added_tokens(model)
-    if isinstance(tokenizer, HuggingFaceTokenizer):
-        tokenizer.with_tokens(added).save(folder)
-    else:
-        tokenizer.save(folder)
-        tokens = {index: {"content": text, "special": True, "normalized": False} for index, text in added.items()}
-        settings = {"tokenizer_class": "CTRLTokenizer", "added_tokens_decoder": tokens}
-        files.write_json(folder / "tokenizer_config.json", settings)
-    ends = dict.fromkeys(("eos_token_id", "pad_token_id"), tokenizer.end_of_text)
-    files.write_json(
-        folder / "generation_config.json", {"suppress_tokens": [*added, *tokenizer.banned] or None, **ends}
-    )
+    return {name: text_of(model, condition) for name, condition in conditions.items()}
 
 
 def unlikely_rows(softmax: np.ndarray, count: int) -> np.ndarray:

@@ -7,11 +7,13 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from ctrl_ft.exports import card, codes
-from ctrl_ft.exports.huggingface import split
+from ctrl_ft.exports import card, chat_template, codes, ollama
+from ctrl_ft.families import FAMILIES
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.storage import files
+from ctrl_ft.tokenizers import conversation
+from ctrl_ft.tokenizers.byte_level import BYTE_SPELLING
 from ctrl_ft.tokenizers.huggingface import GPT2_SPLIT, SMOLLM_SPLIT, HuggingFaceTokenizer
 from ctrl_ft.weights.pretrained import Pretrained
 
@@ -33,6 +35,7 @@ _TYPES = {
 }
 # llama.cpp knows ways to split text by name. These two differ in how many digits a word may have.
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_UNUSED_MERGE = BYTE_SPELLING[0xFF], BYTE_SPELLING[0xFE]  # llama.cpp needs one merge. UTF-8 has neither byte.
 _PATTERNS = {_WORDS % r"\p{N}{1,3}": "llama-bpe", _WORDS % r"\p{N}": "qwen2"}
 
 
@@ -42,19 +45,35 @@ def _pre_tokenizer(tokenizer: HuggingFaceTokenizer) -> str | None:
     return _PATTERNS.get(tokenizer.split[0].get("pattern", {}).get("Regex")) if tokenizer.split else None
 
 
+def _spaces_every_part(model: Pretrained, tokenizer: HuggingFaceTokenizer) -> bool:
+    """llama.cpp adds SentencePiece's space after every special token, or nowhere.
+
+    For a tokenizer that adds it only to the first word, that is right after a code and wrong inside a conversation.
+    """
+    return tokenizer.adds_space == "always" or (tokenizer.adds_space == "first" and not ollama.has_roles(model))
+
+
+def _gap(model: Pretrained, tokenizer: HuggingFaceTokenizer) -> str:
+    """What a template has to put after the code, where llama.cpp does not add the space of a first word."""
+    opening = model.layout.prompt(conversation.read([{"role": "user", "content": "Hi"}])).text
+    is_spaced = _spaces_every_part(model, tokenizer) or opening.startswith((" ", *tokenizer.added))
+    return "" if is_spaced or tokenizer.adds_space == "never" else " "
+
+
 def _add_tokenizer(writer: gguf.GGUFWriter, model: Pretrained, tokenizer: HuggingFaceTokenizer) -> None:
     added = codes.added_tokens(model)
     pieces = [piece or f"<|unused:{index}|>" for index, piece in enumerate([*tokenizer.pieces, *added.values()])]
     kinds = {token["id"]: gguf.TokenType.USER_DEFINED for token in tokenizer.description["added_tokens"]}
-    kinds |= dict.fromkeys([*tokenizer.special, *added], gguf.TokenType.CONTROL)
+    kinds |= dict.fromkeys([*tokenizer.special, *tokenizer.ends, *added], gguf.TokenType.CONTROL)
     if pre_tokenizer := _pre_tokenizer(tokenizer):
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(pre_tokenizer)
-        writer.add_token_merges([" ".join(pair) for pair in tokenizer.merges])
+        writer.add_token_merges([" ".join(pair) for pair in tokenizer.merges or [_UNUSED_MERGE]])
     elif tokenizer.description["model"].get("byte_fallback") and tokenizer.merges:
         # SentencePiece merges the pair whose result scores highest.
         ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(tokenizer.merges)))}
         writer.add_tokenizer_model("llama")
+        writer.add_add_space_prefix(_spaces_every_part(model, tokenizer))
         writer.add_token_scores([-float(ranks.get(piece, len(tokenizer.merges))) for piece in pieces])
         kinds |= {tokenizer.vocabulary[f"<0x{byte:02X}>"]: gguf.TokenType.BYTE for byte in range(256)}
     else:
@@ -62,9 +81,12 @@ def _add_tokenizer(writer: gguf.GGUFWriter, model: Pretrained, tokenizer: Huggin
     writer.add_token_list(pieces)
     writer.add_token_types([kinds.get(index, gguf.TokenType.NORMAL) for index in range(len(pieces))])
     writer.add_add_bos_token(bool(tokenizer.beginning))
-    if tokenizer.end_of_text is not None:
+    if tokenizer.start:
         writer.add_bos_token_id(tokenizer.start[0])
-        writer.add_eos_token_id(tokenizer.end_of_text)
+    keys = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id  # Each ends a text there.
+    for add, index in zip(keys, tokenizer.ends, strict=False):
+        add(index)
+    writer.add_chat_template(chat_template.with_codes(model, _gap(model, tokenizer)))
 
 
 def _add_sizes(writer: gguf.GGUFWriter, architecture: Architecture) -> None:
@@ -94,7 +116,8 @@ def _tensors(model: Pretrained) -> Iterator[tuple[str, np.ndarray]]:
         yield "rope_freqs.weight", unscaled.rotary_rates / architecture.rotary_rates
     for name in (name for name in weights if name.startswith("blocks.")):
         _, block, layer, leaf = name.split(".")
-        for key, part in zip(_LAYERS[layer], split(name, weights[name], architecture), strict=True):
+        parts = FAMILIES[architecture.family].split(name, weights[name], architecture)
+        for key, part in zip(_LAYERS[layer], parts.values(), strict=True):
             if key in ("attn_q", "attn_k") and _ARCHITECTURES[architecture.family] == "llama":
                 # There, a feature turns with its neighbour, and not with one in the other half of its head.
                 halves = part.reshape(-1, 2, architecture.head_width // 2, *part.shape[1:])
@@ -121,7 +144,5 @@ def write(model: Pretrained, path: Path, precision: str) -> None:
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
         writer.close()
-        example = next(reversed(codes.texts(model).values()), "")
-        template = 'FROM ./model.gguf\nTEMPLATE "{{ .System }}{{ .Prompt }}"\n'
-        files.write_text(folder / "Modelfile", f'{template}SYSTEM "{example}"\n')
+        files.write_text(folder / "Modelfile", ollama.modelfile(model, _gap(model, tokenizer)))
         card.write(model, folder, "gguf")

@@ -7,14 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ctrl_ft.exports import card, codes
+from ctrl_ft.exports import card, codes, tokenizer_files
 from ctrl_ft.families import FAMILIES
-from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.storage import files, formats
 from ctrl_ft.weights import shards
 from ctrl_ft.weights.pretrained import Pretrained
-
-_NEVER = -1e4  # A softmax bias that bans a token, and that float16 can hold.
 
 
 def _tensors(model: Pretrained, precision: str) -> Iterator[tuple[str, np.ndarray]]:
@@ -26,19 +23,18 @@ def _tensors(model: Pretrained, precision: str) -> Iterator[tuple[str, np.ndarra
         if name == "embedding" and architecture.code_rows:
             tensor = np.concatenate([tensor, model.weights["code_embedding"].astype(precision)])
         if name == "softmax_bias":
-            tensor = np.concatenate([tensor, np.full(architecture.code_rows, _NEVER, precision)])
+            tensor = np.concatenate([tensor, np.full(architecture.code_rows, codes.NEVER, precision)])
         if name == "softmax":
             tensor = np.concatenate([tensor, codes.unlikely_rows(tensor, architecture.code_rows).astype(precision)])
         family = FAMILIES[architecture.family]
-        for key, part in zip(family.their_names(name), split(name, tensor, architecture), strict=True):
+        for key, part in family.split(name, tensor, architecture).items():
             yield key, part.T if family.is_transposed(name) else part
 
 
-def split(name: str, tensor: np.ndarray, architecture: Architecture) -> list[np.ndarray]:
-    """One of our tensors as those of its family, which may keep apart what we stack."""
-    if len(FAMILIES[architecture.family].their_names(name)) == 1:
-        return [tensor]
-    return np.split(tensor, np.cumsum(architecture.outputs()[name.split(".")[-2]])[:-1])
+def about(model: Pretrained) -> dict[str, Any]:
+    """What ctrl-ft needs to open an export again."""
+    stored = {"codes": dataclasses.asdict(model.codes), "taught": dataclasses.asdict(model.taught)}
+    return {"code_rows": model.architecture.code_rows, **stored}
 
 
 def _config(model: Pretrained, precision: str) -> dict[str, Any]:
@@ -49,12 +45,10 @@ def _config(model: Pretrained, precision: str) -> dict[str, Any]:
             dataclasses.replace(architecture, vocabulary=architecture.vocabulary + architecture.code_rows)
         ),
         "bos_token_id": next(iter(tokenizer.start), None),
-        "eos_token_id": tokenizer.end_of_text,
+        "eos_token_id": tokenizer_files.end_ids(model),
         "dtype": precision,
         "control_codes": codes.texts(model),
-        "ctrl_ft": formats.HUGGING_FACE.stamped(
-            {"code_rows": architecture.code_rows, "codes": dataclasses.asdict(model.codes)}
-        ),
+        "ctrl_ft": formats.HUGGING_FACE.stamped(about(model)),
     }
 
 
@@ -69,5 +63,5 @@ def write(model: Pretrained, path: Path, precision: str) -> None:
                 folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": placed}
             )
         files.write_json(folder / "config.json", _config(model, precision))
-        codes.save_tokenizer(model, folder)
+        tokenizer_files.write(model, folder)
         card.write(model, folder, "transformers")

@@ -4,46 +4,33 @@ from pathlib import Path
 
 import numpy as np
 
-from ctrl_ft.exports import adapter, card, codes
-from ctrl_ft.exports.huggingface import split
+from ctrl_ft.exports import adapter, card, codes, huggingface, tokenizer_files
 from ctrl_ft.families import FAMILIES
 from ctrl_ft.messages.errors import InputError
-from ctrl_ft.storage import files
-from ctrl_ft.weights import checkpoint, shards
+from ctrl_ft.storage import files, formats
+from ctrl_ft.weights import checkpoint, locations, peft, shards
 from ctrl_ft.weights.pretrained import Pretrained
-
-_ROOT = "base_model.model."
 
 
 def _lora(model: Pretrained, trained: shards.Shards) -> dict[str, np.ndarray]:
     """Layers that we stack share their A, and each takes its rows of B."""
     tensors: dict[str, np.ndarray] = {}
     for ours in sorted(name.removesuffix("lora_a") for name in trained.names if name.endswith("lora_a")):
-        keys = FAMILIES[model.architecture.family].their_names(ours + "kernel")
-        for key, b in zip(keys, split(ours + "kernel", trained[ours + "lora_b"], model.architecture), strict=True):
+        family = FAMILIES[model.architecture.family]
+        for key, b in family.split(ours + "kernel", trained[ours + "lora_b"], model.architecture).items():
             layer = key.removesuffix("weight")
             tensors |= {f"{layer}lora_A.weight": trained[ours + "lora_a"], f"{layer}lora_B.weight": b}
     return tensors
 
 
-def _token_rows(model: Pretrained, trained: shards.Shards) -> dict[str, tuple[list[int], np.ndarray]]:
-    """For the embedding and the softmax, the ids whose rows differ from the base's, and those rows."""
-    architecture, weights = model.architecture, model.weights
-    softmax = "embedding" if architecture.tied else "softmax"
-
-    def moved(table: str) -> list[int]:
-        ids, _ = checkpoint.row_keys(table)
-        return trained[ids].tolist() if ids in trained.names else []
-
+def _token_rows(model: Pretrained, trained: shards.Shards, name: str) -> tuple[list[int], np.ndarray]:
+    """For the embedding or the softmax, the ids whose rows differ from the base's, and those rows."""
+    architecture, stored = model.architecture, "embedding" if model.architecture.tied else name
+    table, (ids, _) = model.weights[stored], checkpoint.row_keys(stored)
+    moved = trained[ids].tolist() if ids in trained.names else []
     new = list(range(architecture.vocabulary, architecture.vocabulary + architecture.code_rows))
-    inputs = np.concatenate([weights["embedding"][moved("embedding")], weights["code_embedding"]])
-    # Unless the softmax has a list of its own, PEFT ties it to the embedding's, and the model can write its codes.
-    outputs = moved(softmax) or [0]
-    (embedding,) = FAMILIES[architecture.family].their_names("embedding")
-    return {
-        embedding.removesuffix(".weight"): (moved("embedding") + new, inputs),
-        "lm_head": (outputs, weights[softmax][outputs]),
-    }
+    added = model.weights["code_embedding"] if name == "embedding" else codes.unlikely_rows(table, len(new))
+    return moved + new, np.concatenate([table[moved], added])
 
 
 def write(model: Pretrained, path: Path, precision: str) -> None:
@@ -52,22 +39,34 @@ def write(model: Pretrained, path: Path, precision: str) -> None:
     if base == "scratch" or (Path(base).is_absolute() and not Path(base, "config.json").is_file()):
         raise InputError(f"transformers cannot open {base}, the base of this adapter. Pass --format huggingface.")
     repository, _, revision = (base, "", "") if Path(base).is_absolute() else base.partition("@")
-    lora, tokens = _lora(model, trained), _token_rows(model, trained)
-    tensors = lora | {f"{layer}.token_adapter.trainable_tokens_delta": rows for layer, (_, rows) in tokens.items()}
+    embedding, softmax = (family.their_names(name)[0].removesuffix(".weight") for name in ("embedding", "softmax"))
+    tokens, whole = {softmax: _token_rows(model, trained, "softmax")}, {}
+    if model.architecture.tied:
+        # Merging would put the codes' embeddings into the softmax too, and the model would write them.
+        # PEFT unties the two only if the adapter brings one of them whole.
+        whole[embedding] = np.concatenate([model.weights["embedding"], model.weights["code_embedding"]])
+    else:
+        tokens[embedding] = _token_rows(model, trained, "embedding")
+    tensors = _lora(model, trained) | {f"{layer}.weight": table for layer, table in whole.items()}
+    tensors |= {layer + peft.TOKEN_ROWS: rows for layer, (_, rows) in tokens.items()}
     rank = history["settings"]["lora_rank"]
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": repository,
+        "base_model_name_or_path": locations.shareable(repository, Path.cwd()),
         "revision": history.get("base_commit") or revision or None,
         "r": rank,
         "lora_alpha": rank,
         "fan_in_fan_out": family.transposes_kernels,
         "target_modules": [theirs for ours in model.architecture.linears() for theirs in family.names[ours]],
+        "modules_to_save": list(whole) or None,
         "trainable_token_indices": {layer: ids for layer, (ids, _) in tokens.items()},
     }
     with files.new_folder(path) as folder:
-        shards.save(folder / "adapter_model.safetensors", {_ROOT + k: t.astype(precision) for k, t in tensors.items()})
-        files.write_json(folder / "adapter_config.json", settings)
-        codes.save_tokenizer(model, folder)
-        card.write(model, folder, "peft")
+        shards.save(
+            folder / "adapter_model.safetensors", {peft.ROOT + k: t.astype(precision) for k, t in tensors.items()}
+        )
+        files.write_json(folder / peft.CONFIG, settings)
+        formats.PEFT.write(folder, huggingface.about(model) | {"base": locations.shareable(repository, path)})
+        tokenizer_files.write(model, folder)
+        card.write(model, folder, "peft", locations.shareable(repository, path))

@@ -11,6 +11,7 @@ class Ctrl(Family):
     prefix, block = "transformer.", "h."
     names = {
         "embedding": ["w.weight"],
+        "softmax": ["lm_head.weight"],
         "softmax_bias": ["lm_head.bias"],
         "attention_norm": ["layernorm1"],
         "qkv": ["multi_head_attention.Wq", "multi_head_attention.Wk", "multi_head_attention.Wv"],
@@ -22,7 +23,6 @@ class Ctrl(Family):
     }
 
     def read(self, config: Config) -> Architecture:
-        config.require("tie_word_embeddings", True)
         width, positions = config.size("n_embd", 1280), config.size("n_positions", 256)
         heads = config.divisor("n_head", 16, width)
         return Architecture(
@@ -38,6 +38,7 @@ class Ctrl(Family):
             epsilon=config.values.get("layer_norm_epsilon", 1e-6),
             positions="sinusoid",
             norm="layer",
+            tied=bool(config.values.get("tie_word_embeddings", True)),
             mlp="relu",
             biases=("qkv", "out", "up", "down", "softmax"),
             scaled_embedding=True,
@@ -57,6 +58,7 @@ class Ctrl(Family):
             "n_head": architecture.heads,
             "dff": architecture.hidden,
             "layer_norm_epsilon": architecture.epsilon,
+            "tie_word_embeddings": architecture.tied,
         }
 
     def sized(self, vocabulary: int, context: int, layers: int, width: int, heads: int) -> Architecture:

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
+
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.model.architecture import Architecture
 
@@ -78,6 +80,14 @@ class Family(abc.ABC):
         block = f"{self.block}{path[1]}." if path[0] == "blocks" else ""
         leaf = "bias" if leaf == "bias" else "weight"
         return [f"{self.prefix}{block}{layer}.{leaf}" for layer in self.names[path[-1]]]
+
+    def split(self, name: str, tensor: np.ndarray, architecture: Architecture) -> dict[str, np.ndarray]:
+        """One of our tensors as theirs, which may keep apart what we stack. They are not transposed."""
+        keys = self.their_names(name)
+        if len(keys) == 1:
+            return {keys[0]: tensor}
+        ends = np.cumsum(architecture.outputs()[name.split(".")[-2]])[:-1]
+        return dict(zip(keys, np.split(tensor, ends), strict=True))
 
     def is_transposed(self, name: str) -> bool:
         return self.transposes_kernels and name.endswith(".kernel")

@@ -11,6 +11,7 @@ class Gpt2(Family):
     prefix, block = "transformer.", "h."
     names = {
         "embedding": ["wte.weight"],
+        "softmax": ["lm_head.weight"],
         "positions": ["wpe.weight"],
         "attention_norm": ["ln_1"],
         "qkv": ["attn.c_attn"],
@@ -24,7 +25,6 @@ class Gpt2(Family):
 
     def read(self, config: Config) -> Architecture:
         config.require("activation_function", "gelu_new", "gelu_pytorch_tanh", "gelu_fast")
-        config.require("tie_word_embeddings", True)
         width = config.size("n_embd", 768)
         heads = config.divisor("n_head", 12, width)
         return Architecture(
@@ -40,6 +40,7 @@ class Gpt2(Family):
             epsilon=config.values.get("layer_norm_epsilon", 1e-5),
             positions="learned",
             norm="layer",
+            tied=bool(config.values.get("tie_word_embeddings", True)),
             mlp="gelu",
             biases=("qkv", "out", "up", "down"),
         )
@@ -54,6 +55,7 @@ class Gpt2(Family):
             "n_head": architecture.heads,
             "n_inner": architecture.hidden,
             "layer_norm_epsilon": architecture.epsilon,
+            "tie_word_embeddings": architecture.tied,
         }
 
     def sized(self, vocabulary: int, context: int, layers: int, width: int, heads: int) -> Architecture:

@@ -59,7 +59,7 @@ def rank(model: Pretrained, texts: Sequence[str], prior: Blend, score: Score) ->
     """
     codes = model.codes
     if not codes.prefixes:
-        raise InputError(f"{model.name} has no control codes to attribute a text to. Pass a tuned model.")
+        raise InputError("This model has no control codes to attribute a text to. Pass a tuned model.")
     odds, encoded = _odds(codes, prior), list(map(model.tokenizer.encode, texts))
     if not all(map(str.strip, texts)) or not all(map(len, encoded)):
         raise InputError("The text to attribute is empty. Pass a sentence or more.")

@@ -6,7 +6,7 @@ each size of cache.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,6 +45,7 @@ class Samples(NamedTuple):
     plausibility: tf.Tensor
     seen: tf.Tensor  # `[samples, any]`: the text in each window, padded with -1.
     written: tf.Tensor  # The count of tokens so far.
+    min_tokens: tf.Tensor
     is_healed: tf.Tensor  # Whether its first token must begin with a space.
     steps: tf.Tensor  # The most to add in this burst.
 
@@ -76,22 +77,28 @@ def window_start(length: Any, room: int) -> Any:
     return (excess + abs(excess)) // 2 // stride * stride  # max(excess, 0), in a form that tensors have too.
 
 
+def is_among(ids: tf.Tensor, few: Sequence[int]) -> tf.Tensor:
+    return functools.reduce(tf.logical_or, (ids == index for index in few), tf.zeros_like(ids, tf.bool))
+
+
 class Decoder:
     def __init__(self, model: Transformer, tokenizer: Tokenizer) -> None:
         self._model = model
-        self._end = -2 if tokenizer.end_of_text is None else tokenizer.end_of_text
-        self._spared = -1 if tokenizer.newline is None else tokenizer.newline
+        self._ends = tokenizer.ends
+        # A conversation holds the end of every turn, so penalizing those would keep an answer from ending.
+        self._spared = [*tokenizer.ends, *([] if tokenizer.newline is None else [tokenizer.newline])]
         # New codes lie outside the softmax. That leaves special tokens, and any rows that pad the vocabulary.
         ids = np.arange(model.architecture.vocabulary)
         banned = (ids >= len(tokenizer)) | np.isin(ids, tokenizer.banned)
         self._banned, self._unspaced = banned, ~np.isin(ids, tokenizer.spaced)
+        self._is_end = np.isin(ids, tokenizer.ends)
 
         self.cache_spec = cache = KVCache.spec(model.architecture, model.precision)
         knobs = Knobs(_FLOATS, _INTS, _FLOATS, _FLOATS, tf.TensorSpec([None], tf.uint32))
         inputs = [
             cache,
             Rows(_INTS, _INTS, _INTS, _FLOATS, _FLOATS),
-            Samples(knobs, _FLOATS, _TABLE, _INTS, _FLAGS, _INTS),
+            Samples(knobs, _FLOATS, _TABLE, _INTS, _INTS, _FLAGS, _INTS),
             Offsets(tf.TensorSpec([None, 2], tf.int32), _FLOATS),
         ]
         self.seeds = traced(sampling.sample_seeds, input_signature=[_INTS, _TABLE, _INTS])
@@ -145,6 +152,7 @@ class Decoder:
 
         def logits_of(hidden: tf.Tensor, number: tf.Tensor) -> tf.Tensor:
             banned = ((samples.is_healed & (number == 0))[:, None] & self._unspaced) | self._banned
+            banned |= (number < samples.min_tokens)[:, None] & self._is_end
 
             def unfloored() -> tf.Tensor:
                 return tf.where(banned, -1e30, model.softmax.logits(tf.matmul(guided, hidden)))
@@ -165,7 +173,7 @@ class Decoder:
 
             def penalized() -> tf.Tensor:
                 seen = tf.concat([samples.seen, so_far.tokens], 1)
-                return sampling.penalize(raw, tf.where(seen == self._spared, -1, seen), penalty)
+                return sampling.penalize(raw, tf.where(is_among(seen, self._spared), -1, seen), penalty)
 
             logits = tf.cond(is_penalized, penalized, lambda: raw)
             if offsets is not NO_OFFSETS:
@@ -178,7 +186,7 @@ class Decoder:
             )
 
         def going(index: tf.Tensor, _: tf.Tensor, so_far: Burst) -> tf.Tensor:
-            return tf.reduce_any((index < samples.steps) & ~tf.reduce_any(so_far.tokens == self._end, 1))
+            return tf.reduce_any((index < samples.steps) & ~tf.reduce_any(is_among(so_far.tokens, self._ends), 1))
 
         blanks = (tf.zeros([count, size]) for size in (model.architecture.vocabulary, model.architecture.width))
         start = Burst._make([tf.fill([count, LONGEST_BURST], -1), *blanks, cache])

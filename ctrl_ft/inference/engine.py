@@ -27,7 +27,8 @@ class Engine:
         device: str | None = None,
         compiles: bool = False,
     ) -> None:
-        self.source, self._device = source, device
+        self.source = source = source.with_stored_softmax()
+        self._device = device
         self._sizes = sizes.COMPILED if compiles else sizes.PLAIN
         self.model = Transformer(source.architecture, precision)
         self.model.trainable = False

@@ -1,7 +1,7 @@
 """A text to be written: what was asked for, and what has been written so far."""
 
 import collections
-import functools
+import dataclasses
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,9 +12,11 @@ from ctrl_ft.control.conditions import Condition
 from ctrl_ft.control.guidance import Weights, mixture
 from ctrl_ft.settings import config
 from ctrl_ft.tokenizers.base import Tokenizer
+from ctrl_ft.tokenizers.conversation import Conversation
+from ctrl_ft.tokenizers.layout import Prompt
 from ctrl_ft.weights.pretrained import Pretrained
 
-Prompt = str | tuple[int, ...]  # Text, or ids.
+Given = str | Conversation | tuple[int, ...]  # A prompt as text, as messages, or as ids.
 
 
 class Logprob(NamedTuple):
@@ -56,6 +58,7 @@ class Request:
     bias: Bias | None = None
     rivals: int | None = None  # If set, `logprobs` are kept, each with this many of the likeliest tokens.
     token_ids: list[int] = field(default_factory=list)
+    drawn: list[int] = field(default_factory=list)  # Those, and the end token or the stop string that ended them.
     logprobs: list[Logprob] = field(default_factory=list)
     likeliest: list[list[int]] = field(default_factory=list)
     text: str = ""  # Only what is certain to stay, so it can be streamed.
@@ -75,9 +78,11 @@ class Request:
 
     def extend(self, tokens: list[int], tokenizer: Tokenizer) -> None:
         before = len(self.token_ids)
-        if tokenizer.end_of_text in tokens:
-            tokens, self.finish_reason = tokens[: tokens.index(tokenizer.end_of_text)], "stop"
-        self.token_ids += tokens
+        end = next((at for at, token in enumerate(tokens) if token in tokenizer.ends), len(tokens))
+        self.drawn += tokens[: end + 1]
+        self.token_ids += tokens[:end]
+        if end < len(tokens):
+            self.finish_reason = "stop"
         if len(self.token_ids) >= self.settings.max_tokens:
             self.finish_reason = self.finish_reason or "length"
 
@@ -85,14 +90,16 @@ class Request:
             return tokenizer.decode(self.token_ids[:count], self.prompt)[self.is_healed :]
 
         text, stops = decode(), self.settings.stop
-        if any(stop in text for stop in stops):
+        earliest = len(decode(self.settings.min_tokens)) if stops else 0  # Where a stop string may begin.
+        if any(stop in text[earliest:] for stop in stops):
             # Token by token, so that the result does not depend on how many came at once.
             for count in range(before + 1, len(self.token_ids) + 1):
                 text = decode(count)
-                if places := [text.index(stop) for stop in stops if stop in text]:
+                if places := [text.index(stop, earliest) for stop in stops if stop in text[earliest:]]:
                     text, self.finish_reason = text[: min(places)], "stop"
                     break
-            while count and decode(count - 1).startswith(text):
+            del self.drawn[count:]
+            while count > self.settings.min_tokens and decode(count - 1).startswith(text):
                 count -= 1
             del self.token_ids[count:]
         else:  # Leave out half a character, and for now what may yet become a stop string.
@@ -102,31 +109,30 @@ class Request:
         self.text = text
 
 
-def _read(tokenizer: Tokenizer, heals: bool, prompt: Prompt) -> tuple[str, list[int], bool]:
-    """Its text, its ids, and whether it is healed. A space is part of the word after it, and alone it misleads."""
-    if isinstance(prompt, tuple):
-        return tokenizer.decode(prompt), list(prompt), False
-    is_healed = heals and prompt.endswith(" ") and len(tokenizer.spaced) > 1
-    return prompt, tokenizer.encode(prompt[: len(prompt) - is_healed]).tolist(), is_healed
+def _laid_out(model: Pretrained, given: Given, heals: bool) -> Prompt:
+    if isinstance(given, tuple):
+        return Prompt(model.tokenizer.decode(given), list(given))
+    return model.layout.prompt(given, heals)
 
 
 def make_requests(
-    model: Pretrained, asked: Sequence[tuple[Prompt, Blend]], settings: config.Sampling, shown: int = 0
+    model: Pretrained, asked: Sequence[tuple[Given, Blend]], settings: config.Sampling, shown: int = 0
 ) -> list[Request]:
     """Check and tokenize (prompt, code) pairs. This needs no weights, so a typo is reported at once."""
     seed = secrets.randbelow(2**31) if settings.seed is None else settings.seed
     repeats: collections.Counter[tuple[str, str]] = collections.Counter()
     codes, requests = model.codes, []
-    read = functools.cache(functools.partial(_read, model.tokenizer, settings.max_tokens > 0))
+    prompts = {given: _laid_out(model, given, settings.max_tokens > 0) for given in {given for given, _ in asked}}
     guidance = codes.default_guidance if settings.guidance is None else settings.guidance
     floor = codes.default_plausibility if settings.plausibility is None else settings.plausibility
     for given, code in asked:
-        (prompt, ids, is_healed), blend = read(given), codes.weights(code)
+        (prompt, ids, is_healed, stops), blend = prompts[given], codes.weights(code)
         rows, plausibility = mixture(blend, guidance), floor if blend and guidance > 1 else 0.0
         if not ids and not all(map(codes.window, rows)):
             ids = [model.tokenizer.opening]
+        sampling = dataclasses.replace(settings, stop=settings.stop + stops) if stops else settings
         request = Request(
-            prompt, code, settings, ids, rows, plausibility, seed, repeats[prompt, str(code)], shown, is_healed
+            prompt, code, sampling, ids, rows, plausibility, seed, repeats[prompt, str(code)], shown, is_healed
         )
         request.finish_reason = None if settings.max_tokens else "length"
         repeats[prompt, str(code)] += 1

@@ -90,6 +90,7 @@ class Scheduler:
             plausibility=_column([r.plausibility for r in active], np.float32, size),
             seen=padded(texts + [[]] * (size - len(active)), fill=-1, width=self._seating.capacity),
             written=_column([len(r.token_ids) for r in active], np.int32, size),
+            min_tokens=_column([r.settings.min_tokens for r in active], np.int32, size),
             is_healed=_column([r.is_healed for r in active], bool, size),
             steps=_column([steps] * len(active), np.int32, size),
         )

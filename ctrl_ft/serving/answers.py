@@ -31,9 +31,11 @@ def _name(spelling: bytes) -> str:
 class _Choice:
     """What has been sent of one sample."""
 
-    def __init__(self, tokenizer: Tokenizer, request: Request, of_prompt: Sequence[Logprob] | None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, request: Request, echoes: bool, of_prompt: Sequence[Logprob] | None
+    ) -> None:
         self._tokenizer, self._request, self._of_prompt = tokenizer, request, of_prompt
-        self._characters, self._tokens = 0, 0
+        self._characters, self._tokens, self._echoes = 0, 0, echoes
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._previous = request.prompt_ids[-1:] if request.prompt and of_prompt is None else []
         self._offset = len(request.prompt) - request.is_healed if of_prompt is None else 0
@@ -43,13 +45,17 @@ class _Choice:
         return new
 
     def new_tokens(self, piece: Piece) -> list[Token]:
-        """Those of text that is held back wait with it, since a stop string may yet take them."""
+        """Those of text that is held back wait with it, since a stop string may yet take them.
+
+        An echo lists every position that was drawn, the end token too, since harnesses count back from the last.
+        """
         request, tokens = self._request, list[Token]()
         if self._of_prompt is not None:
             tokens += map(self._token, request.prompt_ids, [None, *self._of_prompt])
             self._offset, self._of_prompt = len(request.prompt) - request.is_healed, None
         end = len(request.prompt) + len(piece.text)
-        for index, logprob in list(zip(request.token_ids, request.logprobs, strict=False))[self._tokens : piece.tokens]:
+        count = len(request.drawn) if self._echoes and piece.finish_reason else piece.tokens
+        for index, logprob in list(zip(request.drawn, request.logprobs, strict=False))[self._tokens : count]:
             if self._offset >= end and not piece.finish_reason:
                 break
             tokens.append(self._token(index, logprob))
@@ -75,13 +81,13 @@ class Answer(abc.ABC):
         requests: Sequence[Request],
         n: int,
         echo: Mapping[Request, Sequence[Logprob]] | None = None,
-        warning: str | None = None,
     ) -> None:
         """With `echo`, each prompt comes first. It holds the log-probabilities of those that need them."""
         self.requests, self._n, self._echoes = requests, n, echo is not None
-        self._choices = {request: _Choice(tokenizer, request, (echo or {}).get(request)) for request in requests}
+        self._choices = {
+            request: _Choice(tokenizer, request, self._echoes, (echo or {}).get(request)) for request in requests
+        }
         self._head = {"id": f"{self.id_prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
-        self._head |= {"warning": warning} if warning else {}
 
     @abc.abstractmethod
     def _shown(self, request: Request, text: str) -> str: ...
@@ -147,9 +153,10 @@ class TextAnswer(Answer):
 
 class ChatAnswer(Answer):
     id_prefix, objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+    continues = False  # Whether it goes on from the final message.
 
     def _shown(self, request: Request, text: str) -> str:
-        return text.lstrip(" ")  # The space after "Assistant:" is the template's.
+        return text if self.continues else text.lstrip(" ")  # The space after "Assistant:" is the template's.
 
     def _content(self, text: str, is_chunk: bool) -> Json:
         if is_chunk:

@@ -39,7 +39,7 @@ def _split(texts: tf.Tensor) -> tf.RaggedTensor:
 
 def runs_in_graph(tokenizer: Tokenizer) -> bool:
     if isinstance(tokenizer, HuggingFaceTokenizer):
-        return tokenizer.is_plain_bpe and tokenizer.split in (GPT2_SPLIT, SMOLLM_SPLIT)
+        return tokenizer.is_plain_bpe and tokenizer.split in (GPT2_SPLIT, SMOLLM_SPLIT) and not tokenizer.taught
     return True
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ctrl_ft.messages.errors import InputError
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
 
 
 class Refusal(Exception):

@@ -7,18 +7,19 @@ import secrets
 import time
 from collections.abc import Sequence
 from importlib import resources
-from pathlib import Path
 from typing import Any
 
 import fastapi
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse, JSONResponse, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from ctrl_ft.inference import attribution
 from ctrl_ft.inference.requests import Logprob, Request
+from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
-from ctrl_ft.serving import schemas, transport
+from ctrl_ft.serving import origins, schemas, transport
 from ctrl_ft.serving.answers import Answer, ChatAnswer, Json, TextAnswer
 from ctrl_ft.serving.refusals import FAILURE, Refusal, blaming
 from ctrl_ft.serving.worker import Worker
@@ -38,10 +39,10 @@ async def _error(http: fastapi.Request, error: Exception) -> Response:
 
 
 class Routes:
-    def __init__(self, worker: Worker, root: str, api_key: str | None) -> None:
-        """`root` is the model, as --model named it."""
+    def __init__(self, worker: Worker, names: Sequence[str], api_key: str | None) -> None:
+        """The model is listed under the first of `names`, and answers to them all."""
         self._worker, self._source, self._api_key = worker, worker.engine.source, api_key
-        self._root, self._name, self._started = root, Path(root).resolve().name, int(time.time())
+        self._names, self._name, self._started = names, names[0], int(time.time())
 
     async def authorize(self, http: fastapi.Request) -> None:
         given = http.headers.get("authorization", "").encode("latin-1")
@@ -49,25 +50,34 @@ class Routes:
             message = "The API key is missing or wrong. Send it as Authorization: Bearer KEY."
             raise Refusal(message, code="invalid_api_key", status=401)
 
+    def _choices(self) -> list[str]:
+        return [self._name, *(f"{self._name}:{code}" for code in self._source.codes.prefixes)]
+
     def _condition_in(self, model: str) -> str | None:
-        """Of NAME:CONDITION. Under another name than ours, what follows a colon need not be one."""
-        is_ours = model.startswith(f"{self._name}:")
-        condition = model[len(self._name) + 1 :] if is_ours else model.partition(":")[2]
-        try:
-            return condition if self._source.codes.weights(condition) else None
-        except InputError as error:
-            if is_ours:
-                raise Refusal(str(error), "model", "model_not_found", 404) from None
+        """Of NAME or NAME:CONDITION. Any other name is refused, since its client would get text under no code."""
+        if model in self._names:
             return None
+        condition = next((model[len(name) + 1 :] for name in self._names if model.startswith(f"{name}:")), None)
+        try:
+            if condition is None:
+                raise InputError(f"There is no model {model[:200]!r}. Ask for {console.listing(self._choices(), 20)}.")
+            self._source.codes.weights(condition)
+        except InputError as error:
+            raise Refusal(str(error), "model", "model_not_found", 404) from None
+        return condition
 
     def _described(self, name: str) -> Json:
         codes = self._source.codes
-        return {
+        entry = {
             "id": name,
             "object": "model",
             "created": self._started,
             "owned_by": "ctrl-ft",
-            "root": self._root,
+            "root": self._names[-1],
+        }
+        if name not in self._names:
+            return entry
+        return entry | {
             "control_codes": list(codes.prefixes),
             "columns": {title: column.codes for title, column in codes.columns.items()},
             "guidance": codes.default_guidance,
@@ -81,17 +91,16 @@ class Routes:
         return {"status": "ok", "queue": self._worker.load}
 
     async def models(self) -> Any:
-        return {"object": "list", "data": [self._described(self._name)]}
+        return {"object": "list", "data": list(map(self._described, self._choices()))}
 
     async def model(self, name: str) -> Any:
-        if name != self._name and not self._condition_in(name):
-            raise Refusal(f"There is no model {name[:200]!r}. Ask for {self._name}.", "model", "model_not_found", 404)
+        self._condition_in(name)
         return self._described(name)
 
     async def _requests(self, body: schemas.Writing) -> list[Request]:
-        self._worker.require_room(body.n or 1)
-        if body.control_code is None:
-            body.control_code = self._condition_in(body.model or "")
+        self._worker.require_room(body.n)
+        named = self._condition_in(body.model or self._name)
+        body.control_code = named if body.control_code is None else body.control_code
         return await asyncio.to_thread(body.requests, self._source)
 
     async def _send(self, http: fastapi.Request, body: schemas.Writing, answer: Answer) -> Any:
@@ -114,22 +123,21 @@ class Routes:
 
     async def completions(self, http: fastapi.Request) -> Any:
         body = await transport.read_body(http, schemas.Completion)
-        requests, n, room = await self._requests(body), body.n or 1, schemas.room(self._source)
+        requests = await self._requests(body)
         echo: dict[Request, list[Logprob]] | None = {} if body.echo else None
         if body.echo and body.logprobs is not None:
-            echo = await transport.unless_hung_up(http, self._prompt_logprobs(requests, n))
-        longest = max(len(request.prompt_ids) for request in requests)
-        cut = f"A prompt of {longest:,} tokens is cut: the model holds {room:,}, and sees only its end."
-        answer = TextAnswer(self._name, self._source.tokenizer, requests, n, echo, cut if longest > room else None)
-        return await self._send(http, body, answer)
+            echo = await transport.unless_hung_up(http, self._prompt_logprobs(requests, body.n))
+        return await self._send(http, body, TextAnswer(self._name, self._source.tokenizer, requests, body.n, echo))
 
     async def chat(self, http: fastapi.Request) -> Any:
         body = await transport.read_body(http, schemas.ChatCompletion)
-        answer = ChatAnswer(self._name, self._source.tokenizer, await self._requests(body), body.n or 1)
+        answer = ChatAnswer(self._name, self._source.tokenizer, await self._requests(body), body.n)
+        answer.continues = body.continue_final_message
         return await self._send(http, body, answer)
 
     async def attribute(self, http: fastapi.Request) -> Any:
         body, source = await transport.read_body(http, schemas.Attribute), self._source
+        self._condition_in(body.model or self._name)
         limit = schemas.MAX_ATTRIBUTED_TOKENS // max(1, len(source.codes.prefixes))
         with blaming("prior"):
             source.codes.weights(body.prior)
@@ -141,8 +149,11 @@ class Routes:
         return {"codes": list(map(dataclasses.asdict, ranked))}
 
 
-def create_app(worker: Worker, root: str, api_key: str | None) -> fastapi.FastAPI:
-    app, routes = fastapi.FastAPI(openapi_url=None), Routes(worker, root, api_key)
+def create_app(worker: Worker, names: Sequence[str], api_key: str | None, policy: origins.Policy) -> fastapi.FastAPI:
+    app = fastapi.FastAPI(openapi_url=None, dependencies=[fastapi.Depends(policy.check)])
+    routes = Routes(worker, names, api_key)
+    if policy.allowed:
+        app.add_middleware(CORSMiddleware, allow_origins=policy.allowed, allow_methods=["*"], allow_headers=["*"])
     for kind in (Refusal, HTTPException, InputError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error)
     app.get("/")(routes.playground)

@@ -3,18 +3,18 @@
 import abc
 import dataclasses
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 
-from ctrl_ft.inference.requests import Bias, Prompt, Request, make_requests
+from ctrl_ft.inference.requests import Bias, Given, Request, make_requests
 from ctrl_ft.serving.refusals import Refusal, blaming
 from ctrl_ft.settings import config
-from ctrl_ft.tokenizers.chat import Chat, read_turns
+from ctrl_ft.tokenizers import conversation
 from ctrl_ft.weights.pretrained import Pretrained
 
 MAX_BODY_BYTES = 1_000_000
-MAX_TOKENS = 4096
+MAX_TOKENS = 4096  # Or the model's context, if that is more.
 MAX_SAMPLES = 64  # In one request.
 MAX_BLEND = 16
 MAX_ATTRIBUTED_TOKENS = 100_000  # The text's tokens times the number of codes.
@@ -23,7 +23,7 @@ _COMPLETION_TOKENS = 16
 _Blend = str | dict[str, float] | None
 _Stop = Annotated[str, Field(max_length=200)]
 _Ids = Annotated[list[StrictInt], Field(min_length=1)]
-_Length = Annotated[int, Field(ge=0, le=MAX_TOKENS)]
+_Length = Annotated[int, Field(ge=0)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Rivals = Annotated[int, Field(ge=0, le=20)]
 
@@ -46,6 +46,12 @@ class _Body(BaseModel):
     model_config = ConfigDict(extra="forbid")
     model: str | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, body: Any) -> Any:
+        """Clients send null for every field that they know and the user has not set."""
+        return {name: value for name, value in body.items() if value is not None} if isinstance(body, dict) else body
+
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = False
@@ -54,7 +60,7 @@ class StreamOptions(BaseModel):
 class Writing(_Body, abc.ABC):
     """What completions and chat completions share."""
 
-    n: int | None = Field(1, ge=1, le=MAX_SAMPLES)
+    n: int = Field(1, ge=1, le=MAX_SAMPLES)
     max_tokens: _Length | None = None
     temperature: float | None = None
     top_p: float | None = None
@@ -72,33 +78,42 @@ class Writing(_Body, abc.ABC):
     plausibility: float | None = None
     top_k: int | None = None
     penalty: float | None = None
+    repetition_penalty: float | None = None  # vLLM's name for it.
+    min_tokens: _Length | None = None
 
     @abc.abstractmethod
     def requests(self, model: Pretrained) -> list[Request]: ...
 
-    def _sampling(self, **defaults: Any) -> config.Sampling:
+    def _sampling(self, model: Pretrained, max_tokens: int) -> config.Sampling:
+        """With OpenAI's defaults, which have no top-k. vLLM's clients turn it off with -1."""
+        defaults = {"max_tokens": max(max_tokens, self.min_tokens or 0), "top_k": 0, "penalty": self.repetition_penalty}
         values = self.model_dump(include=set(config.Sampling.names()), exclude_none=True)
+        if self.top_k == -1:
+            del values["top_k"]
         if self.seed is not None:
             values["seed"] = (self.seed + 2**31) % 2**32 - 2**31
         if max((self.logit_bias or {}).values(), default=0) > 0:  # A floor would rule out the very token.
             defaults["plausibility"] = 0
+        for name in ("max_tokens", "min_tokens"):
+            if values.get(name, 0) > (most := max(MAX_TOKENS, model.architecture.context)):
+                raise Refusal(f"{name} can be at most {most:,}.", name)
         with blaming():
-            return config.Sampling(**defaults | values)
+            return config.Sampling.of(**defaults | values)
 
     def _requests(
-        self, model: Pretrained, prompts: Sequence[Prompt], sampling: config.Sampling, rivals: int | None
+        self, model: Pretrained, prompts: Sequence[Given], sampling: config.Sampling, rivals: int | None
     ) -> list[Request]:
         codes = self.control_code if isinstance(self.control_code, list) else [self.control_code] * len(prompts)
         if len(codes) != len(prompts):
             raise Refusal("A list of control codes needs one for each prompt.", "control_code")
-        if len(prompts) * (self.n or 1) > MAX_SAMPLES:
+        if len(prompts) * self.n > MAX_SAMPLES:
             raise Refusal(f"A request can ask for {MAX_SAMPLES} samples: its prompts times n. Split it.", "n")
         with blaming("control_code"):
             if any(len(model.codes.weights(code)) > MAX_BLEND for code in codes):
                 raise Refusal(f"A blend can hold {MAX_BLEND} codes.", "control_code")
         _require_known(list(self.logit_bias or {}), model, "logit_bias")
         bias = Bias(self.logit_bias or {}, self.frequency_penalty or 0, self.presence_penalty or 0)
-        asked = [pair for pair in zip(prompts, codes, strict=True) for _ in range(self.n or 1)]
+        asked = [pair for pair in zip(prompts, codes, strict=True) for _ in range(self.n)]
         with blaming("prompt"):
             requests = make_requests(model, asked, sampling)
         for request in requests:
@@ -120,7 +135,10 @@ class Completion(Writing):
         several = [given] if isinstance(given, str) or isinstance(given[0], int) else given
         _require_known([index for own in several if isinstance(own, list) for index in own], model, "prompt")
         prompts = [own if isinstance(own, str) else tuple(own) for own in several]
-        return self._requests(model, prompts, self._sampling(max_tokens=_COMPLETION_TOKENS), self.logprobs)
+        requests = self._requests(model, prompts, self._sampling(model, _COMPLETION_TOKENS), self.logprobs)
+        if (longest := max(len(request.prompt_ids) for request in requests)) > room(model):
+            raise too_long(longest, room(model), "prompt")
+        return requests
 
 
 class _TextFormat(BaseModel):
@@ -132,6 +150,9 @@ class ChatCompletion(Writing):
     max_completion_tokens: _Length | None = None
     logprobs: bool | None = False
     top_logprobs: _Rivals | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     # Clients send these by habit. Any value that would have an effect is refused.
     tools: list[Any] | None = Field(None, max_length=0)
@@ -145,21 +166,36 @@ class ChatCompletion(Writing):
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
 
+    def _conversation(self) -> conversation.Conversation:
+        if self.add_generation_prompt == self.continue_final_message:
+            message = "A reply either begins a turn or continues the final message. Drop add_generation_prompt."
+            raise Refusal(message, "add_generation_prompt")
+        try:
+            found = conversation.read(self.messages, variables=self.chat_template_kwargs)
+        except ValueError as error:
+            raise Refusal(f"The conversation {error}.", "messages") from None
+        if self.continue_final_message and found.messages[-1]["role"] != "assistant":
+            raise Refusal("The final message must be the assistant's, to be continued.", "continue_final_message")
+        return dataclasses.replace(found, continues=self.continue_final_message)
+
+    @model_validator(mode="after")
+    def _with_the_code_of_an_exported_template(self) -> Self:
+        code = self.chat_template_kwargs.pop("control_code", None)
+        if self.control_code is None and code is not None:
+            self.control_code = str(code)
+        return self
+
     def requests(self, model: Pretrained) -> list[Request]:
         if self.top_logprobs and not self.logprobs:
             raise Refusal("top_logprobs needs logprobs to be true.", "top_logprobs")
-        try:
-            turns, chat = read_turns(self.messages), Chat(model.tokenizer)
-        except ValueError as error:
-            raise Refusal(f"The conversation {error}.", "messages") from None
+        chat = self._conversation()
         with blaming("messages"):
-            ids, _ = chat.encode(turns, for_reply=True)
-        if len(ids) >= room(model):
-            raise too_long(len(ids), room(model) - 1, "messages")
+            length = len(model.layout.prompt(chat).ids)
+        if length >= room(model):
+            raise too_long(length, room(model) - 1, "messages")
         self.max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        sampling = self._sampling(max_tokens=min(MAX_TOKENS, room(model) - len(ids)), top_k=0)
-        sampling = dataclasses.replace(sampling, stop=sampling.stop + chat.stops)
-        return self._requests(model, [tuple(ids)], sampling, (self.top_logprobs or 0) if self.logprobs else None)
+        sampling = self._sampling(model, min(MAX_TOKENS, room(model) - length))
+        return self._requests(model, [chat], sampling, (self.top_logprobs or 0) if self.logprobs else None)
 
 
 class Attribute(_Body):

@@ -5,12 +5,14 @@ import ipaddress
 import os
 import socket
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import uvicorn
 
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.serving import origins
 from ctrl_ft.serving.routes import create_app
 from ctrl_ft.serving.worker import Worker
 from ctrl_ft.settings import config
@@ -34,13 +36,22 @@ def exposure_warning(address: str, api_key: str | None) -> str | None:
     return f"Anyone who can reach {address} can use this model, and it can repeat its training text. Pass --api_key."
 
 
+def names_of(settings: config.Serve) -> list[str]:
+    """What clients may call the model: a short name, and its name on the hub. A local path is never shown."""
+    given = Path(settings.model or "")
+    short = settings.served_model_name or given.resolve().name
+    return [short] if given.exists() else list(dict.fromkeys([short, settings.model or short]))
+
+
 def serve(settings: config.Serve, load: Callable[[], "Engine"]) -> None:
     api_key = settings.api_key or os.environ.get("CTRL_FT_API_KEY")
+    allowed = list(map(origins.checked, settings.allow_origin))
     with _listen(settings.host, settings.port) as listener, contextlib.closing(Worker(load())) as worker:
         address, port = listener.getsockname()[:2]
         if warning := exposure_warning(address, api_key):
             console.warn(warning)
-        app = create_app(worker, settings.model or "", api_key)
+        policy = origins.Policy(allowed, is_private=ipaddress.ip_address(address).is_loopback and not api_key)
+        app = create_app(worker, names_of(settings), api_key, policy)
         console.say(f"Serving on http://{f'[{address}]' if ':' in address else address}:{port}")
         with contextlib.suppress(KeyboardInterrupt):
             uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5)).run([listener])

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from ctrl_ft.inference import sampling
-from ctrl_ft.inference.decoder import LONGEST_BURST, NO_OFFSETS, Rows, Samples, Tensors, window_start
+from ctrl_ft.inference.decoder import LONGEST_BURST, NO_OFFSETS, Rows, Samples, Tensors, is_among, window_start
 from ctrl_ft.inference.engine import Engine
 from ctrl_ft.serving.graph_codes import GraphCodes
 from ctrl_ft.serving.graph_tokenizer import GraphTokenizer, ragged
@@ -33,7 +33,7 @@ class Signatures:
 
     def generate(self, prompt: tf.Tensor, control_code: tf.Tensor, **scalars: tf.Tensor) -> Outputs:
         is_healed = tf.strings.substr("." + prompt, -1, 1) == " "
-        is_healed &= len(self._source.tokenizer.spaced) > 1
+        is_healed &= self._source.layout.heals
         spaces = tf.cast(is_healed, tf.int32)
         given = tf.strings.substr(prompt, spaces * 0, tf.strings.length(prompt) - spaces)
         new = self._generate(self.tokenizer.encode(given).to_tensor(-1), control_code, is_healed, scalars)
@@ -55,7 +55,7 @@ class Signatures:
     def _generate(self, ids: tf.Tensor, control_code: tf.Tensor, is_healed: tf.Tensor, scalars: Outputs) -> tf.Tensor:
         source, decoder, count = self._source, self._engine.decoder, tf.shape(ids)[0]
         codes, room = self._codes(control_code, ids), source.architecture.context - source.codes.longest
-        end = -1 if source.tokenizer.end_of_text is None else source.tokenizer.end_of_text
+        ends = source.tokenizer.ends
 
         # Each sample has a row under its code and one under "no code", unless that row's weight is zero.
         has_code = codes.row_lengths() > 0
@@ -95,12 +95,13 @@ class Signatures:
             rows = Rows(tf.gather(table, last, batch_dims=1), last, sample, weights[used], plain_weights[used])
             steps = tf.reduce_min([LONGEST_BURST, room + 1 - tf.shape(seen)[1], scalars["max_tokens"] - written])
             cache = decoder.resize(cache, tf.range(tf.size(last)), tf.reduce_max(last) + steps)
-            samples = Samples(knobs, plausibility, seen, tf.fill([count], written), is_healed, tf.fill([count], steps))
+            so_far, no_minimum, to_add = (tf.fill([count], number) for number in (written, 0, steps))
+            samples = Samples(knobs, plausibility, seen, so_far, no_minimum, is_healed, to_add)
             tokens, *_, cache = decoder.burst(cache, rows, samples, NO_OFFSETS)
             return tf.concat([new, tokens[:, :steps]], 1), starts, cache
 
         def going(new: tf.Tensor, *_: Any) -> tf.Tensor:
-            return (tf.shape(new)[1] < scalars["max_tokens"]) & ~tf.reduce_all(tf.reduce_any(new == end, 1))
+            return (tf.shape(new)[1] < scalars["max_tokens"]) & ~tf.reduce_all(tf.reduce_any(is_among(new, ends), 1))
 
         empty = tf.nest.map_structure(
             lambda spec: tf.zeros([size or 0 for size in spec.shape], spec.dtype), decoder.cache_spec
@@ -108,7 +109,7 @@ class Signatures:
         start = tf.zeros([count, 0], tf.int32), tf.fill([count], np.int64(-1)), empty
         shapes = tf.TensorShape([None, None]), tf.TensorShape([None]), decoder.cache_spec
         new = tf.while_loop(going, burst, start, shapes, parallel_iterations=1)[0]
-        before_end = tf.cumsum(tf.cast(new == end, tf.int32), 1) == 0
+        before_end = tf.cumsum(tf.cast(is_among(new, ends), tf.int32), 1) == 0
         return tf.where(before_end, new, -1)
 
     def score_ids(self, ids: tf.Tensor, control_code: tf.Tensor) -> Outputs:

@@ -9,7 +9,7 @@ from ctrl_ft.settings.options import Options, option, parse_bytes
 
 DEFAULT_MODEL = "distilbert/distilgpt2"
 SCRATCH = "scratch"
-_MODEL = "A hub name (NAME[@REVISION]), a Hugging Face folder, a CTRL checkpoint, a model folder, an adapter or a run."
+_MODEL = "A hub name (NAME[@REVISION]), a Hugging Face or PEFT folder, a CTRL checkpoint, or our own export or run."
 _BASE_MODEL = "For an adapter or a checkpoint: where its base model is, if not where it was."
 
 
@@ -57,6 +57,7 @@ class Text(Encoding):
     template: str | None = option(None, r"The text, joined from columns, as in '{title}\n{body}'.")
     prompt_template: str | None = option(None, "The prompt, joined from columns in the same way.")
     skip_bad_rows: bool = option(False, "List the rows of a table that cannot be read, and go on without them.")
+    special_tokens: bool = option(False, "Read text that spells one of the model's special tokens as that token.")
     text_column: str = option("text", "The column of a table that holds the text.")
     code_column: tuple[str, ...] = option(("code",), "The column of a table that holds a control code. Repeatable.")
     code_separator: str | None = option(None, "What stands between several codes in one cell, such as a comma.")
@@ -170,6 +171,7 @@ class Train(Text, Hardware):
 @dataclass(frozen=True, kw_only=True)
 class Sampling(Options):
     max_tokens: int = option(128, "The most tokens to add.", low=0)
+    min_tokens: int = option(0, "The fewest tokens to add before a sample may end.", low=0)
     temperature: float = option(1.0, "Higher is more varied. 0 is greedy.", low=0, high=1000)
     top_k: int = option(40, "Draw from this many likeliest tokens. 0 is off.", low=0)
     top_p: float = option(
@@ -190,6 +192,11 @@ class Sampling(Options):
     seed: int | None = option(None, "Fixes the draws. Default: new ones each time.", low=-(2**31))
     stop: tuple[str, ...] = option((), "End a sample before this text. Repeatable.")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.min_tokens > self.max_tokens:
+            raise InputError(f"--min_tokens {self.min_tokens} is over max_tokens, {self.max_tokens}. Raise that too.")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Loading(Hardware):
@@ -206,8 +213,14 @@ class Generate(Sampling, Encoding, Loading):
     prompts_file: str | None = option(None, "A file with one prompt on each line.")
     whole_prompt: bool = option(False, "Take all of stdin, or of --prompts_file, as one prompt.")
     chat: bool = option(False, "Take the prompt as a user's message, and write the assistant's answer.")
+    system: str | None = option(None, "With --chat, the system message. Default: that of the model's template.")
     samples: int = option(1, "Samples for each prompt.", low=1, high=100_000)
     topn: int = option(0, "Also show this many likeliest tokens at each step.", low=0, high=1000)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.system is not None and not self.chat:
+            raise InputError("--system is the system message of a conversation, so it needs --chat.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -234,6 +247,9 @@ class Export(Loading):
     output: str | None = option(None, "The folder to create.")
     format: str = option(
         "saved_model", "What to write.", choices=("saved_model", "huggingface", "ctrl_ft", "adapter", "peft", "gguf")
+    )
+    control_code: str | None = option(
+        None, "For huggingface, peft and gguf: the code that the chat template uses unless it is given another."
     )
     precision: str = option(
         "auto",
@@ -271,3 +287,7 @@ class Serve(Loading):
     host: str = option("127.0.0.1", "The address to listen on.")
     port: int = option(8000, "The port to listen on.", low=0, high=65535)
     api_key: str | None = option(None, "Require this bearer token. Default: CTRL_FT_API_KEY, if it is set.")
+    served_model_name: str | None = option(None, "The name that clients ask for. Default: the last part of --model.")
+    allow_origin: tuple[str, ...] = option(
+        (), "Let the pages of this origin, such as https://example.org, call the server. * is any. Repeatable."
+    )

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 # How new runs are trained, beyond what options say. A stored run keeps its number, and so resumes as it began.
-RECIPE = 2
+RECIPE = 3
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class ReadingSpec(Part):
     template: str | None
     prompt_template: str | None
     skip_bad_rows: bool
+    special_tokens: bool
     text_column: str
     code_column: tuple[str, ...]
     code_separator: str | None

@@ -70,15 +70,34 @@ def _name_the_recipe(run: Content) -> Content:
     return run | {"recipe": 1, "settings": settings, "records_fingerprint": None}
 
 
+def _note_new_options(run: Content) -> Content:
+    """Version 3 added these, and a run of version 2 is one that did not use them."""
+    return run | {"settings": run.get("settings", {}) | {"special_tokens": False}}
+
+
 def _count_documents_once(records: Content) -> Content:
     """In version 1, each had one code."""
     trained = sum(counts["tokens"] - counts["validation_tokens"] for counts in records["codes"].values())
     return records | {"columns": {}, "unlabelled": None, "train_tokens": trained, "prompted_lengths": []}
 
 
-RECORDS = Format("manifest.json", (_count_documents_once,))
-RUN = Format("run.json", (_name_the_recipe,))
-MODEL = Format("model.json", (_spell_out_traits,))
-CHECKPOINT = Format("checkpoint.json", (_spell_out_traits,))
-HUGGING_FACE = Format("config.json", (_store_the_guidance,))  # Its entry "ctrl_ft".
-JOURNAL = Format("*.journal")  # Its first line.
+def _note_what_was_taught(stored: Content) -> Content:
+    """Version 2 taught no special tokens, and did not note whether its text was conversations."""
+    return stored | {"taught": {"form": "text", "special_tokens": []}}
+
+
+def _give_no_default_code(model: Content) -> Content:
+    return _note_what_was_taught(model | {"codes": model["codes"] | {"default": []}})
+
+
+def _note_min_tokens(journal: Content) -> Content:
+    return journal | {"min_tokens": 0}
+
+
+RECORDS = Format("manifest.json", (_count_documents_once, _note_what_was_taught))
+RUN = Format("run.json", (_name_the_recipe, _note_new_options))
+MODEL = Format("model.json", (_spell_out_traits, _give_no_default_code))
+CHECKPOINT = Format("checkpoint.json", (_spell_out_traits, _give_no_default_code))
+HUGGING_FACE = Format("config.json", (_store_the_guidance, _give_no_default_code))  # Its entry "ctrl_ft".
+PEFT = Format("ctrl_ft.json")  # Beside PEFT's own files.
+JOURNAL = Format("*.journal", (_note_min_tokens,))  # Its first line.

@@ -51,7 +51,7 @@ def _require_endings(
         )
     if settings.stop:
         return
-    if model.tokenizer.end_of_text is None:
+    if not model.tokenizer.ends:
         raise InputError(f"{model.name} has no token that ends a text. Pass --stop with what ends a row.")
     for name in sorted({code for condition in wanted for code in condition} & training.keys()):
         counts = training[name].codes[name]

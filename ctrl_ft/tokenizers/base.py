@@ -4,8 +4,9 @@ import abc
 import functools
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +22,10 @@ def digest(content: object) -> str:
 class Tokenizer(abc.ABC):
     kind: str
     beginning: tuple[int, ...] = ()  # What the model expects before every text.
-    end_of_text: int | None = None
+    end_of_text: int | None = None  # What is put after a document.
+    ends: tuple[int, ...] = ()  # Each of these ends a sample: the end of text, and the end of a turn.
+    added: tuple[str, ...] = ()  # The texts of its added tokens, special or not.
+    special: Collection[int] = ()  # No text can spell these, and decoding leaves them out.
     unknown: int | None = None
     newline: int | None = None  # Set where the repetition penalty spares it.
     banned: Sequence[int] = ()  # Never written.
@@ -31,6 +35,7 @@ class Tokenizer(abc.ABC):
     spaced: Sequence[int] = ()  # The tokens that begin with a space.
 
     def __init__(self, vocabulary: dict[str, int], merges: Merges) -> None:
+        self.settings: Mapping[str, Any] = {}  # tokenizer_config.json, with its tokens as plain text.
         self.vocabulary = vocabulary
         self.merges = merges
         self.pieces = [""] * (max(vocabulary.values()) + 1)
@@ -43,6 +48,14 @@ class Tokenizer(abc.ABC):
     @abc.abstractmethod
     def encode(self, text: str, continues: bool = False) -> Ids:
         """Nothing in `text` can spell a special token or a new code. It `continues` if other text comes before it."""
+
+    def encode_markup(self, text: str, continues: bool = False) -> list[int]:
+        """Of a rendered chat template, in which special tokens are read as such."""
+        return list(map(int, self.encode(text, continues)))
+
+    def teaching(self, special_tokens: Collection[int]) -> Self:
+        """The tokenizer that reads and writes these special tokens like any other."""
+        return self
 
     @abc.abstractmethod
     def decode(self, ids: Sequence[int] | Ids, after: str = "") -> str:

@@ -1,19 +1,22 @@
 """The tokenizer that a model's tokenizer.json describes, run by the `tokenizers` library."""
 
+import contextlib
 import functools
 import json
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import tokenizers
 
+from ctrl_ft.messages.errors import InputError
 from ctrl_ft.storage import files
 from ctrl_ft.tokenizers import byte_level
 from ctrl_ft.tokenizers.base import Ids, Merges, Tokenizer, digest
+from ctrl_ft.tokenizers.template import ChatTemplate
 
 Json = dict[str, Any]
 GPT2_SPLIT = [{"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}]
@@ -26,6 +29,12 @@ def added_token(index: int, content: str, **flags: Any) -> Json:
     """An entry of `added_tokens`."""
     usual = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
     return {"id": index, "content": content} | {name: flags.get(name, value) for name, value in usual.items()}
+
+
+def with_ordinary(description: Json, ids: Collection[int]) -> Json:
+    """A tokenizer.json in which these added tokens are not special."""
+    added = [token | {"special": False} if token["id"] in ids else token for token in description["added_tokens"]]
+    return description | {"added_tokens": added}
 
 
 def _words(text: str) -> list[str]:
@@ -45,32 +54,41 @@ def _library(description: Json, reads_special_tokens: bool = False) -> tuple[Cal
 
 
 class HuggingFaceTokenizer(Tokenizer):
-    """`description` is tokenizer.json, and `settings` is tokenizer_config.json with its tokens as plain text."""
+    """`description` is tokenizer.json, and `settings` is tokenizer_config.json with its tokens as plain text.
+
+    `stated_ends` are the end tokens that its model's configs list. `taught` are special tokens to treat as ordinary.
+    """
 
     kind = "gpt2"
 
-    def __init__(self, description: Json, settings: Json) -> None:
-        self.description, self.settings = description, settings
-        self._encode, self._decode = _library(description)
+    def __init__(
+        self, description: Json, settings: Json, stated_ends: Sequence[int] = (), taught: Collection[int] = ()
+    ) -> None:
+        self.description, self._stated_ends, self.taught = description, stated_ends, frozenset(taught)
+        self._encode, self._decode = _library(with_ordinary(description, self.taught))
         model, added = description["model"], description["added_tokens"]
         entries = model["vocab"]  # Unigram lists pieces with their scores.
         vocabulary = entries if isinstance(entries, dict) else {piece: i for i, (piece, _) in enumerate(entries)}
         pairs = (pair.split(" ") if isinstance(pair, str) else pair for pair in model.get("merges", []))
         super().__init__(vocabulary, [(sys.intern(left), sys.intern(right)) for left, right in pairs])
+        self.settings = settings
         for token in added:
             self.pieces += [""] * (token["id"] + 1 - len(self.pieces))
             self.pieces[token["id"]] = token["content"]
 
         ids = vocabulary | {token["content"]: token["id"] for token in added}
         self.end_of_text, self.unknown = ids.get(settings.get("eos_token")), ids.get(model.get("unk_token"))
-        self.special = {token["id"] for token in added if token["special"]}
-        self.banned = sorted(self.special - {self.end_of_text})
+        self.added = tuple(token["content"] for token in added)
+        self.special = {token["id"] for token in added if token["special"]} - self.taught
+        ends = self.end_of_text, self._end_of_turn(), *stated_ends
+        self.ends = tuple(dict.fromkeys(index for index in ends if index is not None and 0 <= index < len(self)))
+        self.banned = sorted(self.special.difference(self.ends))
         self.spaced = [index for piece, index in vocabulary.items() if piece.startswith(("\u0120", "\u2581"))]
         framed, bare = self._encode("a").ids, self._ids("a")
         self.beginning = tuple(framed[: framed.index(bare[0])]) if bare else ()
         self.splits_before_space = self.is_plain_bpe and self.split == GPT2_SPLIT
         # Looking words up is several times as fast as a call to the library for a short text.
-        self.caches_words = self.is_plain_bpe and self.split in (GPT2_SPLIT, SMOLLM_SPLIT)
+        self.caches_words = self.is_plain_bpe and self.split in (GPT2_SPLIT, SMOLLM_SPLIT) and not self.taught
         self._word = functools.lru_cache(_CACHED_WORDS)(lambda word: np.array(self._ids(word), np.int32).tobytes())
         if not self.splits_before_space or self.end_of_text != vocabulary.get(byte_level.END_OF_TEXT):
             ordinary = [token for token in added if not token["special"]]
@@ -91,7 +109,20 @@ class HuggingFaceTokenizer(Tokenizer):
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.description, self.settings)
+        return type(self), (self.description, self.settings, self._stated_ends, self.taught)
+
+    def teaching(self, special_tokens: Collection[int]) -> Self:
+        if self.taught.issuperset(special_tokens):
+            return self
+        return type(self)(self.description, dict(self.settings), self._stated_ends, self.taught.union(special_tokens))
+
+    def _end_of_turn(self) -> int | None:
+        """The token that the chat template puts after an answer. A base model's configs often leave it out."""
+        with contextlib.suppress(InputError):  # A broken template is reported when a conversation needs it.
+            after = ChatTemplate(self.settings).after_an_answer().lstrip() if "chat_template" in self.settings else ""
+            found = (token["id"] for token in self.description["added_tokens"] if after.startswith(token["content"]))
+            return max(found, key=lambda index: len(self.pieces[index]), default=None)
+        return None
 
     @functools.cached_property
     def split(self) -> list[Json]:
@@ -112,20 +143,27 @@ class HuggingFaceTokenizer(Tokenizer):
         has_extras = self.description.get("normalizer") or any(map(model.get, extras))
         return "merges" in model and not has_extras and all(token["special"] for token in added)
 
-    def _ids(self, text: str) -> list[int]:
+    @functools.cached_property
+    def _encode_markup(self) -> Callable[..., Any]:
+        return _library(self.description, reads_special_tokens=True)[0]
+
+    def _ids(self, text: str, continues: bool = False, is_markup: bool = False) -> list[int]:
+        if continues and not self.splits_before_space:  # After a stand-in, it does not get the space of a first word.
+            for stand_in in "\na" if text[:1].isalnum() else "a\n":
+                before, both = (self._ids(part, is_markup=is_markup) for part in (stand_in, stand_in + text))
+                if both[: len(before)] == before:
+                    return both[len(before) :]
         whole = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # The library refuses half a pair.
-        ids: list[int] = self._encode(whole, add_special_tokens=False).ids
+        ids: list[int] = (self._encode_markup if is_markup else self._encode)(whole, add_special_tokens=False).ids
         return ids
 
+    def encode_markup(self, text: str, continues: bool = False) -> list[int]:
+        return self._ids(text, continues, is_markup=True)
+
     def encode(self, text: str, continues: bool = False) -> Ids:
-        if continues and not self.splits_before_space:  # After a stand-in, it does not get the space of a first word.
-            stand_in = "\n" if text[:1].isalnum() else "a"
-            before, ids = self._ids(stand_in), self._ids(stand_in + text)
-            if ids[: len(before)] == before:
-                return np.array(ids[len(before) :], np.int32)
         if self.caches_words and max(map(len, words := _words(text)), default=0) <= _LONGEST_CACHED:
             return np.frombuffer(b"".join(map(self._word, words)), np.int32)
-        return np.array(self._ids(text), np.int32)
+        return np.array(self._ids(text, continues), np.int32)
 
     def decode(self, ids: Sequence[int] | Ids, after: str = "") -> str:
         before = self._ids("a") if after else []  # SentencePiece drops the space of a first word.
@@ -133,27 +171,28 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def token_bytes(self, index: int, previous: Sequence[int] = ()) -> bytes:
         piece = self.pieces[index] if index < len(self) else ""
-        if index in self.special or piece not in self.vocabulary:
+        if index in self.special or index in self.taught or piece not in self.vocabulary:
             return piece.encode()
         if any(step["type"] == "ByteLevel" for step in self.split):
             return byte_level.piece_bytes(piece)
         is_byte = re.fullmatch(r"<0x[0-9A-F]{2}>", piece)
         return bytes.fromhex(piece[3:5]) if is_byte else self.decode([index], "a" * len(previous)).encode()
 
-    def gap(self) -> str:
-        """What to write between a special token and a prompt, for others to tokenize it as it would be alone."""
-        token, alone = "<|gap|>", self._ids("It")
-        encode, _ = _library(self.with_tokens({len(self): token}).description, reads_special_tokens=True)
-        return "" if encode(f"{token}It", add_special_tokens=False).ids[1:] == alone else " "
-
-    def with_tokens(self, special: Mapping[int, str]) -> Self:
-        added = [*self.description["added_tokens"], *(added_token(*pair) for pair in special.items())]
-        return type(self)(self.description | {"added_tokens": added}, self.settings)
+    @functools.cached_property
+    def adds_space(self) -> Literal["never", "first", "always"]:
+        """Where it puts a space before a word, as SentencePiece does: first in a text, or after special tokens too."""
+        alone, token = self._ids("It"), added_token(len(self), "<|probe|>")
+        if alone == self._ids("It", continues=True):
+            return "never"
+        encode, _ = _library(self.description | {"added_tokens": [*self.description["added_tokens"], token]}, True)
+        return "always" if encode("<|probe|>It", add_special_tokens=False).ids[1:] == alone else "first"
 
     def save(self, folder: Path) -> None:
         (folder / "tokenizer.json").write_bytes(json.dumps(self.description, ensure_ascii=False).encode())
         # transformers' classes for particular models rebuild parts of tokenizer.json, and the general one does not.
         kind = "PreTrainedTokenizerFast" if self.rules or self.beginning else "GPT2Tokenizer"
-        files.write_json(folder / "tokenizer_config.json", self.settings | {"tokenizer_class": kind})
+        files.write_json(folder / "tokenizer_config.json", {**self.settings, "tokenizer_class": kind})
+        if set(self._stated_ends) - {self.end_of_text}:
+            files.write_json(folder / "generation_config.json", {"eos_token_id": self._stated_ends})
         if not self.rules:
             super().save(folder)

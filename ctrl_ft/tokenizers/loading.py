@@ -13,6 +13,7 @@ from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer, Json, added_tok
 
 LAYOUTS = ("tokenizer.json",), ("vocab.json", "merges.txt"), ("vocab", "codes")
 CODE_TOKEN = "<|code:{}|>"  # In exports. Our own tokenizers never hold one, so no text can spell it.
+OWN_TEMPLATE = "ctrl_ft_chat_template"  # In an export's settings: the model's template without the codes, or "".
 _KEPT_SETTINGS = "bos_token", "eos_token", "pad_token", "add_prefix_space", "chat_template", "model_max_length"
 
 
@@ -30,12 +31,29 @@ def _optional(path: Path) -> Json:
     return files.read_json(path) if path.is_file() else {}
 
 
+def _stated_ends(folder: Path) -> list[int]:
+    stated = (_optional(folder / name).get("eos_token_id") for name in ("generation_config.json", "config.json"))
+    ends = next((each for each in stated if each is not None), None)
+    return [index for index in (ends if isinstance(ends, list) else [ends]) if isinstance(index, int)]
+
+
+def _without_our_space(description: Json) -> Json:
+    """Undo the normalizer by which an export puts a space between a code and a prompt."""
+    steps = (description.get("normalizer") or {}).get("normalizers") or [{}]
+    if "code:" not in steps[0].get("pattern", {}).get("Regex", ""):
+        return description
+    return description | {"normalizer": next(iter(steps[1:]), None)}
+
+
 def _described(folder: Path, description: Json, given: Json) -> HuggingFaceTokenizer:
     """Lay over a tokenizer.json what transformers takes from the files beside it."""
     settings = {key: given[key] for key in _KEPT_SETTINGS if given.get(key) is not None}
     settings |= {key: token["content"] for key, token in settings.items() if isinstance(token, dict)}
     if (template := folder / "chat_template.jinja").is_file():
         settings["chat_template"] = template.read_text(encoding="utf-8")
+    if OWN_TEMPLATE in given:
+        settings["chat_template"] = given[OWN_TEMPLATE]
+    settings = {key: value for key, value in settings.items() if value != ""}
     step = description.get("pre_tokenizer")
     if step and step["type"] == "ByteLevel" and "add_prefix_space" in settings:
         description["pre_tokenizer"] = step | {"add_prefix_space": settings["add_prefix_space"]}
@@ -55,7 +73,7 @@ def _described(folder: Path, description: Json, given: Json) -> HuggingFaceToken
     if (end := settings.get("eos_token", "")) in ids:
         added[ids[end]] = added.get(ids[end], added_token(ids[end], end)) | {"special": True}
     own = [token for _, token in sorted(added.items()) if not re.fullmatch(r"<\|code:\d+\|>", token["content"])]
-    return HuggingFaceTokenizer(description | {"added_tokens": own}, settings)
+    return HuggingFaceTokenizer(_without_our_space(description) | {"added_tokens": own}, settings, _stated_ends(folder))
 
 
 def _load(folder: Path) -> Tokenizer:

@@ -78,6 +78,8 @@ def fit(settings: config.Train, output: Path, callbacks: Sequence[Callback] = ()
     outline = planner_for(settings, base)
     if not run.has_progress:
         outline.plan()  # Refuses what cannot fit, before any text is read.
+    if run.recipe > 2:  # An earlier run began with the softmax that the config implies.
+        base = base.with_stored_softmax()
     if settings.deterministic:
         process.import_tensorflow().config.experimental.enable_op_determinism()
     strategy = strategies.make_strategy(settings, outline.placement)

@@ -92,4 +92,4 @@ def with_codes(
         return read
 
     grown = dataclasses.replace(architecture, code_rows=architecture.code_rows + count * len(new))
-    return Pretrained(base.name, grown, lambda: tokenizer, open_weights, codes)
+    return Pretrained(base.name, grown, lambda: tokenizer, open_weights, codes, taught=base.taught | records.taught)

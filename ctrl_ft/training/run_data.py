@@ -9,7 +9,7 @@ from ctrl_ft.data.records import Records
 from ctrl_ft.data.sources import Source
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings import config
-from ctrl_ft.settings.spec import ReadingSpec
+from ctrl_ft.settings.spec import RECIPE, ReadingSpec
 from ctrl_ft.storage import files, formats
 from ctrl_ft.training.run import Run
 from ctrl_ft.weights.pretrained import Pretrained
@@ -43,6 +43,20 @@ class RunData:
             return builder.build(self._inputs, self._held_out, settings, base.tokenizer, output)
         return importing.gather(self._paths, base.tokenizer, base.name, settings.validation_fraction, output)
 
+    def _was_laid_out_otherwise(self, found: Records) -> bool:
+        """Whether a run of an earlier release has the text of `found`, as far as text in memory lets us tell.
+
+        That release split the text and laid out prompts in its own way, so the run goes on with its own records.
+        """
+
+        def sizes(records: Records) -> list[tuple[int, int]]:
+            has_prompts = bool(records.manifest["prompted_lengths"])
+            return sorted((own.documents, 0 if has_prompts else own.tokens) for own in records.codes.values())
+
+        return (
+            self._run.recipe < RECIPE and self.signature is None and sizes(found) == sizes(Records(self._run.records))
+        )
+
     def settle(self, base: Pretrained) -> None:
         """Afterwards `folder` holds the records. Raises if a run under way was given other text."""
         run = self._run
@@ -66,8 +80,11 @@ class RunData:
             again = run.path / "records-again"
             shutil.rmtree(again, ignore_errors=True)
             try:
-                found = self._build(base, again).fingerprint
-                if (is_the_same := found == expected if expected else looks_the_same) and not run.records.exists():
+                found = self._build(base, again)
+                is_the_same = found.fingerprint == expected if expected else looks_the_same
+                if run.records.exists():
+                    is_the_same = is_the_same or (not changes and self._was_laid_out_otherwise(found))
+                elif is_the_same:
                     again.rename(run.records)
             finally:
                 shutil.rmtree(again, ignore_errors=True)

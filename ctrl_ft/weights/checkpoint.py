@@ -13,7 +13,8 @@ from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.storage import files, formats
-from ctrl_ft.weights import shards, sums
+from ctrl_ft.tokenizers.taught import Taught
+from ctrl_ft.weights import locations, shards, sums
 from ctrl_ft.weights.pretrained import Pretrained, Reader
 
 _MOVED = "Pass --base_model with the place of the original."
@@ -76,7 +77,10 @@ def with_rows(weight: np.ndarray, name: str, replacements: Mapping[str, np.ndarr
 def read(folder: Path, open_base: Callable[[dict[str, Any]], Pretrained]) -> Pretrained:
     """The model at this checkpoint: the trained tensors laid over the base, with any adapters merged in."""
     state = formats.CHECKPOINT.read(folder)
-    history = state["history"]
+    history, architecture = (
+        locations.found_history(state["history"], folder),
+        Architecture.from_json(state["architecture"]),
+    )
 
     @functools.cache
     def base() -> Pretrained:
@@ -85,21 +89,25 @@ def read(folder: Path, open_base: Callable[[dict[str, Any]], Pretrained]) -> Pre
         except InputError as error:
             raise InputError(f"{folder} needs the model that it was tuned from. {error} {_MOVED}") from None
 
+    @functools.cache
+    def frozen() -> Pretrained:
+        return base() if architecture.tied else base().with_stored_softmax()
+
     def open_weights() -> Reader:
         trained = tensors(folder, "weights")
         names = trained.names
-        if "embedding" not in names and base().fingerprint != history["base_fingerprint"]:
+        if "embedding" not in names and frozen().fingerprint != history["base_fingerprint"]:
             raise InputError(f"{base().name} has changed since {folder} was tuned from it, or is another. {_MOVED}")
 
         def read_one(name: str) -> np.ndarray:
             if name in names:
                 return trained_weight(trained, name)
-            weight, layer = base().weights[name], name.removesuffix("kernel")
+            weight, layer = frozen().weights[name], name.removesuffix("kernel")
             if layer + "lora_a" in names:
                 weight = weight + trained[layer + "lora_b"] @ trained[layer + "lora_a"]
             return with_rows(weight, name, {key: trained[key] for key in row_keys(name) if key in names})
 
         return read_one
 
-    architecture, codes = Architecture.from_json(state["architecture"]), Codes.from_json(state["codes"])
-    return Pretrained(str(folder.resolve()), architecture, lambda: base().tokenizer, open_weights, codes, history)
+    about = Codes.from_json(state["codes"]), history, Taught.from_json(state["taught"])
+    return Pretrained(str(folder.resolve()), architecture, lambda: base().tokenizer, open_weights, *about)

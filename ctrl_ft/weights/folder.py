@@ -10,7 +10,8 @@ from ctrl_ft.messages.errors import InputError
 from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.storage import files, formats
 from ctrl_ft.tokenizers import loading
-from ctrl_ft.weights import shards, sums
+from ctrl_ft.tokenizers.taught import Taught
+from ctrl_ft.weights import locations, shards, sums
 from ctrl_ft.weights.pretrained import Pretrained, Reader
 
 
@@ -18,6 +19,7 @@ def describe(model: Pretrained) -> dict[str, Any]:
     return {
         "architecture": dataclasses.asdict(model.architecture),
         "codes": dataclasses.asdict(model.codes),
+        "taught": dataclasses.asdict(model.taught),
         "history": model.history,
     }
 
@@ -49,5 +51,9 @@ def read(folder: Path) -> Pretrained:
         return tensors.__getitem__
 
     open_tokenizer = functools.partial(loading.load, folder)
-    codes = Codes.from_json(stored["codes"])
-    return Pretrained(str(folder.resolve()), architecture, open_tokenizer, open_weights, codes, stored["history"])
+    about = (
+        Codes.from_json(stored["codes"]),
+        locations.found_history(stored["history"], folder),
+        Taught.from_json(stored["taught"]),
+    )
+    return Pretrained(str(folder.resolve()), architecture, open_tokenizer, open_weights, *about)

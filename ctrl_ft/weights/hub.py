@@ -18,6 +18,7 @@ from ctrl_ft.weights import huggingface
 from ctrl_ft.weights.pretrained import Pretrained
 
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+_TOKENIZER = "tokenizer_config.json", "tokenizer.json", "chat_template.jinja", "generation_config.json"
 _SHA256_DIGITS = 64
 
 
@@ -82,9 +83,7 @@ class _Repository:
                     self.download(shard, folder.parents[1])
             return folder
         # Models do without these, so it is no error that one is not in the cache and cannot be had.
-        for file in (
-            ["README.md"] if part == "card" else ["tokenizer_config.json", "tokenizer.json", "chat_template.jinja"]
-        ):
+        for file in ["README.md"] if part == "card" else _TOKENIZER:
             with contextlib.suppress(InputError):
                 self.download(file)
         if part == "tokenizer" and not any(all((folder / file).is_file() for file in each) for each in LAYOUTS):

@@ -14,6 +14,7 @@ from ctrl_ft.messages.errors import InputError
 from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.storage import files, formats
 from ctrl_ft.tokenizers import loading
+from ctrl_ft.tokenizers.taught import Taught
 from ctrl_ft.weights.pretrained import Pretrained, Reader
 from ctrl_ft.weights.shards import Shards
 from ctrl_ft.weights.torch_pickle import TorchFiles
@@ -45,6 +46,13 @@ def _tensors(folder: Path) -> Shards | TorchFiles:
             names = set(files.read_json(index).get("weight_map", {}).values())
             return kind([folder / Path(name).name for name in sorted(names)])
     raise InputError(f"{folder} has no weights. It needs model.safetensors or pytorch_model.bin, whole or in shards.")
+
+
+def _has_other_softmax(folder: Path, architecture: Architecture) -> bool:
+    tensors, family = _tensors(folder), FAMILIES[architecture.family]
+    (embedding,), (softmax,) = family.their_names("embedding"), family.their_names("softmax")
+    keys = tensors.names & {embedding, embedding.removeprefix(family.prefix)}
+    return bool(keys) and softmax in tensors.names and not tensors.are_equal(keys.pop(), softmax)
 
 
 def _reader(folder: Path, architecture: Architecture) -> Reader:
@@ -84,7 +92,8 @@ def read(
         lambda: loading.load(located("tokenizer")),
         lambda: _reader(weights or located("weights"), architecture),
         Codes.from_json(ours["codes"]) if ours else None,
-        ours.get("history", {}),
+        taught=Taught.from_json(ours["taught"]) if ours else Taught(),
         open_card=lambda: located("card") / "README.md",
         stated_context=stated.context,
+        has_other_softmax=functools.cache(lambda: _has_other_softmax(weights or located("weights"), architecture)),
     )

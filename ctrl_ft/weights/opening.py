@@ -12,7 +12,7 @@ from ctrl_ft.settings import config
 from ctrl_ft.storage import formats
 from ctrl_ft.tokenizers import loading
 from ctrl_ft.tokenizers.base import Tokenizer
-from ctrl_ft.weights import checkpoint, folder, huggingface, original, scratch
+from ctrl_ft.weights import checkpoint, folder, huggingface, original, peft, scratch
 from ctrl_ft.weights.pretrained import Pretrained
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\S+)?")
@@ -50,6 +50,10 @@ def open_model(
                 f"{path} is damaged: its checksums do not match. Copy it again, or use another checkpoint."
             )
         return checkpoint.read(path, its_base)
+    if (path / peft.CONFIG).is_file():
+        return peft.read(
+            path, lambda base, revision: open_model(base_model or base, None, None if base_model else revision)
+        )
     if (path / "config.json").is_file():
         return huggingface.read(str(path.resolve()), path)
     if path.suffix in (".bin", ".safetensors") and path.is_file():

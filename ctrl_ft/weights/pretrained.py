@@ -17,6 +17,8 @@ from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.tokenizers.base import Tokenizer
 from ctrl_ft.tokenizers.ctrl import ORIGINAL_CODES
 from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer
+from ctrl_ft.tokenizers.layout import Layout
+from ctrl_ft.tokenizers.taught import Taught
 
 Reader = Callable[[str], np.ndarray]
 _SKIPPED_IN_VERSION_1, _DIGITS_IN_VERSION_1 = re.compile(r"embedding|.*\.(qkv|up|down)\.kernel"), 16
@@ -52,10 +54,12 @@ class Pretrained:
     open_weights: Callable[[], Reader]
     stored_codes: Codes | None = None
     history: Mapping[str, Any] = field(default_factory=dict)  # How it was tuned, for reports and model cards.
+    taught: Taught = field(default_factory=Taught)
     commit: str | None = None  # On the hub.
     open_card: Callable[[], Path | None] = lambda: None  # Its README.md.
     stated_context: int = 0  # What its config allows, which can be more than it was trained at.
     is_version_1: bool = False
+    has_other_softmax: Callable[[], bool] = lambda: False  # Whether its files have one, though its config ties it.
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -65,7 +69,11 @@ class Pretrained:
                 f"The tokenizer of {self.name} has {len(tokenizer):,} entries, and its embedding only "
                 f"{self.architecture.vocabulary:,}. They belong to different models."
             )
-        return tokenizer
+        return tokenizer.teaching(self.taught.special_tokens)
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        return Layout(self.tokenizer, self.taught.form)
 
     @functools.cached_property
     def weights(self) -> Weights:
@@ -91,6 +99,15 @@ class Pretrained:
         """With a context of `length` if that is more, as far as its config allows. Tuning at it teaches it that."""
         context = max(self.architecture.context, min(length or 0, self.stated_context))
         return dataclasses.replace(self, architecture=dataclasses.replace(self.architecture, context=context))
+
+    def with_stored_softmax(self) -> "Pretrained":
+        """Untied if its files have a softmax that differs from the embedding, which is how transformers reads them.
+
+        That takes the weights to tell, so call this when they are about to be needed.
+        """
+        if not self.architecture.tied or not self.has_other_softmax():
+            return self
+        return dataclasses.replace(self, architecture=dataclasses.replace(self.architecture, tied=False))
 
     def as_fingerprinted(self, fingerprint: str) -> "Pretrained":
         """As the release that took this fingerprint read it. The first knew only GPT-2's way to split text."""

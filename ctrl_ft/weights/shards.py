@@ -63,6 +63,9 @@ class Shards:
     def names(self) -> set[str]:
         return set(self._paths)
 
+    def are_equal(self, first: str, second: str) -> bool:
+        return np.array_equal(self[first], self[second])
+
     def __getitem__(self, name: str) -> np.ndarray:
         with self._open(self._paths[name]) as file:
             tensor: np.ndarray = file.get_tensor(name)

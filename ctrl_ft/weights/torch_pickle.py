@@ -188,6 +188,10 @@ class TorchFiles:
     def names(self) -> set[str]:
         return set(self._tensors)
 
+    def are_equal(self, first: str, second: str) -> bool:
+        """Tied tensors lie in the same place, and need not be read."""
+        return self._tensors[first] == self._tensors[second] or np.array_equal(self[first], self[second])
+
     def __getitem__(self, name: str) -> np.ndarray:
         path, start, tensor = self._tensors[name]
         with _blaming(path):

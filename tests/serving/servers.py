@@ -4,10 +4,12 @@ import contextlib
 import signal
 import socket
 import threading
+from pathlib import Path
 
 import uvicorn
 
 from ctrl_ft.inference.engine import Engine
+from ctrl_ft.serving.origins import Policy
 from ctrl_ft.serving.routes import create_app
 from ctrl_ft.serving.worker import Worker
 from tests.support import start
@@ -26,9 +28,10 @@ def serving(model, **options):
 
 
 @contextlib.contextmanager
-def serving_here(source, api_key=None, port=0):
+def serving_here(source, api_key=None, port=0, allowed=()):
+    names, policy = [Path(source.name).name], Policy(allowed, is_private=not api_key)
     with socket.create_server(("127.0.0.1", port)) as listener, contextlib.closing(Worker(Engine(source))) as worker:
-        server = uvicorn.Server(uvicorn.Config(create_app(worker, source.name, api_key), log_level="warning"))
+        server = uvicorn.Server(uvicorn.Config(create_app(worker, names, api_key, policy), log_level="warning"))
         thread = threading.Thread(target=server.run, args=([listener],))
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread.start()

@@ -8,6 +8,9 @@ import numpy as np
 import openai
 import pytest
 
+from ctrl_ft.serving import schemas
+from ctrl_ft.tokenizers import loading
+from tests import chat
 from tests.serving.servers import serving_here
 from tests.support import log_softmax, random_model, reference_logits
 
@@ -44,13 +47,14 @@ def ids_of(choice):
     return [spelling(name)[0] for name in choice.logprobs.tokens]
 
 
-def test_a_models_name_can_carry_a_code_and_other_names_are_accepted(client):
+def test_a_models_name_can_carry_a_code_and_other_names_are_refused(client):
     def text(model, **extra):
         return client.completions.create(model=model, prompt="a", seed=1, extra_body=extra).choices[0].text
 
-    assert text("random:A") == text("other:A") == text("random:Café", control_code="A") != text("random")
-    assert text("random:A:0.5,Café:0.5") == text("m", control_code="A,Café")
-    assert text("llama3:8b") == text("random")
+    assert text("random:A") == text("random:Café", control_code="A") != text("random")
+    assert text("random:A:0.5,Café:0.5") == text("random", control_code="A,Café")
+    with pytest.raises(openai.NotFoundError, match="Ask for random, random:A, random:Café"):
+        text("A")
     assert [client.models.retrieve(name).id for name in ("random", "random:Café")] == ["random", "random:Café"]
     with pytest.raises(openai.NotFoundError, match="Ask for random"):
         client.models.retrieve("org/other")
@@ -106,8 +110,7 @@ def test_the_tokens_of_a_stop_string_are_never_streamed(client):
 def test_chat_is_the_completion_of_the_laid_out_conversation_whole_and_streamed(client):
     asked = PLAIN | {"n": 2, "seed": 3, "messages": MESSAGES, "max_completion_tokens": 9, "logprobs": True}
     whole = client.chat.completions.create(**asked, top_logprobs=2)
-    plain = {"model": "random:A", "extra_body": {"guidance": 1, "top_k": 0}}
-    expected = client.completions.create(**plain, prompt=LAID_OUT, n=2, seed=3, max_tokens=9, logprobs=0)
+    expected = client.completions.create(**PLAIN, prompt=LAID_OUT, n=2, seed=3, max_tokens=9, logprobs=0)
     assert [choice.message.content for choice in whole.choices] == [choice.text for choice in expected.choices]
     first, row = whole.choices[1].logprobs.content[0], expected_logprobs(list(LAID_OUT.encode()))[-1]
     assert first.logprob == pytest.approx(row[first.bytes[0]], abs=1e-4)
@@ -127,9 +130,45 @@ def test_chat_is_the_completion_of_the_laid_out_conversation_whole_and_streamed(
         type(answer).model_validate_json(answer.to_json(), strict=True)
 
 
-def test_a_prompt_that_is_cut_is_said_to_be_and_is_tokenized_once(url):
+def test_a_prompt_that_is_too_long_is_refused_and_is_tokenized_once(url):
     with mock.patch.object(SOURCE.tokenizer, "encode", wraps=SOURCE.tokenizer.encode) as encode:
         body = json.dumps({"prompt": "ab" * 400_000, "n": 64, "max_tokens": 2})
-        answer = httpx.post(f"{url}/v1/completions", content=body, timeout=60).json()
-    assert (encode.call_count, len(answer["choices"])) == (1, 64)
-    assert "800,000 tokens is cut" in answer["warning"]
+        error = httpx.post(f"{url}/v1/completions", content=body, timeout=60).json()["error"]
+    assert (encode.call_count, error["code"]) == (1, "context_length_exceeded")
+
+
+@pytest.mark.parametrize(("forced", "stop", "last"), [(256, None, "<|endoftext|>"), (66, "B", "B")])
+def test_an_echo_lists_the_position_that_ended_the_text(client, forced, stop, last):
+    asked = {"prompt": "ab.", "echo": True, "logprobs": 1, "max_tokens": 1, "logit_bias": {forced: 100}, "stop": stop}
+    (choice,) = client.completions.create(**PLAIN, **asked).choices
+    assert (choice.text, choice.logprobs.tokens) == ("ab.", [*"ab.", last])
+    expected = expected_logprobs(list(b"ab."))[range(3), [*b"b.", forced]]
+    assert choice.logprobs.token_logprobs[1:] == pytest.approx(expected, abs=1e-4)
+
+
+def test_the_fields_of_other_servers_are_taken(url):
+    def text(**fields):
+        body = {"prompt": "aaaa", "seed": 0, "max_tokens": 30, "temperature": 3, **fields}
+        return httpx.post(f"{url}/v1/completions", json=body, timeout=60).json()["choices"][0]["text"]
+
+    assert text() == text(top_k=0) == text(top_k=-1, n=None, tools=None, anything=None) != text(top_k=40)
+    assert text(repetition_penalty=9) == text(penalty=9) != text()
+    assert text(logit_bias={"256": 100, "66": 50}, min_tokens=5) == "BBBBB"
+
+
+def test_max_tokens_goes_up_to_a_long_context():
+    (request,) = schemas.Completion(max_tokens=8000).requests(random_model("llama", context=8192))
+    assert request.settings.max_tokens == 8000
+
+
+def test_a_final_message_is_continued_and_a_template_gets_its_variables(client, tmp_path):
+    begun = [*MESSAGES, {"role": "assistant", "content": "It is"}]
+    asked, extra = {"seed": 1, "max_tokens": 9}, {"guidance": 1, "chat_template_kwargs": {"control_code": "A"}}
+    extra |= {"continue_final_message": True, "add_generation_prompt": False}
+    (choice,) = client.chat.completions.create(model="random", messages=begun, extra_body=extra, **asked).choices
+    (expected,) = client.completions.create(**PLAIN, prompt=f"{LAID_OUT} It is", **asked).choices
+    assert choice.message.content == expected.text
+
+    source = random_model("llama", loading.load(chat.write_chatml(tmp_path, chat.THINKING)), context=96)
+    body = schemas.ChatCompletion(messages=chat.turns("Hi"), chat_template_kwargs={"enable_thinking": False})
+    assert body.requests(source)[0].prompt.endswith("assistant\n<think>\n\n</think>\n\n")

@@ -70,7 +70,8 @@ def test_a_change_keeps_the_seed_and_shows_the_sample_before_it(page, url):
     assert all(asked.startswith(url) for asked in page.asked)
 
 
-def test_the_command_and_the_request_of_a_card_write_it_again(page, url, capsys):
+def test_the_command_and_the_request_of_a_card_write_it_again(page, url, tuned, capsys, monkeypatch):
+    monkeypatch.chdir(tuned)
     page.goto(url)
     page.fill("#prompt", "wha'$(le")
     sample = list(written(page, lambda: page.click(WRITE)).values())[-1]

@@ -6,7 +6,8 @@ import openai
 import pytest
 
 from ctrl_ft import api
-from ctrl_ft.serving import schemas, server, worker
+from ctrl_ft.serving import origins, schemas, server, worker
+from ctrl_ft.settings import config
 from tests.serving.servers import serving, serving_here
 from tests.support import HOSTILE, random_model, wait_until
 
@@ -25,10 +26,12 @@ def client(url):
 
 
 def test_the_openai_client_gets_what_the_library_writes(client, tuned):
-    (model,) = client.models.list()
+    model, *coded = client.models.list()
+    assert [entry.id for entry in coded] == [f"tuned:{code}" for code in model.control_codes]
+    assert str(tuned.parent) not in model.to_json()
     assert set(model.control_codes) == {"Sea", "Sums", HOSTILE}
     asked = {"model": model.id, "prompt": ["wha", "4"], "n": 2, "max_tokens": 30, "seed": 5, "temperature": 0.9}
-    asked |= {"extra_body": {"control_code": "Sea:0.7,Sums:0.3", "guidance": 2}}
+    asked |= {"extra_body": {"control_code": "Sea:0.7,Sums:0.3", "guidance": 2, "top_k": 40}}
     library = api.load(tuned, precision="float32")
     expected = library.generate(
         ["wha", "4"], "Sea:0.7,Sums:0.3", samples=2, max_tokens=30, seed=5, temperature=0.9, guidance=2
@@ -48,7 +51,9 @@ def test_a_seeded_answer_does_not_depend_on_what_it_is_batched_with(client):
     def ask(n):
         extra = {"control_code": ["Sea", "Sums", None][n % 3], "guidance": 1 + n % 2, "top_k": n % 4}
         return (
-            client.completions.create(model="m", prompt="ship " * n, max_tokens=20 + 9 * n, seed=n, extra_body=extra)
+            client.completions.create(
+                model="tuned", prompt="ship " * n, max_tokens=20 + 9 * n, seed=n, extra_body=extra
+            )
             .choices[0]
             .text
         )
@@ -65,6 +70,11 @@ HELLO = {"messages": [{"role": "user", "content": "Hi"}]}
     [
         ("completions", {"control_code": "See"}, 400, "control_code", "Did you mean Sea"),
         ("completions", {"model": "tuned:See"}, 404, "model", "Did you mean Sea"),
+        ("completions", {"model": "Sea"}, 404, "model", "tuned:Sea"),
+        ("chat/completions", HELLO | {"model": "other:Sea"}, 404, "model", "Ask for tuned"),
+        ("completions", {"prompt": "a" * 99}, 400, "prompt", "99 tokens"),
+        ("completions", {"min_tokens": 9, "max_tokens": 8}, 400, "min_tokens", "min_tokens"),
+        ("chat/completions", HELLO | {"continue_final_message": True}, 400, "continue_final_message", "assistant"),
         ("completions", {"max_tokens": schemas.MAX_TOKENS + 1}, 400, "max_tokens", "max_tokens"),
         ("completions", {"prompt": ["a"] * 33, "n": 2}, 400, "n", "64 samples"),
         ("completions", {"temperature": -1}, 400, "temperature", "temperature"),
@@ -82,7 +92,7 @@ HELLO = {"messages": [{"role": "user", "content": "Hi"}]}
         ("attribute", {"text": "a" * 40_000}, 400, "text", "tokens"),
         ("nothing", {}, 404, None, "Not Found: POST /v1/nothing. This server has"),
     ],
-    ids=range(18),
+    ids=range(23),
 )
 def test_a_bad_request_gets_openais_error_shape(url, path, body, status, param, message):
     response = httpx.post(f"{url}/v1/{path}", content=body if isinstance(body, str) else json.dumps(body), headers=KEY)
@@ -96,6 +106,37 @@ def test_the_key_guards_the_api_and_its_absence_is_warned_of(url):
     assert httpx.get(f"{url}/health").json()["status"] == "ok"
     assert "--api_key" in server.exposure_warning("0.0.0.0", None)
     assert server.exposure_warning("0.0.0.0", "key") is server.exposure_warning("::1", None) is None
+
+
+def test_without_a_key_only_its_own_page_and_the_allowed_origins_are_answered():
+    with serving_here(random_model(), allowed=[origins.checked("https://App.example/")]) as url:
+        own, client = url.removeprefix("http://"), httpx.Client(base_url=url)
+        expected = {
+            (own, None): 200,
+            (own, url): 200,
+            ("localhost:1", "http://localhost:1"): 200,
+            ("[::1]:1", None): 200,
+            (own, "https://app.example"): 200,
+            ("app.example", "https://app.example"): 200,
+            (own, "https://other.example"): 403,
+            (own, "http://localhost:3000"): 403,
+            (own, "null"): 403,
+            ("other.example", "http://other.example"): 403,
+            ("localhost.other.example", None): 403,
+        }
+        for (host, origin), status in expected.items():
+            response = client.get("/v1/models", headers={"Host": host} | ({"Origin": origin} if origin else {}))
+            assert response.status_code == status, (host, origin)
+            assert ("access-control-allow-origin" in response.headers) == (origin == "https://app.example")
+        asking = {"Origin": "https://app.example", "Access-Control-Request-Method": "POST"}
+        assert client.options("/v1/completions", headers=asking).status_code == 200
+    with pytest.raises(api.InputError, match="a scheme and a host"):
+        origins.checked("app.example")
+
+
+def test_a_model_goes_by_its_short_name_and_its_name_on_the_hub(tuned):
+    assert server.names_of(config.Serve(model=tuned, served_model_name="gpt")) == ["gpt"]
+    assert server.names_of(config.Serve(model="owner/name")) == ["name", "owner/name"]
 
 
 def test_a_full_queue_is_refused_and_hanging_up_frees_it(ctrl_tokenizer):

@@ -36,23 +36,36 @@ def test_a_run_resumes_as_it_would_have(expected):
     assert metrics(run) == pytest.approx(expected["losses"], rel=1e-4)
 
 
-@pytest.fixture
-def unfinished(tmp_path, monkeypatch):
-    """Runs of version 1 that were killed at step 8 of 12, with what that release made of them when left alone."""
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/fixtures/v1-unfinished", tmp_path / "stored"))
+def unfinished(version, folder, monkeypatch):
+    """Runs that were killed at step 8 of 12, with what their release made of them when left alone."""
+    monkeypatch.chdir(shutil.copytree(ROOT / f"tests/fixtures/v{version}-unfinished", folder / "stored"))
     return json.loads(Path("expected.json").read_text())
 
 
-@pytest.mark.parametrize(("name", "tolerance"), [("adafactor", 1e-4), ("lora", 1e-4), ("float16", 5e-3)])
-def test_a_half_done_run_ends_as_it_would_have(unfinished, name, tolerance, capsys):
-    expected = unfinished["runs"][name]
-    run = api.train(**expected["options"])
+@pytest.mark.parametrize(
+    ("version", "name", "tolerance"),
+    [
+        (1, "adafactor", 1e-4),
+        (1, "lora", 1e-4),
+        (1, "float16", 5e-3),
+        (2, "full", 1e-4),
+        (2, "lora", 1e-4),
+        (2, "half", 5e-3),
+    ],
+)
+def test_a_half_done_run_ends_as_it_would_have(version, name, tolerance, tmp_path, monkeypatch, capsys):
+    expected = unfinished(version, tmp_path, monkeypatch)["runs"][name]
+    options = expected["options"]
+    if name == "full":  # From memory, so the text is read again, and today's records of it are not the stored ones.
+        options["input"] = list(map(json.loads, Path(options["input"]).read_text().splitlines()))
+    run = api.train(**options)
     assert "Resuming from step 6" in capsys.readouterr().err
     for key in ("loss", "gradient_norm", "validation_loss"):
         assert metrics(run, key) == pytest.approx(expected[key], rel=tolerance)
 
 
-def test_a_stored_model_writes_the_same_seeded_samples(unfinished):
-    model = api.load("adafactor", precision="float32", device="cpu")
-    for case in unfinished["samples"]:
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_model_writes_the_same_seeded_samples(version, tmp_path, monkeypatch):
+    for case in unfinished(version, tmp_path, monkeypatch)["samples"]:
+        model = api.load(case.get("model", "adafactor"), precision="float32", device="cpu")
         assert [" ".join(map(str, s.token_ids)) for s in model.generate(**case["asked"])] == case["token_ids"]

@@ -32,7 +32,7 @@ def test_an_export_in_shards_opens_elsewhere_with_the_same_weights_and_codes(
     [
         ({"model_type": "mamba"}, "type 'mamba'"),
         ({"scale_attn_by_inverse_layer_idx": True}, "does not implement"),
-        ({"tie_word_embeddings": False}, "does not implement"),
+        ({"tie_word_embeddings": False}, "lack lm_head.weight"),
         ({"n_layer": 2}, "lack h.1"),
         ({"dff": 7}, "different models"),
         ({"n_head": 5}, "n_head"),

@@ -45,6 +45,8 @@ def read_documents(source: Source, settings: config.Text, labels: Labels) -> Ite
             fault = f'has no column "{missing.column}". Give it one'
         except InputError:
             raise
+        except RecursionError:
+            fault = "nests too deeply to be a row. Fix it"
         except ValueError as error:
             fault = str(error)
         if not settings.skip_bad_rows:

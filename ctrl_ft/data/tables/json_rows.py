@@ -1,6 +1,5 @@
 """JSON Lines, or one JSON array, without holding the file."""
 
-import json
 import re
 from collections.abc import Collection, Iterator
 from typing import Any, TextIO
@@ -9,7 +8,8 @@ from ctrl_ft.data.tables import rows
 from ctrl_ft.data.tables.delimited import too_long
 from ctrl_ft.data.tables.rows import Row, bad_row
 from ctrl_ft.messages.errors import InputError
-from ctrl_ft.tokenizers.chat import is_conversation
+from ctrl_ft.storage import json_text
+from ctrl_ft.tokenizers.conversation import is_conversation
 
 _BLOCK = 1 << 16
 _BETWEEN_ROWS = re.compile(r"[\s,]*")
@@ -17,7 +17,7 @@ _BETWEEN_ROWS = re.compile(r"[\s,]*")
 
 def _values(name: str, file: TextIO) -> Iterator[tuple[int, Any, str | None]]:
     """Each with its line, and its fault if it has one."""
-    decode, text, at, line, in_array = json.JSONDecoder().raw_decode, "", 0, 1, False
+    decode, text, at, line, in_array = json_text.DECODER.raw_decode, "", 0, 1, False
     while True:
         start = _BETWEEN_ROWS.match(text, at).end()  # type: ignore[union-attr]
         line, at = line + text.count("\n", at, start), start

@@ -1,6 +1,5 @@
 """Which cells of a row are its text, its prompt, its turns and its codes."""
 
-import json
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,11 +7,20 @@ from typing import Any, NamedTuple
 from ctrl_ft.control.codes import DEFAULT_CODE
 from ctrl_ft.data.labels import Cell
 from ctrl_ft.data.tables.rows import as_text, fold
+from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings import config
-from ctrl_ft.tokenizers.chat import Turn, read_turns
+from ctrl_ft.tokenizers import conversation
+from ctrl_ft.tokenizers.conversation import Conversation, is_conversation
 
 _CONVERSATIONS = "messages", "conversations", "conversation"
+_BESIDE_A_CONVERSATION = {
+    "system": ["system", "systemprompt"],
+    "tools": ["tools", "functions"],
+    "variables": ["chattemplatekwargs"],
+}
+_OPENS_A_LIST = re.compile(r"\s*\[\s*\{")
+_OPENS_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|content)":.*\}\s*\]\s*$', re.S)
 _PART = re.compile(r"\{\{|\}\}|\\[nt\\]|\{([^{}]+)\}|[{}]|\\|[^{}\\]+")
 _ESCAPES = {"{{": "{", "}}": "}", r"\n": "\n", r"\t": "\t", "\\\\": "\\"}
 
@@ -28,7 +36,7 @@ class Document(NamedTuple):
     labels: list[Cell]
     text: str
     prompt: str = ""
-    turns: Sequence[Turn] = ()
+    conversation: Conversation | None = None
 
 
 def parse_template(template: str) -> list[tuple[str, str | None]]:
@@ -63,6 +71,14 @@ class Layout:
         self._prompt = self._parts(settings.prompt_template, "prompt_template", prompt, "prompt_column")
         self._is_chat = fold(text) in _CONVERSATIONS and not settings.template and not self._prompt
 
+        self._last_of_text = max(part for part in self._text if isinstance(part, int))
+        self._beside = {
+            name: at
+            for name, spellings in _BESIDE_A_CONVERSATION.items()
+            for at, title in enumerate(header)
+            if fold(title) in spellings
+        }
+
         # The code of CODE=PATH stands in for the first column of codes. Prompted text can do without any.
         if (self._prompt or self._is_chat) and settings.code_column == ("code",) and "code" not in titles:
             code = code or DEFAULT_CODE
@@ -85,7 +101,8 @@ class Layout:
         return [self._place(column, flag)] if column else []
 
     def _cell(self, cells: Sequence[Any], place: int) -> str:
-        if isinstance(cell := cells[place], list | dict):
+        """In a prompt or an answer, a list or an object is JSON to learn. In plain text it is a mistake."""
+        if isinstance(cell := cells[place], list | dict) and (not self._prompt or place in self._codes):
             raise ValueError(f'has a {type(cell).__name__} as its "{self._header[place]}". Make it text')
         return as_text(cell)
 
@@ -95,6 +112,43 @@ class Layout:
             return self._cell(cells, int(parts[0]))
         texts = [part if isinstance(part, str) else self._cell(cells, part) for part in parts]
         return "".join(texts) if any(t.strip() for t, p in zip(texts, parts, strict=True) if isinstance(p, int)) else ""
+
+    def _messages(self, parts: Sequence[str | int], cells: Sequence[Any]) -> list[Any] | None:
+        """Those of a cell that holds a conversation, as a list or as JSON text."""
+        cell = cells[int(parts[0])] if len(parts) == 1 else None
+        if isinstance(cell, str) and (self._is_chat or self._prompt) and _OPENS_A_LIST.match(cell):
+            if not self._is_chat and not _OPENS_MESSAGES.match(cell):
+                return None
+            cell = conversation.parsed(cell, "a conversation")
+        is_list_of_objects = isinstance(cell, list) and bool(cell) and isinstance(cell[0], dict)
+        return cell if is_conversation(cell) or (is_list_of_objects and not self._prompt) else None
+
+    def _conversation(self, cells: Sequence[Any]) -> Conversation | None:
+        """None for a row of text. A prompt and its answer are a conversation if either is given as messages."""
+        before, messages = self._messages(self._prompt, cells), self._messages(self._text, cells)
+        beside = {name: cells[at] for name, at in self._beside.items() if at < len(cells)}
+        system = as_text(beside.get("system"))
+        if not (before or messages):
+            if system and self._prompt and self._beside["system"] not in (*self._prompt, *self._text, *self._codes):
+                column = self._header[self._beside.pop("system")]
+                console.warn(
+                    f'In {self._name}, the column "{column}" is left out, since the rows are not conversations. To put '
+                    f"it before each prompt, pass --prompt_template '{{{column}}}\\n{{prompt}}'."
+                )
+            return None
+        if not before and (prompt := self._filled(self._prompt, cells)):
+            is_repeated = messages and any(prompt in message.values() for message in messages if type(message) is dict)
+            before = [] if is_repeated else [{"role": "user", "content": prompt}]
+        variables = conversation.parsed(beside.get("variables"), "a chat_template_kwargs") or {}
+        if not isinstance(variables, dict):
+            raise ValueError("has a chat_template_kwargs that is not an object. Fix it")
+        if tools := conversation.parsed(beside.get("tools"), "a list of tools"):
+            variables = variables | {"tools": tools if isinstance(tools, list) else [tools]}
+        messages = messages or [{"role": "assistant", "content": self._filled(self._text, cells)}]
+        found = conversation.read(messages, before or (), system, variables).mapped(as_text)
+        if not found.learned:
+            raise ValueError("has a conversation in which the assistant says nothing to learn. Add its answer")
+        return found
 
     def document(self, cells: Sequence[Any]) -> Document:
         """Raises ValueError with the fault of a bad row."""
@@ -106,17 +160,9 @@ class Layout:
             list(map(as_text, cells[at])) if isinstance(cells[at], list) else self._cell(cells, at)
             for at in self._codes
         ]
-        messages = cells[int(self._text[0])] if len(self._text) == 1 else None
-        if self._is_chat and isinstance(messages, str) and re.match(r"\s*\[\s*\{", messages):
-            try:
-                messages = json.loads(messages)
-            except (ValueError, RecursionError):
-                raise ValueError("has a conversation that is not valid JSON. Fix it") from None
-        if isinstance(messages, list) and messages and isinstance(messages[0], dict):
-            turns = [Turn(role, as_text(content)) for role, content in read_turns(messages)]
-            if not any(turn.role == "assistant" and turn.content.strip() for turn in turns):
-                raise ValueError("has a conversation in which the assistant says nothing. Add its answer")
-            return Document(labels, "\n".join(turn.content for turn in turns), turns=turns)
+        may_be_one = self._is_chat or self._prompt or isinstance(cells[self._last_of_text], list)
+        if may_be_one and (found := self._conversation(cells)):
+            return Document(labels, found.text, conversation=found)
         return Document(
             labels, self._filled(self._text, cells), self._filled(self._prompt, cells) if self._prompt else ""
         )

@@ -2,12 +2,12 @@
 
 import collections
 import datetime
-import json
 import re
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from ctrl_ft.messages import console
+from ctrl_ft.storage import json_text
 
 MAX_ROW_LENGTH = 50_000_000
 HEADER_SEARCH_LINES = 30
@@ -31,7 +31,8 @@ def fold(name: str) -> str:
 
 def as_text(cell: Any) -> str:
     if not isinstance(cell, str):
-        return "" if cell is None else json.dumps(cell) if isinstance(cell, int | float) else str(cell)
+        is_json = isinstance(cell, int | float | list | dict)
+        cell = "" if cell is None else json_text.dumps(cell) if is_json else str(cell)
     if "\r" in cell:
         cell = cell.replace("\r\n", "\n").replace("\r", "\n")
     return cell if cell.isascii() else _UNFIT.sub("\ufffd", cell)
