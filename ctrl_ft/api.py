@@ -5,6 +5,8 @@ TensorFlow is imported only when something has to compute, so mistakes are repor
 
 import contextlib
 import dataclasses
+import functools
+import gc
 import importlib
 import os
 import reprlib
@@ -15,7 +17,8 @@ from typing import TYPE_CHECKING, Any
 
 from ctrl_ft.control.codes import Blend
 from ctrl_ft.data import builder, demo, sources
-from ctrl_ft.inference import attribution
+from ctrl_ft.data.records import Record
+from ctrl_ft.inference import attribution, recall
 from ctrl_ft.inference.attribution import Attribution
 from ctrl_ft.inference.requests import Given, Request, make_requests
 from ctrl_ft.messages import console
@@ -189,9 +192,7 @@ class Model:
 
     def attribute(self, text: str | Iterable[str], prior: Blend = None) -> list[Attribution] | list[list[Attribution]]:
         """The codes, likeliest first within each column. For several texts, such a list for each."""
-        ranked = attribution.attribute(
-            self._source, _texts(text, "text"), prior, lambda asked: self._engine.score(asked)
-        )
+        ranked = attribution.rank(self._source, _texts(text, "text"), prior, lambda asked: self._engine.score(asked))
         return ranked[0] if isinstance(text, str) else ranked
 
 
@@ -264,13 +265,22 @@ def _with_defaults(settings: config.Train) -> Iterator[config.Train]:
         yield dataclasses.replace(settings, input=tuple(inputs), steps=steps, sequence_len=length)
 
 
+def _recall(
+    settings: config.Train, base: Pretrained, names: Sequence[str], prompts: Sequence[tuple[int, ...]], length: int
+) -> list[Record]:
+    written = list(recall.recall(_engine(base, settings), names, prompts, length, settings.seed))
+    gc.collect()  # Training needs the memory that the model took.
+    process.keep_freed_memory(False)
+    return written
+
+
 def _show_samples(output: Path, settings: config.Train, codes: Sequence[str]) -> None:
     hardware = settings.only(config.Hardware)
     was_half = settings.method == "lora" or Run(output).read()["plan"].get("half_weights")
     if was_half and placement.place(settings).precision == "float32":
         hardware["quantize"] = "int8"  # The run held its weights in 16 bits, and may have no room for 32.
     source, sampling = open_model(str(output)), config.Sampling(max_tokens=48, seed=settings.seed)
-    records = lineage.records_by_code(source)
+    records = lineage.trace(source).by_code
     held = [records[code].exchanges(code, 1) if code in records else [] for code in codes]
     prompts = [tuple(own[0][0].tolist()) if own else "" for own in held]
     requests = make_requests(source, list(zip(prompts, codes, strict=True)), sampling)
@@ -297,7 +307,7 @@ def train(*, callbacks: Sequence[Callback] = (), **options: Any) -> Path:
             supervisor.supervise(settings)
             return output
         try:
-            codes = fit.fit(settings, output, callbacks)
+            codes = fit.fit(settings, output, functools.partial(_recall, settings), callbacks)
         except Diverged:
             signals.beat(supervisor.HOPELESS)
             raise

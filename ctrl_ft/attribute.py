@@ -26,8 +26,9 @@ def _run(values: Values) -> None:
         for column, codes in itertools.groupby(ranked, lambda code: code.column):
             rows = ([code.control_code, f"{code.probability:.1%}", f"{code.perplexity:,.1f}"] for code in codes)
             console.table([column or "code", "probability", "perplexity"], rows)
-        if not any(code.resembles for code in ranked):
-            print("This text resembles none of the codes. The shares only say which is least unlike it.")
+        print("The shares compare the codes with each other, so a text that is unlike them all has a winner too.")
+        if ranked[0].is_short:
+            print("This text is too short to rely on them. Pass a sentence or more.")
 
 
 main = Command(__doc__, config.Attribute, _run, JSON, {"model_dir": "model"})

@@ -9,6 +9,23 @@ from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings import config
 
+_LONGEST_PROMPT = 300
+
+
+def _flags_to_try(run: Path) -> list[str]:
+    """A code and a prompt of the kind that the model was taught."""
+    from ctrl_ft.training import lineage
+    from ctrl_ft.weights.opening import open_model
+
+    model = open_model(str(run))
+    code = next(iter(model.codes.default), list(model.codes.prefixes)[-1])
+    if model.taught.form == "conversations":
+        return ["--control_code", code, "--chat", "--prompt", "Hello!"]
+    records = lineage.trace(model).by_code.get(code) if model.taught.form == "prompts" else None
+    prompts = [model.tokenizer.decode(prompt) for prompt, _ in records.exchanges(code, 8)] if records else []
+    prompt = min(prompts, key=len, default="")
+    return ["--control_code", code, "--prompt", prompt if len(prompt) <= _LONGEST_PROMPT else "YOUR PROMPT"]
+
 
 def _run(given: Values) -> None:
     from ctrl_ft import api
@@ -20,9 +37,9 @@ def _run(given: Values) -> None:
             raise InputError("There is no *.tfrecords in this folder. Pass --records or --input.")
     run = api.train(**values)
     if not values.get("max_restarts") and (run / "model").is_dir():
-        model, code = shlex.quote(str(run)), shlex.quote(api.load(run).codes[-1])
+        model = shlex.quote(str(run))
         console.say(f"\nThe model is in {run}. Next:")
-        console.say(f"  ctrl-ft generate --model {model} --control_code {code} --prompt 'It was'")
+        console.say(f"  ctrl-ft generate --model {model} {shlex.join(_flags_to_try(run))}")
         console.say(f"  ctrl-ft evaluate --model {model}")
 
 

@@ -143,6 +143,7 @@ def run_spec(**options):
         "warmup_steps": 0,
         "code_tokens": 8,
         "crossover": 0,
+        "replay": 0,
     }
     return RunSpec.of(vars(config.Train(**settled | options)), "", RECIPE)
 

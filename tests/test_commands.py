@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from ctrl_ft import api, attribute, generate
+from ctrl_ft import __main__, api, attribute, generate
 from ctrl_ft.__main__ import COMMANDS
 from tests.support import ENVIRONMENT, ROOT, contents, run_command
 
@@ -138,3 +138,10 @@ def test_the_tools_run_from_anywhere(script, flag, tmp_path):
     assert flag in subprocess.check_output(
         [sys.executable, ROOT / f"tools/{script}.py", "--help"], cwd=tmp_path, text=True
     )
+
+
+def test_a_hint_offers_only_flags_that_are_alike(capsys):
+    for flag in ("--input=a", "--txet=a"):
+        assert __main__.command("attribute")([flag]) == 2
+    unlike, alike = capsys.readouterr().err.splitlines()
+    assert (unlike, "Did you mean --text?" in alike) == ("Error: There is no flag --input. See --help.", True)

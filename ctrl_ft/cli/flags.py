@@ -1,13 +1,14 @@
 """Turn a class of options into absl flags, and lay the flags that were given over a TOML file."""
 
 import dataclasses
+import difflib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from absl import flags
 
 from ctrl_ft.messages import console
-from ctrl_ft.messages.errors import InputError, nearest
+from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings import config_file
 from ctrl_ft.settings.options import Options, kind
 
@@ -39,8 +40,10 @@ def parse(options: type[Options], arguments: Sequence[str], extras: Mapping[str,
     try:
         _, *stray = parsed(["", *arguments])
     except flags.UnrecognizedFlagError as error:
-        hint = nearest(f"--{error.flagname}", (f"--{name}" for name in kinds))
-        raise InputError(f"There is no flag --{error.flagname}. {hint} See --help.") from None
+        close = difflib.get_close_matches(error.flagname, kinds, n=3, cutoff=0.7)
+        close += [name for name in kinds if name not in close and {*name.split("_")} & {*error.flagname.split("_")}]
+        hint = f"Did you mean {' or '.join(f'--{name}' for name in close[:3])}? " if close else ""
+        raise InputError(f"There is no flag --{error.flagname}. {hint}See --help.") from None
     except flags.Error as error:
         raise InputError(f"{str(error).rstrip('.')}. See --help.") from None
     if stray:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 import numbers
+import re
 import reprlib
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -15,10 +16,11 @@ from ctrl_ft.control.conditions import JOIN, Column, Columns, Condition, columns
 from ctrl_ft.messages.errors import InputError, nearest
 
 DEFAULT_CODE = "default"  # Of prompted text that has no code. Alone in a model, it is also its "no code".
+PREFERRED, REJECTED = FEEDBACK = "preferred", "rejected"  # The codes of rows that people have rated.
 MAX_CODES = 10_000
 MAX_NAME_LENGTH = 200
 
-Blend = str | Mapping[str, float] | None
+Blend = str | float | Mapping[str, float] | None
 Asked = str | Condition | None  # A condition, or its spelling.
 
 
@@ -26,6 +28,15 @@ def clean_name(name: str) -> str:
     """One spelling for names that look the same: composed accents, and single spaces."""
     name = name.encode(errors="surrogateescape").decode(errors="replace")  # As an ASCII locale hands over a flag.
     return " ".join(unicodedata.normalize("NFC", name).split())
+
+
+def plain_number(name: str) -> str:
+    """1.0 as 1. A table that has passed through pandas often spells one label in both ways."""
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", name)
+
+
+def _as_name(given: Any) -> Any:
+    return str(given) if isinstance(given, numbers.Real) and not isinstance(given, bool) else given
 
 
 @dataclass(frozen=True)
@@ -37,6 +48,9 @@ class Codes:
     default_guidance: float = 1.0
     default_plausibility: float = 0.0
     default: Condition = ()  # What to write under when no code is given.
+    opposites: Mapping[str, str] = field(
+        default_factory=dict
+    )  # Guidance leans away from these, and not from "no code".
 
     @functools.cached_property
     def column_of(self) -> dict[str, str]:
@@ -52,7 +66,8 @@ class Codes:
     @functools.cached_property
     def _spellings(self) -> dict[str, str]:
         qualified = {f"{column}={value_of(column, code)}": code for code, column in self.column_of.items()}
-        return qualified | {name: name for name in self.prefixes}
+        names = {plain_number(name): name for name in self.prefixes} | {name: name for name in self.prefixes}
+        return qualified | names
 
     @functools.cached_property
     def _places(self) -> dict[str, int]:
@@ -77,6 +92,11 @@ class Codes:
         first = self.prefixes[condition[0]] if condition else self.no_code
         return [*first, *(index for name in condition[1:] for index in self.own_ids(name)), *text]
 
+    def baseline(self, condition: Condition) -> Condition:
+        """What guidance leans away from."""
+        has_opposite = any(name in self.opposites for name in condition)
+        return tuple(self.opposites.get(name, name) for name in condition) if has_opposite else ()
+
     def ordered(self, names: Sequence[str]) -> Condition:
         return tuple(sorted(set(names), key=lambda name: self._places.get(name, 0)))
 
@@ -84,8 +104,9 @@ class Codes:
         """The stored spelling of one code."""
         if not isinstance(name, str):
             raise InputError(f"A control code is a name, not {reprlib.repr(name)}.")
-        if (cleaned := clean_name(name)) in self._spellings:
-            return self._spellings[cleaned]
+        for spelling in (cleaned := clean_name(name), re.sub(r"[^=]+$", lambda value: plain_number(value[0]), cleaned)):
+            if spelling in self._spellings:
+                return self._spellings[spelling]
         if shared := [code for column in self.columns if (code := f"{column}={cleaned}") in self.prefixes]:
             raise InputError(f"Several columns have the code {name!r}. Write {' or '.join(shared)}.")
         hint = nearest(name, self.prefixes) if self.prefixes else "It has none: train adds them."
@@ -95,7 +116,7 @@ class Codes:
         """Read `yelp+negative`. A name that itself holds a plus sign wins."""
         if spelling is None:
             return ()
-        if not isinstance(spelling, str):
+        if not isinstance(spelling := _as_name(spelling), str):
             raise InputError(f"A control code is a name, not {reprlib.repr(spelling)}.")
         parts = self._split(spelling) or (spelling.split(JOIN) if self.columns else [spelling])
         condition = self.ordered(list(map(self.find, parts)))
@@ -125,7 +146,7 @@ class Codes:
             return {self.default: 1.0}
         if blend is None or blend == "":
             return {}
-        if not isinstance(blend, str | Mapping):
+        if not isinstance(blend := _as_name(blend), str | Mapping):
             raise InputError(
                 f"A control code is a name, or a mapping from names to weights, not {reprlib.repr(blend)}."
             )

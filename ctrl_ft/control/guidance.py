@@ -1,6 +1,6 @@
 """Classifier-free guidance: which conditions the model reads for one sample, and the weight of each one's logits."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from ctrl_ft.control.conditions import Condition
@@ -11,9 +11,16 @@ class Weights(NamedTuple):
     plain: float  # In those without guidance.
 
 
-def mixture(blend: Mapping[Condition, float], guidance: float) -> dict[Condition, Weights]:
-    """For the logits `none + guidance * sum(weight * (condition - none))`, and for the same at guidance 1."""
-    total = sum(blend.values())
-    weights = {condition: Weights(guidance * weight, weight) for condition, weight in blend.items()}
-    weights[()] = Weights(1 - guidance * total, 1 - total)
+def mixture(
+    blend: Mapping[Condition, float], guidance: float, baseline: Callable[[Condition], Condition]
+) -> dict[Condition, Weights]:
+    """For the logits `none + sum(weight * (condition - none))`, and those plus the guided part.
+
+    That part is `(guidance - 1) * sum(weight * (condition - baseline))`, where the baseline is usually `none`.
+    """
+    plain = {**blend, (): 1 - sum(blend.values())}
+    guided = {condition: guidance * weight for condition, weight in blend.items()} | {(): plain[()]}
+    for condition, weight in blend.items():
+        guided[baseline(condition)] = guided.get(baseline(condition), 0.0) - (guidance - 1) * weight
+    weights = {condition: Weights(weight, plain.get(condition, 0.0)) for condition, weight in guided.items()}
     return {c: w for c, w in weights.items() if abs(w.guided) > 1e-9 or abs(w.plain) > 1e-9}

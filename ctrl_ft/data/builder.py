@@ -31,7 +31,7 @@ def build(
     total = sum(source.size for source in (*sources, *held_out))
     files.require_disk(output, total)
     with (
-        records.writing(output, tokenizer, settings.code_column, validates_whole=bool(held_out)) as writer,
+        records.writing(output, tokenizer, settings.attributes, validates_whole=bool(held_out)) as writer,
         contextlib.closing(Splitter(0 if held_out else settings.validation_fraction)) as splitter,
         console.progress("Reading", total) as progress,
     ):
@@ -52,9 +52,9 @@ def build(
         ):
             streams = passage.codes or (records.UNLABELLED,)
             if is_held_out:
-                next_side, leaked = records.VALIDATION, leaked + splitter.has_dealt(passage.digest)
+                next_side, leaked = records.VALIDATION, leaked + splitter.has_dealt(passage.twin_digest)
             else:
-                next_side = splitter.side(streams, passage.digest, len(passage.tokens) // 4)
+                next_side = splitter.side(streams, passage.twin_digest, len(passage.tokens) // 4)
             if next_side != side or len(tokens) >= _RECORD_BYTES:
                 flush(passage.codes)
             side = next_side

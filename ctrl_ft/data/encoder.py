@@ -2,12 +2,12 @@
 
 import array
 import dataclasses
-import hashlib
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ctrl_ft.control.conditions import Condition
+from ctrl_ft.data import split
 from ctrl_ft.data.passages import Passage
 from ctrl_ft.data.plain_text import END_MARK, START_MARK
 from ctrl_ft.messages.errors import InputError
@@ -23,6 +23,7 @@ class Encoded(NamedTuple):
     prompts: Spans
     unknown_tokens: int
     digest: int
+    twin_digest: int
     ends_document: bool
     characters: int
     taught: Taught | None  # None for plain text without special tokens.
@@ -103,7 +104,7 @@ class Encoder:
             tokens, spelled_out = self._special_tokens(passage, examples, text)
             taught = Taught(form, tuple(tokens))
         words = " ".join(f"{passage.prompt} {passage.text}".split())  # Wrapped another way, it is the same text.
-        digest = int.from_bytes(hashlib.blake2b(words.encode(), digest_size=8).digest(), signed=True)
+        digests = split.digest(words), split.twin_digest(words)
         for example in examples:
             is_last, unknown = example is examples[-1], self._tokenizer.unknown
             yield Encoded(
@@ -111,7 +112,7 @@ class Encoder:
                 array.array("i", example.ids).tobytes(),
                 example.prompts,
                 0 if unknown is None else example.ids.count(unknown),
-                digest,
+                *digests,
                 passage.ends_document and is_last,
                 len(passage.text) * is_last,
                 taught,

@@ -42,7 +42,8 @@ def _original_windows(path: Path, tokenizer: Tokenizer) -> Iterator[tuple[int, I
 def gather(paths: Sequence[Path], tokenizer: Tokenizer, model: str, fraction: float, output: Path) -> Records:
     lengths: list[int] = []
     folders = {path: Records(path) for path in paths if not path.is_file()}
-    if len(layouts := {tuple(part.columns) for part in folders.values() if part.columns}) > 1:
+    layouts = {tuple(part.columns) for part in folders.values() if part.columns}
+    if len(layouts) > 1:
         raise InputError("These records have different columns of codes. Build them with the same --code_column flags.")
     with (
         records.writing(output, tokenizer, next(iter(layouts), ["code"]), original_lengths=lengths) as writer,
@@ -62,11 +63,10 @@ def gather(paths: Sequence[Path], tokenizer: Tokenizer, model: str, fraction: fl
             part = folders[path]
             part.require_tokenizer(tokenizer, model)
             writer.taught |= part.taught
+            for split in (TRAIN, VALIDATION):
+                for record in part.each(split):
+                    writer.add(split, record._replace(codes=tuple(map(part.keys.__getitem__, record.codes))))
             for code, counts in part.streams.items():
-                for split in (TRAIN, VALIDATION):
-                    for record in part.stream(split, code):
-                        if record.codes[:1] in ((), (code,)):  # Once, though it is in several streams.
-                            writer.add(split, record._replace(codes=tuple(map(part.keys.__getitem__, record.codes))))
                 total = writer.counts[part.keys[code]]
                 total.documents += counts.documents
                 total.unknown_tokens += counts.unknown_tokens

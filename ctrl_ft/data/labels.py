@@ -4,7 +4,7 @@ import contextlib
 import json
 from collections.abc import Sequence
 
-from ctrl_ft.control.codes import MAX_CODES, MAX_NAME_LENGTH, clean_name
+from ctrl_ft.control.codes import MAX_CODES, MAX_NAME_LENGTH, clean_name, plain_number
 from ctrl_ft.control.conditions import Condition
 from ctrl_ft.data.records import key_of
 from ctrl_ft.messages.errors import InputError
@@ -18,7 +18,7 @@ class Labels:
 
     def __init__(self, settings: config.Text) -> None:
         self._code_case, self._separator = settings.code_case, settings.code_separator
-        self._may_be_empty = len(settings.code_column) > 1 or bool(self._separator)
+        self._may_be_empty = len(settings.attributes) > 1 or bool(self._separator)
         self._keys: dict[tuple[int, str], str] = {}
         self._by_case: dict[tuple[int, str], str] = {}
 
@@ -44,7 +44,7 @@ class Labels:
 
     def _key(self, column: int, spelling: str, origin: str) -> str:
         if (column, spelling) not in self._keys:
-            name = clean_name(spelling)
+            name = plain_number(clean_name(spelling))
             is_one_too_many = len(self._by_case) >= MAX_CODES and (column, name.casefold()) not in self._by_case
             if len(name) > MAX_NAME_LENGTH or is_one_too_many:
                 raise InputError(

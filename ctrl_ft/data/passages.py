@@ -119,6 +119,7 @@ def read(sources: Sequence[Source], settings: config.Text, labels: Labels) -> It
             without_text.pop(source.code or "", None)
         elif source.named:
             hint = "" if source.code else " If it is plain text and no table, name its code: --input CODE=PATH."
+            hint = f" No row may be of --split {settings.split}." if settings.split else hint
             raise InputError(f"{origin} is empty, or holds no text. Put text in it, or leave it out.{hint}")
         else:
             skipped.append(source.path)

@@ -12,6 +12,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import itertools
 import sqlite3
 import zlib
 from collections.abc import Iterator, Sequence
@@ -32,6 +33,7 @@ from ctrl_ft.tokenizers.taught import Taught
 
 TRAIN, VALIDATION = "train", "validation"
 UNLABELLED = ""  # The stream of the records that have no code.
+FEEDBACK_COLUMN = "feedback"  # It follows the others, where rated rows have codes of their own.
 _PROMPTED_STRETCH = 1024
 _INDEX, _INDEXED_AT_ONCE = "index.sqlite", 1024
 SHARD_BYTES = 128_000_000
@@ -59,6 +61,11 @@ class Record(NamedTuple):
         for start, end in self.prompts:
             counts[start:end] = False
         return counts
+
+    def answers(self) -> list[tuple[int, int]]:
+        """The stretch after each prompt."""
+        bounds = [*itertools.chain(*self.prompts), len(self.tokens)]
+        return list(zip(bounds[1::2], bounds[2::2], strict=True))
 
     def exchange(self) -> tuple[Ids, Ids]:
         """The last prompt with all that comes before it, and its answer."""
@@ -175,13 +182,14 @@ class Writer:
 
     def manifest(self) -> dict[str, Any]:
         labels = sorted(map(_column_and_value, filter(None, self.counts)))
-        names = name_codes({name: [v for at, v in labels if at == index] for index, name in enumerate(self._columns)})
+        titles = [*self._columns, FEEDBACK_COLUMN][: max([len(self._columns), *(at + 1 for at, _ in labels)])]
+        names = name_codes({name: [v for at, v in labels if at == index] for index, name in enumerate(titles)})
         columns = {name: Column(tuple(names[name].values()), self._most[at] or 1) for at, name in enumerate(names)}
         counts = {key: dataclasses.asdict(own) for key, own in self.counts.items()}
         return {
             "fingerprint": self._digest.hexdigest()[:16],
             "shards": {s: [_shard(s, i) for i in range(last + 1)] for s, (_, last, _) in sorted(self._open.items())},
-            "codes": {names[self._columns[at]][value]: counts[key_of(at, value)] for at, value in labels},
+            "codes": {names[titles[at]][value]: counts[key_of(at, value)] for at, value in labels},
             "columns": {name: vars(column) for name, column in columns.items() if self._most or len(columns) > 1},
             "unlabelled": counts.get(UNLABELLED),
             "train_tokens": self._train_tokens,
@@ -246,6 +254,8 @@ class Reader:
 
 
 class Records:
+    replayed: frozenset[str] = frozenset()  # The codes whose text is there only so that they are not forgotten.
+
     def __init__(self, folder: Path) -> None:
         if not formats.RECORDS.is_in(folder):
             problem = f"has no {formats.RECORDS.file}" if folder.exists() else "does not exist"
@@ -300,6 +310,11 @@ class Records:
     def stream(self, split: str, code: str, position: int = 0) -> Iterator[Record]:
         with self.reading() as reader:
             yield from reader.stream(split, code, position)
+
+    def each(self, split: str) -> Iterator[Record]:
+        """Every record once, though one with several codes is in the stream of each."""
+        for name in self.streams:
+            yield from (record for record in self.stream(split, name) if record.codes[:1] in ((), (name,)))
 
     def exchanges(self, code: str, count: int) -> list[tuple[Ids, Ids]]:
         """Some held-out prompts, each with its answer. Where nothing is held out, they are from the training text."""

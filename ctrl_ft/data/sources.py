@@ -18,6 +18,7 @@ from ctrl_ft.settings.spec import RECIPE
 from ctrl_ft.storage import formats
 from ctrl_ft.storage.text import STDIN
 
+SPLITS = "train", "validation", "valid", "val", "dev", "test"
 _TYPED = ".parquet", ".xlsx"
 _TABLE_SUFFIXES = ".csv", ".tsv", ".json", ".jsonl", ".ndjson", *_TYPED
 
@@ -102,6 +103,35 @@ def _expanded(value: str, pattern: str, hidden: list[Path]) -> list[Path]:
     return list(dict.fromkeys(p for match in matches for p in (_walk(match, hidden) if match.is_dir() else [match])))
 
 
+def _splits_in(path: Path, root: Path) -> set[str]:
+    """The folders that it lies in under `root`, and the words of a table's name. Any of them may name a split."""
+    *folders, name = str(path.relative_to(root)).lower().split(os.sep)
+    return {*folders, *(re.split(r"[\W_]+", name) if suffix_of(path) in _TABLE_SUFFIXES else ())}
+
+
+def _of_the_split(value: str, paths: list[Path], split: str | None) -> list[Path]:
+    """A data set often has a file or a folder for each split, and its test text must not be learned."""
+    root = Path(os.path.commonpath(paths))
+    found = sorted(
+        {name for path in paths for name in _splits_in(path, root)} & {*SPLITS, (split or "").lower()} - {""}
+    )
+    if split and split.lower() in found:
+        return [path for path in paths if split.lower() in _splits_in(path, root)]
+    if len(found) > 1 and (split or ("train" in found and {"test", "validation", "val", "valid"}.intersection(found))):
+        raise InputError(f"--input {value} has the splits {', '.join(found)}. Pass --split train, or name the files.")
+    return paths
+
+
+def _by_folder(paths: list[Path]) -> list[Source]:
+    """Texts in a folder for each code. It is empty unless there are several such folders."""
+    root = Path(os.path.commonpath(paths))
+    inside = {path: path.relative_to(root).parts[0] for path in paths if path.parent != root and path != root}
+    if len(set(inside.values())) < 2:
+        return []
+    list_skipped("in no code's folder", [path for path in paths if path not in inside])
+    return [Source(path, code, False, named=False) for path, code in inside.items()]
+
+
 def _of_value(value: str, settings: config.Text, hidden: list[Path]) -> list[Source]:
     code, pattern = _split(value)
     paths = _expanded(value, pattern, hidden)
@@ -126,12 +156,16 @@ def _of_value(value: str, settings: config.Text, hidden: list[Path]) -> list[Sou
     parquet = [path for path in paths if suffix_of(path) == ".parquet"]
     tables = parquet or [path for path in paths if suffix_of(path) in _TABLE_SUFFIXES]
     tables = tables or (paths if settings.columns else [])
+    if code is None and not tables and paths and (texts := _by_folder(_of_the_split(value, paths, settings.split))):
+        return texts
     is_table: bool | None = code is None or bool(parquet) or (names_columns and bool(tables))
     if is_table:
         list_skipped("not tables", sorted(set(paths) - set(tables)))
-        paths = tables
+        paths = tables and _of_the_split(value, tables, settings.split)
     elif tables == paths:
         is_table = None
+    if paths and settings.split and not is_table:
+        paths = _of_the_split(value, paths, settings.split)
     if not paths:
         what = "files" if code else f"tables. For plain text, give it a code: --input CODE={pattern}"
         raise InputError(f"--input {value} holds no {what}.")

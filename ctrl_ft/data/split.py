@@ -1,12 +1,24 @@
-"""Deal passages to training or validation, so that no passage is on both sides."""
+"""Deal passages to training or validation, so that no passage is on both sides, nor a near twin of it."""
 
 import collections
+import hashlib
+import re
 import sqlite3
 from collections.abc import Sequence
 
 from ctrl_ft.data.records import TRAIN, VALIDATION
 
 _STRETCH = 512  # Validation takes about this many tokens at a time, to have whole windows.
+_INCIDENTAL = re.compile(r"^\s*(?:rt\s+(?:@\w+:?\s)?\s*)+|https?://t\.co/\w+|\W+")
+
+
+def digest(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest(), signed=True)
+
+
+def twin_digest(text: str) -> int:
+    """The same for texts that differ only by case, punctuation, spacing, or the marks of a retweet."""
+    return digest(_INCIDENTAL.sub("", text.casefold()) or text.strip())
 
 
 class Splitter:
@@ -24,22 +36,22 @@ class Splitter:
             CREATE TABLE documents (hash INTEGER PRIMARY KEY);"""
         )
 
-    def side(self, codes: Sequence[str], digest: int, tokens: int) -> str:
+    def side(self, codes: Sequence[str], twin: int, tokens: int) -> str:
         """Of several codes, the one with the least text decides."""
         code = min(codes, key=self._total.__getitem__)
         share = self._fraction * self._total[code]
         owed = share - self._held[code]
         hold = owed > (-min(_STRETCH, share / 4) if self._holding.get(code) else tokens / 4)
         self._holding[code] = hold
-        if not self._seen.execute("INSERT OR IGNORE INTO passages VALUES (?, ?)", (digest, hold)).rowcount:
-            (hold,) = self._seen.execute("SELECT held FROM passages WHERE hash = ?", (digest,)).fetchone()
+        if not self._seen.execute("INSERT OR IGNORE INTO passages VALUES (?, ?)", (twin, hold)).rowcount:
+            (hold,) = self._seen.execute("SELECT held FROM passages WHERE hash = ?", (twin,)).fetchone()
         for code in codes:
             self._total[code] += tokens
             self._held[code] += tokens * hold
         return VALIDATION if hold else TRAIN
 
-    def has_dealt(self, digest: int) -> bool:
-        return self._seen.execute("SELECT 1 FROM passages WHERE hash = ?", (digest,)).fetchone() is not None
+    def has_dealt(self, twin: int) -> bool:
+        return self._seen.execute("SELECT 1 FROM passages WHERE hash = ?", (twin,)).fetchone() is not None
 
     def is_duplicate(self, document: int) -> bool:
         return not self._seen.execute("INSERT OR IGNORE INTO documents VALUES (?)", (document,)).rowcount

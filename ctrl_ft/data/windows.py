@@ -57,6 +57,10 @@ class Windows:
         # One round of draws, repeated for ever. It spaces each code's turns evenly, so that every batch is a fair
         # mix, and it tells in constant time how often a code has been drawn before any given row.
         weights = np.array(list(self._sizes.values())) ** (1.0 - spec.balance)
+        is_replayed = np.isin(self._names, list(records.replayed))
+        if is_replayed.any():
+            for part, share in ((is_replayed, spec.replay), (~is_replayed, 1 - spec.replay)):
+                weights[part] *= share / weights[part].sum()
         self._turns = np.maximum(1, np.rint(weights / weights.mean() * 32)).astype(int)
         phases = np.random.default_rng(spec.seed).random(len(weights))
         self._round = sorted(
@@ -84,7 +88,9 @@ class Windows:
 
     @property
     def rows_in_an_epoch(self) -> int:
-        return math.ceil(sum(map(self._slots, self._names)) / self._overlap)
+        """As many as hold the run's own text once, with the replayed rows that come between."""
+        slots = sum(self._slots(name) for name in self._names if name not in self._records.replayed)
+        return math.ceil(slots / self._overlap / (1 - self._spec.replay * bool(self._records.replayed)))
 
     def passes(self, rows: int) -> dict[str, float]:
         """How many times `rows` rows go through each code's text."""
@@ -145,6 +151,8 @@ class Windows:
         for record in reader.stream(split, name, position):
             whole = self._codes.ordered(record.codes)
             codes = () if not has_codes else self._teacher.some_of(whole, random) if random else whole
+            if random and self._codes.opposites:  # Or "no code" would learn to write what was rejected.
+                codes = self._codes.ordered([*codes, *set(whole).intersection(self._codes.opposites.values())])
             prefix = len(self._codes.window(codes))
             room = self._length + 1 - used - prefix
             fits_a_row = len(record.tokens) <= self._length + 1 - len(self._codes.window(whole))

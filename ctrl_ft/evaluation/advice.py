@@ -3,11 +3,12 @@
 import collections
 from collections.abc import Iterator, Sequence
 
-from ctrl_ft.evaluation.answers import STEERS, can_judge_codes
+from ctrl_ft.evaluation.answers import STEERS, steering
 from ctrl_ft.evaluation.combinations import SEEN, UNSEEN
 from ctrl_ft.evaluation.figures import Figures
 
 _FEW_TOKENS = 10_000
+_FADED = 1.03  # A loss may rise by this factor without a word.
 
 
 def _real_accuracy_between(figures: Figures, first: int, second: int) -> float:
@@ -20,15 +21,17 @@ def _real_accuracy_between(figures: Figures, first: int, second: int) -> float:
 
 def _about_steering(figures: Figures) -> Iterator[str]:
     names, judged = list(figures.codes), figures.guided.control
-    if judged is None:
+    verdict = steering(figures)
+    if verdict == "not measured":
         yield "With one code there is nothing to tell it from, so control accuracy is not measured."
+    if judged is None:
         return
     sizes = collections.Counter(code.column for code in figures.codes.values())
     for index, (name, code) in enumerate(figures.codes.items()):
         accuracy, row = judged.of_code(index) or 0, judged.confusion[index]
         if code.same_text_as:
             yield f"{name} has the same text as {code.same_text_as}, so no model can tell them apart. Check --input."
-        if code.same_text_as or accuracy >= STEERS or not can_judge_codes(figures):
+        if code.same_text_as or accuracy >= STEERS or verdict not in ("no", "partly"):
             continue
         rival = max((other for other in range(len(names)) if other != index), key=row.__getitem__)
         if _real_accuracy_between(figures, index, rival) < 0.75:
@@ -38,8 +41,9 @@ def _about_steering(figures: Figures) -> Iterator[str]:
         elif 0 < code.train_tokens < _FEW_TOKENS:
             cause = f"it has only {code.train_tokens:,} tokens. Give it more text"
         else:
-            cause = f"its samples pass for {names[rival]}. Train for more --steps, or generate with more --guidance"
-        finding = "does not steer" if accuracy < (1 + 1 / sizes[code.column]) / 2 else "steers weakly"
+            cause = f"its samples pass for {names[rival]}. Train for more --steps"
+        is_weak = verdict == "partly" and accuracy >= (1 + 1 / sizes[code.column]) / 2
+        finding = "steers weakly" if is_weak else "does not steer"
         yield f"{name} {finding} ({accuracy:.0%}): {cause}."
 
 
@@ -62,16 +66,15 @@ def advise(figures: Figures) -> list[str]:
     for name, code in figures.codes.items():
         if code.perplexity is None:
             advice.append(f"{name} has no held-out text, so its perplexity is not measured. Give it more text.")
-        elif code.is_earlier and code.perplexity_before and code.perplexity > code.perplexity_before:
-            change = f"from {code.perplexity_before:,.1f} to {code.perplexity:,.1f}"
-            advice.append(f"The last run had no text of {name}, whose perplexity rose {change}. Add some to keep it.")
+        elif code.is_earlier:
+            if code.perplexity_before and code.perplexity > code.perplexity_before**_FADED:
+                change = f"from {code.perplexity_before:,.1f} to {code.perplexity:,.1f}"
+                advice.append(f"The last run had no text of {name}, whose perplexity rose {change}. Raise --replay.")
         elif code.perplexity_before and code.perplexity > code.perplexity_before:
             advice.append(f"Tuning made {name} worse on held-out text. Use fewer --steps or a lower --learning_rate.")
     real, guided = figures.real, figures.guided
-    if guided.copies + figures.unguided.copies:
+    if figures.copying and figures.copying.copies:
         advice.append("The model copies its training text. Use fewer --steps or more text before you share it.")
-    if not all(code.train_tokens for code in figures.codes.values()):
-        advice.append("Copying is not measured where the training text was not found. Pass it as --records.")
     if guided.distinct_pairs and guided.distinct_pairs < (real.distinct_pairs or 1) - 0.1:
         advice.append("Samples repeat themselves more than real text does. Lower --guidance, or pass --penalty 1.2.")
     if guided.fluency and real.fluency:

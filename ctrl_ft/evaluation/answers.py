@@ -1,42 +1,67 @@
 """The two questions that every report answers in words."""
 
-from ctrl_ft.evaluation.figures import Figures
+from typing import Literal
 
-STEERS = 0.8  # The control accuracy from which a code does.
+from ctrl_ft.evaluation.figures import Figures
+from ctrl_ft.messages import console
+
+STEERS = 0.8  # A code counts as steering at this accuracy.
 FEWEST_SAMPLES = 5  # Of a code, to say anything about it.
 
 
-def can_judge_codes(figures: Figures) -> bool:
-    return len(figures.guided.samples) >= FEWEST_SAMPLES * len(figures.codes)
+Steering = Literal["not measured", "too few samples", "no", "partly", "yes"]
 
 
-def _steering(figures: Figures) -> str:
-    if (judged := figures.guided.control) is None:
-        return "Not measured. With one code there is nothing to tell it from."
-    chance = len({code.column for code in figures.codes.values()}) / len(figures.codes)
-    count = len(figures.guided.samples)
-    found = f"{judged.accuracy:.0%} of {count:,} samples match their code, and chance is {chance:.0%}."
-    if not can_judge_codes(figures) or (judged.low <= chance and judged.high >= STEERS):
-        return f"There are too few samples to tell. {found} Pass more --samples."
+def _chance(figures: Figures) -> float:
+    return len({code.column for code in figures.codes.values()}) / len(figures.codes)
+
+
+def _judged(figures: Figures) -> int:
+    return len(figures.guided.samples) - figures.guided.empty
+
+
+def steering(figures: Figures) -> Steering:
+    """The headline and the advice both follow from this."""
+    if _chance(figures) == 1:
+        return "not measured"
+    judged, chance = figures.guided.control, _chance(figures)
+    if judged is None or _judged(figures) < FEWEST_SAMPLES * len(figures.codes):
+        return "too few samples"
     if judged.low <= chance:
-        return f"No. The codes do not steer: {found}"
-    is_partial = any((judged.of_code(index) or 0) < STEERS for index in range(len(figures.codes)))
-    return f"{'Partly' if is_partial else 'Yes'}. {found}"
+        return "too few samples" if judged.high >= STEERS else "no"
+    return "partly" if any((judged.of_code(index) or 0) < STEERS for index in range(len(figures.codes))) else "yes"
 
 
-def _copying(figures: Figures) -> str:
-    readings, trained = (figures.unguided, figures.guided), [code.train_tokens for code in figures.codes.values()]
-    count, copies = sum(len(own.samples) for own in readings), sum(own.copies for own in readings)
-    if not any(trained):
+def _about_steering(figures: Figures) -> str:
+    verdict, judged, empty = steering(figures), figures.guided.control, figures.guided.empty
+    if verdict == "not measured":
+        return "Not measured. With one code there is nothing to tell it from."
+    found = ""
+    if judged:
+        found = f" {judged.accuracy:.0%} of {_judged(figures):,} samples match their code, and chance is {_chance(figures):.0%}."
+    if empty:
+        found += f" {empty:,} samples were empty, and are not judged."
+    if verdict == "too few samples":
+        return f"There are too few samples to tell.{found} Pass more --samples."
+    return f"No. The codes do not steer:{found}" if verdict == "no" else f"{verdict.capitalize()}.{found}"
+
+
+def _about_copying(figures: Figures) -> str:
+    if (found := figures.copying) is None:
         return "Not measured, since the training text was not found. Pass it as --records."
-    longest = f"The longest run that a sample shares with it is {max(own.longest_copy for own in readings)} tokens"
-    longest += f", against {figures.real.longest_copy} for real held-out text." if figures.real.samples else "."
-    if copies:
-        return (
-            f"Yes. {copies:,} of {count:,} samples stand in the training text for half their length or more. {longest}"
-        )
-    return f"No. None of {count:,} samples stands in the training text for half its length. {longest}"
+    sentences = [
+        "Yes." if found.copies else "No." if found.is_whole else "Not from the training text that was found.",
+        f"{found.verbatim:,} of {found.samples:,} samples are whole training rows or long runs of the training text.",
+    ]
+    if found.real_rows:
+        sentences.append(f"By chance, {found.real_verbatim:,} of {found.real_rows:,} real held-out texts are.")
+    if found.identifiers:
+        named = console.listing([console.excerpt(identifier) for identifier in found.identifiers], 10)
+        sentences.append(f"{found.with_identifiers:,} samples hold identifiers from the training text: {named}.")
+    if not found.is_whole:
+        sentences.append("The text of an earlier run was not found. Pass it as --records.")
+    return " ".join(sentences)
 
 
 def answers(figures: Figures) -> dict[str, str]:
-    return {"Do the codes steer?": _steering(figures), "Does the model copy?": _copying(figures)}
+    return {"Do the codes steer?": _about_steering(figures), "Does the model copy?": _about_copying(figures)}

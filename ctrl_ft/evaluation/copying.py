@@ -1,52 +1,147 @@
-"""The longest run of each sample that stands verbatim in the training text, found in one pass over the records."""
+"""The one rule for a copy of the training text, which the report and `synthesize` share.
 
-from collections.abc import Iterator, Mapping, Sequence
+A text is a copy if it is a whole row of any length, if 80 of its letters in a row stand in the training text or 30
+that are half of it, or if it holds an identifier that does. Case and white space make no difference.
+"""
+
+import array
+import collections
+import contextlib
+import itertools
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import IO, NamedTuple
 
 import numpy as np
 
+from ctrl_ft.data import split
 from ctrl_ft.data.records import TRAIN, Records
-from ctrl_ft.tokenizers.base import Ids
+from ctrl_ft.evaluation import identifiers
+from ctrl_ft.tokenizers.base import Tokenizer
 
-_BLOCK_TOKENS = 1_000_000
-_BASE = np.uint64(0x9E3779B97F4A7C15)
-
-
-def _blocks(training: Mapping[str, Records]) -> Iterator[list[Ids]]:
-    """Records stay in order within a code, so a run that crosses from one into the next is found too."""
-    block, size = [], 0
-    for code, records in training.items():
-        for record in records.stream(TRAIN, code):
-            block.append(record.tokens)
-            size += len(record.tokens)
-            if size > _BLOCK_TOKENS:
-                yield block
-                block, size = [record.tokens], len(record.tokens)
-        block.append(np.array([-1], np.int32))
-    yield block
+_LONG_RUN, _RUN = 80, 30
+_BLOCK, _BOUNDARY = 1 << 18, "\n"  # No text's letters hold a line break, so no run crosses one.
+_MULTIPLIER, _FILTER_BITS = np.uint64(0x9E3779B97F4A7C15), 24
 
 
-def longest_runs(samples: Sequence[Ids], training: Mapping[str, Records]) -> list[slice]:
-    """Grow every run of the training text a token at a time, keeping those whose hash some sample shares."""
-    longest = max(map(len, samples), default=0)
-    table = np.full((len(samples), longest), -2, np.int64)
-    for row, sample in zip(table, samples, strict=True):
-        row[: len(sample)] = sample
-    hashes = [(table + 3).astype(np.uint64)]  # hashes[n][sample, start] is that of the run of n + 1 tokens.
-    for n in range(1, longest):
-        hashes.append(hashes[-1][:, :-1] * _BASE + hashes[0][:, n:])
+class Match(NamedTuple):
+    """What one text shares with the training text."""
 
-    runs = [slice(0, 0)] * len(samples)
-    for block in _blocks(training):
-        text = (np.concatenate([*block, np.full(longest, -1)]) + 3).astype(np.uint64)
-        starts = np.arange(len(text) - longest)
-        running = np.zeros(len(starts), np.uint64)
-        for n, wanted in enumerate(hashes[:longest]):
-            running = running * _BASE + text[starts + n]
-            shared = np.isin(running, wanted)
-            starts, running = starts[shared], running[shared]
-            found = np.isin(wanted, running)
-            for index in np.flatnonzero(found.any(axis=1)):
-                if n >= runs[index].stop - runs[index].start:
-                    start = int(found[index].argmax())
-                    runs[index] = slice(start, start + n + 1)
-    return runs
+    run: slice  # Of its characters: the longest stretch that stands there, if that is a row or has 30 letters.
+    is_row: bool
+    is_mostly_a_run: bool
+    identifiers: list[str]
+
+    @property
+    def is_verbatim(self) -> bool:
+        return self.is_row or self.is_mostly_a_run
+
+    @property
+    def is_copy(self) -> bool:
+        return self.is_verbatim or bool(self.identifiers)
+
+
+def _letters(text: str) -> str:
+    return "".join(text.casefold().split())
+
+
+def _window_hashes(letters: str) -> np.ndarray:
+    """Of each stretch of `_RUN` letters. Stretches are doubled in length, so that takes five passes and not thirty."""
+    hashes, length = np.frombuffer(letters.encode("utf-32-le", "replace"), np.uint32).astype(np.uint64), 1
+    while length < _RUN:
+        shift = min(length, _RUN - length)
+        mixed = hashes[:-shift] * _MULTIPLIER
+        hashes, length = (mixed ^ (mixed >> np.uint64(29))) * _MULTIPLIER + hashes[shift:], length + shift
+    return hashes * _MULTIPLIER
+
+
+def _longest_run(text: str, is_found: np.ndarray) -> tuple[slice, int]:
+    """The characters under the most windows in a row that were found, and how many letters they have."""
+    edges = np.flatnonzero(np.diff(is_found, prepend=False, append=False)).reshape(-1, 2)
+    if not len(edges):
+        return slice(0, 0), 0
+    first, end = edges[np.diff(edges).argmax()].tolist()
+    places = [at for at, character in enumerate(text) for _ in _letters(character)]
+    return slice(places[first], places[end + _RUN - 2] + 1), end + _RUN - 1 - first
+
+
+def _holds(digests: np.ndarray, wanted: Sequence[int]) -> np.ndarray:
+    """`digests` are sorted."""
+    asked = np.array(wanted, np.int64)
+    return np.asarray(np.searchsorted(digests, asked, "right") > np.searchsorted(digests, asked))
+
+
+def rows_in(records: Records, part: str, tokenizer: Tokenizer) -> Iterator[tuple[str, list[str], bool]]:
+    """For each record of a split: its text, the rows that it teaches, and whether it ends a document."""
+    for record in records.each(part):
+        text = tokenizer.decode(record.tokens)
+        answers = (record.tokens[start:end] for start, end in record.answers())
+        rows = list(map(tokenizer.decode, answers)) if record.prompts else [text]
+        yield text, rows, record.tokens[-1] in tokenizer.ends
+
+
+class TrainingText:
+    """All of it, read once. Its letters wait in a file, and memory holds 8 bytes for each row and each identifier."""
+
+    def __init__(self, every: Sequence[Records], tokenizer: Tokenizer, file: IO[str]) -> None:
+        rows, keys, self._file = array.array("q"), array.array("q"), file
+        for text, taught, is_ended in itertools.chain(*(rows_in(records, TRAIN, tokenizer) for records in every)):
+            file.write(_letters(text) + _BOUNDARY * is_ended)
+            rows.extend(map(split.twin_digest, taught))
+            keys.extend(split.digest(identifiers.key(found)) for found in identifiers.find(text))
+        self._rows, self._keys = np.sort(np.array(rows, np.int64)), np.sort(np.array(keys, np.int64))
+
+    def _blocks(self) -> Iterator[str]:
+        """They overlap, so that nothing is missed at a seam."""
+        self._file.seek(0)
+        block = ""
+        while more := self._file.read(_BLOCK):
+            yield (block := block[-identifiers.LONGEST :] + more)
+
+    def _scan(self, windows: np.ndarray, spellings: set[str]) -> tuple[np.ndarray, set[str]]:
+        """In one pass, those of these windows' hashes and of these spellings that stand in the text."""
+        shift, found, spelled = np.uint64(64 - _FILTER_BITS), np.zeros(0, np.uint64), set[str]()
+        may_be_wanted = np.zeros(1 << _FILTER_BITS, bool)
+        may_be_wanted[windows >> shift] = True
+        for block in self._blocks():
+            hashes = _window_hashes(block)
+            found = np.union1d(found, np.intersect1d(hashes[may_be_wanted[hashes >> shift]], windows))
+            spelled.update(spelling for spelling in spellings if spelling in block)
+        return found, spelled
+
+    def _holds_an_identifier(self, identifier: str) -> bool:
+        """Whether one of the training text's is this one, or a part of it."""
+        key = identifiers.key(identifier)
+        ends = ((start, end) for start in range(len(key)) for end in range(start + identifiers.SHORTEST, len(key) + 1))
+        return bool(_holds(self._keys, [split.digest(key[start:end]) for start, end in ends]).any())
+
+    def matches(self, texts: Sequence[str]) -> list[Match]:
+        letters = list(map(_letters, texts))
+        windows, named = list(map(_window_hashes, letters)), [list(identifiers.find(text)) for text in texts]
+        spellings = {_letters(identifier) for each in named for identifier in each}
+        found, spelled = self._scan(np.concatenate([np.zeros(0, np.uint64), *windows]), spellings)
+        are_rows, matches = _holds(self._rows, list(map(split.twin_digest, texts))).tolist(), []
+        for text, bare, hashes, candidates, is_row in zip(texts, letters, windows, named, are_rows, strict=True):
+            run, length = _longest_run(text, np.isin(hashes, found))
+            is_long = length >= _LONG_RUN or 2 * length >= len(bare) > 0
+            leaked = [each for each in candidates if _letters(each) in spelled or self._holds_an_identifier(each)]
+            is_row = is_row and bool(bare)
+            matches.append(Match(slice(0, len(text)) if is_row else run, is_row, is_long, leaked))
+        return matches
+
+    def matches_by_chance(self, held_out: Sequence[str]) -> list[Match]:
+        """Of real rows that training never saw.
+
+        Twins are kept on one side of the split, so a held-out row also matches if it has a twin that is held out.
+        """
+        twins = collections.Counter(map(split.twin_digest, held_out))
+        return [
+            match._replace(is_row=match.is_row or twins[split.twin_digest(text)] > 1)
+            for text, match in zip(held_out, self.matches(held_out), strict=True)
+        ]
+
+
+@contextlib.contextmanager
+def training_text(every: Sequence[Records], tokenizer: Tokenizer) -> Iterator[TrainingText]:
+    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace", newline="") as file:
+        yield TrainingText(every, tokenizer, file)

@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 from ctrl_ft.control.conditions import JOIN
 from ctrl_ft.data.records import TRAIN, VALIDATION, Record, Records
-from ctrl_ft.evaluation import combinations
-from ctrl_ft.evaluation.copying import longest_runs
+from ctrl_ft.evaluation import combinations, copying, leaks
 from ctrl_ft.evaluation.judge import Judge, Texts, Verdict
 from ctrl_ft.evaluation.texts import RealText
 from ctrl_ft.inference.engine import Engine
@@ -24,6 +23,7 @@ from ctrl_ft.weights.pretrained import Pretrained
 
 _JUDGE_PASSAGES = 1500
 _WRONG_CODES = 3
+_RARELY_LAST = 0.1
 
 
 @dataclass(frozen=True)
@@ -37,20 +37,12 @@ class Example:
     after: str
     copied_tokens: int
     tokens: int
+    is_copy: bool
     reference: str | None = None  # The real answer to a held-out prompt.
 
     @property
     def text(self) -> str:
         return self.before + self.copied + self.after
-
-    @property
-    def copied_letters(self) -> int:
-        """A long run of white space is no copy."""
-        return len("".join(self.copied.split()))
-
-    @property
-    def is_copy(self) -> bool:
-        return self.copied_letters >= 30 and 2 * self.copied_tokens >= self.tokens
 
 
 @dataclass(frozen=True)
@@ -62,6 +54,7 @@ class Reading:
     fluency: float | None
     longest_copy: int
     copies: int
+    empty: int  # Samples without any text, which are not judged.
     samples: list[Example]
 
 
@@ -90,6 +83,7 @@ class Figures:
     unguided: Reading
     guided: Reading
     combinations: dict[str, combinations.Joint]  # At `guidance`. Empty without several columns.
+    copying: leaks.Leaks | None  # None if no training text was found.
 
 
 class Cue(NamedTuple):
@@ -130,14 +124,19 @@ def real_passages(
 
 
 def neutral_prompts(real: Texts) -> list[str]:
-    """No prompt, and the words that are common under every code. English ones would not be neutral everywhere."""
-    counts = [collections.Counter(word for text in own for word in text.split()) for own in real.values()]
-    shared = {
-        word: min(count[word] / count.total() for count in counts)
-        for word in counts[0]
-        if all(word in c for c in counts)
-    }
-    return ["", *sorted(shared, key=shared.__getitem__, reverse=True)[:7]]
+    """In turns, no prompt and a word that begins texts under every code. English ones would not be neutral everywhere.
+
+    A word that often ends a text is left out, since the sample after it would be empty.
+    """
+    words = [[text.split() for text in own if text.strip()] for own in real.values()]
+    firsts = [collections.Counter(text[0] for text in own if text[0].isalpha()) for own in words]
+    lasts = collections.Counter(text[-1] for own in words for text in own)
+    uses = collections.Counter(word for own in words for text in own for word in text)
+    shares = {word: min(count[word] / max(1, count.total()) for count in firsts) for word in firsts[0]}
+    shared = [word for word in shares if shares[word] and lasts[word] <= _RARELY_LAST * uses[word]]
+    return [prompt for word in sorted(shared, key=shares.__getitem__, reverse=True)[:7] for prompt in ("", word)] or [
+        ""
+    ]
 
 
 def write_samples(engine: Engine, prompts: Mapping[str, Sequence[Given]], settings: config.Sampling) -> Texts:
@@ -155,28 +154,36 @@ def write_samples(engine: Engine, prompts: Mapping[str, Sequence[Given]], settin
     return {name: [request.text for request in own] for name, own in requests.items()}
 
 
+def _whole_texts(texts: Texts, cues: Mapping[str, Sequence[Cue]]) -> list[tuple[str, Cue, str, str]]:
+    """Each with its code, its cue, and the start of it that its cue gave. An answer stands apart from its prompt."""
+    flat = ((code, cue, text) for code, own in texts.items() for cue, text in zip(cues[code], own, strict=False))
+    return [(code, cue, cue.text if cue.answer is None else "", text) for code, cue, text in flat]
+
+
 def _reading(
     texts: Texts,
     cues: Mapping[str, Sequence[Cue]],
     model: Pretrained,
-    records: Mapping[str, Records],
+    training: copying.TrainingText,
     judge: Judge | None,
     reference: Engine | None,
 ) -> Reading:
-    flat = [(code, cue, text) for code, own in texts.items() for cue, text in zip(cues[code], own, strict=False)]
-    encoded = [model.tokenizer.encode(text) for _, _, text in flat]
-    samples = []
-    for (code, (_, prompt, answer), _), ids, run in zip(flat, encoded, longest_runs(encoded, records), strict=True):
-        before, through, whole = (model.tokenizer.decode(ids[:end], prompt) for end in (run.start, run.stop, None))
-        parts = whole[: len(before)], whole[len(before) : len(through)], whole[len(through) :]
-        samples.append(Example(code, prompt, *parts, run.stop - run.start, len(ids), answer))
-    theirs = [reference.source.tokenizer.encode(text) for _, _, text in flat] if reference else []
+    flat, encode, samples = _whole_texts(texts, cues), model.tokenizer.encode, []
+    for (code, cue, begun, text), match in zip(flat, training.matches([a + b for *_, a, b in flat]), strict=True):
+        start, end = (max(0, at - len(begun)) for at in (match.run.start, match.run.stop))
+        parts = text[:start], text[start:end], text[end:]
+        samples.append(
+            Example(code, cue.text, *parts, len(encode(parts[1])), len(encode(text)), match.is_copy, cue.answer)
+        )
+    written = {code: [text for text in own if text.strip()] for code, own in texts.items()}
+    every = [text for own in written.values() for text in own]
     return Reading(
-        control=judge.verdict(texts) if judge else None,
-        distinct_pairs=distinct_pairs([text for _, _, text in flat]),
-        fluency=perplexity(reference, theirs),
+        control=judge.verdict(written) if judge else None,
+        distinct_pairs=distinct_pairs(every),
+        fluency=perplexity(reference, list(map(reference.source.tokenizer.encode, every)) if reference else []),
         longest_copy=max((sample.copied_tokens for sample in samples), default=0),
         copies=sum(sample.is_copy for sample in samples),
+        empty=len(samples) - len(every),
         samples=samples,
     )
 
@@ -231,7 +238,7 @@ def _combined(
     for passage in (passage for name in next(iter(columns.values())) for passage in held[name]):
         for condition in itertools.product(*([c for c in passage.codes if c in own] for own in columns.values())):
             real[condition].append(engine.source.tokenizer.decode(passage.tokens[passage.scored()]))
-    samples = dict(zip(seen, written.values(), strict=True))
+    samples = {c: said for c, own in zip(seen, written.values(), strict=True) if (said := list(filter(str.strip, own)))}
     return combinations.judge_all(judge, list(columns), real, samples, seen if text.training else {})
 
 
@@ -265,6 +272,8 @@ def measure(
     judge = Judge(real, list(rivals.values())) if len(names) > len(rivals) else None
     guided = dataclasses.replace(sampling, guidance=guidance)
     joint = _combined(tuned, judge, rivals, text, held, prompts, guided, settings.max_codes) if judge else {}
+    unprompted = {name: [""] * settings.samples for name in names if "" not in prompts[name]}
+    from_nothing = [text for own in write_samples(tuned, unprompted, sampling).values() for text in own]
     console.say("Scoring held-out text.")
     after = {name: log_probability(tuned, [name], held[name]) for name in names}
     others = {name: own[i + 1 :] + own[:i] for own in rivals.values() for i, name in enumerate(own)}
@@ -287,16 +296,18 @@ def measure(
         origin = name in text.earlier, model.codes.column_of.get(name), next(twins, None)
         return CodeFigures(trained, own, old, other, _per(size, after[name]), tokens, size, *origin)
 
-    return Figures(
-        model.name,
-        reference.name if reference else None,
-        guidance,
-        len(text.held_out) - len(names),
-        {name: of_code(name) for name in names},
-        _reading(
-            held_texts, dict.fromkeys(names, [Cue("", "")] * settings.samples), model, text.training, judge, engine
-        ),
-        _reading(written[0], cues, model, text.training, judge, engine),
-        _reading(written[1], cues, model, text.training, judge, engine),
-        joint,
-    )
+    no_cues = dict.fromkeys(names, [Cue("", "")] * len(max(held_texts.values(), key=len)))
+    every = [begun + rest for own in written for *_, begun, rest in _whole_texts(own, cues)] + from_nothing
+    with copying.training_text(text.lineage.records, model.tokenizer) as training:
+        return Figures(
+            model=model.name,
+            reference_model=reference.name if reference else None,
+            guidance=guidance,
+            codes_left_out=len(text.held_out) - len(names),
+            codes={name: of_code(name) for name in names},
+            real=_reading(held_texts, no_cues, model, training, judge, engine),
+            unguided=_reading(written[0], cues, model, training, judge, engine),
+            guided=_reading(written[1], cues, model, training, judge, engine),
+            combinations=joint,
+            copying=leaks.measure(every, training, text, model.tokenizer, length) if text.lineage.records else None,
+        )

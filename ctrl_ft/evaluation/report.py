@@ -1,6 +1,7 @@
 """The figures as tables, and as one HTML page that needs nothing beside it."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
@@ -20,6 +21,15 @@ class Section(NamedTuple):
     answers: dict[str, str]
     advice: list[str]
     metrics: list[dict[str, Any]]
+
+
+def short_name(model: str) -> str:
+    """A report gets passed on, so it names a local model by its folder alone."""
+    path = Path(model).expanduser()
+    if not path.is_absolute() and not path.exists():
+        return model
+    path = path.resolve()
+    return "/".join(path.parts[-{"model": 2, "step": 3}.get(path.name.partition("-")[0], 1) :])
 
 
 def _shown(value: float | None, form: str) -> str:
@@ -126,7 +136,7 @@ def side_by_side(sections: Sequence[Section]) -> Table:
 
 def render(sections: Sequence[Section]) -> str:
     def parts(figures: Figures, metrics: Sequence[dict[str, Any]]) -> dict[str, Any]:
-        samples = figures.unguided.samples + figures.guided.samples
+        samples = [sample for sample in figures.unguided.samples + figures.guided.samples if sample.copied]
         return {
             "tables": tables(figures),
             "readings": readings(figures),
@@ -136,7 +146,10 @@ def render(sections: Sequence[Section]) -> str:
 
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True, trim_blocks=True)
     return environment.get_template("report.html").render(
-        comparison=side_by_side(sections) if len(sections) > 1 else None,
+        short_name=short_name,
+        comparison=side_by_side([s._replace(title=short_name(s.title)) for s in sections])
+        if len(sections) > 1
+        else None,
         sections=[
             {"figures": s.figures, "answers": s.answers, "advice": s.advice, **parts(s.figures, s.metrics)}
             for s in sections

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ctrl_ft.data import builder, importing, sources
-from ctrl_ft.data.records import Records
+from ctrl_ft.data.records import FEEDBACK_COLUMN, Records
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings import config
 from ctrl_ft.training import lineage
+from ctrl_ft.training.lineage import Lineage
 from ctrl_ft.weights.pretrained import Pretrained
 
 
@@ -22,6 +23,7 @@ class RealText:
 
     training: dict[str, Records]
     held_out: dict[str, Records]
+    lineage: Lineage  # All the text that the model was trained on.
     earlier: frozenset[str] = frozenset()  # The codes that the model had before its last run, which left them out.
 
 
@@ -35,10 +37,14 @@ def find(settings: config.Evaluate, model: Pretrained) -> Iterator[RealText]:
             f"The records that {model.name} was tuned on are not with it. Pass them as --records, or pass "
             "held-out text as --input."
         )
-    if model.codes.columns and settings.code_column == config.Text.code_column:
-        trained_with = model.history.get("settings", {}).get("code_separator")
-        separator = settings.code_separator or trained_with
-        settings = dataclasses.replace(settings, code_column=tuple(model.codes.columns), code_separator=separator)
+    columns = tuple(name for name in model.codes.columns if name != FEEDBACK_COLUMN)
+    if columns and settings.attributes == config.Text.code_column:
+        trained_with = model.history.get("settings", {})
+        names = {
+            name: getattr(settings, name) or trained_with.get(name) for name in ("code_separator", "label_columns")
+        }
+        code_column = trained_with["code_column"] if names["label_columns"] else columns
+        settings = dataclasses.replace(settings, code_column=code_column, **names)
     with tempfile.TemporaryDirectory() as temporary:
         given, training = None, None
         if held_out:
@@ -54,7 +60,10 @@ def find(settings: config.Evaluate, model: Pretrained) -> Iterator[RealText]:
             training = importing.gather(paths, model.tokenizer, model.name, settings.validation_fraction, gathered)
 
         own = dict.fromkeys(training.codes, training) if training else {}
-        known = own if settings.records or trained_on else lineage.records_by_code(model) | own
+        behind = lineage.trace(model).with_given(
+            [training] if training and (settings.records or trained_on) else [], model
+        )
+        known = own if settings.records or trained_on else behind.by_code | own
         held = dict.fromkeys(given.codes, given) if given else known
         for name in held:
             model.codes.find(name)
@@ -63,4 +72,4 @@ def find(settings: config.Evaluate, model: Pretrained) -> Iterator[RealText]:
             console.say(
                 "All of the held-out text is scored." if trained_on else f"All {documents:,} documents are scored."
             )
-        yield RealText(known, held, frozenset(known.keys() - own.keys()))
+        yield RealText(known, held, behind, frozenset(known.keys() - own.keys()))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,8 +13,7 @@ from ctrl_ft.tokenizers.base import Ids
 from ctrl_ft.weights.pretrained import Pretrained
 
 Score = Callable[[Sequence[tuple[Condition, Ids]]], np.ndarray]
-_OPENING, _FEWEST_TOKENS = 3, 10  # A code expects the start of a document, which a passage need not be.
-_BEHIND_NO_CODE, _OVER_VALIDATION = 0.1, 2.5  # In nats for each token.
+_FEWEST_TOKENS = 10
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,7 @@ class Attribution:
     perplexity: float
     probability: float  # Among the codes of its column.
     column: str | None = None
-    resembles: bool = True  # False for every code if the text is unlike them all.
+    is_short: bool = False  # Whether the text has under ten tokens, which are too few to rely on.
 
 
 def _odds(codes: Codes, prior: Blend) -> Mapping[str, float]:
@@ -41,8 +40,9 @@ def _ranked(column: str | None, odds: Mapping[str, float], scores: np.ndarray, t
     posterior = scores + [math.log(value) if value else -math.inf for value in odds.values()]
     probabilities = np.exp(posterior - np.logaddexp.reduce(posterior))
     names = list(odds)
+    perplexities, is_short = np.exp(np.minimum(-scores / tokens, 700)).tolist(), tokens < _FEWEST_TOKENS
     return [
-        Attribution(names[index], math.exp(min(-scores[index] / tokens, 700)), float(probabilities[index]), column)
+        Attribution(names[index], perplexities[index], float(probabilities[index]), column, is_short)
         for index in np.argsort(-posterior, kind="stable")
     ]
 
@@ -76,24 +76,4 @@ def rank(model: Pretrained, texts: Sequence[str], prior: Blend, score: Score) ->
         best = list(map(winners, ranked))
         by_column = [in_column(column, best) for column in codes.rivals]
         ranked = [[code for part in parts for code in part] for parts in zip(*by_column, strict=True)]
-    return ranked
-
-
-def _resembles(model: Pretrained, ids: Ids, best: Mapping[str | None, str], score: Score) -> bool:
-    """Not if "no code" explains a text better than its best codes do, or if those are far worse than in validation."""
-    if len(ids) < _FEWEST_TOKENS or not model.codes.no_code_is_learned:
-        return True
-    joined = model.codes.ordered([code for column, code in best.items() if column])
-    conditions = [own for own in (joined, (best[None],) if None in best else ()) if own]
-    whole, opening = score([(own, part) for part in (ids, ids[:_OPENING]) for own in (*conditions, ())]).reshape(2, -1)
-    *losses, without = (opening - whole) / (len(ids) - _OPENING)
-    usual = max(model.history.get("validation_loss_by_code", {}).get(code, math.inf) for code in best.values())
-    return bool(min(losses) < min(without + _BEHIND_NO_CODE, usual + _OVER_VALIDATION))
-
-
-def attribute(model: Pretrained, texts: Sequence[str], prior: Blend, score: Score) -> list[list[Attribution]]:
-    ranked = rank(model, texts, prior, score)
-    for text, codes in zip(texts, ranked, strict=True):
-        if not _resembles(model, model.tokenizer.encode(text), winners(codes), score):
-            codes[:] = (replace(code, resembles=False) for code in codes)
     return ranked

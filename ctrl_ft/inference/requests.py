@@ -127,7 +127,7 @@ def make_requests(
     floor = codes.default_plausibility if settings.plausibility is None else settings.plausibility
     for given, code in asked:
         (prompt, ids, is_healed, stops), blend = prompts[given], codes.weights(code)
-        rows, plausibility = mixture(blend, guidance), floor if blend and guidance > 1 else 0.0
+        rows, plausibility = mixture(blend, guidance, codes.baseline), floor if blend and guidance > 1 else 0.0
         if not ids and not all(map(codes.window, rows)):
             ids = [model.tokenizer.opening]
         sampling = dataclasses.replace(settings, stop=settings.stop + stops) if stops else settings

@@ -62,6 +62,13 @@ def _lasting_objects() -> Iterator[None]:
         gc.enable()
 
 
+def _has_cuda_driver() -> bool:
+    try:
+        return bool(ctypes.CDLL("libcuda.so.1"))
+    except OSError:
+        return False
+
+
 @functools.cache
 def import_tensorflow() -> Any:
     """Call this before importing any module that computes."""
@@ -79,6 +86,9 @@ def import_tensorflow() -> Any:
         import keras  # noqa: F401
         import tensorflow
 
+    if platform.system() == "Linux" and not _has_cuda_driver():
+        with native_stderr_silenced():  # Without a driver, its first look for devices logs an error that is none.
+            tensorflow.config.list_physical_devices()
     return tensorflow
 
 

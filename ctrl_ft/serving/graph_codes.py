@@ -36,6 +36,16 @@ class GraphCodes:
         with tf.control_dependencies(checks):
             return tf.ragged.boolean_mask(tf.ones_like(asked) * tf.range(count), is_asked)
 
+    def or_default(self, spellings: tf.Tensor) -> tf.Tensor:
+        return tf.where(spellings == "", JOIN.join(self._codes.default), spellings)
+
+    def baseline(self, places: tf.RaggedTensor) -> tf.RaggedTensor:
+        """As `Codes.baseline`."""
+        opposites = [self._names.index(self._codes.opposites.get(name, name)) for name in self._names]
+        swapped = tf.gather(tf.constant([*opposites, 0]), places)
+        has_opposite = tf.gather(tf.reduce_any(swapped != places, 1), places.value_rowids())
+        return tf.ragged.boolean_mask(swapped, places.with_values(has_opposite))
+
     def window(self, places: tf.RaggedTensor, no_code: list[int]) -> tf.RaggedTensor:
         """As `Codes.window`."""
         firsts = ragged([*map(self._codes.window, self._names), no_code])

@@ -144,7 +144,7 @@ class Routes:
         with blaming("text"):
             if len(await asyncio.to_thread(source.tokenizer.encode, body.text)) > limit:
                 raise InputError(f"The text is over {limit:,} tokens. Send a part of it, or use the attribute command.")
-            work = functools.partial(attribution.attribute, source, [body.text], body.prior, self._worker.engine.score)
+            work = functools.partial(attribution.rank, source, [body.text], body.prior, self._worker.engine.score)
             (ranked,) = await transport.unless_hung_up(http, self._worker.call(work))
         return {"codes": list(map(dataclasses.asdict, ranked))}
 

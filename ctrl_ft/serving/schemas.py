@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, StrictFloat, StrictInt, model_validator
 
 from ctrl_ft.inference.requests import Bias, Given, Request, make_requests
 from ctrl_ft.serving.refusals import Refusal, blaming
@@ -20,7 +20,7 @@ MAX_BLEND = 16
 MAX_ATTRIBUTED_TOKENS = 100_000  # The text's tokens times the number of codes.
 _COMPLETION_TOKENS = 16
 
-_Blend = str | dict[str, float] | None
+_Blend = str | StrictInt | StrictFloat | dict[str, float] | None
 _Stop = Annotated[str, Field(max_length=200)]
 _Ids = Annotated[list[StrictInt], Field(min_length=1)]
 _Length = Annotated[int, Field(ge=0)]

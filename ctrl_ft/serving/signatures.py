@@ -10,7 +10,7 @@ from ctrl_ft.inference import sampling
 from ctrl_ft.inference.decoder import LONGEST_BURST, NO_OFFSETS, Rows, Samples, Tensors, is_among, window_start
 from ctrl_ft.inference.engine import Engine
 from ctrl_ft.serving.graph_codes import GraphCodes
-from ctrl_ft.serving.graph_tokenizer import GraphTokenizer, ragged
+from ctrl_ft.serving.graph_tokenizer import GraphTokenizer
 from ctrl_ft.settings import config
 
 _CHUNK = 256  # Of a prompt, read at once.
@@ -54,18 +54,21 @@ class Signatures:
 
     def _generate(self, ids: tf.Tensor, control_code: tf.Tensor, is_healed: tf.Tensor, scalars: Outputs) -> tf.Tensor:
         source, decoder, count = self._source, self._engine.decoder, tf.shape(ids)[0]
-        codes, room = self._codes(control_code, ids), source.architecture.context - source.codes.longest
+        codes, room = (
+            self._codes(self.codes.or_default(control_code), ids),
+            source.architecture.context - source.codes.longest,
+        )
         ends = source.tokenizer.ends
 
-        # Each sample has a row under its code and one under "no code", unless that row's weight is zero.
+        # Each sample has a row under its code and one under its baseline, unless that row's weight is zero.
         has_code = codes.row_lengths() > 0
         guidance, plain = tf.where(has_code, scalars["guidance"], 0.0), tf.cast(has_code, tf.float32)
         weights, plain_weights = (tf.reshape(tf.stack([own, 1 - own], 1), [-1]) for own in (guidance, plain))
         used = weights != 0
         sample = tf.repeat(tf.range(count), 2)[used]
         no_code = source.codes.window(None)
-        choices = tf.concat([self.codes.window(codes, no_code), ragged([no_code])], 0)
-        prefixes = tf.gather(choices, tf.where(tf.range(2 * count)[used] % 2 == 0, sample, count))
+        choices = tf.concat([self.codes.window(each, no_code) for each in (codes, self.codes.baseline(codes))], 0)
+        prefixes = tf.gather(choices, tf.where(tf.range(2 * count)[used] % 2 == 0, sample, count + sample))
 
         prompts = tf.ragged.boolean_mask(ids, ids >= 0)
         is_bare = prompts.row_lengths() + tf.math.segment_min(prefixes.row_lengths(), sample) == 0

@@ -41,7 +41,7 @@ class Hardware(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class Encoding(Options):
-    encoding: str | None = option(None, "The encoding of text files that have no byte-order mark and are not UTF-8.")
+    encoding: str | None = option(None, "The encoding of text files that are not Unicode. Default: chardet's guess.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,12 +54,15 @@ class Text(Encoding):
         None, "What stands between documents in plain text. Default: <|endoftext|>. '' is nothing."
     )
     columns: str | None = option(None, "The names of the columns of a table that has no header, such as code,text.")
+    quote_char: str | None = option(None, "What a CSV file puts around a cell. Default: a double quote. '' is nothing.")
+    split: str | None = option(None, "The part to read of a data set that has several, such as train.")
     template: str | None = option(None, r"The text, joined from columns, as in '{title}\n{body}'.")
     prompt_template: str | None = option(None, "The prompt, joined from columns in the same way.")
     skip_bad_rows: bool = option(False, "List the rows of a table that cannot be read, and go on without them.")
     special_tokens: bool = option(False, "Read text that spells one of the model's special tokens as that token.")
     text_column: str = option("text", "The column of a table that holds the text.")
     code_column: tuple[str, ...] = option(("code",), "The column of a table that holds a control code. Repeatable.")
+    label_columns: str | None = option(None, "Columns of 0 and 1, such as anger,joy. A 1 gives a row that code.")
     code_separator: str | None = option(None, "What stands between several codes in one cell, such as a comma.")
     prompt_column: str | None = option(None, "A column to put before the text, which does not count in the loss.")
     code_case: str = option(
@@ -74,12 +77,26 @@ class Text(Encoding):
         for name in ("input", "validation_input"):
             if (given := getattr(self, name)) is not None:
                 object.__setattr__(self, name, listed(given))
-        if isinstance(self.columns, list | tuple):
-            object.__setattr__(self, "columns", ",".join(map(str, self.columns)))
+        for name in ("columns", "label_columns"):
+            if isinstance(given := getattr(self, name), list | tuple):
+                object.__setattr__(self, name, ",".join(map(str, given)))
         super().__post_init__()
         object.__setattr__(self, "code_column", tuple(dict.fromkeys(self.code_column)) or ("code",))
         if self.prompt_column and self.prompt_template:
             raise InputError("Pass --prompt_column or --prompt_template, not both.")
+        if len(self.quote_char or "") > 1:
+            raise InputError(f"--quote_char takes one character, not {self.quote_char!r}.")
+
+    @property
+    def labels(self) -> list[str]:
+        return [name.strip() for name in (self.label_columns or "").split(",") if name.strip()]
+
+    @property
+    def attributes(self) -> tuple[str, ...]:
+        """The names of the groups of codes that a row can have: its code columns, and its label columns as one."""
+        if not self.labels:
+            return self.code_column
+        return ("labels",) if self.code_column == Text.code_column else (*self.code_column, "labels")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,6 +145,12 @@ class Train(Text, Hardware):
         high=0.9,
     )
     balance: float = option(0.75, "1 draws all codes equally often, 0 in proportion to their text.", low=0, high=1)
+    replay: float | None = option(
+        None,
+        "The share of windows that repeat the text of a tuned model's other codes. Default: 0.5.",
+        low=0,
+        high=0.95,
+    )
     micro_batch_size: int | None = option(None, "Windows on a device at once. Default: what fits.", low=1)
     recompute: bool | None = option(None, "Recompute activations. Default: if memory is short, or past 24 layers.")
     half_gradients: bool | None = option(None, "Sum gradients in bfloat16. Default: if memory is short.")
@@ -154,9 +177,7 @@ class Train(Text, Hardware):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.input and self.records:
-            raise InputError("Pass --input or --records, not both.")
-        if self.validation_input and self.records:
+        if self.validation_input and self.records and not self.input:
             raise InputError("Records bring their own held-out text. Pass --validation_input to build_records.")
         if self.steps and self.epochs:
             raise InputError("Pass --steps or --epochs, not both.")
@@ -230,7 +251,10 @@ class Synthesize(Sampling, Loading):
     control_code: str | None = option(
         None, "What to make, with shares, as in yelp+negative:3,imdb:1. Default: all evenly."
     )
-    records: str | None = option(None, "The records that the model was trained on. Default: those of its run.")
+    records: tuple[str, ...] = option((), "Records that the model was trained on, if not in its run. Repeatable.")
+    allow_unchecked: bool = option(
+        False, "Write rows even if some training text cannot be found to check them against."
+    )
     max_tokens: int = option(512, "The most tokens in a row. A text that has not ended by then is rejected.", low=1)
     temperature: float = option(1.2, "Higher is more varied. 0 is greedy.", low=0, high=1000)
     top_k: int = option(0, "Draw from this many likeliest tokens. 0 is off.", low=0)

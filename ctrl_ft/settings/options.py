@@ -39,6 +39,8 @@ def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
         return field.default
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
+    if field.name == "control_code" and isinstance(value, int | float) and not isinstance(value, bool):
+        value = str(value)  # The codes of a column of stars are numbers to their users.
     if wanted is tuple:
         items = value if isinstance(value, list | tuple) else [value]
         for item in (item for item in items if not isinstance(item, str | os.PathLike | InMemory) or not item):

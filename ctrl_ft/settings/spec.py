@@ -29,12 +29,15 @@ class ReadingSpec(Part):
     documents: str
     document_separator: str | None
     columns: str | None
+    quote_char: str | None
+    split: str | None
     template: str | None
     prompt_template: str | None
     skip_bad_rows: bool
     special_tokens: bool
     text_column: str
     code_column: tuple[str, ...]
+    label_columns: str | None
     code_separator: str | None
     prompt_column: str | None
     code_case: str
@@ -50,6 +53,7 @@ class DataSpec(Part):
     contrast: float
     crossover: float
     balance: float
+    replay: float
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,8 @@ def _name_the_recipe(run: Content) -> Content:
 
 def _note_new_options(run: Content) -> Content:
     """Version 3 added these, and a run of version 2 is one that did not use them."""
-    return run | {"settings": run.get("settings", {}) | {"special_tokens": False}}
+    unused = {"special_tokens": False, "replay": 0.0} | dict.fromkeys(["quote_char", "split", "label_columns"])
+    return run | {"settings": run.get("settings", {}) | unused}
 
 
 def _count_documents_once(records: Content) -> Content:
@@ -87,7 +88,7 @@ def _note_what_was_taught(stored: Content) -> Content:
 
 
 def _give_no_default_code(model: Content) -> Content:
-    return _note_what_was_taught(model | {"codes": model["codes"] | {"default": []}})
+    return _note_what_was_taught(model | {"codes": model["codes"] | {"default": [], "opposites": {}}})
 
 
 def _note_min_tokens(journal: Content) -> Content:

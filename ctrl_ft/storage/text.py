@@ -13,83 +13,66 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, TextIO
 
+import chardet
+
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 
 STDIN = "-"
-_BLOCK = 1 << 20
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_BLOCK = 1 << 16
 
 
 class NotText(InputError):
     """A binary file. In a folder it is skipped; named by itself, it is an error."""
 
 
-def _first_fault(name: str, file: IO[bytes], encoding: str) -> int | None:
-    """The first line that `encoding` cannot decode. Reading to the end also finds a cut-off archive."""
+def _sample(file: IO[bytes]) -> bytes:
+    """The first block that is not plain ASCII, if there is one. ISO-2022 shows only by its escapes."""
+    blocks = iter(lambda: file.read(_BLOCK) + file.readline(_BLOCK), b"")
+    return next((block for block in blocks if not block.isascii() or b"\x1b$" in block or b"\0" in block), b"")
+
+
+def _require_text(name: str, file: IO[bytes], encoding: str) -> None:
+    """Decode all of it, so that a fault is named with its line before any work is done."""
     file.seek(0)
     decoder, line = codecs.getincrementaldecoder(encoding)(), 1
-    while True:
-        block = file.read(_BLOCK)
+    for block in itertools.chain(iter(lambda: file.read(_BLOCK), b""), [b""]):
         try:
             text = decoder.decode(block, final=not block)
         except UnicodeDecodeError as error:
-            line += error.object[: error.start].count(b"\n")
             if encoding != "utf-8" or b"\0" not in block:
-                return line
-            text = "\0"
+                line += error.object[: error.start].count(b"\n")
+                raise InputError(
+                    f"{name}, line {line}, is not {encoding.upper()}, or is damaged. "
+                    "Name its encoding, as in --encoding windows-1252, or save the file as UTF-8."
+                ) from None
+            text = block.decode(errors="replace")
+        line += text.partition("\0")[0].count("\n")
         if "\0" in text:
-            line += text.count("\n", 0, text.index("\0"))
-            raise NotText(
-                f"{name} is a binary file (line {line} holds a NUL byte). Save it as plain text. "
-                "If it is UTF-16 without a byte-order mark, pass --encoding utf-16-le."
-            )
-        if not block:
-            return None
-        line += text.count("\n")
-
-
-def _detected(file: IO[bytes]) -> str | None:
-    """None for UTF-8 with a few damaged bytes, which any other encoding would garble throughout."""
-    import chardet
-
-    file.seek(0)
-    lines = (line for line in iter(lambda: file.readline(10_000), b"") if not line.isascii())
-    sample = b"".join(itertools.islice(lines, 500))
-    as_utf8 = sample.decode(errors="replace")
-    if len(sample) - len(as_utf8) >= 2 * as_utf8.count("\ufffd"):
-        return None
-    # Short English with curly quotes passes for Baltic.
-    return chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB, exclude_encodings=["cp1257"])["encoding"]
+            raise NotText(f"{name} is a binary file (line {line} holds a NUL byte). Save it as plain text.")
 
 
 def _encoding(name: str, file: IO[bytes], given: str | None) -> str:
-    head = file.read(4)
-    stated = next((encoding for mark, encoding in _MARKS.items() if head.startswith(mark)), None)
-    if stated is None and given is not None:
-        try:
-            "".encode(given)
-        except LookupError:
-            raise InputError(f"--encoding {given} is not an encoding. Try windows-1252, utf-8 or utf-16.") from None
-        # A folder often mixes UTF-8 with one older encoding, and older text is all but never valid UTF-8.
-        wide = codecs.lookup(given).name.startswith(("utf", "iso2022"))
-        stated = given if wide or _first_fault(name, file, "utf-8") else "utf-8"
-    line = _first_fault(name, file, stated or "utf-8")
-    if line is None:
-        return stated or "utf-8"
-    if not stated and (found := _detected(file)) and _first_fault(name, file, found) is None:
-        console.say(f"{name} is read as {found}. If that is wrong, pass --encoding.")
-        return found
-    raise InputError(
-        f"{name}, line {line}, is not {stated or 'UTF-8'}, or is damaged. "
-        "Name its encoding, as in --encoding windows-1252, or save the file as UTF-8."
-    )
+    """`given` does not apply to Unicode, since a folder often mixes that with one older encoding."""
+    try:
+        "".encode(given or "utf-8")
+    except LookupError:
+        raise InputError(f"--encoding {given} is not an encoding. Try windows-1252, utf-8 or utf-16.") from None
+    sample = _sample(file)
+    found = chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB)["encoding"]
+    is_unicode = found is not None and found.lower().startswith("utf")
+    encoding = found if found and is_unicode else given or found or "utf-8"
+    as_utf8 = sample.decode(errors="replace")
+    if not given and not is_unicode and len(sample) - len(as_utf8) >= 2 * as_utf8.count("\ufffd") > 0:
+        encoding = "utf-8"  # A few damaged bytes are refused. As another encoding, every accent would be garbled.
+    _require_text(name, file, encoding)
+    if not given and not encoding.lower().startswith("utf"):
+        first = next((line for line in sample.decode(encoding, "replace").splitlines() if not line.isascii()), "")
+        start = max(0, next((at for at, letter in enumerate(first) if not letter.isascii()), 0) - 40)
+        console.say(
+            f'{name} is read as {encoding}: "{console.excerpt(first[start:])}". If that is wrong, pass --encoding.'
+        )
+    return encoding
 
 
 @contextlib.contextmanager

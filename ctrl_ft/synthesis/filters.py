@@ -3,15 +3,14 @@
 import collections
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from sklearn.feature_extraction.text import HashingVectorizer
 
 from ctrl_ft.control.conditions import Condition
-from ctrl_ft.data.records import Records
-from ctrl_ft.evaluation.copying import longest_runs
+from ctrl_ft.evaluation.copying import TrainingText
 from ctrl_ft.inference import attribution
 from ctrl_ft.inference.requests import Request
 
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
     from ctrl_ft.inference.engine import Engine
 
 _ALIKE = 0.75  # The cosine of two texts' sets of four characters in a row.
-_LONG_COPY, _COPY = 80, 30  # In letters. The shorter counts if it is half of the text.
+_LEAKS = "with an identifier from the training text"
 _RARE_OPENING = 0.02
 _SHINGLES = HashingVectorizer(analyzer="char", ngram_range=(4, 4), binary=True, alternate_sign=False)
 
@@ -53,11 +52,18 @@ class Pool:
         return found
 
 
+def copies(training: TrainingText, texts: Sequence[str]) -> list[str | None]:
+    """Why each text is a copy, or None."""
+    return [
+        "copied from the training text" if match.is_verbatim else _LEAKS if match.identifiers else None
+        for match in training.matches(texts)
+    ]
+
+
 class Filters:
-    def __init__(
-        self, engine: "Engine", training: Mapping[str, Records], real: Sequence[str], kept: Sequence[str]
-    ) -> None:
-        self._engine, self._training, self._real, self._kept = engine, training, Pool(real), Pool(kept)
+    def __init__(self, engine: "Engine", training: TrainingText, real: Sequence[str], kept: Sequence[str]) -> None:
+        """`real` is a sample of the training rows. New rows should not be nearly one of those, either."""
+        self._engine, self._training, self._known = engine, training, Pool([*real, *kept])
         openings = collections.Counter(_opening(text) for text in real if text.strip())
         self._openings = {kind for kind, count in openings.items() if count > _RARE_OPENING * len(real)}
 
@@ -72,7 +78,7 @@ class Filters:
         return faults
 
     def keep(self, texts: Sequence[str]) -> None:
-        self._kept.add(texts)
+        self._known.add(texts)
 
     def _form(self, request: Request) -> str | None:
         if not any(letter.isalnum() for letter in request.text):
@@ -84,17 +90,7 @@ class Filters:
         return "begun unlike the real rows" if self._openings and _opening(request.text) not in self._openings else None
 
     def _copies(self, _: Sequence[Condition], texts: Sequence[str]) -> list[str | None]:
-        tokenizer = self._engine.source.tokenizer
-        encoded = list(map(tokenizer.encode, texts))
-
-        def is_long(ids: np.ndarray, run: slice) -> bool:
-            letters = len("".join(tokenizer.decode(ids[run]).split()))
-            return letters >= (_COPY if 2 * len(ids[run]) >= len(ids) else _LONG_COPY)
-
-        found = np.array(list(map(is_long, encoded, longest_runs(encoded, self._training)))) | self._real.resemble(
-            texts
-        )
-        return ["copied from the training text" if is_copy else None for is_copy in found]
+        return copies(self._training, texts)
 
     def _mislabelled(self, conditions: Sequence[Condition], texts: Sequence[str]) -> list[str | None]:
         model, faults = self._engine.source, list[str | None]()
@@ -106,5 +102,5 @@ class Filters:
 
     def _repeats(self, _: Sequence[Condition], texts: Sequence[str]) -> list[str | None]:
         new = _shingles(texts)
-        found = self._kept.resemble(texts) | np.tril((new @ new.T).toarray() >= _ALIKE, -1).any(axis=1)
+        found = self._known.resemble(texts) | np.tril((new @ new.T).toarray() >= _ALIKE, -1).any(axis=1)
         return ["a duplicate, or nearly" if is_repeat else None for is_repeat in found]

@@ -22,12 +22,11 @@ class Row(NamedTuple):
 
 
 class Journal:
-    """Its first line says what was asked for. Each later one is a round, and a kill can lose only the last."""
+    """Its first line says what was asked for. Each later one is a round, or the number of rows that the table has."""
 
     def __init__(self, path: Path, table: Path, asked: Mapping[str, Any]) -> None:
-        self._path, self.rows = path, list[Row]()
-        self.drawn, self.kept = collections.Counter[Condition](), collections.Counter[Condition]()
-        self.rejected = collections.Counter[tuple[Condition, str]]()
+        self._path = path
+        self._clear()
         if not path.exists():
             if table.exists():
                 raise InputError(f"{table} already exists, and is never overwritten. Choose another --output.")
@@ -46,19 +45,48 @@ class Journal:
                 f"{table} was begun with another {' and '.join(changes)}, as {path} tells. "
                 "Go back to that to go on with it, or choose another --output."
             )
-        os.truncate(path, path.stat().st_size - len(torn))
-        for draws in rounds:
-            self._count([(tuple(codes), *rest) for codes, *rest in draws])
+        if torn or header != formats.JOURNAL.stamped(was):
+            files.write_text(path, "".join(json.dumps(line) + "\n" for line in (formats.JOURNAL.stamped(was), *rounds)))
+        self._header, self._rounds = was, [entry for entry in rounds if isinstance(entry, list)]
+        for draws in self._rounds:
+            self._count(draws)
+        self.written = max((entry for entry in rounds if isinstance(entry, int)), default=0)
+
+    def _clear(self) -> None:
+        self.rows, self.written = list[Row](), 0
+        self.drawn, self.kept = collections.Counter[Condition](), collections.Counter[Condition]()
+        self.rejected = collections.Counter[tuple[Condition, str]]()
+
+    def _append(self, entry: object) -> None:
+        with self._path.open("a", encoding="utf-8") as file:
+            print(json.dumps(entry), file=file, flush=True)
+            os.fsync(file.fileno())
+
+    def note_written(self) -> None:
+        if self.written != len(self.rows):
+            self._append(len(self.rows))
+            self.written = len(self.rows)
+
+    def reject(self, faults: Mapping[str, str]) -> None:
+        """Take back the rows that have these texts. Call it before any new round."""
+        self._rounds = [
+            [(codes, None, faults[text]) if text in faults else (codes, text, fault) for codes, text, fault in draws]
+            for draws in self._rounds
+        ]
+        lines = [formats.JOURNAL.stamped(self._header), *self._rounds]
+        files.write_text(self._path, "".join(json.dumps(line) + "\n" for line in lines))
+        self._clear()
+        for draws in self._rounds:
+            self._count(draws)
 
     def add(self, draws: Sequence[tuple[Condition, str | None, str | None]]) -> None:
         """Each is a condition, its text if that is kept, and its fault if it has one."""
-        with self._path.open("a", encoding="utf-8") as file:
-            print(json.dumps(draws), file=file, flush=True)
-            os.fsync(file.fileno())
+        self._append(draws)
         self._count(draws)
 
     def _count(self, draws: Sequence[tuple[Any, ...]]) -> None:
-        for codes, text, fault in draws:
+        for listed, text, fault in draws:
+            codes = tuple(listed)
             self.drawn[codes] += 1
             if fault:
                 self.rejected[codes, fault] += 1

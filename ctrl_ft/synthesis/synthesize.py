@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 from ctrl_ft.control.conditions import JOIN, Condition
 from ctrl_ft.data.records import TRAIN, VALIDATION, Records
+from ctrl_ft.evaluation import copying
 from ctrl_ft.inference.requests import Request, make_requests
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import Error, InputError
 from ctrl_ft.settings import config
 from ctrl_ft.synthesis import journal as journals
-from ctrl_ft.synthesis.filters import Filters
+from ctrl_ft.synthesis.filters import Filters, copies
 from ctrl_ft.synthesis.journal import Journal, Row
 from ctrl_ft.synthesis.quotas import quotas
 from ctrl_ft.synthesis.summary import summarize
@@ -34,12 +35,28 @@ _MOST_GUIDANCE = 2.0  # More makes the rows alike, and the filters keep the labe
 Quotas = collections.Counter[Condition]
 
 
-def _training_text(model: Pretrained, settings: config.Synthesize) -> dict[str, Records]:
-    if not settings.records:
-        return lineage.records_by_code(model)
-    records = Records(Path(settings.records))
-    records.require_tokenizer(model.tokenizer, model.name)
-    return dict.fromkeys(records.codes, records)
+def _lineage(model: Pretrained, settings: config.Synthesize) -> lineage.Lineage:
+    given = [Records(Path(path)) for path in settings.records]
+    for records in given:
+        records.require_tokenizer(model.tokenizer, model.name)
+    found = lineage.trace(model).with_given(given, model)
+    if not found.is_whole:
+        missing = [name for name in model.tuned_codes if name not in found.by_code]
+        which = f"of {console.listing(missing, 8)}" if missing else "of an earlier run"
+        problem = f"The training text {which} is not with {model.name}, so copies of it cannot be rejected."
+        if not settings.allow_unchecked:
+            raise InputError(f"{problem} Pass its records as --records, or pass --allow_unchecked to do without.")
+        console.warn(problem)
+    return found
+
+
+def _take_back_copies(journal: Journal, table: Table, training: copying.TrainingText) -> None:
+    """Rows from before may have been written unchecked, or checked against less text."""
+    texts = [row.text for row in journal.rows]
+    if faults := {text: fault for text, fault in zip(texts, copies(training, texts), strict=True) if fault}:
+        console.warn(f"{len(faults):,} rows of {table.path} copy the training text. They are taken out, and made anew.")
+        table.path.unlink(missing_ok=True)  # First, so that a kill cannot leave a table that its journal disowns.
+        journal.reject(faults)
 
 
 def _require_endings(
@@ -112,7 +129,7 @@ def _fill(
                 draws.append((condition, request.text.strip() if is_kept else None, fault))
             journal.add(draws)
             filters.keep([text for _, text, _ in draws if text])
-            table.catch_up(journal.rows)
+            table.append(journal)
 
 
 def _shortfall(journal: Journal, table: Table, wanted: Quotas) -> Error:
@@ -133,29 +150,32 @@ def _shortfall(journal: Journal, table: Table, wanted: Quotas) -> Error:
 def synthesize(model: Pretrained, settings: config.Synthesize, load: Callable[[], "Engine"]) -> dict[str, Any]:
     if not settings.rows or not settings.output:
         raise InputError("Pass --rows, the number to make, and --output, the table to write.")
-    tuned = [name for name, ids in model.codes.prefixes.items() if ids[-1] >= model.architecture.vocabulary]
+    tuned = [name for name in model.tuned_codes if name not in model.codes.opposites.values()]
     if not tuned and not settings.control_code:
         raise InputError(f"{model.name} has no tuned codes to label rows with. Pass a tuned model, or --control_code.")
     wanted = quotas(model.codes, settings.control_code, settings.rows, tuned)
-    table, training = Table(Path(settings.output), model), _training_text(model, settings)
-    _require_endings(model, training, wanted, settings)
-    if not training:
-        console.warn("The training text is not with the model, so copies of it cannot be rejected. Pass --records.")
+    table, found = Table(Path(settings.output), model), _lineage(model, settings)
+    _require_endings(model, found.by_code, wanted, settings)
 
     sampling = settings.only(config.Sampling)
     if settings.guidance is None:
         sampling["guidance"] = min(model.codes.default_guidance, _MOST_GUIDANCE)
     asked = {"model": model.fingerprint, "control_code": settings.control_code, **sampling}
-    with journals.opened(table.path, asked) as journal:
+    with (
+        journals.opened(table.path, asked) as journal,
+        copying.training_text(found.records, model.tokenizer) as training,
+    ):
         if len(journal.rows) > settings.rows:
             raise InputError(f"{table.path} has {len(journal.rows):,} rows, which is past --rows {settings.rows}.")
-        table.catch_up(journal.rows)
-        real, held = (_real_rows(model, training, split, settings.max_tokens) for split in (TRAIN, VALIDATION))
+        table.require_unchanged(journal)
+        _take_back_copies(journal, table, training)
+        table.write(journal)
+        real, held = (_real_rows(model, found.by_code, split, settings.max_tokens) for split in (TRAIN, VALIDATION))
         if _next_round(journal, wanted):
             engine = load()
             filters = Filters(engine, training, [row.text for row in real], [row.text for row in journal.rows])
             _fill(journal, table, wanted, engine, filters, config.Sampling(**sampling))
-        table.finish(journal.rows)
+        table.write(journal)
     if wanted - journal.kept:
         raise _shortfall(journal, table, wanted)
     return {"output": str(table.path), **summarize(journal, model.codes, real, held)}

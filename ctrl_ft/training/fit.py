@@ -13,7 +13,7 @@ from ctrl_ft.training import identity, prepare, signals
 from ctrl_ft.training.planner import Planner
 from ctrl_ft.training.progress import Callback, Progress
 from ctrl_ft.training.run import Run, require_run_or_unused
-from ctrl_ft.training.run_data import RunData
+from ctrl_ft.training.run_data import Recall, RunData
 from ctrl_ft.weights import checkpoint, folder
 from ctrl_ft.weights.pretrained import Pretrained
 
@@ -67,7 +67,7 @@ def _write_model(prepared: prepare.Prepared) -> None:
         folder.write(checkpoint.read(path, lambda _: prepared.base), run.model)
 
 
-def fit(settings: config.Train, output: Path, callbacks: Sequence[Callback] = ()) -> list[str]:
+def fit(settings: config.Train, output: Path, recall: Recall, callbacks: Sequence[Callback] = ()) -> list[str]:
     """Returns the codes that were trained. There are none if the run was finished, or if this is not the chief."""
     run = Run(output)
     data = RunData(run, settings)
@@ -92,7 +92,7 @@ def fit(settings: config.Train, output: Path, callbacks: Sequence[Callback] = ()
         if not is_chief or run.has_progress:
             settings = identity.inherit(run, settings, base)
         if is_chief:
-            data.settle(base)
+            data.settle(base, recall)
             run.set_damaged_model_aside()
         prepared = prepare.prepare(run, settings, base, outline, data)
         latest = next(checkpoint.whole_ones(output), None)

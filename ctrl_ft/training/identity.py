@@ -10,7 +10,16 @@ from ctrl_ft.weights.opening import open_model
 from ctrl_ft.weights.pretrained import Pretrained
 
 # Where they are not given.
-_WORKED_OUT = "steps", "sequence_len", "optimizer", "learning_rate", "warmup_steps", "code_tokens", "crossover"
+_WORKED_OUT = [
+    "steps",
+    "sequence_len",
+    "optimizer",
+    "learning_rate",
+    "warmup_steps",
+    "code_tokens",
+    "crossover",
+    "replay",
+]
 
 
 def base_of(run: Run, settings: config.Train) -> Pretrained:

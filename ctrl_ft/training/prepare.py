@@ -14,6 +14,7 @@ from ctrl_ft.control.conditions import tied_columns
 from ctrl_ft.data import builder
 from ctrl_ft.data.frequencies import Frequencies
 from ctrl_ft.data.records import Records
+from ctrl_ft.data.replay import WithReplay
 from ctrl_ft.data.windows import Windows
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
@@ -33,7 +34,7 @@ DEFAULT_LENGTH, _LONGEST_DEFAULT = 128, 2048
 _PASSES, _PASSES_OVER_LITTLE_TEXT = 2, 4
 _FEWEST_STEPS, _FEW_STEPS, _MOST_STEPS = 20, 60, 5000
 _TOO_MANY_PASSES = 8
-_CODE_TOKENS, _CROSSOVER = 8, 0.5
+_CODE_TOKENS, _CROSSOVER, _REPLAY = 8, 0.5, 0.5
 LEARNING_RATES = {
     "full": {"adamw": 2e-4, "adafactor": 2e-4, "adagrad": 1e-2},
     "lora": {"adamw": 2e-3, "adafactor": 2e-3, "adagrad": 2e-1},
@@ -65,9 +66,8 @@ class Prepared:
     @property
     def earlier_codes(self) -> list[str]:
         """Those that the base was tuned for, and that this run has no text of."""
-        first_new = self.base.architecture.vocabulary
-        learned = (name for name, ids in self.base.codes.prefixes.items() if ids[-1] >= first_new)
-        return [name for name in learned if name not in self.records.codes]
+        is_new = self.records.codes.keys() - self.records.replayed
+        return [name for name in self.base.tuned_codes if name not in is_new]
 
     def description(self) -> dict[str, Any]:
         spec, records = self.spec, [str(Path(path).resolve()) for path in self.settings.records]
@@ -79,13 +79,15 @@ class Prepared:
             "settings": vars(self.settings) | settled,
             "plan": self.plan.summary(),
             "recipe": spec.recipe,
+            "replayed": sorted(self.records.replayed),
             **origins,
         }
 
     def history(self, progress: Progress) -> dict[str, Any]:
         result = {"steps": progress.step, "validation_loss_by_code": progress.validation}
         settings = self.spec.options() | vars(self.spec.reading)
-        return {"base": self.base.name, **self._base_identity(), **result, "settings": settings}
+        base = {"base": self.base.name, "base_was_tuned": bool(self.base.history or self.base.tuned_codes)}
+        return {**base, **self._base_identity(), **result, "settings": settings}
 
     def _base_identity(self) -> dict[str, Any]:
         return {"base_commit": self.base.commit, "base_fingerprint": self.spec.base_fingerprint}
@@ -135,6 +137,9 @@ def prepare(run: Run, settings: config.Train, base: Pretrained, outline: Planner
     """`outline` is the planner for `base`, from before the text was read."""
     records = Records(data.folder)
     records.require_tokenizer(base.tokenizer, base.name)
+    replay = settings.replay or 0.0
+    if run.replay.exists():
+        records, replay = WithReplay(records, Records(run.replay), base.codes), settings.replay or _REPLAY
     fresh = (
         untrained.fresh_rows(base, np.flatnonzero(Frequencies(records, run.recipe).mean), settings.seed)
         if run.recipe > 1
@@ -152,7 +157,7 @@ def prepare(run: Run, settings: config.Train, base: Pretrained, outline: Planner
             f"--sequence_len {length} leaves no room for text after codes of {start.codes.longest} tokens. "
             "Pass a greater length, or fewer --code_tokens."
         )
-    spec_of_data = DataSpec.of(vars(settings) | {"sequence_len": length})
+    spec_of_data = DataSpec.of(vars(settings) | {"sequence_len": length, "replay": replay})
     steps_in_an_epoch = (
         Windows(records, start.codes, base.tokenizer, spec_of_data).rows_in_an_epoch / settings.batch_size
     )
@@ -181,6 +186,7 @@ def prepare(run: Run, settings: config.Train, base: Pretrained, outline: Planner
         "sequence_len": length,
         "code_tokens": code_tokens,
         "crossover": crossover,
+        "replay": replay,
         "optimizer": plan.optimizer,
         "learning_rate": rate if settings.learning_rate is None else settings.learning_rate,
         "warmup_steps": min(steps // 12, 200) if settings.warmup_steps is None else settings.warmup_steps,
@@ -211,11 +217,11 @@ def announce(prepared: Prepared) -> None:
         f"{prepared.plan.describe()}."
     )
     builder.show(prepared.records.codes, sys.stderr, limit=20)
-    if earlier := prepared.earlier_codes:
-        console.warn(
-            f"This run has no text of the model's codes {console.listing(earlier, 8)}, so they will fade. "
-            "To keep them as they are, add some of their text to --input."
-        )
+    earlier = console.listing(prepared.earlier_codes, 8)
+    if prepared.records.replayed:
+        console.say(f"{spec.data.replay:.0%} of the windows replay the model's earlier codes: {earlier}.")
+    elif earlier:
+        console.warn(f"This run has no text of the model's codes {earlier}, and no --replay, so they will fade.")
     _warn_of_cut_prompts(prepared)
     tied = tied_columns(prepared.records.columns, prepared.records.conditions())
     for first, second in (pair for index, pair in enumerate(tied) if pair[::-1] not in tied[:index]):

@@ -8,9 +8,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ctrl_ft.control.codes import DEFAULT_CODE
+from ctrl_ft.control.codes import DEFAULT_CODE, FEEDBACK, PREFERRED, REJECTED
 from ctrl_ft.data.frequencies import Frequencies
 from ctrl_ft.data.records import VALIDATION, Records
+from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings.spec import RECIPE
 from ctrl_ft.tokenizers.base import Tokenizer
 from ctrl_ft.weights import checkpoint
@@ -78,6 +79,10 @@ def with_codes(
         has_rivals = len(codes.prefixes) > 1 and codes.prefixes.get(DEFAULT_CODE) != codes.no_code
         guidance, plausibility = guidance_for(records, frequencies) if has_rivals else 1.0, _PLAUSIBILITY
     codes = dataclasses.replace(codes, default_guidance=guidance, default_plausibility=plausibility)
+    if codes.prefixes.keys() >= set(FEEDBACK) and recipe > 2:
+        codes = dataclasses.replace(codes, default=(PREFERRED,), opposites={PREFERRED: REJECTED})
+    if list(codes.prefixes) == [REJECTED] and recipe > 2:
+        raise InputError("Every row is rejected, so there is nothing to prefer. Add rows whose label is true.")
     windows = {name: codes.window(name) for name in (None, *records.codes)}
     owners = {tuple(ids): name for name, ids in windows.items() if ids[-1] >= first_id}
     new = [owners[ids] for ids in sorted(owners)]

@@ -27,6 +27,7 @@ class Run:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.records, self.model, self.metrics = path / "records", path / "model", path / "metrics.jsonl"
+        self.replay = path / "replay"
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -53,7 +54,7 @@ class Run:
 
     def _undo(self, existed: bool) -> None:
         """A folder that was there stays, since it may be a mount point or a shell's."""
-        for name in ("records", "tensorboard"):
+        for name in ("records", "replay", "tensorboard"):
             shutil.rmtree(self.path / name, ignore_errors=True)
         with contextlib.suppress(OSError):
             for name in (formats.RUN.file, self.metrics.name, ".lock"):

@@ -1,18 +1,27 @@
 """The records of a run: made at its start, and held against the input whenever it goes on."""
 
 import dataclasses
+import itertools
 import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from ctrl_ft.data import builder, importing, sources
-from ctrl_ft.data.records import Records
+from ctrl_ft.data import builder, importing, replay, sources
+from ctrl_ft.data.records import TRAIN, Record, Records
 from ctrl_ft.data.sources import Source
+from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings import config
 from ctrl_ft.settings.spec import RECIPE, ReadingSpec
 from ctrl_ft.storage import files, formats
+from ctrl_ft.training import lineage
 from ctrl_ft.training.run import Run
 from ctrl_ft.weights.pretrained import Pretrained
+
+# Has a model write under these codes, after these prompts, up to this many tokens.
+Recall = Callable[[Pretrained, Sequence[str], Sequence[tuple[int, ...]], int], Iterable[Record]]
+_RECALLED_TOKENS, _RECALLED_PROMPTS = 128, 256
 
 
 class RunData:
@@ -22,7 +31,7 @@ class RunData:
         self._inputs, self._held_out = (
             sources.find(own, settings) for own in (settings.input, settings.validation_input)
         )
-        is_one_folder = len(self._paths) == 1 and not self._paths[0].is_file()
+        is_one_folder = len(self._paths) == 1 and not self._inputs and not self._paths[0].is_file()
         self.folder = self._paths[0] if is_one_folder else run.records  # One folder of records is used where it lies.
         self.signature = Records(self.folder).fingerprint if is_one_folder else self._signature()
 
@@ -39,9 +48,30 @@ class RunData:
         settings = self._settings
         if self._run.recipe == 1 and settings.document_separator is None:  # It took the end mark for text.
             settings = dataclasses.replace(settings, document_separator="")
-        if self._inputs:
+        if not self._paths:
             return builder.build(self._inputs, self._held_out, settings, base.tokenizer, output)
-        return importing.gather(self._paths, base.tokenizer, base.name, settings.validation_fraction, output)
+        with tempfile.TemporaryDirectory(dir=self._run.path, prefix=".") as temporary:
+            built = [Path(temporary, "records")] if self._inputs else []
+            if built:
+                builder.build(self._inputs, self._held_out, settings, base.tokenizer, built[0])
+            paths = [*built, *self._paths]
+            return importing.gather(paths, base.tokenizer, base.name, settings.validation_fraction, output)
+
+    def _keep_text_to_replay(self, base: Pretrained, recall: Recall) -> None:
+        """The run gets a copy, so that it resumes whatever becomes of the earlier runs."""
+        records = Records(self.folder)
+        records.require_tokenizer(base.tokenizer, base.name)
+        earlier = [name for name in base.tuned_codes if name not in records.codes]
+        if not earlier or self._settings.replay == 0:
+            return
+        found = {name: held for name, held in lineage.trace(base).by_code.items() if name in earlier}
+        pieces = replay.kept(found)
+        if gone := [name for name in earlier if name not in found]:
+            console.say(f"The text of {console.listing(gone, 8)} is not with the model, so it writes some to replay.")
+            prompts = replay.prompts_for(records, _RECALLED_PROMPTS) if base.taught.form != "text" else []
+            written = recall(base, gone, prompts, self._settings.sequence_len or _RECALLED_TOKENS)
+            pieces = itertools.chain(pieces, ((TRAIN, record) for record in written))
+        replay.write(pieces, base.tokenizer, self._run.replay)
 
     def _was_laid_out_otherwise(self, found: Records) -> bool:
         """Whether a run of an earlier release has the text of `found`, as far as text in memory lets us tell.
@@ -57,17 +87,21 @@ class RunData:
             self._run.recipe < RECIPE and self.signature is None and sizes(found) == sizes(Records(self._run.records))
         )
 
-    def settle(self, base: Pretrained) -> None:
+    def settle(self, base: Pretrained, recall: Recall) -> None:
         """Afterwards `folder` holds the records. Raises if a run under way was given other text."""
         run = self._run
         if not run.has_progress:
+            stale = [run.records, run.replay] if self.folder == run.records else [run.replay]
+            for folder in filter(Path.exists, stale):  # From a start that never reached a checkpoint.
+                files.remove_folder(folder)
             if self.folder == run.records:
-                if run.records.exists():  # From a start that never reached a checkpoint, perhaps with other text.
-                    files.remove_folder(run.records)
                 builder.preview(self._build(base, run.records), base.tokenizer)
+            self._keep_text_to_replay(base, recall)
             return
 
         stored = run.read()
+        if stored.get("replayed") and not run.replay.exists():
+            raise InputError(f"{run.replay} is gone, and the run cannot go on without it. Restore it from a copy.")
         was, now = (vars(ReadingSpec.of(options)) for options in (stored["settings"], vars(self._settings)))
         changes = [f"--{name} was {was[name]}, and is now {now[name]}" for name in was if was[name] != now[name]]
         looks_the_same = self.signature is not None and self.signature == stored["data_fingerprint"] and not changes

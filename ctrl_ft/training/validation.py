@@ -15,7 +15,7 @@ from ctrl_ft.training.step import Step
 from ctrl_ft.weights import checkpoint
 
 _TOKENS = 4096  # Over all codes, but each gets at least one window.
-_FADED = 0.05  # A rise in loss that is worth a word.
+_FADED = 0.03  # The share by which a loss may rise without a word.
 
 
 class Validator:
@@ -23,14 +23,15 @@ class Validator:
 
     def __init__(self, prepared: Prepared, step: Step) -> None:
         self._prepared, self._step = prepared, step
-        self._own = self._rows(dict.fromkeys(prepared.records.codes, prepared.windows))
-        found = lineage.records_by_code(prepared.base) if prepared.earlier_codes else {}
-        earlier = {name: found[name] for name in prepared.earlier_codes if name in found}
+        records, earlier = prepared.records, prepared.earlier_codes
+        self._own = self._rows({name: prepared.windows for name in records.codes if name not in earlier})
+        found = lineage.trace(prepared.base).by_code if earlier and not records.replayed else {}
         windows = {
-            records: Windows(records, prepared.start.codes, prepared.start.tokenizer, prepared.spec.data)
-            for records in set(earlier.values())
+            held: Windows(held, prepared.start.codes, prepared.start.tokenizer, prepared.spec.data)
+            for held in set(found.values())
         }
-        self._earlier = self._rows({name: windows[records] for name, records in earlier.items()})
+        of_earlier = {name: windows[found[name]] for name in earlier if name in found}
+        self._earlier = self._rows(of_earlier | dict.fromkeys(sorted(records.replayed), prepared.windows))
 
     def _rows(self, windows: Mapping[str, Windows]) -> list[tuple[str, Batch]]:
         limit = max(1, _TOKENS // self._prepared.spec.data.sequence_len // max(1, len(windows)))
@@ -70,11 +71,14 @@ class Validator:
         metrics = {"validation_loss": loss, "validation_loss_by_code": by_code}
         if earlier := self._losses(self._earlier):
             metrics["earlier_loss_by_code"] = earlier
+        if earlier and (progress.step == self._prepared.spec.steps or not self._prepared.records.replayed):
             _warn_of_fading(progress.earlier_codes, earlier)
         return metrics
 
 
 def _warn_of_fading(before: Mapping[str, float], now: Mapping[str, float]) -> None:
-    faded = [name for name in before if before[name] + _FADED < now.get(name, 0) < 700]
+    faded = [name for name in before if before[name] * (1 + _FADED) < now.get(name, 0) < 700]
     if changes := [f"{name} from {math.exp(before[name]):,.1f} to {math.exp(now[name]):,.1f}" for name in faded]:
-        console.warn(f"The earlier codes are getting worse. Perplexity has risen for {console.listing(changes, 8)}.")
+        console.warn(
+            f"The earlier codes are getting worse. Perplexity has risen for {console.listing(changes, 8)}. Raise --replay."
+        )

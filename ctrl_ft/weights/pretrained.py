@@ -86,6 +86,12 @@ class Pretrained:
         words = self.tokenizer.vocabulary if self.tokenizer.kind == "ctrl" else {}
         return Codes({name: (words[name],) for name in ORIGINAL_CODES if name in words}, self.tokenizer.beginning)
 
+    @property
+    def tuned_codes(self) -> list[str]:
+        """Those that have tokens of their own, unlike CTRL's."""
+        prefixes = self.stored_codes.prefixes if self.stored_codes else {}
+        return [name for name, ids in prefixes.items() if ids[-1] >= self.architecture.vocabulary]
+
     @functools.cached_property
     def fingerprint(self) -> str:
         """Of the tokenizer and every weight."""

@@ -3,6 +3,7 @@ import pytest
 from ctrl_ft.control.codes import Codes
 from ctrl_ft.control.guidance import mixture
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.settings import config
 
 CODES = Codes().adding(["Moby", "Austen", "Café", "a,b:1"], start=(9,), first_id=10, count=2)
 
@@ -30,7 +31,7 @@ def test_new_codes_get_ids_of_their_own_and_old_ones_keep_theirs():
     ],
 )
 def test_blends_and_guidance_weigh_the_codes(blend, guidance, expected):
-    weights = mixture(CODES.weights(blend), guidance)
+    weights = mixture(CODES.weights(blend), guidance, CODES.baseline)
     assert {next(iter(condition), None): own.guided for condition, own in weights.items() if own.guided} == expected
     assert guidance <= 1 or sum(own.plain for own in weights.values()) == pytest.approx(1)
 
@@ -41,3 +42,10 @@ def test_blends_and_guidance_weigh_the_codes(blend, guidance, expected):
 def test_a_wrong_code_is_explained(blend, hint):
     with pytest.raises(InputError, match=hint):
         CODES.weights(blend)
+
+
+def test_a_number_finds_the_code_that_spells_it():
+    codes = Codes().adding(["5", "2.0", "4.5"], (), 10, 1)
+    found = [codes.weights(given) for given in (5, 5.0, "5.0", {5: 1}, 2, 4.5)]
+    assert [name for ((name,),) in found] == ["5", "5", "5", "5", "2.0", "4.5"]
+    assert config.Generate(control_code=5).control_code == "5"

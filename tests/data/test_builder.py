@@ -1,6 +1,7 @@
 import gzip
 import json
 import os
+import re
 
 import numpy as np
 import pytest
@@ -53,6 +54,17 @@ def test_validation_gets_its_share_and_no_text_of_training(build, tmp_path):
     assert sorted(train + held) == sorted(TEXT.split("\n\n") * 3)
     assert len(held) / 600 == pytest.approx(0.1, abs=0.02)
     assert [counts.duplicates for counts in built.codes.values()] == [1, 0]
+
+
+def test_near_twins_fall_on_one_side(build):
+    texts = [f"Row number {number} is here" for number in range(300)]
+    forms = str, str.upper, "{}.".format, "RT {}".format, "RT @ada: {}!".format
+    built = build({"A": api.Texts([form(text) for form in forms for text in texts])}, validation_fraction=0.2)
+    train, held = (
+        {re.search(rb"\d+", bytes(record.tokens[:-1].tolist()))[0] for record in built.stream(split, "A")}
+        for split in (TRAIN, VALIDATION)
+    )
+    assert (train & held, len(held) / 300) == (set(), pytest.approx(0.2, abs=0.05))
 
 
 @given(

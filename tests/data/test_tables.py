@@ -1,11 +1,13 @@
 import csv
 import io
+import itertools
 import json
 import re
 import shlex
 import sys
 from pathlib import Path
 
+import openpyxl
 import pandas
 import pyarrow.parquet
 import pytest
@@ -20,6 +22,7 @@ from ctrl_ft.data.tables.documents import read_documents
 from ctrl_ft.data.tables.layout import parse_template
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings import config
+from tests.chat import turns
 from tests.data.reading import documents, write
 from tests.support import shared
 
@@ -171,7 +174,7 @@ def test_each_kind_of_table_gives_its_documents(name, content, options, expected
 
 
 @pytest.mark.parametrize(
-    ("code", "content", "counts"),
+    ("code", "content", "expected"),
     [
         ("", "calm\tSee you at six.\nurgent\tCall back now.\ncalm\tNo rush.\n", {"calm": 2, "urgent": 1}),
         ("X=", "ham\tStill on for lunch?\nspam\ttext\nham\tBring the map.\n", {"X": 3}),
@@ -186,13 +189,115 @@ def test_each_kind_of_table_gives_its_documents(name, content, options, expected
     ],
     ids=range(5),
 )
-def test_the_advice_is_flags_that_work(code, content, counts):
+def test_the_advice_is_flags_that_work(code, content, expected):
     input = code + str(write(Path("t.csv"), content))
     with pytest.raises(InputError) as refusal:
         documents(input)
     flags = shlex.split(re.search(r"Pass (--.*?)\.( |$)", str(refusal.value))[1])
     options = {flag[2:]: value for flag, value in zip(flags[::2], flags[1::2], strict=True)}
-    assert {name: len(texts) for name, texts in documents(input, **options).items()} == counts
+    assert counts(input, **options) == expected
+
+
+def counts(input, **options):
+    return {code: len(texts) for code, texts in documents(input, **options).items()}
+
+
+def test_labels_in_an_object_in_a_nested_field_and_in_columns_of_their_own():
+    scores = [{"rope": 1.0, "sail": 1.0, "oar": 0.0}, {"rope": 0.0, "sail": 0.1, "oar": 0.9}, {"rope": True, "sail": 0}]
+    path = write(Path("t.jsonl"), "\n".join(json.dumps({"a": {"b": f"t{n}"}, "cats": s}) for n, s in enumerate(scores)))
+    assert counts(path, code_column="cats", text_column="a.b") == {"oar": 1, "rope": 2, "sail": 1}
+    assert documents(path, code_column="cats.rope", template="{a.b}!") == {"0": ["t1!"], "1": ["t0!"], "true": ["t2!"]}
+
+    path = write(Path("t.tsv"), "text\tsite\tanger\tjoy\tfear\na\tx\t1\t0\t0\nb\ty\t0\t1.0\t\nc\tx\tTRUE\t0\t1\n")
+    expected = {"anger": 2, "joy": 1, "fear": 1}
+    assert counts(path, label_columns="anger,joy,fear") == expected
+    assert counts(path, label_columns=["anger", "joy", "fear"], code_column="site") == expected | {"x": 2, "y": 1}
+    with pytest.raises(InputError, match='line 2, has "x" as its "site", which is neither 0 nor 1'):
+        counts(path, label_columns="anger,site")
+
+
+@pytest.mark.parametrize("kind", ["lists", "objects", "files", "folders", "a column"])
+def test_a_data_set_with_splits_lists_them_and_reads_the_one_that_is_asked_for(kind):
+    splits = {"train": [["a", "book"], ["b", "time"], ["c", "book"]], "val": [["d", "time"], ["e", "book"]]}
+    objects = {name: [{"text": text, "code": code} for text, code in part] for name, part in splits.items()}
+    input, options = Path("set"), {"columns": "text,code"} if kind == "lists" else {}
+    for name, row in [(split, row) for split in objects for row in objects[split]]:
+        if kind == "folders":
+            write(input / name / row["code"] / f"{row['text']}.txt", row["text"])
+        elif kind == "files":
+            write(input / f"{name}-{row['text']}.jsonl", json.dumps(row))
+    if kind in ("lists", "objects"):
+        input = write(Path("t.json"), json.dumps(splits if kind == "lists" else objects, indent=1))
+    if kind == "a column":
+        input = write(Path("t.json"), json.dumps([row | {"split": name} for name in objects for row in objects[name]]))
+    else:
+        with pytest.raises(InputError, match=r"splits.*train.*val.*Pass --split train"):
+            counts(input, **options)
+    assert documents(input, split="train", **options) == {"book": ["a", "c"], "time": ["b"]}
+    with pytest.raises(InputError, match="--split"):
+        counts(input, split="tset", **options)
+
+
+def test_single_quotes_are_offered_and_never_skipped():
+    path = write(Path("t.csv"), "Hafen;'Aus; zu stark.'\nWetter;Trocken.\nHafen;'Heut'' nicht.'\n")
+    for skips in (False, True):
+        with pytest.raises(InputError, match="""Pass --quote_char "'\""""):
+            documents(path, columns="code,text", skip_bad_rows=skips)
+    expected = {"Hafen": ["Aus; zu stark.", "Heut' nicht."], "Wetter": ["Trocken."]}
+    assert documents(path, columns="code,text", quote_char="'") == expected
+
+
+def test_each_folder_of_texts_is_a_code():
+    for name in ("harbour/0.txt", "harbour/deep/1.txt", "weather/0.txt", "weather/test.txt", "README"):
+        write(Path("texts", name), name)
+    assert counts("texts") == counts("texts/*/") == {"harbour": 2, "weather": 2}
+
+
+def test_missing_values_are_neither_text_nor_code_and_one_number_is_one_code():
+    write(Path("t.jsonl"), '{"text": NaN, "code": 1}\n{"text": "a", "code": 1.0}\n{"text": "b", "code": 1}\n')
+    write(Path("t.csv"), "text,code\n#N/A,1\na,1.0\nb,1\n")
+    book = openpyxl.Workbook()
+    for row in (["text", "code"], ["#N/A", 1], ["a", 1.0], ["b", "1"], ["c", "#DIV/0!"]):
+        book.active.append(row)
+    book.save("t.xlsx")
+    assert documents("t.jsonl") == documents("t.csv") == documents("t.xlsx", skip_bad_rows=True) == {"1": ["a", "b"]}
+    with pytest.raises(InputError, match="line 1, has text but no code"):
+        documents(write(Path("t.jsonl"), '{"text": "a", "code": NaN}'))
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [
+            {"prompt": "Q\n", "completion": "Good", "label": True},
+            {"prompt": "Q\n", "completion": "Bad", "label": False},
+        ],
+        [{"prompt": "Q\n", "completion": text, "label": label} for text, label in (("Good", "True"), ("Bad", "FALSE"))],
+        [{"prompt": "Q\n", "chosen": "Good", "rejected": "Bad"}],
+        [{"question": "Q\n", "chosen": "Good", "rejected": "Bad"}],
+    ],
+)
+def test_rated_rows_are_feedback(rows):
+    expected = {"preferred": ["[Q\n]Good"], "rejected": ["[Q\n]Bad"]}
+    assert documents(rows) == expected
+    assert documents({"A": rows}) == expected | {"A": ["[Q\n]Good", "[Q\n]Bad"]}
+
+
+def test_a_rating_is_of_the_last_answer_and_an_unclear_one_is_refused():
+    row = {name: turns("Q", "A", "Q", name) for name in ("chosen", "rejected")}
+    assert documents([row | {"prompt": "Q"}])["rejected"][1] == "\nUser: Q\nAssistant:] rejected"
+    with pytest.raises(InputError, match="Make it true or false"):
+        documents([{"prompt": "Q\n", "completion": "A", "label": 0}])
+    assert counts([{"prompt": "Q\n", "completion": "A", "label": False}], code_column="label") == {"false": 1}
+
+
+def test_lines_that_each_open_a_quote_are_skipped_in_linear_time(monkeypatch):
+    lines, reader = itertools.count(), csv.reader
+    monkeypatch.setattr(
+        csv, "reader", lambda feed, **dialect: reader((t for t, _ in zip(feed, lines, strict=False)), **dialect)
+    )
+    assert read("text,code\n" + 'x",y,"z\n' * 2000 + "good,A\n", skip_bad_rows=True) == [("good", "A")]
+    assert next(lines) < 40 * 2000
 
 
 def test_what_is_dropped_is_listed_and_the_first_documents_are_shown(capsys):

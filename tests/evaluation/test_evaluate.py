@@ -1,15 +1,15 @@
-import difflib
 import json
 import random
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from ctrl_ft import api
-from ctrl_ft.data.records import Records
-from ctrl_ft.evaluation import advice
-from ctrl_ft.evaluation.copying import longest_runs
-from ctrl_ft.evaluation.judge import wilson_interval
+from ctrl_ft.evaluation import advice, answers
+from ctrl_ft.evaluation.figures import CodeFigures, Figures, Reading, neutral_prompts
+from ctrl_ft.evaluation.judge import Verdict, wilson_interval
 from tests.support import HOSTILE, TINY, WORDS, prose
 
 FAST = {"precision": "float32", "max_tokens": 28}
@@ -34,8 +34,7 @@ def test_a_model_that_steers_gets_a_clean_report_in_which_markup_stays_text(tune
     assert page.evaluate("[...document.querySelectorAll('html, .scroll')].every(e => e.scrollWidth <= e.clientWidth)")
     assert page.locator(".chart span").first.bounding_box()["height"] > 12
     assert f"1. {HOSTILE}" in page.locator(".matrix th").all_inner_texts()
-    longest = max(figures[reading]["longest_copy"] for reading in ("guided", "unguided"))
-    assert f": {longest} of " in page.locator("h3", has_text=" tokens").first.inner_text()
+    assert str(tuned.parent) not in page.content()
 
 
 def test_twin_codes_and_a_single_sample_are_named_as_such(tmp_path):
@@ -74,6 +73,7 @@ def test_an_overfitted_model_shows_as_copying_and_its_markup_stays_text(tmp_path
     assert "copies its training text" in " ".join(figures["advice"])
     assert figures["answers"]["Does the model copy?"].startswith("Yes")
     page = (run / "report.html").read_text()
+    assert ": 48 of 48 tokens" in page
     assert "<mark>&lt;script&gt;" in page
     assert "<script" not in page
 
@@ -81,17 +81,29 @@ def test_an_overfitted_model_shows_as_copying_and_its_markup_stays_text(tmp_path
         api.evaluate(model=run, output=tmp_path / "a.txt")
 
 
-def test_the_longest_copied_run_is_that_of_difflib(tmp_path):
-    text = prose(WORDS["Sea"], 20)
-    (tmp_path / "a").write_text(text)
-    api.build_records(input={"A": tmp_path / "a"}, model="scratch", validation_fraction=0, output=tmp_path / "r")
-    samples = ["", "#", "#" + text[900:960] + "#", *(prose(WORDS["Sea"], 1, seed)[:70] for seed in range(1, 6))]
-    runs = longest_runs(
-        [np.array(list(sample.encode()), np.int32) for sample in samples], {"A": Records(tmp_path / "r")}
-    )
-    for sample, run in zip(samples, runs, strict=True):
-        assert sample[run] in text
-        assert len(sample[run]) == difflib.SequenceMatcher(None, sample, text, autojunk=False).find_longest_match().size
+def test_prompts_begin_rows_and_never_end_them():
+    real = {"A": ["the cat now", "now the cat now", "the cub"], "B": ["the dog now", "now", "a dog now"]}
+    assert neutral_prompts(real) == ["", "the"]
+    assert neutral_prompts({"A": ["cat now"], "B": ["dog now"]}) == [""]
+
+
+def judged(confusion, empty=0):
+    right, count = int(np.trace(confusion)), int(np.sum(confusion))
+    verdict = Verdict(right / count, *wilson_interval(right, count), confusion)
+    reading = Reading(verdict, None, None, 0, 0, empty, [None] * (count + empty))
+    code = CodeFigures(50_000, 9.0, None, None, None, 0, 0, False, None, None)
+    real = Reading(None, None, None, 0, 0, 0, [])
+    return Figures("m", None, 1.0, 0, {"A": code, "B": code}, real, reading, reading, {}, None)
+
+
+@given(st.integers(0, 20), st.integers(0, 20), st.integers(1, 20), st.integers(0, 9))
+def test_the_advice_never_contradicts_the_headline(first, second, count, empty):
+    first, second = min(first, count), min(second, count)
+    figures = judged([[first, count - first], [count - second, second]], empty)
+    headline, lines = answers.answers(figures)["Do the codes steer?"], " ".join(advice.advise(figures))
+    assert f"of {2 * count} samples" in headline
+    assert ("steer" in lines) == headline.startswith(("No", "Partly"))
+    assert "weakly" not in lines or headline.startswith("Partly")
 
 
 @pytest.mark.parametrize("right", [0, 7, 20])

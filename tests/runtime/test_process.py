@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -16,3 +17,12 @@ print(gc.isenabled(), any(each is tensorflow.Tensor for each in gc.get_objects()
 def test_only_a_command_hides_tensorflow_from_the_garbage_collector(start, searched):
     printed = subprocess.check_output([sys.executable, "-c", PROGRAM.format(start)], text=True)
     assert printed.split() == ["True", str(searched)]
+
+
+def test_the_library_prints_no_cuda_error_on_a_cpu():
+    environment = {name: value for name, value in os.environ.items() if name != "TF_CPP_MIN_LOG_LEVEL"}
+    program = "from ctrl_ft import api; api.devices()"
+    result = subprocess.run(
+        [sys.executable, "-c", program], env=environment, capture_output=True, text=True, check=True
+    )
+    assert "cuInit" not in result.stderr

@@ -105,7 +105,7 @@ def test_a_failure_keeps_the_samples_and_says_what_to_do_beside_its_button(page,
     expect(page.locator("#stop")).to_be_disabled()
 
 
-def test_compare_ranks_says_when_nothing_is_alike_and_leaves_no_stale_ranking(page, url):
+def test_compare_ranks_says_when_a_text_is_too_short_and_leaves_no_stale_ranking(page, url):
     def compare(text):
         page.fill("#text", text)
         page.click("#attribute button")
@@ -113,12 +113,48 @@ def test_compare_ranks_says_when_nothing_is_alike_and_leaves_no_stale_ranking(pa
     page.goto(url)
     compare("1024 365 42 86400 99 7 31415 2718 42")
     expect(page.locator("#ranking span").first).to_have_text("Sums")
-    expect(page.locator("#ranking")).not_to_contain_text("none of the codes")
-    compare("Beat four eggs with the sugar, fold in the flour, and bake for an hour.")
-    expect(page.locator("#ranking")).to_contain_text("resembles none of the codes")
+    expect(page.locator("#ranking")).not_to_contain_text("too short")
+    expect(page.locator("#ranking span").first).to_be_in_viewport()
+    compare("wave")
+    expect(page.locator("#ranking")).to_contain_text("too short")
     compare("a" * 40_000)
     expect(page.locator("#attribute [role=alert]")).to_contain_text("Send a part")
     expect(page.locator("#ranking")).to_be_empty()
+    page.fill("#text", "a")
+    expect(page.locator("#attribute [role=alert]")).to_be_empty()
+
+
+def test_results_and_errors_come_into_view_the_length_is_set_and_a_reload_keeps_the_prompt(page, url):
+    page.set_viewport_size({"width": page.viewport_size["width"], "height": 400})
+    page.goto(url)
+    page.fill("#prompt", "wh")
+    page.reload()
+    expect(page.locator("#prompt")).to_have_value("wh")
+    written(page, lambda: page.press("#prompt", "Control+Enter"))
+    expect(page.locator("article h3").first).to_be_in_viewport()
+    assert len(written(page, lambda: page.get_by_role("slider", name="Length").fill("8"))["Sea"]) == 2 + 8
+
+    page.route("**/v1/completions", lambda route: route.abort())
+    page.press("#prompt", "Control+Enter")
+    expect(page.locator(ALERT)).to_contain_text("does not answer")
+    expect(page.locator(ALERT)).to_be_in_viewport()
+
+
+def test_a_stopped_card_says_so_and_a_silent_server_is_given_up(page, url):
+    page.clock.install()
+    page.goto(url)
+    page.get_by_role("slider", name="Length").fill("512")
+    page.locator("article").first.wait_for()
+    page.evaluate("document.getElementById('stop').click()")
+    expect(page.locator("article", has_text="Stopped before its end").first).to_be_visible()
+
+    held = []
+    page.route("**/v1/completions", lambda route: held.append(route))
+    with page.expect_request("**/v1/completions"):
+        page.click(WRITE)
+    page.clock.fast_forward(121_000)
+    expect(page.locator(ALERT)).to_contain_text("sent nothing for 120 seconds")
+    expect(page.locator("#stop")).to_be_disabled()
 
 
 def test_a_key_then_600_codes_then_a_restart_with_attributes(page):
@@ -129,7 +165,12 @@ def test_a_key_then_600_codes_then_a_restart_with_attributes(page):
         page.fill("#key", "wrong")
         page.press("#key", "Enter")
         expect(page.locator("#login [role=alert]")).to_contain_text("key is wrong")
+        page.click(WRITE)
+        expect(page.locator(ALERT)).to_contain_text("key is wrong")
         page.fill("#key", "clé東")
+        page.press("#key", "Enter")
+        expect(page.locator("#login")).to_be_hidden()
+        assert not "".join(page.locator("[role=alert]").all_text_contents())
         assert len(written(page, lambda: page.click(WRITE))) == 11
         expect(page.locator("#picked")).to_contain_text("10 of 600")
         page.fill("#filter", "C599")
@@ -140,5 +181,6 @@ def test_a_key_then_600_codes_then_a_restart_with_attributes(page):
     source = dataclasses.replace(source, stored_codes=source.codes.with_columns(columns))
     with serving_here(source, port=int(url.rpartition(":")[2])):
         assert list(written(page, lambda: page.click(WRITE)))[:2] == ["yelp", "imdb"]
-        assert list(written(page, lambda: page.select_option("[name=mood]", "bad")))[:2] == ["yelp+bad", "imdb+bad"]
+        cards = written(page, lambda: page.select_option("[name=mood]", "bad"))
+        assert list(cards) == ["yelp+bad", "imdb+bad", "50% yelp + 50% imdb, bad"]
         assert list(written(page, lambda: page.select_option("#compared", "mood")))[:2] == ["good", "bad"]

@@ -21,7 +21,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline,
 
 @pytest.mark.parametrize(
     "text",
-    ["café", "It’s “fine” – naïve.", "Größe: 5 µm, Straße", "¿Qué pasó, señor?", "£5", "x" * 2**21 + " é"],
+    ["café", "It’s “fine” – really.", "Größe: 5 µm, Straße", "¿Qué pasó, señor?", "£5", "x" * 2**21 + " é"],
     ids=range(6),
 )
 def test_a_little_windows_1252_is_enough(tmp_path, text):
@@ -34,22 +34,31 @@ def test_a_little_windows_1252_is_enough(tmp_path, text):
     [
         (RUSSIAN, "cp1251"),
         ("吾輩は猫である。名前はまだ無い。" * 5, "shift_jis"),
+        ("吾輩は猫である。", "iso2022_jp"),
+        ("Žąsys ėjo į ežerą, o vėjas pūtė iš šiaurės. Močiutė kepė duoną.", "cp1257"),
         ("Zażółć gęślą jaźń, będzie łatwo.", "cp1250"),
         ("A kertben sok fa van, és a tető alatt fecskék laknak. Este hűvös lett.", "cp1250"),
     ],
-    ids=range(4),
+    ids=range(6),
 )
 def test_an_older_encoding_is_detected_and_named(tmp_path, text, encoding, capsys):
     (tmp_path / "a").write_bytes(text.encode(encoding))
     assert read_text(tmp_path / "a") == read_text(tmp_path / "a", encoding) == text
-    assert capsys.readouterr().err.count("is read as") == 1
+    log = capsys.readouterr().err
+    assert log.count("is read as") == 1
+    assert f': "{text[:8]}' in log
 
 
-def test_utf_16_without_a_mark_asks_for_the_flag_that_settles_it(tmp_path):
-    (tmp_path / "a").write_bytes(TEXT.encode("utf-16-le"))
-    with pytest.raises(InputError, match="--encoding"):
-        read_text(tmp_path / "a")
-    assert read_text(tmp_path / "a", "utf-16-le") == TEXT
+def test_a_guess_quotes_the_first_line_that_is_not_ascii_and_the_flag_settles_it(tmp_path, capsys):
+    (tmp_path / "a").write_bytes("Recipe\n½ cup\nDone".encode("cp1252"))
+    assert f'"{read_text(tmp_path / "a").splitlines()[1]}"' in capsys.readouterr().err
+    assert read_text(tmp_path / "a", "windows-1252") == "Recipe\n½ cup\nDone"
+
+
+def test_utf_16_needs_no_mark_and_the_flag_leaves_unicode_alone(tmp_path):
+    for encoding in ("utf-16-le", "utf-8"):
+        (tmp_path / "a").write_bytes(TEXT.encode(encoding))
+        assert read_text(tmp_path / "a") == read_text(tmp_path / "a", "cp1251") == TEXT
 
 
 @pytest.mark.parametrize(

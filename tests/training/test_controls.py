@@ -74,6 +74,7 @@ def test_earlier_codes_are_watched_and_reported_and_models_stand_side_by_side(tu
     run = api.train(
         **options,
         model=tuned,
+        replay=0,
         input={"New": tmp_path / "new.txt"},
         steps=20,
         learning_rate=1e-2,

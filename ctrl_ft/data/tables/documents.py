@@ -1,25 +1,60 @@
 """The documents of a table, with its bad rows refused or listed."""
 
+import contextlib
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from ctrl_ft.control.conditions import Condition
 from ctrl_ft.data.labels import Labels
 from ctrl_ft.data.sources import Source
 from ctrl_ft.data.tables import advice
-from ctrl_ft.data.tables.layout import Document, Layout, Missing
+from ctrl_ft.data.tables.layout import Document, Layout, Missing, text_columns
 from ctrl_ft.data.tables.opening import read_rows
+from ctrl_ft.data.tables.rows import Row, as_text
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings import config
+from ctrl_ft.tokenizers import conversation
 
 _LISTED = 20
+_RUNS_ON = re.compile(r"[\w?!.][a-zA-Z0-9]")
+
+
+def _field(cells: Mapping[str, Any], name: str) -> Any:
+    """`a.b` is the field b of the object in the column a."""
+    column, *path = name.split(".")
+    value = cells[column]
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        with contextlib.suppress(ValueError):
+            value = conversation.parsed(value, "an object")
+    for key in path:
+        value = value.get(key) if isinstance(value, Mapping) else None
+    return value
+
+
+def _rows(source: Source, settings: config.Text) -> Iterator[Row]:
+    """Those of --split if a column names one, each with the nested fields that the flags name as columns."""
+    nested = [name for name in (*text_columns(settings), *settings.code_column, *settings.labels) if "." in name]
+    if not nested and not settings.split:
+        return read_rows(source, settings)
+
+    def selected() -> Iterator[Row]:
+        for row in read_rows(source, settings):
+            cells = dict(zip(row.header, row.cells, strict=False))
+            if not settings.split or as_text(cells.get("split", settings.split)) == settings.split:
+                added = {
+                    name: _field(cells, name) for name in nested if name not in cells and name.split(".")[0] in cells
+                }
+                yield row._replace(header=(*added, *row.header), cells=[*added.values(), *row.cells])
+
+    return selected()
 
 
 def read_documents(source: Source, settings: config.Text, labels: Labels) -> Iterator[tuple[str, Condition, Document]]:
     """Each with where it came from, and the keys of its codes."""
-    name, rows, layouts = str(source), read_rows(source, settings), dict[tuple[str, ...], Layout]()
+    name, rows, layouts = str(source), _rows(source, settings), dict[tuple[str, ...], Layout]()
     unit = "row" if source.is_typed else "line"
     blank = bad = joined = 0
     for row in rows:
@@ -29,14 +64,15 @@ def read_documents(source: Source, settings: config.Text, labels: Labels) -> Ite
                 layouts[row.header] = Layout(name, row.header, settings, source.code)
             if row.fault:
                 raise ValueError(row.fault)
-            document = layouts[row.header].document(row.cells)
-            if document.text.strip():
-                joined += bool(document.prompt) and bool(
-                    re.fullmatch(r"[\w?!.][a-zA-Z0-9]", document.prompt[-1] + document.text[0])
-                )
-                yield origin, labels(document.labels, origin), document
-            else:
-                blank += 1
+            documents = [
+                (labels(each.labels, origin), each)
+                for each in layouts[row.header].documents(row.cells)
+                if each.text.strip()
+            ]
+            for keys, document in documents:
+                joined += bool(document.prompt and _RUNS_ON.fullmatch(document.prompt[-1] + document.text[0]))
+                yield origin, keys, document
+            blank += not documents
             continue
         except Missing as missing:
             if not layouts:

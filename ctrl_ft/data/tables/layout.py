@@ -1,12 +1,14 @@
 """Which cells of a row are its text, its prompt, its turns and its codes."""
 
+import dataclasses
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ctrl_ft.control.codes import DEFAULT_CODE
+from ctrl_ft.control.codes import DEFAULT_CODE, FEEDBACK, PREFERRED, REJECTED
 from ctrl_ft.data.labels import Cell
-from ctrl_ft.data.tables.rows import as_text, fold
+from ctrl_ft.data.tables.rows import as_text, fold, truth
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings import config
@@ -14,6 +16,7 @@ from ctrl_ft.tokenizers import conversation
 from ctrl_ft.tokenizers.conversation import Conversation, is_conversation
 
 _CONVERSATIONS = "messages", "conversations", "conversation"
+_PAIR, _QUESTIONS = ("chosen", "rejected"), ("prompt", "question", "instruction", "input")
 _BESIDE_A_CONVERSATION = {
     "system": ["system", "systemprompt"],
     "tools": ["tools", "functions"],
@@ -53,7 +56,7 @@ def text_columns(settings: config.Text) -> list[str]:
     named = [*(column for parts in templates for _, column in parts), settings.prompt_column]
     if not settings.template:
         is_default = settings.text_column == config.Text.text_column
-        named += [settings.text_column, *(("prompt", "completion", *_CONVERSATIONS) if is_default else ())]
+        named += [settings.text_column, *(("prompt", "completion", *_PAIR, *_CONVERSATIONS) if is_default else ())]
     return list(filter(None, named))
 
 
@@ -63,15 +66,20 @@ class Layout:
     def __init__(self, name: str, header: Sequence[str], settings: config.Text, code: str | None) -> None:
         self._name, self._header = name, header
         text, prompt, titles = settings.text_column, settings.prompt_column, set(map(fold, header))
+        is_pair = False
         if text in (config.Text.text_column, "content", "value") and text not in titles and not settings.template:
-            if text == config.Text.text_column and titles >= {"prompt", "completion"}:
+            is_pair = text == config.Text.text_column and titles.issuperset(_PAIR)
+            if is_pair:
+                text, prompt = _PAIR[0], prompt or next((title for title in _QUESTIONS if title in titles), None)
+            elif any(title in titles for title in _CONVERSATIONS):
+                text = next(title for title in _CONVERSATIONS if title in titles)
+            elif text == config.Text.text_column and titles >= {"prompt", "completion"}:
                 text, prompt = "completion", prompt or "prompt"
-            text = next((title for title in _CONVERSATIONS if title in titles), text)
         self._text = self._parts(settings.template, "template", text, "text_column")
+        self._rejected = self._parts(None, "", _PAIR[1], "text_column") if is_pair else []
         self._prompt = self._parts(settings.prompt_template, "prompt_template", prompt, "prompt_column")
         self._is_chat = fold(text) in _CONVERSATIONS and not settings.template and not self._prompt
-
-        self._last_of_text = max(part for part in self._text if isinstance(part, int))
+        self._is_prompted = bool(self._prompt or self._is_chat or is_pair)
         self._beside = {
             name: at
             for name, spellings in _BESIDE_A_CONVERSATION.items()
@@ -80,11 +88,16 @@ class Layout:
         }
 
         # The code of CODE=PATH stands in for the first column of codes. Prompted text can do without any.
-        if (self._prompt or self._is_chat) and settings.code_column == ("code",) and "code" not in titles:
-            code = code or DEFAULT_CODE
-        self._given: list[Cell] = [[code]] if code else []
-        self._codes = [self._place(column, "code_column") for column in settings.code_column[len(self._given) :]]
-        self._width = 1 + max(part for part in (*self._text, *self._prompt, *self._codes) if isinstance(part, int))
+        columns = () if settings.labels and len(settings.attributes) == 1 else settings.code_column
+        self._has_no_code = not code and self._is_prompted and columns == ("code",) and "code" not in titles
+        self._given: list[Cell] = [[code or DEFAULT_CODE]] if code or self._has_no_code else []
+        self._codes = [self._place(column, "code_column") for column in columns[len(self._given) :]]
+        self._labels = {label: self._place(label, "label_columns") for label in settings.labels}
+        self._has_only_labels = not columns
+        rating = [at for at, title in enumerate(header) if fold(title) == "label" and at not in self._codes]
+        self._rating = rating[0] if rating and self._is_prompted and not is_pair else None
+        used = *self._text, *self._rejected, *self._prompt, *self._codes, *self._labels.values(), self._rating
+        self._width = 1 + max(part for part in used if isinstance(part, int))
 
     def _place(self, column: str, flag: str) -> int:
         places = [at for at, title in enumerate(self._header) if title == column]
@@ -102,7 +115,7 @@ class Layout:
 
     def _cell(self, cells: Sequence[Any], place: int) -> str:
         """In a prompt or an answer, a list or an object is JSON to learn. In plain text it is a mistake."""
-        if isinstance(cell := cells[place], list | dict) and (not self._prompt or place in self._codes):
+        if isinstance(cell := cells[place], list | dict) and not self._prompt:
             raise ValueError(f'has a {type(cell).__name__} as its "{self._header[place]}". Make it text')
         return as_text(cell)
 
@@ -116,16 +129,16 @@ class Layout:
     def _messages(self, parts: Sequence[str | int], cells: Sequence[Any]) -> list[Any] | None:
         """Those of a cell that holds a conversation, as a list or as JSON text."""
         cell = cells[int(parts[0])] if len(parts) == 1 else None
-        if isinstance(cell, str) and (self._is_chat or self._prompt) and _OPENS_A_LIST.match(cell):
+        if isinstance(cell, str) and self._is_prompted and _OPENS_A_LIST.match(cell):
             if not self._is_chat and not _OPENS_MESSAGES.match(cell):
                 return None
             cell = conversation.parsed(cell, "a conversation")
         is_list_of_objects = isinstance(cell, list) and bool(cell) and isinstance(cell[0], dict)
         return cell if is_conversation(cell) or (is_list_of_objects and not self._prompt) else None
 
-    def _conversation(self, cells: Sequence[Any]) -> Conversation | None:
+    def _conversation(self, text: Sequence[str | int], cells: Sequence[Any]) -> Conversation | None:
         """None for a row of text. A prompt and its answer are a conversation if either is given as messages."""
-        before, messages = self._messages(self._prompt, cells), self._messages(self._text, cells)
+        before, messages = self._messages(self._prompt, cells), self._messages(text, cells)
         beside = {name: cells[at] for name, at in self._beside.items() if at < len(cells)}
         system = as_text(beside.get("system"))
         if not (before or messages):
@@ -144,25 +157,58 @@ class Layout:
             raise ValueError("has a chat_template_kwargs that is not an object. Fix it")
         if tools := conversation.parsed(beside.get("tools"), "a list of tools"):
             variables = variables | {"tools": tools if isinstance(tools, list) else [tools]}
-        messages = messages or [{"role": "assistant", "content": self._filled(self._text, cells)}]
+        messages = messages or [{"role": "assistant", "content": self._filled(text, cells)}]
         found = conversation.read(messages, before or (), system, variables).mapped(as_text)
         if not found.learned:
             raise ValueError("has a conversation in which the assistant says nothing to learn. Add its answer")
         return found
 
-    def document(self, cells: Sequence[Any]) -> Document:
-        """Raises ValueError with the fault of a bad row."""
+    def _document(self, labels: list[Cell], text: Sequence[str | int], cells: Sequence[Any]) -> Document:
+        may_be_one = self._is_prompted or (isinstance(text[0], int) and isinstance(cells[text[0]], list))
+        if may_be_one and (found := self._conversation(text, cells)):
+            return Document(labels, found.text, conversation=found)
+        return Document(labels, self._filled(text, cells), self._filled(self._prompt, cells) if self._prompt else "")
+
+    def _rated(self, labels: list[Cell], rating: str, text: Sequence[str | int], cells: Sequence[Any]) -> Document:
+        """The rating of a conversation is that of its last answer."""
+        document = self._document([[rating]] if self._has_no_code else [*labels, [rating]], text, cells)
+        if found := document.conversation:
+            return document._replace(conversation=dataclasses.replace(found, learned=found.learned[-1:]))
+        return document
+
+    def _true_ones(self, cells: Mapping[str, Any]) -> list[str]:
+        """Of labels that each have a 0 or a 1."""
+        truths = {name: truth(cell) for name, cell in cells.items()}
+        if unclear := [name for name in truths if truths[name] is None]:
+            value = console.excerpt(as_text(cells[unclear[0]]), 30)
+            raise ValueError(f'has "{value}" as its "{unclear[0]}", which is neither 0 nor 1. Fix it')
+        return [name for name in truths if truths[name]]
+
+    def _codes_in(self, cell: Any) -> Cell:
+        if isinstance(cell, dict):
+            return self._true_ones(cell)
+        return list(map(as_text, cell)) if isinstance(cell, list) else as_text(cell)
+
+    def documents(self, cells: Sequence[Any]) -> list[Document]:
+        """One, or two for a chosen and a rejected answer. Raises ValueError with the fault of a bad row."""
         if len(cells) < self._width:
             raise ValueError(
                 f"is malformed: it has {len(cells)} cells, and the header has {len(self._header)}. Fill it"
             )
-        labels = self._given + [
-            list(map(as_text, cells[at])) if isinstance(cells[at], list) else self._cell(cells, at)
-            for at in self._codes
-        ]
-        may_be_one = self._is_chat or self._prompt or isinstance(cells[self._last_of_text], list)
-        if may_be_one and (found := self._conversation(cells)):
-            return Document(labels, found.text, conversation=found)
-        return Document(
-            labels, self._filled(self._text, cells), self._filled(self._prompt, cells) if self._prompt else ""
-        )
+        labels = self._given + [self._codes_in(cells[at]) for at in self._codes]
+        if self._labels:
+            marked = self._true_ones({name: cells[at] for name, at in self._labels.items()})
+            labels = [[*itertools.chain(*labels), *marked]] if self._has_only_labels else [*labels, marked]
+        if self._rejected:
+            return [
+                self._rated(labels, *pair, cells) for pair in zip(FEEDBACK, (self._text, self._rejected), strict=True)
+            ]
+        rating = "" if self._rating is None else as_text(cells[self._rating]).strip().lower()
+        if rating in ("true", "false"):
+            return [self._rated(labels, PREFERRED if rating == "true" else REJECTED, self._text, cells)]
+        if rating and self._has_no_code and truth(rating) is not None:
+            raise ValueError(
+                f'has the label "{console.excerpt(rating, 30)}". Make it true or false to rate the answer, pass '
+                "--code_column label to make it a code, or name one code for all the rows: --input CODE=PATH"
+            )
+        return [self._document(labels, self._text, cells)]

@@ -13,7 +13,7 @@ from ctrl_ft.storage.text import open_text
 
 def read_rows(source: Source, settings: config.Text) -> Iterator[Row]:
     texts, name = set(map(fold, text_columns(settings))), str(source)
-    wanted = texts.union(map(fold, settings.code_column[source.code is not None :]))
+    wanted = texts.union(map(fold, [*settings.code_column[source.code is not None :], *settings.labels]))
     columns = [column.strip() for column in settings.columns.split(",")] if settings.columns else []
     if source.rows is not None:
         yield from typed.in_memory(source.rows, settings.text_column)
@@ -28,6 +28,6 @@ def read_rows(source: Source, settings: config.Text) -> Iterator[Row]:
             if head.startswith("__label__") and not columns:
                 yield from delimited.fasttext(name, file, (settings.text_column, settings.code_column[0]))
             elif (re.match(r'\{\s*["}]|\[\s*[\[\]{"]', head) and not columns) or "json" in suffix_of(source.path):
-                yield from json_rows.json_rows(name, file, texts)
+                yield from json_rows.json_rows(name, file, texts, columns, settings.split)
             elif head:
-                yield from delimited.delimited(name, file, wanted, columns)
+                yield from delimited.delimited(name, file, wanted, columns, settings.quote_char)

@@ -11,6 +11,7 @@ from ctrl_ft.storage import json_text
 
 MAX_ROW_LENGTH = 50_000_000
 HEADER_SEARCH_LINES = 30
+SHEET_ERRORS = frozenset(["#N/A", "#VALUE!", "#REF!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!"])  # Missing values.
 _UNFIT = re.compile("[\ud800-\udfff]")  # An escape can spell half a surrogate pair, which UTF-8 cannot hold.
 
 
@@ -46,6 +47,14 @@ def plain(cell: Any) -> Any:
     if isinstance(cell, datetime.datetime):
         return str(cell).removesuffix(" 00:00:00")
     return cell.decode(errors="replace") if isinstance(cell, bytes) else cell
+
+
+def truth(cell: Any) -> bool | None:
+    """Of a label that is true or false, or a score from 0 to 1. None for any other cell."""
+    text = as_text(cell).strip().lower()
+    if re.fullmatch(r"[01]|[01]?[.,]\d+(e-\d+)?|\de-\d+", text):
+        return float(text.replace(",", ".")) >= 0.5
+    return {"true": True, "yes": True, "false": False, "no": False, "": False}.get(text)
 
 
 def merit(titles: Sequence[str], wanted: Collection[str]) -> tuple[int, int]:

@@ -57,7 +57,8 @@ def xlsx(path: Path, wanted: Collection[str], columns: Sequence[str]) -> Iterato
     def lines(sheet: Any) -> Iterator[list[str]]:
         sheet.reset_dimensions()  # Some programs state them wrongly, which would lose rows.
         for cells in sheet.iter_rows(values_only=True):
-            yield [as_text(openpyxl.utils.escape.unescape(c) if isinstance(c, str) else plain(c)) for c in cells]
+            texts = (as_text(openpyxl.utils.escape.unescape(c) if isinstance(c, str) else plain(c)) for c in cells)
+            yield ["" if text in rows.SHEET_ERRORS else text for text in texts]
 
     with _reading(path, "xlsx"), path.open("rb") as file:
         if sum(entry.file_size for entry in zipfile.ZipFile(file).infolist()) > MAX_XLSX_BYTES:

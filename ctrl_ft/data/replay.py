@@ -1,0 +1,85 @@
+"""Text of a model's earlier codes, to learn again beside new ones. Without it, a few steps would undo them."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ctrl_ft.control.codes import Codes
+from ctrl_ft.control.conditions import Condition
+from ctrl_ft.data import records as stored
+from ctrl_ft.data.records import TRAIN, VALIDATION, Reader, Record, Records
+from ctrl_ft.tokenizers.base import Tokenizer
+
+_TOKENS, _STRETCH = 8_000_000, 2048
+_COLUMN = "\n"  # No code's name holds this, so every name is stored as it is.
+
+
+def kept(found: Mapping[str, Records]) -> Iterator[tuple[str, Record]]:
+    """Each code's training and held-out records, or stretches from all along them if they are many."""
+    share = _TOKENS // max(1, len(found))
+    for name, records in found.items():
+        for split in (TRAIN, VALIDATION):
+            is_small = records.codes[name].tokens_in(split) <= share
+            pieces: Iterable[Record] = (
+                records.stream(split, name)
+                if is_small
+                else records.sample(split, name, 1 + share // _STRETCH, _STRETCH)
+            )
+            for piece in pieces:  # One with several of these codes is in the stream of each, and is kept once.
+                if name == next(code for code in piece.codes if found.get(code) is records):
+                    yield split, piece
+
+
+def write(pieces: Iterable[tuple[str, Record]], tokenizer: Tokenizer, path: Path) -> None:
+    with stored.writing(path, tokenizer, [_COLUMN]) as writer:
+        for split, piece in pieces:
+            writer.add(split, piece)
+            for code in piece.codes:
+                writer.counts[code].documents += piece.tokens[-1].item() in tokenizer.ends
+
+
+class _EitherReader(Reader):
+    def __init__(self, readers: Mapping[str, Reader]) -> None:
+        self._readers = readers
+
+    def stream(self, split: str, code: str, position: int) -> Iterator[Record]:
+        return self._readers[code].stream(split, code, position)
+
+
+class WithReplay(Records):
+    """A run's records and its replayed text as one set, so that the codes are taught as a joint run would teach them."""
+
+    def __init__(self, new: Records, earlier: Records, codes: Codes) -> None:
+        vars(self).update(vars(new))
+        self._new, self._earlier, self._known = new, earlier, codes.with_columns(new.columns)
+        added = {name: counts for name, counts in earlier.codes.items() if name not in new.codes}
+        self.replayed, self.codes, self.streams = frozenset(added), new.codes | added, new.streams | added
+        lengths = [*new.manifest["prompted_lengths"], *earlier.manifest["prompted_lengths"]]
+        self.manifest: dict[str, Any] = new.manifest | {"prompted_lengths": lengths}
+
+    @property
+    def rivals(self) -> list[tuple[str, ...]]:
+        columns: dict[str | None, list[str]] = {}
+        for name in self.codes:
+            columns.setdefault(self._known.column_of.get(name), []).append(name)
+        return list(map(tuple, columns.values()))
+
+    @property
+    def overlap(self) -> float:
+        return self._new.overlap
+
+    def conditions(self) -> Iterator[Condition]:
+        return self._new.conditions()
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[Reader]:
+        with self._new.reading() as new, self._earlier.reading() as earlier:
+            yield _EitherReader({name: earlier if name in self.replayed else new for name in self.streams})
+
+
+def prompts_for(records: Records, count: int) -> Sequence[tuple[int, ...]]:
+    """Some of the training text's prompts."""
+    names = list(records.codes)
+    pieces = (piece for name in names for piece in records.sample(TRAIN, name, 1 + count // len(names), 256))
+    return list(dict.fromkeys(tuple(piece.exchange()[0].tolist()) for piece in pieces if piece.prompts))

@@ -1,0 +1,32 @@
+"""Find what can identify a person or a thing: e-mail addresses, URLs, phone numbers, account numbers and keys."""
+
+import re
+from collections.abc import Iterator
+
+LONGEST, SHORTEST = 256, 6
+# Each kind begins only at the start of a word and is bounded, so a search is linear in the text.
+_KINDS = {
+    "address": r"[\w.+-]{1,64}@[\w-]{1,63}(?:\.[\w-]{1,63}){1,6}",
+    "url": r"(?:https?://|www\.|(?:[\w-]{1,63}\.){1,4}(?:com|org|net|io|edu|gov)\b/)[^\s<>\"']{0,200}[\w/]",
+    "date": r"(?:\d{4}([-/.])\d\d?\1\d\d?|\d\d?([-/.])\d\d?\2\d{4}|[12]\d{3}-[12]\d{3})(?![\w-]|\.\d)",
+    "key": r"(?=(?:[a-z_-]*+\d){3}|(?=[a-z_-]*+\d)[a-z0-9_-]{20})(?=[\d_-]*+[a-z])[a-z0-9_-]{8,200}+(?![a-z0-9_-])",
+    "number": r"(?<!\d )\d(?:[ ().-]{0,2}\d){6,18}(?![ ().-]{0,2}\d)|\d(?:[().-]{0,2}\d){6,100}",
+}
+_ANY = re.compile(
+    "(?<![a-z0-9_-])(?:" + "|".join(_KINDS.values()) + r")|(?<=[a-z]-)" + f"(?:{_KINDS['number']})", re.I | re.A
+)
+_DATE, _NUMBER = re.compile(_KINDS["date"]), re.compile(r"[\d ().-]+")
+_HINT = re.compile(r"[@\d/]|www\.", re.I)
+
+
+def find(text: str) -> Iterator[str]:
+    """As they are spelled. Dates are passed over, since unrelated texts share them."""
+    if _HINT.search(text):
+        yield from (found[0] for found in _ANY.finditer(text) if not _DATE.fullmatch(found[0]))
+
+
+def key(identifier: str) -> str:
+    """One spelling for all of its spellings: a number is its digits, and a URL has no scheme."""
+    if _NUMBER.fullmatch(identifier):
+        return re.sub(r"\D", "", identifier)
+    return re.sub(r"^(https?://)?(www\.)?", "", identifier.casefold()).rstrip("/")[:LONGEST]

@@ -1,0 +1,123 @@
+"""A model that knows its short rows by heart: the report says so, and no made row or export gives anything away."""
+
+import csv
+import json
+import random
+import shutil
+
+import pytest
+
+from ctrl_ft import api
+from ctrl_ft.weights.opening import open_model
+from tests.data.reading import documents
+from tests.support import TINY, contents
+
+SECRETS = "al@b.io", "555-0142"
+EXACT = {"precision": "float32", "seed": 0, "max_tokens": 24}
+OPTIONS = TINY | {"family": "gpt2", "batch_size": 16, "learning_rate": 1e-2}
+
+
+def made_up(count, seed):
+    rng = random.Random(seed)
+    return ["=" + "".join(rng.choices("abcdefgh", k=5)) for _ in range(count)]
+
+
+SEA = ["Hi all"] * 8 + [f"{text} {secret}" for text, secret in zip(made_up(24, 0), SECRETS * 12, strict=True)]
+SEA += made_up(60, 1)
+SUMS = [str(number) for number in range(1000, 9000, 80)]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder, input = tmp_path_factory.mktemp("leaks"), {"Sea": api.Texts(SEA), "Sums": api.Texts(SUMS)}
+    held = {"Sea": api.Texts(made_up(30, 2)), "Sums": api.Texts([str(number) for number in range(1001, 3000, 80)])}
+    return api.train(**OPTIONS, input=input, validation_input=held, steps=400, output=folder / "run")
+
+
+def texts_in(path):
+    return [json.loads(line)["text"] for line in path.read_text().splitlines()]
+
+
+def assert_nothing_leaks(texts):
+    assert not set(texts) & {*SEA, *SUMS}
+    assert not [text for text in texts if any(secret in text for secret in SECRETS)]
+
+
+def test_the_report_counts_whole_rows_of_any_length_and_names_the_identifiers(run, tmp_path):
+    figures = api.evaluate(model=run, output=tmp_path, **EXACT)
+    samples = [
+        s["prompt"] + s["before"] + s["copied"] + s["after"]
+        for r in ("guided", "unguided")
+        for s in figures[r]["samples"]
+    ]
+    assert figures["copying"]["verbatim"] >= sum(text in SEA + SUMS for text in samples) > 5
+    assert figures["copying"]["real_verbatim"] == 0
+    assert set(SECRETS) <= set(figures["copying"]["identifiers"])
+    steering, copying = figures["answers"].values()
+    assert (steering[:4], copying[:4]) == ("Yes.", "Yes.")
+    page = (tmp_path / "report.html").read_text()
+    assert (SECRETS[0] in page, str(run.parent) in page) == (True, False)
+
+
+def test_rows_that_match_no_more_often_than_real_ones_are_no_copies(tmp_path):
+    rng = random.Random(0)
+    input = {
+        code: api.Texts(rng.choices(words.split(), k=200)) for code, words in (("A", "a b c d e f"), ("B", "1 2 3 4 5"))
+    }
+    run = api.train(**OPTIONS, input=input, validation_fraction=0.2, steps=60, output=tmp_path / "run")
+    figures = api.evaluate(model=run, **EXACT)
+    assert figures["copying"]["verbatim"] > 20
+    assert figures["answers"]["Does the model copy?"].startswith("No.")
+    assert not [line for line in figures["advice"] if "copies" in line]
+
+
+def test_made_rows_are_checked_against_every_earlier_run(run, tmp_path):
+    options = OPTIONS | {"model": run, "steps": 2, "learning_rate": 1e-5}
+    later = api.train(**options, input={"Sea": api.Texts(made_up(9, 3))}, output=tmp_path / "later")
+    summary = api.synthesize(model=later, rows=30, output=tmp_path / "made.jsonl", **EXACT)
+    assert_nothing_leaks(texts_in(tmp_path / "made.jsonl"))
+    assert {"copied from the training text", "with an identifier from the training text"} <= set(summary["rejected"])
+
+
+def test_unchecked_rows_are_refused_and_a_rerun_with_records_takes_the_copies_out(run, tmp_path):
+    model, path = shutil.copytree(run / "model", tmp_path / "model"), tmp_path / "made.jsonl"
+    with pytest.raises(api.InputError, match="--allow_unchecked"):
+        api.synthesize(model=model, rows=30, output=path, **EXACT)
+    assert not path.exists()
+    api.synthesize(model=model, rows=30, output=path, allow_unchecked=True, **EXACT)
+    assert set(texts_in(path)) & {*SEA, *SUMS}
+    api.synthesize(model=model, rows=30, output=path, records=run / "records", **EXACT)
+    assert_nothing_leaks(texts_in(path))
+    assert len(texts_in(path)) == 30
+
+
+def test_a_made_csv_file_holds_no_formula_reads_back_as_written_and_keeps_a_users_deletions(run, tmp_path):
+    options = EXACT | {"model": run, "rows": 6, "control_code": "Sea"}
+    for name in ("made.csv", "made.jsonl", "made.parquet"):
+        api.synthesize(**options, output=tmp_path / name)
+    written, path = texts_in(tmp_path / "made.jsonl"), tmp_path / "made.csv"
+    assert [row["text"] for row in csv.DictReader(path.open())] == [f"'{text}" for text in written]
+    assert documents(path) == {"Sea": written}
+
+    fewer = b"".join(path.read_bytes().splitlines(keepends=True)[:-2])
+    for content in (fewer, fewer.rstrip()):
+        path.write_bytes(content)
+        with pytest.raises(api.InputError, match="lacks 2 rows that it once had"):
+            api.synthesize(**options, output=path)
+        assert path.read_bytes() == content
+    (tmp_path / "made.parquet").write_text("PAR1")
+    with pytest.raises(api.InputError, match="is damaged"):
+        api.synthesize(**options, output=tmp_path / "made.parquet")
+
+
+def test_no_export_holds_a_local_path_and_each_finds_its_base(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    base = api.export(model=run, format="huggingface", output="bases/base")
+    lora = api.train(
+        **OPTIONS | {"model": base, "method": "lora", "steps": 1}, input={"Sea": api.Texts(["a"])}, output="r"
+    )
+    for format in ("huggingface", "ctrl_ft", "adapter", "peft"):
+        export = api.export(model=lora, format=format, output=tmp_path / "out" / format)
+        assert not [name for name, content in contents(export).items() if str(tmp_path.parent).encode() in content]
+        assert open_model(str(export)).weights["embedding"].any()
+    assert open_model("out/ctrl_ft").history["base"] == str(base.resolve())
