@@ -24,7 +24,7 @@ def made_up(count, seed):
 
 SEA = ["Hi all"] * 8 + [f"{text} {secret}" for text, secret in zip(made_up(24, 0), SECRETS * 12, strict=True)]
 SEA += made_up(60, 1)
-SUMS = [str(number) for number in range(1000, 9000, 80)]
+SUMS = list(map(str, random.Random(0).sample(range(1000, 9000, 2), 100)))
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +96,10 @@ def test_a_made_csv_file_holds_no_formula_reads_back_as_written_and_keeps_a_user
     for name in ("made.csv", "made.jsonl", "made.parquet"):
         api.synthesize(**options, output=tmp_path / name)
     written, path = texts_in(tmp_path / "made.jsonl"), tmp_path / "made.csv"
-    assert [row["text"] for row in csv.DictReader(path.open())] == [f"'{text}" for text in written]
+    assert [row["text"] for row in csv.DictReader(path.open())] == [
+        text.replace("=", "'=") if text[0] == "=" else text for text in written
+    ]
+    assert sum(text[0] == "=" for text in written) > 3
     assert documents(path) == {"Sea": written}
 
     fewer = b"".join(path.read_bytes().splitlines(keepends=True)[:-2])

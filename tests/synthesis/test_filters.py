@@ -28,7 +28,7 @@ def test_each_kind_of_bad_row_is_named(tuned, tmp_path):
         "sail \ufffd": "garbled",
         ", and whale": "begun unlike the real rows",
         "whale ship.": "copied from the training text",
-        real[1][:41] + " wave": "copied from the training text",
+        real[2][:41] + " wave": "copied from the training text",
         "wave Ada@Sea.example": "with an identifier from the training text",
         "s 1024 365 42 86400 31415": "attributed to another code",
     }

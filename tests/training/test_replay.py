@@ -16,14 +16,15 @@ from tests.support import TINY, WORDS, as_flags, metrics, prose, run_spec
 
 NEW = "qqq zzz xxx".split()
 OPTIONS = {key: TINY[key] for key in ("precision", "show_samples", "sequence_len", "code_tokens")}
-OPTIONS |= {"input": {"New": api.Texts([prose(NEW, 40)])}, "steps": 80, "batch_size": 16, "learning_rate": 3e-3}
+OPTIONS |= {"input": {"New": api.Texts([prose(NEW, 40)])}, "steps": 300, "batch_size": 16, "learning_rate": 1e-2}
 
 
 def losses(model):
     """On text that no run has seen."""
     model = api.load(model, precision="float32")
-    asked = [(code, model.encode(prose(words, 12, seed=9))) for code, words in WORDS.items()]
-    return -model._engine.score(asked) / [len(ids) for _, ids in asked]
+    texts = {code: model.encode(prose(words, 12, seed=9))[:2400] for code, words in WORDS.items()}
+    asked = [(code, ids[at : at + 30]) for code, ids in texts.items() for at in range(0, 2400, 30)]  # As in training.
+    return -model._engine.score(asked).reshape(len(texts), -1).sum(axis=1) / 2400
 
 
 @pytest.mark.parametrize("has_records", [True, pytest.param(False, marks=pytest.mark.slow)])
@@ -31,6 +32,7 @@ def test_a_new_code_steers_and_the_old_ones_keep_their_loss(tuned, has_records, 
     base = tuned if has_records else shutil.copytree(tuned / "model", tmp_path / "alone")
     run = api.train(**OPTIONS, model=base, output=tmp_path / "run")
     assert ("writes some to replay" in capsys.readouterr().err) != has_records
+    print(losses(run) / losses(tuned))
     assert (losses(run) < losses(tuned) * (1.03 if has_records else 1.1)).all()
     samples = api.load(run, precision="float32").generate("", "New", samples=8, max_tokens=24, seed=0)
     assert sum(set(sample.text) <= set("qzx \n") for sample in samples) >= 7
