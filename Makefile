@@ -1,19 +1,17 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
-# `train` without flags also writes to runs/demo, and tunes distilgpt2.
-DEMO = runs/demo$(if $(shell grep -ls distilgpt2 runs/demo/run.json),-smollm2)
 PIP = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST = PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: install demo test test-slow test-oracle lint bench
+.PHONY: install demo test test-slow test-oracle lint generated bench
 
 install: $(VENV)/.installed
 
 demo: install
-	$(BIN)/ctrl-ft train --config configs/demo.toml --output $(DEMO)
-	test -d $(DEMO)/saved_model || $(BIN)/ctrl-ft export --model $(DEMO) --output $(DEMO)/saved_model
-	$(BIN)/ctrl-ft evaluate --model $(DEMO) --samples 8
+	$(BIN)/ctrl-ft train --config configs/demo.toml --output runs/demo
+	test -d runs/demo/saved_model || $(BIN)/ctrl-ft export --model runs/demo --output runs/demo/saved_model
+	$(BIN)/ctrl-ft evaluate --model runs/demo --samples 8
 
 test: $(VENV)/.test
 	$(PYTEST) -m 'not slow' --ignore tests/oracle
@@ -32,6 +30,10 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/mypy ctrl_ft/api.py  # Above, its stub stands in for it.
 	$(BIN)/python tools/write_api_stub.py | diff ctrl_ft/api.pyi -
+
+generated: $(VENV)/.lint
+	$(BIN)/python tools/write_flag_reference.py > docs/flags.md
+	$(BIN)/python tools/write_api_stub.py > ctrl_ft/api.pyi
 
 bench: install .venv-peers/.installed
 	$(BIN)/python tools/benchmark_speed.py --peers .venv-peers/bin/python

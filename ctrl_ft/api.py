@@ -23,15 +23,18 @@ from ctrl_ft.inference.attribution import Attribution
 from ctrl_ft.inference.requests import Given, Request, make_requests
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import Diverged, Error, InputError, Interrupted
+from ctrl_ft.recovery import identity, lineage, signals, supervisor
+from ctrl_ft.recovery.progress import Callback
+from ctrl_ft.recovery.run import Run
 from ctrl_ft.runtime import gpus, machine, placement, process
 from ctrl_ft.settings import config
 from ctrl_ft.settings.inputs import Texts
 from ctrl_ft.settings.keywords import PathLike, takes
+from ctrl_ft.settings.quantization import Quantization
+from ctrl_ft.settings.spec import ScratchSpec
 from ctrl_ft.storage import files
 from ctrl_ft.tokenizers import conversation
-from ctrl_ft.training import fit, lineage, signals, supervisor
-from ctrl_ft.training.progress import Callback
-from ctrl_ft.training.run import Run
+from ctrl_ft.training import fit
 from ctrl_ft.weights.opening import open_model, open_tokenizer
 from ctrl_ft.weights.pretrained import Pretrained
 
@@ -62,7 +65,7 @@ __all__ = [
 
 _DEMO_STEPS, _DEMO_LENGTH = 60, 64
 _SHOWN_CODES = 8
-_WRITERS = {"saved_model": "serving.saved_model"}
+_WRITERS = {"saved_model": "exports.saved_model.writer"}
 _WRITERS |= {name: f"exports.{name}" for name in ("ctrl_ft", "huggingface", "adapter", "peft", "gguf")}
 _WITH_A_TEMPLATE = "huggingface", "peft", "gguf"
 Messages = Sequence[Mapping[str, Any]]
@@ -90,7 +93,7 @@ def _engine(source: Pretrained, hardware: config.Hardware, is_brief: bool = Fals
     precision = place.precision
     if place.kind == "CPU" and hardware.precision == "auto" and os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "0":
         precision = "float32"  # Outside XLA, only oneDNN uses a CPU's bfloat16.
-    engine = Engine(source, precision, hardware.quantize == "int8", place.devices[0], compiles)
+    engine = Engine(source, precision, Quantization(hardware.quantize), place.devices[0], compiles)
     process.keep_freed_memory(True)
     return engine
 
@@ -137,7 +140,7 @@ class Model:
         self, asked: Sequence[tuple[Given, Blend]], settings: config.Sampling, topn: int = 0
     ) -> list[Request]:
         source = self._source
-        requests = make_requests(source, asked, settings, topn)
+        requests = make_requests(source, asked, settings, topn or None)
         for request, (given, _) in zip(requests, asked, strict=True):
             if isinstance(given, conversation.Conversation):
                 request.prompt = given.messages[-1]["content"]
@@ -147,7 +150,7 @@ class Model:
         return requests
 
     def _sample(self, request: Request) -> Sample:
-        steps = request.likeliest[: len(request.token_ids)]
+        steps = [logprob.likeliest for logprob in request.logprobs[: len(request.token_ids)]]
         likeliest = [[self._source.tokenizer.decode([index]) for index in ids] for ids in steps]
         return Sample(
             request.control_code, request.prompt, request.text, request.token_ids, request.finish_reason, likeliest
@@ -185,7 +188,7 @@ class Model:
         """Yield the text of one sample in pieces, as it is written."""
         sent = 0
         requests = self._requests([(_texts([prompt], "prompt")[0], control_code)], config.Sampling.of(**sampling))
-        for request in self._engine.write(requests, burst=4):
+        for request in self._engine.write(requests, decode_steps=4):
             if piece := request.text[sent:]:
                 sent += len(piece)
                 yield piece
@@ -243,7 +246,8 @@ def build_records(**options: Any) -> dict[str, Any]:
         raise InputError("Pass the text to read: --input CODE=PATH, or --input with a table.")
     inputs, held_out = sources.find(settings.input, settings), sources.find(settings.validation_input, settings)
     output, tokenizer = _output(settings.output), open_tokenizer(settings.model)
-    built = builder.build(inputs, held_out, settings, tokenizer, output)
+    name = str(Path(settings.model).resolve()) if Path(settings.model).exists() else settings.model
+    built = builder.build(inputs, held_out, settings, tokenizer, output, name)
     builder.preview(built, tokenizer)
     return {"codes": built.manifest["codes"]}
 
@@ -252,12 +256,13 @@ def build_records(**options: Any) -> dict[str, Any]:
 def _with_defaults(settings: config.Train) -> Iterator[config.Train]:
     """Without any text, this is the demo."""
     is_demo = not settings.input and not settings.records
-    name = "demo" if is_demo and settings.model == config.DEFAULT_MODEL else Path(settings.model).stem or "model"
+    name = "demo" if is_demo and not settings.model else Path(identity.model_for(settings)).stem or "model"
     settings = dataclasses.replace(settings, output=settings.output or str(Path("runs", name)))
+    settings = dataclasses.replace(settings, model=identity.model_for(settings))
     if not is_demo:
         yield settings
         return
-    with demo.inputs(indent="\t" if Run(Path(settings.output or "")).recipe == 1 else "    ") as inputs:
+    with demo.inputs(indent=Run(Path(settings.output or "")).recipe.demo_indent) as inputs:
         steps, length = (
             settings.steps or (None if settings.epochs else _DEMO_STEPS),
             settings.sequence_len or _DEMO_LENGTH,
@@ -282,12 +287,12 @@ def _show_samples(output: Path, settings: config.Train, codes: Sequence[str]) ->
     source, sampling = open_model(str(output)), config.Sampling(max_tokens=48, seed=settings.seed)
     records = lineage.trace(source).by_code
     held = [records[code].exchanges(code, 1) if code in records else [] for code in codes]
-    prompts = [tuple(own[0][0].tolist()) if own else "" for own in held]
+    prompts = [tuple(examples[0][0].tolist()) if examples else "" for examples in held]
     requests = make_requests(source, list(zip(prompts, codes, strict=True)), sampling)
     _engine(source, config.Hardware(**hardware), is_brief=True).finish(requests)
-    for request, own in zip(requests, held, strict=True):
-        asked = f"{request.prompt[-300:].strip()}\n  written: " if own else ""
-        reference = f"\n  reference: {source.tokenizer.decode(own[0][1]).strip()[:300]}" if own else ""
+    for request, examples in zip(requests, held, strict=True):
+        asked = f"{request.prompt[-300:].strip()}\n  written: " if examples else ""
+        reference = f"\n  reference: {source.tokenizer.decode(examples[0][1]).strip()[:300]}" if examples else ""
         console.say(f"\n[{request.control_code}] {asked}{request.text.strip()}{reference}")
 
 
@@ -320,7 +325,8 @@ def train(*, callbacks: Sequence[Callback] = (), **options: Any) -> Path:
 def plan(**options: Any) -> dict[str, Any]:
     """What `train` would need with these options, from the model's config alone."""
     settings = config.Train.of(**options)
-    planner = fit.planner_for(settings, open_model(settings.model, settings).holding(settings.sequence_len))
+    base = open_model(identity.model_for(settings), ScratchSpec.of(vars(settings)))
+    planner = fit.planner_for(settings, base.holding(settings.sequence_len))
     fitting, footprint = planner.fitting(), planner.footprint
     chosen = fitting or planner.smallest()
     return {

@@ -11,9 +11,9 @@ import keras
 from ctrl_ft.control.codes import Blend
 from ctrl_ft.inference.attribution import Attribution
 from ctrl_ft.messages.errors import Diverged, Error, InputError, Interrupted
+from ctrl_ft.recovery.progress import Callback
 from ctrl_ft.settings.inputs import Texts
 from ctrl_ft.settings.keywords import Inputs, PathLike
-from ctrl_ft.training.progress import Callback
 
 __all__ = [
     "Attribution",
@@ -136,7 +136,7 @@ def build_records(
     code_case: Literal["refuse", "merge", "keep"] = "refuse",
     validation_fraction: float = 0.05,
     validation_input: Inputs = (),
-    model: PathLike = "distilbert/distilgpt2",
+    model: PathLike = "HuggingFaceTB/SmolLM2-135M",
     output: PathLike | None = None,
     config: PathLike | None = None,
 ) -> dict[str, Any]: ...
@@ -169,7 +169,7 @@ def train(
     code_case: Literal["refuse", "merge", "keep"] = "refuse",
     validation_fraction: float = 0.05,
     validation_input: Inputs = (),
-    model: PathLike = "distilbert/distilgpt2",
+    model: PathLike | None = None,
     records: PathLike | Sequence[PathLike] = (),
     output: PathLike | None = None,
     strategy: Literal["single", "mirrored", "multi_worker"] = "single",
@@ -246,7 +246,7 @@ def plan(
     code_case: Literal["refuse", "merge", "keep"] = "refuse",
     validation_fraction: float = 0.05,
     validation_input: Inputs = (),
-    model: PathLike = "distilbert/distilgpt2",
+    model: PathLike | None = None,
     records: PathLike | Sequence[PathLike] = (),
     output: PathLike | None = None,
     strategy: Literal["single", "mirrored", "multi_worker"] = "single",

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import sys
 
+from ctrl_ft.cli import original
 from ctrl_ft.cli.command import JSON, Command, Values, print_json
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
@@ -15,7 +16,7 @@ def _run(values: Values) -> None:
     from ctrl_ft import api
 
     as_json = values.pop("json", False)
-    settings = config.Attribute(**main.renamed(values))
+    settings = config.Attribute(**original.renamed(values, original.MODEL))
     if (settings.text is None) == (settings.text_file is None):
         raise InputError("Pass one of --text and --text_file.")
     text = read_text(settings.text_file, settings.encoding) if settings.text_file else settings.text or ""
@@ -31,7 +32,7 @@ def _run(values: Values) -> None:
             print("This text is too short to rely on them. Pass a sentence or more.")
 
 
-main = Command(__doc__, config.Attribute, _run, JSON, {"model_dir": "model"})
+main = Command(__doc__, config.Attribute, _run, JSON, original.MODEL)
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -2,6 +2,7 @@
 
 import sys
 
+from ctrl_ft.cli import original
 from ctrl_ft.cli.command import Command, Values
 from ctrl_ft.settings import config
 
@@ -9,10 +10,10 @@ from ctrl_ft.settings import config
 def _run(values: Values) -> None:
     from ctrl_ft import api
 
-    print(api.export(**main.renamed(values)))
+    print(api.export(**original.renamed(values, original.MODEL)))
 
 
-main = Command(__doc__, config.Export, _run, aliases={"model_dir": "model"})
+main = Command(__doc__, config.Export, _run, aliases=original.MODEL)
 
 if __name__ == "__main__":
     sys.exit(main())

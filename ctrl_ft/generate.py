@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from ctrl_ft.cli import original
 from ctrl_ft.cli.command import JSON, Command, Values, print_json
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
@@ -14,9 +15,6 @@ from ctrl_ft.storage.text import STDIN, read_text
 
 if TYPE_CHECKING:
     from ctrl_ft import api
-
-_ALIASES = {"model_dir": "model", "generate_num": "max_tokens", "nucleus": "top_p", "topk": "top_k"}
-_ORIGINAL_DEFAULTS = {"max_tokens": 256, "temperature": 0.0, "top_k": 0, "penalty": 1.2, "seed": 1337}
 
 
 def _prompt_batches(settings: config.Generate) -> Iterator[list[str]]:
@@ -43,15 +41,6 @@ def _prompt_batches(settings: config.Generate) -> Iterator[list[str]]:
                 yield [input().replace(r"\n", "\n")]
 
 
-def _with_code(prompt: str, settings: config.Generate, codes: list[str]) -> tuple[str, str | None]:
-    """Without --control_code, a prompt may start with its code, as in the original generation.py."""
-    leading = [code for code in codes if f"{prompt} ".startswith(f"{code} ")]
-    if settings.control_code is not None or not leading:
-        return prompt, settings.control_code
-    code = max(leading, key=len)
-    return prompt[len(code) + 1 :], code
-
-
 def _show(sample: "api.Sample", as_json: bool, is_chat: bool, last: bool) -> None:
     if as_json:
         print_json({key: value for key, value in dataclasses.asdict(sample).items() if key != "likeliest" or value})
@@ -68,19 +57,16 @@ def _run(given: Values) -> None:
     from ctrl_ft import api
 
     as_json, at_once = given.pop("json", False), given.pop("print_once", False)
-    if given.get("nucleus") == 0:  # There, 0 is off.
-        del given["nucleus"]
-    settings = config.Generate.of(**(_ORIGINAL_DEFAULTS if "model_dir" in given else {}) | main.renamed(given))
+    settings = config.Generate.of(**original.for_generation(given))
     model = api.load(**settings.only(config.Loading))
     model.check_code(settings.control_code)
     for batch in _prompt_batches(settings):
-        prompts, codes = zip(*(_with_code(prompt, settings, model.codes) for prompt in batch), strict=True)
+        code = settings.control_code
+        asked = [original.split_code(prompt, model.codes) if code is None else (prompt, code) for prompt in batch]
+        taken = max(len(model.encode(prompt)) + (code is not None) for prompt, code in asked)
         sampling = settings.only(config.Sampling)
-        if "generate_num" in given:  # It counts the code and the prompt too.
-            taken = max(
-                len(model.encode(prompt)) + (code is not None) for prompt, code in zip(prompts, codes, strict=True)
-            )
-            sampling["max_tokens"] = max(0, settings.max_tokens - taken)
+        sampling["max_tokens"] = original.max_tokens(given, settings.max_tokens, taken)
+        prompts, codes = zip(*asked, strict=True)
         if (
             sys.stdout.isatty()
             and len(batch) == settings.samples == 1
@@ -106,7 +92,11 @@ def _run(given: Values) -> None:
 
 
 main = Command(
-    __doc__, config.Generate, _run, JSON | {"print_once": (bool, "Print when done, and do not stream.")}, _ALIASES
+    __doc__,
+    config.Generate,
+    _run,
+    JSON | {"print_once": (bool, "Print when done, and do not stream.")},
+    original.GENERATION,
 )
 
 if __name__ == "__main__":

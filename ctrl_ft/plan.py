@@ -2,6 +2,7 @@
 
 import sys
 
+from ctrl_ft.cli import original
 from ctrl_ft.cli.command import JSON, Command, Values, print_json
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
@@ -12,7 +13,7 @@ def _run(values: Values) -> None:
     from ctrl_ft import api
 
     as_json = values.pop("json", False)
-    plan = api.plan(**main.renamed(values))
+    plan = api.plan(**original.renamed(values, original.TRAINING))
     if as_json:
         print_json(plan)
     else:
@@ -23,7 +24,7 @@ def _run(values: Values) -> None:
         raise InputError(plan["advice"])
 
 
-main = Command(__doc__, config.Train, _run, JSON, {"model_dir": "model", "iterations": "steps"})
+main = Command(__doc__, config.Train, _run, JSON, original.TRAINING)
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -4,9 +4,9 @@ import shlex
 import sys
 from pathlib import Path
 
+from ctrl_ft.cli import original
 from ctrl_ft.cli.command import Command, Values
 from ctrl_ft.messages import console
-from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings import config
 
 _LONGEST_PROMPT = 300
@@ -14,7 +14,7 @@ _LONGEST_PROMPT = 300
 
 def _flags_to_try(run: Path) -> list[str]:
     """A code and a prompt of the kind that the model was taught."""
-    from ctrl_ft.training import lineage
+    from ctrl_ft.recovery import lineage
     from ctrl_ft.weights.opening import open_model
 
     model = open_model(str(run))
@@ -30,11 +30,7 @@ def _flags_to_try(run: Path) -> list[str]:
 def _run(given: Values) -> None:
     from ctrl_ft import api
 
-    values = main.renamed(given)
-    if "model_dir" in given and not values.keys() & {"input", "records"}:  # As the original training.py does.
-        values["records"] = sorted(Path().glob("*.tfrecords"))
-        if not values["records"]:
-            raise InputError("There is no *.tfrecords in this folder. Pass --records or --input.")
+    values = original.for_training(given)
     run = api.train(**values)
     if not values.get("max_restarts") and (run / "model").is_dir():
         model = shlex.quote(str(run))
@@ -43,7 +39,7 @@ def _run(given: Values) -> None:
         console.say(f"  ctrl-ft evaluate --model {model}")
 
 
-main = Command(__doc__, config.Train, _run, aliases={"model_dir": "model", "iterations": "steps"})
+main = Command(__doc__, config.Train, _run, aliases=original.TRAINING)
 
 if __name__ == "__main__":
     sys.exit(main())

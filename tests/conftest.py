@@ -2,6 +2,7 @@ import gc
 import os
 import shutil
 
+import filelock
 import hypothesis
 import pytest
 
@@ -38,6 +39,13 @@ def _quick_collections():
 
 
 @pytest.fixture(scope="session")
+def for_all_workers(tmp_path_factory):
+    """A folder that the processes of one test run share, for what takes long to make."""
+    base = tmp_path_factory.getbasetemp()
+    return base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+
+@pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
     return support.write_corpus(tmp_path_factory.mktemp("corpus"))
 
@@ -48,7 +56,7 @@ def table(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def tuned(corpus, tmp_path_factory):
+def tuned(corpus, for_all_workers):
     """A finished run whose three codes steer, trained on two devices. Tests must leave it as it is."""
     options = support.TINY | {
         "steps": 300,
@@ -57,7 +65,9 @@ def tuned(corpus, tmp_path_factory):
         "strategy": "mirrored",
         "cpu_replicas": 2,
     }
-    return api.train(input=corpus, output=tmp_path_factory.mktemp("runs") / "tuned", **options)
+    with filelock.FileLock(for_all_workers / "tuned.lock"):
+        run = for_all_workers / "tuned"
+        return run if (run / "model").exists() else api.train(input=corpus, output=run, **options)
 
 
 @pytest.fixture(scope="session")
@@ -81,7 +91,7 @@ def _from_the_hub(name):
 
 @pytest.fixture(scope="session")
 def distilgpt2():
-    return _from_the_hub(config.DEFAULT_MODEL)
+    return _from_the_hub("distilbert/distilgpt2")
 
 
 @pytest.fixture(scope="session")

@@ -17,8 +17,11 @@ import pytest
 
 from ctrl_ft.control.codes import Codes
 from ctrl_ft.families import FAMILIES
+from ctrl_ft.model.architecture import BlockTraits
+from ctrl_ft.model.rope import Rope
 from ctrl_ft.settings import config
-from ctrl_ft.settings.spec import RECIPE, RunSpec
+from ctrl_ft.settings.quantization import Quantization
+from ctrl_ft.settings.spec import Recipe, RunSpec
 from ctrl_ft.tokenizers.byte_level import BYTE_SPELLING, describe
 from ctrl_ft.tokenizers.ctrl import CtrlTokenizer
 from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer, added_token
@@ -32,13 +35,7 @@ ROOT = Path(__file__).parents[1]
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT)}
 TINY = {"model": "scratch", "layers": 1, "width": 32, "heads": 2, "context": 64, "sequence_len": 32, "code_tokens": 2}
 TINY |= {"precision": "float32", "device": "cpu", "show_samples": False}
-OTHER_TRAITS = {
-    "positions": "rotary",
-    "rope_theta": 1000.0,
-    "head_width": 6,
-    "kv_heads": 2,
-    "qk_norm": True,
-}
+OTHER_TRAITS = {"positions": "rotary", "head_width": 6, "kv_heads": 2, "qk_norm": "head"}
 OTHER_TRAITS |= {"norm": "rms", "mlp": "gated_silu", "biases": ("qkv",), "tied": False}
 HOSTILE = "<script>window.hacked=1</script>"
 WORDS = {
@@ -103,6 +100,8 @@ def random_model(
     tokenizer = tokenizer or HuggingFaceTokenizer.of_bytes()
     size = len(tokenizer)
     sized = FAMILIES[family].sized(size, context, layers, 32, heads)
+    if traits.get("positions") == "rotary":
+        traits = {"blocks": (BlockTraits(Rope(width=6, theta=1000.0)),) * layers} | traits
     architecture = dataclasses.replace(
         sized, hidden=48, epsilon=1e-6, code_rows=2 * (1 + len(names)) * with_codes, **traits
     )
@@ -117,17 +116,19 @@ def random_model(
     return Pretrained("random", architecture, lambda: tokenizer, lambda: weights.__getitem__, codes)
 
 
-def built(source, precision="float32", method=None, int8=False, dropout=0.0):
+def built(source, precision="float32", method=None, int8=False, **setup):
     """The Keras model, set up as for `--method`, or frozen."""
-    from ctrl_ft.model import adapters
+    from ctrl_ft.model.adapters import Lora
+    from ctrl_ft.model.setup import Setup
     from ctrl_ft.model.transformer import Transformer
 
-    model = Transformer(source.architecture, precision, dropout)
-    model.trainable = method is not None
-    if int8:
-        adapters.quantize(model)
-    if method == "lora":
-        adapters.add_lora(model, rank=2, seed=0)
+    setup |= {
+        "quantization": Quantization("int8" if int8 else "none"),
+        "lora": Lora(2, 0) if method == "lora" else None,
+    }
+    model = Transformer(source.architecture, Setup(precision=precision, **setup))
+    if method is None:
+        model.trainable = False
     return model.load(source.weights, compact=int8 or method == "lora")
 
 
@@ -145,7 +146,7 @@ def run_spec(**options):
         "crossover": 0,
         "replay": 0,
     }
-    return RunSpec.of(vars(config.Train(**settled | options)), "", RECIPE)
+    return RunSpec.of(vars(config.Train(**settled | options)), "", Recipe())
 
 
 def reference_logits(model, ids):
@@ -162,11 +163,12 @@ def reference_logits(model, ids):
         return x @ w[f"{name}.kernel"].T + w.get(f"{name}.bias", 0)
 
     def placed(x, name):
-        x = norm(x, name) if traits.qk_norm else x
+        x = norm(x, name) if traits.qk_norm == "head" else x
         if traits.positions != "rotary":
             return x
+        rates = traits.rope.theta ** (-np.arange(0, traits.head_width, 2) / traits.head_width)
         real, imaginary = np.split(x, 2, axis=1)
-        turned = (real + 1j * imaginary) * np.exp(1j * np.outer(range(len(x)), traits.rotary_rates))
+        turned = (real + 1j * imaginary) * np.exp(1j * np.outer(range(len(x)), rates))
         return np.hstack([turned.real, turned.imag])
 
     x = np.concatenate([w["embedding"], w.get("code_embedding", np.zeros((0, traits.width)))])[ids]

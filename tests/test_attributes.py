@@ -81,6 +81,7 @@ def test_the_report_sets_seen_beside_unseen(run, tmp_path):
     assert "dog+large+calm (unseen)" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_exports_take_combinations(run, model, tmp_path):
     codes = ["calm+dog+large", "cat", "loud+small", ""]
     saved = tf.saved_model.load(str(api.export(model=run, output=tmp_path / "saved")))

@@ -8,6 +8,7 @@ import pytest
 
 from ctrl_ft import __main__, api, attribute, generate
 from ctrl_ft.__main__ import COMMANDS
+from ctrl_ft.data.records import Records
 from tests.support import ENVIRONMENT, ROOT, contents, run_command
 
 TINY = f"train --config {ROOT}/configs/tiny.toml"
@@ -47,7 +48,6 @@ def folder(tmp_path_factory, ctrl_tokenizer, tuned):
         (f"{TRAIN} --records other", "another tokenizer"),
         (f"{TINY} --output taken", "already holds something"),
         (f"{TINY} --model model --output model/model/inside --sequence_len 20", "never written to"),
-        (f"{TRAIN} --device gpu", "A GPU was asked for"),
         ("train --config typo.toml", "Did you mean steps"),
         ("train --config broken.toml", "not valid TOML"),
         ("generate --model model --control_code See --prompt a", "Did you mean Sea"),
@@ -57,18 +57,27 @@ def folder(tmp_path_factory, ctrl_tokenizer, tuned):
         ("generate --prompt a", "Pass --model"),
         ("export --model model --output taken", "already holds something"),
         ("build_records --input A=a.txt --output a.txt/inside", "not a writable folder"),
-        ("trian", "Did you mean train"),
     ],
     ids=lambda value: value.removeprefix(TRAIN).removeprefix(TINY),
 )
-def test_a_mistake_ends_with_status_2_and_one_message(folder, command, message):
-    before = contents(folder)
-    result = run_command(*command.split(), cwd=folder, env={"CUDA_VISIBLE_DEVICES": "", "TF_CPP_MIN_LOG_LEVEL": "3"})
-    said = [line for line in result.stderr.splitlines() if not line.startswith("First of ")]  # Text that was read.
-    assert (result.returncode, result.stdout, len(said)) == (2, "", 1), result.stderr
-    assert message in result.stderr
+def test_a_mistake_ends_with_status_2_and_one_message(folder, command, message, monkeypatch, capsys):
+    before, (name, *flags) = contents(folder), command.split()
+    monkeypatch.chdir(folder)
+    status, printed = __main__.command(name)(flags), capsys.readouterr()
+    said = [line for line in printed.err.splitlines() if not line.startswith("First of ")]  # Text that was read.
+    assert (status, printed.out, len(said)) == (2, "", 1), printed.err
+    assert message in printed.err
     assert contents(folder) == before
     assert not (folder / "new").exists()
+
+
+@pytest.mark.parametrize(
+    ("command", "message"), [("trian", "Did you mean train"), (f"{TRAIN} --device gpu", "A GPU was asked for")]
+)
+def test_a_process_prints_nothing_but_that_message(command, message, tmp_path):
+    result = run_command(*command.split(), cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": "", "TF_CPP_MIN_LOG_LEVEL": "3"})
+    (said,) = (line for line in result.stderr.splitlines() if not line.startswith("First of "))
+    assert (result.returncode, result.stdout, message in said, contents(tmp_path)) == (2, "", True, {})
 
 
 def test_an_ascii_locale_takes_and_prints_accents(folder, tmp_path):
@@ -133,11 +142,15 @@ def test_a_terminal_gets_a_prompt_and_streamed_text(tuned):
     assert f"> 10{expected.text}\n" in os.read(ours, 10_000).decode().replace("\r", "")
 
 
-@pytest.mark.parametrize(("script", "flag"), [("make_tf_records", "--text_file"), ("export_checkpoint", "--format")])
-def test_the_tools_run_from_anywhere(script, flag, tmp_path):
-    assert flag in subprocess.check_output(
-        [sys.executable, ROOT / f"tools/{script}.py", "--help"], cwd=tmp_path, text=True
-    )
+@pytest.mark.slow
+def test_the_originals_scripts_run_from_anywhere(folder, tuned, tmp_path):
+    def run(script, *flags):
+        subprocess.run([sys.executable, ROOT / f"tools/{script}.py", *flags], cwd=tmp_path, check=True)
+
+    run("make_tf_records", f"--text_file={folder}/a.txt", "--control_code=Sea", "--model=scratch", "--output=records")
+    assert Records(tmp_path / "records").codes["Sea"].tokens >= len("whale ship")
+    run("export_checkpoint", f"--model={tuned}", "--format=ctrl_ft", "--output=model")
+    assert api.load(tmp_path / "model").codes == api.load(tuned).codes
 
 
 def test_a_hint_offers_only_flags_that_are_alike(capsys):

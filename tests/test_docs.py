@@ -56,6 +56,20 @@ def test_the_walk_through_ends_with_a_made_table(tmp_path, monkeypatch):
     assert len((tmp_path / "made.csv").read_text().splitlines()) == 13
 
 
+@pytest.mark.slow
+def test_the_command_that_opens_a_page_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, words in zip(("moby.txt", "austen.txt"), WORDS.values(), strict=False):
+        (tmp_path / name).write_text(prose(words, 40))
+    tiny = TINY | {"train": [*TINY["train"], "--model=scratch", "--steps=2", "--noshow_samples", "--max_restarts=0"]}
+    books = ["--input=Moby=moby.txt", "--input=Austen=austen.txt", "--output=runs/books"]
+    assert __main__.command("train")([*books, *tiny["train"]]) == 0
+    for page in ("control-codes", "data", "devices", "export", "models", "recovery", "training", "troubleshooting"):
+        for line in blocks(f"docs/{page}.md", "sh")[0].splitlines():
+            _, name, *flags = shlex.split(line)
+            assert __main__.command(name)([*flags, *tiny.get(name, [])]) == 0, line
+
+
 def test_the_flag_reference_is_that_of_the_real_flags():
     written = subprocess.check_output(
         [sys.executable, ROOT / "tools/write_flag_reference.py"], env=ENVIRONMENT, text=True

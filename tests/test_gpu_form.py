@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import threading
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,13 +14,15 @@ from ctrl_ft.families import FAMILIES
 from ctrl_ft.families.family import Config
 from ctrl_ft.inference.engine import Engine
 from ctrl_ft.inference.requests import make_requests
-from ctrl_ft.model import attention, flash
+from ctrl_ft.model import flash
+from ctrl_ft.model.kernels import Mask, plain
 from ctrl_ft.model.transformer import Transformer
+from ctrl_ft.planning.planner import Planner
+from ctrl_ft.recovery.progress import Progress
 from ctrl_ft.runtime import placement
 from ctrl_ft.settings import config
 from ctrl_ft.training import loop
-from ctrl_ft.training.planner import Planner
-from ctrl_ft.training.progress import Progress
+from ctrl_ft.training.state import setup_for, step_for
 from ctrl_ft.training.step import Step
 from tests.support import OTHER_TRAITS, TINY, built, metrics, random_model, run_spec
 from tests.training.steps import GPU, step_of
@@ -78,21 +79,24 @@ def test_the_audit_finds_an_op_that_would_fall_back_to_the_host():
 
 @pytest.mark.parametrize(("options", "calls"), [({}, 1), ({"micro_batch_size": 8, "recompute": True}, 2)])
 def test_a_step_of_gpt2_is_one_compiled_call_or_two_with_micro_batches(options, calls):
-    """The plan is that for gpt2's full size. The graph is then traced narrower, which changes only its sizes."""
+    """The plan is that for gpt2's full size. The graph is then traced smaller, which changes only its sizes."""
     plan = Planner(FAMILIES["gpt2"].read(Config("gpt2", {})), config.Train(batch_size=32, **options), CARD, 256).plan()
     assert plan.flash_attention
-    architecture = dataclasses.replace(FAMILIES["gpt2"].read(Config("gpt2", {"n_embd": 96})), code_rows=16)
-    model = Transformer(architecture, "bfloat16")
+    architecture = dataclasses.replace(
+        FAMILIES["gpt2"].read(Config("gpt2", {"n_embd": 96, "n_layer": 2})), code_rows=16
+    )
+    spec = run_spec(batch_size=32, sequence_len=256)
+    model = Transformer(architecture, setup_for(spec, plan))
     model.load({name: np.zeros(shape, np.float32) for name, shape in architecture.shapes().items()})
     strategy = tf.distribute.OneDeviceStrategy("/CPU:0")
-    step = Step(model, strategy, run_spec(batch_size=32, sequence_len=256), plan, Progress())
+    step = step_for(model, strategy, spec, plan, Progress())
     assert audit_step(step) == {"compiled calls": calls}
     step.release()
 
 
 @pytest.mark.parametrize("setup", [{"method": "full"}, {"method": "lora", "int8": True}])
 def test_block_by_block_every_op_has_a_gpu_kernel_and_the_update_is_one_call(setup):
-    model = built(random_model("ctrl"), "bfloat16", dropout=0.1, **setup)
+    model = built(random_model("ctrl"), "bfloat16", dropout=0.1, recompute=True, kernel=flash.attend, **setup)
     step = step_of(model, placement=CARD, recompute=True, by_block=True, micro_batch_size=2, flash_attention=True)
     assert audit_step(step).keys() == {"compiled calls", "plain ops"}
     assert audit(step.calls[-1][0].get_concrete_function(step.feeder.send([])).graph) == {"compiled calls": 1}
@@ -100,7 +104,7 @@ def test_block_by_block_every_op_has_a_gpu_kernel_and_the_update_is_one_call(set
 
 def test_a_gpus_loop_waits_once_a_step_with_the_next_one_queued_and_gives_the_same_losses(table, tmp_path, monkeypatch):
     options = TINY | {"input": table, "steps": 12, "validation_fraction": 0, "validate_every": 12}
-    plain = api.train(**options, output=tmp_path / "plain")
+    on_a_cpu = api.train(**options, output=tmp_path / "cpu")
     tensor, events = type(tf.constant(0)), []
 
     def watch(owner, name, event):
@@ -116,16 +120,16 @@ def test_a_gpus_loop_waits_once_a_step_with_the_next_one_queued_and_gives_the_sa
     steps = events[events.index("read") + 1 : len(events) - events[::-1].index("read")]
     assert [event for event in steps if event != "fetch"] == ["queue", *["queue", "read"] * 10, "read"]
     assert events.count("fetch") == 12
-    assert metrics(run) == pytest.approx(metrics(plain), rel=1e-5)
+    assert metrics(run) == pytest.approx(metrics(on_a_cpu), rel=1e-5)
 
 
-def test_a_burst_is_one_call_and_new_lengths_and_settings_compile_nothing():
+def test_many_decode_steps_are_one_call_and_new_lengths_and_settings_compile_nothing():
     source = random_model(layers=1, context=300, **OTHER_TRAITS)
     engine, calls = Engine(source, "bfloat16", compiles=True), []
 
-    def write(prompts, code="A", shown=0, **settings):
+    def write(prompts, code="A", **settings):
         asked = [(prompt, code) for prompt in prompts]
-        requests = make_requests(source, asked, config.Sampling(**{"max_tokens": 5, "seed": 0} | settings), shown)
+        requests = make_requests(source, asked, config.Sampling(**{"max_tokens": 5, "seed": 0} | settings))
         engine.finish(requests)
         return requests
 
@@ -135,13 +139,13 @@ def test_a_burst_is_one_call_and_new_lengths_and_settings_compile_nothing():
     assert len(write(["a"], max_tokens=64, temperature=0, penalty=2)[0].token_ids) == 64
     assert len(calls) == 2
     write(["a" * 200, "b"], top_k=0, top_p=0.5)
-    write(["abc"], "A:0.5,Café:0.2", top_k=200, guidance=3, shown=7)
+    write(["abc"], "A:0.5,Café:0.2", top_k=200, guidance=3)
     write(["a" * 77] * 3, None, top_k=0)
     assert list(engine.decoder.programs) == [size]
     assert program.experimental_get_tracing_count() == 1
 
     assert audit(tf.function(program).get_concrete_function(*calls[0]).graph) == {"compiled calls": 1}
-    for graph in (engine.decoder.prefill, engine.decoder.resize, engine.decoder.join, engine.decoder.burst):
+    for graph in (engine.decoder.prefill, engine.decoder.resize, engine.decoder.join, engine.decoder.decode):
         assert audit(graph.get_concrete_function().graph).keys() == {"plain ops"}
 
 
@@ -149,17 +153,11 @@ def test_a_flash_kernel_that_fails_or_is_wrong_is_found_out():
     architecture = random_model(**OTHER_TRAITS).architecture
 
     def blind_to_documents(queries, keys, values, mask):
-        return attention.plain(queries, keys, values, attention.Mask(mask.positions * 0 + tf.range(16)))
+        return plain(queries, keys, values, Mask(mask.positions * 0 + tf.range(16)))
 
-    assert flash.fault(architecture, "bfloat16", 16, attention.plain) is None
-    assert "% off" in flash.fault(architecture, "bfloat16", 16, blind_to_documents)
-    assert "fails" in flash.fault(architecture, "bfloat16", 16)
-
-
-def test_deterministic_asks_tensorflow_for_a_fixed_order_of_sums(table, tmp_path, monkeypatch):
-    monkeypatch.setattr(tf.config.experimental, "enable_op_determinism", mock.Mock(side_effect=KeyboardInterrupt))
-    with pytest.raises(KeyboardInterrupt):
-        api.train(**TINY, input=table, deterministic=True, output=tmp_path / "run")
+    assert flash.failure(architecture, "bfloat16", 16, plain) is None
+    assert "% off" in flash.failure(architecture, "bfloat16", 16, blind_to_documents)
+    assert "fails" in flash.failure(architecture, "bfloat16", 16)
 
 
 def test_a_run_falls_back_from_flash_attention_with_one_line(table, tmp_path, monkeypatch, capsys):

@@ -22,13 +22,14 @@ from sklearn.pipeline import make_pipeline
 
 from ctrl_ft import api
 from ctrl_ft.evaluation.judge import classifier, wilson_interval
-from ctrl_ft.synthesis.summary import distinct_share, sentences
+from ctrl_ft.evaluation.variety import distinct_pairs
+from ctrl_ft.synthesis.summary import sentences
 
 Rows = list[dict[str, str]]
 SITES = {"amazon": "amazon_cells", "imdb": "imdb", "yelp": "yelp"}
 SENTIMENTS = "negative", "positive"
 CELL = 96
-BRIEF = "--steps=120", "--batch_size=16", "--sequence_len=64"
+BRIEF = "--model=distilbert/distilgpt2", "--steps=120", "--batch_size=16", "--sequence_len=64"
 NEUTRAL = [
     "The film is",
     "I saw this movie",
@@ -140,7 +141,7 @@ def combinations(rows: Rows, work: Path) -> None:
     for title, texts in readings.items():
         rights = {cell: both_right(cell, own) for cell, own in texts.items()}
         seen = np.concatenate([own for cell, own in rights.items() if cell != unseen])
-        variety = statistics.fmean(map(distinct_share, texts.values()))
+        variety = statistics.fmean(map(distinct_pairs, texts.values()))
         print(f"{title}: seen {share(seen)}, unseen {share(rights[unseen])}, distinct pairs {variety:.2f}", flush=True)
 
 
@@ -157,7 +158,7 @@ def sentiment(rows: Rows, work: Path) -> None:
         ]
         rights = sentiments_of([s.prompt + s.text for s in samples]) == [s.control_code for s in samples]
         figures = (
-            f"perplexity {perplexity(samples):.0f}, distinct pairs {distinct_share([s.text for s in samples]):.2f}"
+            f"perplexity {perplexity(samples):.0f}, distinct pairs {distinct_pairs([s.text for s in samples]):.2f}"
         )
         print(f"guidance {guidance or 'default'}, {title}: {share(rights)}, {figures}", flush=True)
 

@@ -52,9 +52,9 @@ huggingface.write(model, Path(sys.argv[2]), "float32")
 USE_SAVED_MODEL = """
 import sys, tensorflow as tf
 generate = tf.saved_model.load(sys.argv[1]).signatures["generate"]
-knobs = dict(max_tokens=8, top_k=40, seed=0, temperature=1.0, top_p=1.0, penalty=1.0, guidance=1.0)
-knobs |= dict(prompt=["It"], control_code=["Books"])
-print(generate(**{name: tf.constant(value) for name, value in knobs.items()}))
+params = dict(max_tokens=8, top_k=40, seed=0, temperature=1.0, top_p=1.0, penalty=1.0, guidance=1.0)
+params |= dict(prompt=["It"], control_code=["Books"])
+print(generate(**{name: tf.constant(value) for name, value in params.items()}))
 """
 
 

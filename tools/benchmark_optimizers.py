@@ -15,7 +15,14 @@ from measuring import ctrl_ft
 
 from ctrl_ft.training.prepare import LEARNING_RATES
 
-RUN = ["--steps=30", "--batch_size=8", "--sequence_len=64", "--validate_every=30", "--noshow_samples"]
+RUN = [
+    "--model=distilbert/distilgpt2",
+    "--steps=30",
+    "--batch_size=8",
+    "--sequence_len=64",
+    "--validate_every=30",
+    "--noshow_samples",
+]
 
 
 def main() -> None:

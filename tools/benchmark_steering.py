@@ -18,16 +18,19 @@ import numpy as np
 
 from ctrl_ft import api
 from ctrl_ft.data.records import TRAIN, VALIDATION, Records
+from ctrl_ft.evaluation import variety
 from ctrl_ft.runtime import placement, process
 from ctrl_ft.settings import config
+from ctrl_ft.settings.quantization import Quantization
 from ctrl_ft.tokenizers.base import Tokenizer
-from ctrl_ft.training import recipe
+from ctrl_ft.training import new_codes
 from ctrl_ft.weights.opening import open_model
 from ctrl_ft.weights.pretrained import Pretrained
 
 PROMPTS = ["It was a", "The", "And then", "There is", "In the", "But", "This is not", "When the"]
 SAMPLES_PER_CODE, LENGTH = 48, 48
-TRAINING = {"steps": 120, "batch_size": 16, "sequence_len": 64, "show_samples": False, "validate_every": 10_000}
+TRAINING = {"model": "distilbert/distilgpt2", "steps": 120, "batch_size": 16, "sequence_len": 64}
+TRAINING |= {"show_samples": False, "validate_every": 10_000}
 
 
 @contextlib.contextmanager
@@ -38,14 +41,14 @@ def usual_recipe(options: dict[str, Any]) -> Iterator[None]:
         return np.tile(base.weights["embedding"].mean(axis=0), (len(names), 1))
 
     options |= {"code_tokens": 1, "code_learning_rate": 2e-4, "crossover": 0}
-    with mock.patch.object(Tokenizer, "start", ()), mock.patch.object(recipe, "starting_rows", mean_rows):
+    with mock.patch.object(Tokenizer, "start", ()), mock.patch.object(new_codes, "starting_rows", mean_rows):
         yield
 
 
 def judge(run: Path, guidances: list[float], with_int8: bool, with_attribution: bool) -> dict[str, Any]:
     precision = placement.place(config.Hardware()).precision
     from ctrl_ft.evaluation import figures
-    from ctrl_ft.evaluation.judge import Judge, Texts
+    from ctrl_ft.evaluation.judge import Judge, TextsByCode
     from ctrl_ft.inference.engine import Engine
 
     model, records = open_model(str(run)), Records(run / "records")
@@ -53,13 +56,13 @@ def judge(run: Path, guidances: list[float], with_int8: bool, with_attribution: 
     tuned, reference = Engine(model, precision), Engine(open_model("openai-community/gpt2"), precision)
     classifier = Judge(figures.real_passages(model, by_code, TRAIN, names, 4000, LENGTH), words_only=True)
 
-    def read(texts: Texts) -> dict[str, Any]:
+    def read(texts: TextsByCode) -> dict[str, Any]:
         flat, verdict = [text for own in texts.values() for text in own], classifier.verdict(texts)
         assert verdict
         return {
             "accuracy": verdict.accuracy,
             "by_code": [verdict.of_code(index) for index in range(len(names))],
-            "distinct_pairs": figures.distinct_pairs(flat),
+            "distinct_pairs": variety.within_each(flat),
             "gpt2_perplexity": figures.perplexity(reference, list(map(reference.source.tokenizer.encode, flat))),
         }
 
@@ -76,7 +79,10 @@ def judge(run: Path, guidances: list[float], with_int8: bool, with_attribution: 
     if with_attribution:
         scores = np.array([tuned.score([(code, ids) for _, ids in held]) for code in names])
         results["attribution"] = np.mean(scores.argmax(0) == [names.index(name) for name, _ in held])
-    engines = {"perplexity": tuned, **({"int8_perplexity": Engine(model, precision, int8=True)} if with_int8 else {})}
+    engines = {
+        "perplexity": tuned,
+        **({"int8_perplexity": Engine(model, precision, Quantization.INT8)} if with_int8 else {}),
+    }
     size = sum(len(model.tokenizer.decode(ids).encode()) for _, ids in held)
     results["perplexity_per_byte"] = np.exp(-tuned.score(held).sum() / size)
     return results | {

@@ -44,7 +44,7 @@ tf.config.set_logical_device_configuration(tf.config.list_physical_devices("GPU"
 tf.config.list_logical_devices()
 placement.place = lambda settings: dataclasses.replace(place(settings), devices=("/GPU:0", "/GPU:1"))"""
 WRONG_PLAN = """
-from ctrl_ft.training.footprint import Footprint
+from ctrl_ft.planning.footprint import Footprint
 Footprint.peak = lambda *_: 1"""
 GROUPED_KEYS = """
 import dataclasses

@@ -173,7 +173,7 @@ def sample_saved_model(model: str, precision: str, batch: int = 1) -> Rounds:
 
     loaded = tf.saved_model.load(str(Path(model, "saved_model")))
     texts = {"prompt": [PROMPT] * batch, "control_code": ["Text"] * batch}
-    knobs = {
+    params = {
         "max_tokens": NEW_TOKENS,
         "top_k": 40,
         "seed": 0,
@@ -183,7 +183,7 @@ def sample_saved_model(model: str, precision: str, batch: int = 1) -> Rounds:
         "guidance": 1.0,
     }
     while True:
-        loaded.signatures["generate"](**{name: tf.constant(value) for name, value in (texts | knobs).items()})
+        loaded.signatures["generate"](**{name: tf.constant(value) for name, value in (texts | params).items()})
         yield batch * NEW_TOKENS
 
 

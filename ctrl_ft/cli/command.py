@@ -70,11 +70,6 @@ class Command:
             return InputError.exit_status if error.errno in (errno.EACCES, errno.EROFS, errno.ENAMETOOLONG) else 1
         return 0
 
-    def renamed(self, values: Values) -> Values:
-        """`values` with the original scripts' flags under our names."""
-        ours = {name: value for name, value in values.items() if name not in self.aliases}
-        return ours | {new: values[old] for old, new in self.aliases.items() if old in values}
-
 
 JSON = {"json": (bool, "Print JSON to stdout, and nothing else.")}
 

@@ -28,8 +28,11 @@ def name_codes(values: Mapping[str, Iterable[str]]) -> dict[str, dict[str, str]]
     """For each column, the name of each of its values: the value itself, or `COLUMN=value` if that is ambiguous."""
     uses, marks = collections.Counter(itertools.chain(*values.values())), tuple(f"{column}=" for column in values)
     return {
-        column: {value: f"{column}={value}" if uses[value] > 1 or value.startswith(marks) else value for value in own}
-        for column, own in values.items()
+        column: {
+            value: f"{column}={value}" if uses[value] > 1 or value.startswith(marks) else value
+            for value in column_values
+        }
+        for column, column_values in values.items()
     }
 
 
@@ -47,7 +50,10 @@ def combinations(choices: Sequence[Sequence[str]]) -> Iterator[Condition]:
     offsets = [range(math.gcd(period, size)) for period, size in zip(periods, sizes, strict=False)]
     for shifts in itertools.product(*offsets):
         for step in range(periods[-1]):
-            yield tuple(own[(step + shift) % len(own)] for own, shift in zip(choices, shifts, strict=True))
+            yield tuple(
+                column_codes[(step + shift) % len(column_codes)]
+                for column_codes, shift in zip(choices, shifts, strict=True)
+            )
 
 
 def tied_columns(columns: Columns, conditions: Iterable[Condition]) -> list[tuple[str, str]]:
@@ -56,9 +62,9 @@ def tied_columns(columns: Columns, conditions: Iterable[Condition]) -> list[tupl
     varied = [name for name, column in columns.items() if len(column.codes) > 1 and column.most == 1]
     partners: dict[tuple[str, str], dict[str, str]] = {pair: {} for pair in itertools.permutations(varied, 2)}
     for condition in conditions:
-        own = {column_of[code]: code for code in condition}
-        for first, second in [pair for pair in partners if own.keys() >= set(pair)]:
-            if partners[first, second].setdefault(own[first], own[second]) != own[second]:
+        code_in = {column_of[code]: code for code in condition}
+        for first, second in [pair for pair in partners if code_in.keys() >= set(pair)]:
+            if partners[first, second].setdefault(code_in[first], code_in[second]) != code_in[second]:
                 del partners[first, second]
         if not partners:
             break

@@ -25,13 +25,18 @@ _SHOWN_EVERY = 100_000  # Characters.
 
 
 def build(
-    sources: Sequence[Source], held_out: Sequence[Source], settings: config.Text, tokenizer: Tokenizer, output: Path
+    sources: Sequence[Source],
+    held_out: Sequence[Source],
+    settings: config.Text,
+    tokenizer: Tokenizer,
+    output: Path,
+    model: str,
 ) -> Records:
-    """With `held_out` text, nothing of `sources` is held out."""
+    """`model` is the one whose tokenizer this is. With `held_out` text, nothing of `sources` is held out."""
     total = sum(source.size for source in (*sources, *held_out))
     files.require_disk(output, total)
     with (
-        records.writing(output, tokenizer, settings.attributes, validates_whole=bool(held_out)) as writer,
+        records.writing(output, tokenizer, settings.attributes, model=model, validates_whole=bool(held_out)) as writer,
         contextlib.closing(Splitter(0 if held_out else settings.validation_fraction)) as splitter,
         console.progress("Reading", total) as progress,
     ):

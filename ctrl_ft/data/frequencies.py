@@ -3,6 +3,7 @@
 import numpy as np
 
 from ctrl_ft.data.records import TRAIN, Records
+from ctrl_ft.settings.spec import Recipe
 
 _SAMPLED_TOKENS = 2_000_000
 _STRETCH = 512
@@ -16,12 +17,14 @@ class Frequencies:
     "food" would pass for a word of praise.
     """
 
-    def __init__(self, records: Records, recipe: int) -> None:
+    def __init__(self, records: Records, recipe: Recipe) -> None:
         count = max(4, min(400, _SAMPLED_TOKENS // _STRETCH // len(records.codes)))
-        samples = ((name, records.sample(TRAIN, name, count, _STRETCH, recipe)) for name in records.codes)
+        samples = (
+            (name, records.sample(TRAIN, name, count, _STRETCH, recipe.samples_whole_records)) for name in records.codes
+        )
         self.counts = {
-            name: np.unique(np.concatenate([piece.tokens for piece in own]), return_counts=True)
-            for name, own in samples
+            name: np.unique(np.concatenate([piece.tokens for piece in pieces]), return_counts=True)
+            for name, pieces in samples
         }
         self._sizes = {name: counts.sum() for name, (_, counts) in self.counts.items()}
         self.rivals = {name: names for names in records.rivals for name in names}

@@ -46,7 +46,9 @@ def gather(paths: Sequence[Path], tokenizer: Tokenizer, model: str, fraction: fl
     if len(layouts) > 1:
         raise InputError("These records have different columns of codes. Build them with the same --code_column flags.")
     with (
-        records.writing(output, tokenizer, next(iter(layouts), ["code"]), original_lengths=lengths) as writer,
+        records.writing(
+            output, tokenizer, next(iter(layouts), ["code"]), model=model, original_lengths=lengths
+        ) as writer,
         contextlib.closing(Splitter(fraction)) as splitter,
     ):
         for path in paths:

@@ -23,7 +23,7 @@ class Labels:
         self._by_case: dict[tuple[int, str], str] = {}
 
     def __call__(self, cells: Sequence[Cell], origin: str) -> Condition:
-        """Raises a plain ValueError for a fault that is the row's alone."""
+        """Raises a plain ValueError for an error that is the row's alone."""
         keys: list[str] = []
         for column, cell in enumerate(cells):
             if isinstance(cell, str) and (column, cell) in self._keys and not self._separator:

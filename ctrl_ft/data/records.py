@@ -25,7 +25,6 @@ import numpy as np
 from ctrl_ft.control.conditions import Column, Condition, columns_from_json, name_codes, value_of
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.runtime.process import import_tensorflow
-from ctrl_ft.settings.spec import RECIPE
 from ctrl_ft.storage import files, formats
 from ctrl_ft.tokenizers.base import Ids, Tokenizer
 from ctrl_ft.tokenizers.layout import Spans
@@ -185,7 +184,7 @@ class Writer:
         titles = [*self._columns, FEEDBACK_COLUMN][: max([len(self._columns), *(at + 1 for at, _ in labels)])]
         names = name_codes({name: [v for at, v in labels if at == index] for index, name in enumerate(titles)})
         columns = {name: Column(tuple(names[name].values()), self._most[at] or 1) for at, name in enumerate(names)}
-        counts = {key: dataclasses.asdict(own) for key, own in self.counts.items()}
+        counts = {key: dataclasses.asdict(count) for key, count in self.counts.items()}
         return {
             "fingerprint": self._digest.hexdigest()[:16],
             "shards": {s: [_shard(s, i) for i in range(last + 1)] for s, (_, last, _) in sorted(self._open.items())},
@@ -328,14 +327,14 @@ class Records:
             with self.reading() as reader:
                 yield from reader.conditions()
 
-    def sample(self, split: str, code: str, count: int, length: int, recipe: int = RECIPE) -> list[Record]:
-        """Up to `count` stretches of `length` tokens, from all along a stream. Short or prompted records are whole."""
+    def sample(self, split: str, code: str, count: int, length: int, whole: bool = True) -> list[Record]:
+        """Up to `count` stretches of `length` tokens, spread over a stream. Short or prompted records stay `whole`."""
         total, pieces = self.codes[code].tokens_in(split), []
         with self.reading() as reader:
             for start in range(0, total, max(length, total // count))[:count]:
                 for record in reader.stream(split, code, start):
                     is_long = len(record.tokens) > length and not record.prompts
-                    if record.position <= start and (is_long or recipe == 1):
+                    if record.position <= start and (is_long or not whole):
                         pieces.append(Record(record.codes, record.tokens[start - record.position :][:length]))
                         break
                     if record.position >= start + length or is_long:

@@ -32,7 +32,7 @@ def kept(found: Mapping[str, Records]) -> Iterator[tuple[str, Record]]:
 
 
 def write(pieces: Iterable[tuple[str, Record]], tokenizer: Tokenizer, path: Path) -> None:
-    with stored.writing(path, tokenizer, [_COLUMN]) as writer:
+    with stored.writing(path, tokenizer, [_COLUMN], model=None) as writer:
         for split, piece in pieces:
             writer.add(split, piece)
             for code in piece.codes:
@@ -48,7 +48,7 @@ class _EitherReader(Reader):
 
 
 class WithReplay(Records):
-    """A run's records and its replayed text as one set, so that the codes are taught as a joint run would teach them."""
+    """A run's records and its replayed text as one set, so that the codes are taught as in a joint run."""
 
     def __init__(self, new: Records, earlier: Records, codes: Codes) -> None:
         vars(self).update(vars(new))

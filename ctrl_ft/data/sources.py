@@ -14,7 +14,6 @@ from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings import config
 from ctrl_ft.settings.inputs import InMemory
-from ctrl_ft.settings.spec import RECIPE
 from ctrl_ft.storage import formats
 from ctrl_ft.storage.text import STDIN
 
@@ -184,15 +183,15 @@ def find(values: Sequence[str | InMemory], settings: config.Text) -> list[Source
     return sources
 
 
-def signature(sources: Sequence[Source], recipe: int = RECIPE) -> str | None:
-    """Of the files' bytes. None if something can be read only once. Recipe 1 read a megabyte of either end."""
+def signature(sources: Sequence[Source], is_whole: bool) -> str | None:
+    """Of the files' bytes. None if something can be read only once."""
     digest = hashlib.sha256()
     for source in sources:
         if not source.is_file or not os.access(source.path, os.R_OK):
             return None
         digest.update(repr((source.code, source.size)).encode())
         with source.path.open("rb") as file:
-            if recipe > 1:
+            if is_whole:
                 digest.update(suffix_of(source.path).encode() + hashlib.file_digest(file, "sha256").digest())
             else:
                 digest.update(file.read(1 << 20))

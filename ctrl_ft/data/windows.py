@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ctrl_ft.control.codes import Codes
+from ctrl_ft.data.augmentation import Augmenter
 from ctrl_ft.data.records import TRAIN, VALIDATION, Reader, Records
-from ctrl_ft.data.teaching import Teacher
-from ctrl_ft.settings.spec import RECIPE, DataSpec
+from ctrl_ft.settings.spec import DataSpec, Recipe
 from ctrl_ft.tokenizers.base import Tokenizer
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
@@ -47,11 +47,13 @@ def _coprime_stride(count: int) -> int:
 
 
 class Windows:
-    def __init__(
-        self, records: Records, codes: Codes, tokenizer: Tokenizer, spec: DataSpec, recipe: int = RECIPE
-    ) -> None:
+    def __init__(self, records: Records, codes: Codes, tokenizer: Tokenizer, spec: DataSpec, recipe: Recipe) -> None:
         self._records, self._codes, self._length, self._spec = records, codes, spec.sequence_len, spec
-        self._teacher, self._recipe, self._overlap = Teacher(records, tokenizer, spec, recipe), recipe, records.overlap
+        self._augmenter, self._recipe, self._overlap = (
+            Augmenter(records, tokenizer, spec, recipe),
+            recipe,
+            records.overlap,
+        )
         self._sizes = {name: size for name, counts in records.streams.items() if (size := counts.tokens_in(TRAIN))}
         self._names = list(self._sizes)
         # One round of draws, repeated for ever. It spaces each code's turns evenly, so that every batch is a fair
@@ -81,7 +83,10 @@ class Windows:
     def _learns_beginnings(self, name: str) -> bool:
         """Whether windows start documents often enough for those alone to teach what follows the code."""
         counts = self._records.streams[name]
-        return self._recipe > 1 and counts.tokens <= counts.documents * self._length * _WINDOWS_IN_A_SHORT_DOCUMENT
+        return (
+            self._recipe.learns_beginnings
+            and counts.tokens <= counts.documents * self._length * _WINDOWS_IN_A_SHORT_DOCUMENT
+        )
 
     def _slots(self, name: str) -> int:
         return math.ceil(self._sizes[name] / self._slot_size(name, TRAIN))
@@ -150,7 +155,7 @@ class Windows:
         row, used, end = blank_row(self._length), 0, position
         for record in reader.stream(split, name, position):
             whole = self._codes.ordered(record.codes)
-            codes = () if not has_codes else self._teacher.some_of(whole, random) if random else whole
+            codes = () if not has_codes else self._augmenter.some_of(whole, random) if random else whole
             if random and self._codes.opposites:  # Or "no code" would learn to write what was rejected.
                 codes = self._codes.ordered([*codes, *set(whole).intersection(self._codes.opposites.values())])
             prefix = len(self._codes.window(codes))
@@ -164,7 +169,7 @@ class Windows:
             text, scored = record.tokens[start : start + room], record.scored()[start : start + room]
             end = record.position + start + len(text)
             if random and not record.prompts:
-                beginning, text = self._teacher.crossed(reader, codes, text, not start, room, random)
+                beginning, text = self._augmenter.crossed(reader, codes, text, not start, room, random)
                 text = np.concatenate([beginning, text])[:room]
                 scored = np.arange(len(text)) >= len(beginning)
 
@@ -173,7 +178,7 @@ class Windows:
             row.ids[span], row.targets[span] = window[:-1], window[1:]
             row.positions[used:] = np.arange(self._length - used)  # Padding is the tail of the last document.
             weights = row.weights[span][prefix - 1 :]
-            weights[:] = scored * self._teacher.contrast(codes, text) if random else scored
+            weights[:] = scored * self._augmenter.contrast(codes, text) if random else scored
             if random and start and self._learns_beginnings(name):
                 weights[0] *= _FAINT
             used = span.stop

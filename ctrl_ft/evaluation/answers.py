@@ -38,7 +38,8 @@ def _about_steering(figures: Figures) -> str:
         return "Not measured. With one code there is nothing to tell it from."
     found = ""
     if judged:
-        found = f" {judged.accuracy:.0%} of {_judged(figures):,} samples match their code, and chance is {_chance(figures):.0%}."
+        found = f" {judged.accuracy:.0%} of {_judged(figures):,} samples match their code, "
+        found += f"and chance is {_chance(figures):.0%}."
     if empty:
         found += f" {empty:,} samples were empty, and are not judged."
     if verdict == "too few samples":

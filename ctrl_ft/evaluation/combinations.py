@@ -11,7 +11,7 @@ from ctrl_ft.evaluation.judge import Judge, wilson_interval
 
 _CANDIDATES = 1000
 REAL, SEEN, UNSEEN = "real held-out text", "seen combinations", "unseen combinations"
-Texts = Mapping[Condition, Sequence[str]]
+TextsByCondition = Mapping[Condition, Sequence[str]]
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,9 @@ def choose(choices: Sequence[Sequence[str]], trained: Iterable[Condition], most:
     """Up to `most` combinations, each with whether training had it. Half are unseen, if so many are."""
     candidates = dict.fromkeys(itertools.islice(combinations(choices), _CANDIDATES), False)
     for codes in trained:
-        for condition in itertools.product(*([code for code in own if code in codes] for own in choices)):
+        for condition in itertools.product(
+            *([code for code in column_codes if code in codes] for column_codes in choices)
+        ):
             if condition in candidates or len(candidates) < _CANDIDATES + most:
                 candidates[condition] = True
     kinds = ([pair for pair in candidates.items() if pair[1] == is_seen] for is_seen in (True, False))
@@ -38,12 +40,18 @@ def choose(choices: Sequence[Sequence[str]], trained: Iterable[Condition], most:
 
 
 def judge_all(
-    judge: Judge, columns: Sequence[str], real: Texts, written: Texts, seen: Mapping[Condition, bool]
+    judge: Judge,
+    columns: Sequence[str],
+    real: TextsByCondition,
+    written: TextsByCondition,
+    seen: Mapping[Condition, bool],
 ) -> dict[str, Joint]:
     """A figure for real text, for the seen and the unseen combinations together, and for each combination."""
 
-    def rights(texts: Texts) -> dict[Condition, np.ndarray]:
-        return {c: np.array([np.equal(judge.seen_as(code, own), code) for code in c]).T for c, own in texts.items()}
+    def rights(texts: TextsByCondition) -> dict[Condition, np.ndarray]:
+        return {
+            c: np.array([np.equal(judge.seen_as(code, samples), code) for code in c]).T for c, samples in texts.items()
+        }
 
     def joint(parts: Sequence[np.ndarray]) -> Joint:
         right = np.concatenate(parts)

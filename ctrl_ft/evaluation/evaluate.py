@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 from ctrl_ft.evaluation import texts
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.recovery import lineage
 from ctrl_ft.runtime.process import import_tensorflow
 from ctrl_ft.settings import config
 from ctrl_ft.storage import files
-from ctrl_ft.training import lineage
 from ctrl_ft.weights.opening import open_base, open_model
 from ctrl_ft.weights.pretrained import Pretrained
 

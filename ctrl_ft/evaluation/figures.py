@@ -4,15 +4,14 @@ import collections
 import dataclasses
 import itertools
 import math
-import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ctrl_ft.control.conditions import JOIN
 from ctrl_ft.data.records import TRAIN, VALIDATION, Record, Records
-from ctrl_ft.evaluation import combinations, copying, leaks
-from ctrl_ft.evaluation.judge import Judge, Texts, Verdict
+from ctrl_ft.evaluation import combinations, copying, leaks, variety
+from ctrl_ft.evaluation.judge import Judge, TextsByCode, Verdict
 from ctrl_ft.evaluation.texts import RealText
 from ctrl_ft.inference.engine import Engine
 from ctrl_ft.inference.requests import Given, make_requests
@@ -99,13 +98,6 @@ def _held_out_cues(model: Pretrained, records: Records, name: str, count: int) -
     return [Cue(tuple(ids.tolist()), decode(ids), decode(answer)) for ids, answer in records.exchanges(name, count)]
 
 
-def distinct_pairs(texts: Sequence[str]) -> float | None:
-    """The mean share of a text's word pairs that are different from each other."""
-    pairs = [list(itertools.pairwise(text.split())) for text in texts]
-    shares = [len(set(own)) / len(own) for own in pairs if own]
-    return statistics.fmean(shares) if shares else None
-
-
 def perplexity(engine: Engine | None, texts: Sequence[Ids]) -> float | None:
     total = engine.score([(None, ids) for ids in texts]).sum() if engine else None
     return _per(sum(map(len, texts)), total)
@@ -113,7 +105,7 @@ def perplexity(engine: Engine | None, texts: Sequence[Ids]) -> float | None:
 
 def real_passages(
     model: Pretrained, records: Mapping[str, Records], split: str, names: Sequence[str], count: int, length: int
-) -> Texts:
+) -> TextsByCode:
     return {
         name: [
             model.tokenizer.decode(piece.tokens[piece.scored()])
@@ -123,15 +115,15 @@ def real_passages(
     }
 
 
-def neutral_prompts(real: Texts) -> list[str]:
+def neutral_prompts(real: TextsByCode) -> list[str]:
     """In turns, no prompt and a word that begins texts under every code. English ones would not be neutral everywhere.
 
     A word that often ends a text is left out, since the sample after it would be empty.
     """
-    words = [[text.split() for text in own if text.strip()] for own in real.values()]
-    firsts = [collections.Counter(text[0] for text in own if text[0].isalpha()) for own in words]
-    lasts = collections.Counter(text[-1] for own in words for text in own)
-    uses = collections.Counter(word for own in words for text in own for word in text)
+    words = [[text.split() for text in of_code if text.strip()] for of_code in real.values()]
+    firsts = [collections.Counter(text[0] for text in of_code if text[0].isalpha()) for of_code in words]
+    lasts = collections.Counter(text[-1] for of_code in words for text in of_code)
+    uses = collections.Counter(word for of_code in words for text in of_code for word in text)
     shares = {word: min(count[word] / max(1, count.total()) for count in firsts) for word in firsts[0]}
     shared = [word for word in shares if shares[word] and lasts[word] <= _RARELY_LAST * uses[word]]
     return [prompt for word in sorted(shared, key=shares.__getitem__, reverse=True)[:7] for prompt in ("", word)] or [
@@ -139,7 +131,7 @@ def neutral_prompts(real: Texts) -> list[str]:
     ]
 
 
-def write_samples(engine: Engine, prompts: Mapping[str, Sequence[Given]], settings: config.Sampling) -> Texts:
+def write_samples(engine: Engine, prompts: Mapping[str, Sequence[Given]], settings: config.Sampling) -> TextsByCode:
     """Each code gets its own draws: shared ones would make the codes' samples alike, and the interval too narrow."""
     requests = {
         name: make_requests(
@@ -147,21 +139,23 @@ def write_samples(engine: Engine, prompts: Mapping[str, Sequence[Given]], settin
         )
         for seed, name in enumerate(prompts, (settings.seed or 0) * len(prompts) % 2**30)
     }
-    everything = [request for own in requests.values() for request in own]
+    everything = [request for of_code in requests.values() for request in of_code]
     with console.progress("Sampling", len(everything)) as progress:
         for done, _ in enumerate((r for r in engine.write(everything) if r.finish_reason), 1):
             progress(done, f"{done} of {len(everything)} samples")
-    return {name: [request.text for request in own] for name, own in requests.items()}
+    return {name: [request.text for request in of_code] for name, of_code in requests.items()}
 
 
-def _whole_texts(texts: Texts, cues: Mapping[str, Sequence[Cue]]) -> list[tuple[str, Cue, str, str]]:
+def _whole_texts(texts: TextsByCode, cues: Mapping[str, Sequence[Cue]]) -> list[tuple[str, Cue, str, str]]:
     """Each with its code, its cue, and the start of it that its cue gave. An answer stands apart from its prompt."""
-    flat = ((code, cue, text) for code, own in texts.items() for cue, text in zip(cues[code], own, strict=False))
+    flat = (
+        (code, cue, text) for code, of_code in texts.items() for cue, text in zip(cues[code], of_code, strict=False)
+    )
     return [(code, cue, cue.text if cue.answer is None else "", text) for code, cue, text in flat]
 
 
 def _reading(
-    texts: Texts,
+    texts: TextsByCode,
     cues: Mapping[str, Sequence[Cue]],
     model: Pretrained,
     training: copying.TrainingText,
@@ -175,11 +169,11 @@ def _reading(
         samples.append(
             Example(code, cue.text, *parts, len(encode(parts[1])), len(encode(text)), match.is_copy, cue.answer)
         )
-    written = {code: [text for text in own if text.strip()] for code, own in texts.items()}
-    every = [text for own in written.values() for text in own]
+    written = {code: [text for text in of_code if text.strip()] for code, of_code in texts.items()}
+    every = [text for of_code in written.values() for text in of_code]
     return Reading(
         control=judge.verdict(written) if judge else None,
-        distinct_pairs=distinct_pairs(every),
+        distinct_pairs=variety.within_each(every),
         fluency=perplexity(reference, list(map(reference.source.tokenizer.encode, every)) if reference else []),
         longest_copy=max((sample.copied_tokens for sample in samples), default=0),
         copies=sum(sample.is_copy for sample in samples),
@@ -199,7 +193,9 @@ def log_probability(engine: Engine, codes: Sequence[str | None], passages: Seque
     """Of all the passages, after their prompts, as a mean over the codes."""
     added = [p.tokens[:end] for p in passages for end in (len(p.tokens), *(start for start, _ in p.prompts))]
     taken = [p.tokens[:end] for p in passages for _, end in p.prompts]
-    totals = [engine.score([(code, ids) for code in codes for ids in own]).sum() for own in (added, taken)]
+    totals = [
+        engine.score([(code, ids) for code in codes for ids in passages_ids]).sum() for passages_ids in (added, taken)
+    ]
     return float(totals[0] - totals[1]) / len(codes)
 
 
@@ -213,9 +209,9 @@ def _to_judge(model: Pretrained, text: RealText, most: int) -> dict[str | None, 
     chosen: dict[str | None, list[str]] = {}
     for column, names in model.codes.rivals.items():
         largest = sorted((name for name in sizes if name in names), key=lambda name: -sizes[name])
-        if own := sorted(largest[: most - sum(map(len, chosen.values()))]):
-            chosen[column] = own
-    return {column: own for column, own in chosen.items() if len(own) > 1} or chosen
+        if column_codes := sorted(largest[: most - sum(map(len, chosen.values()))]):
+            chosen[column] = column_codes
+    return {column: column_codes for column, column_codes in chosen.items() if len(column_codes) > 1} or chosen
 
 
 def _combined(
@@ -236,9 +232,15 @@ def _combined(
     written = write_samples(engine, {JOIN.join(c): prompts[c[0]] for c in seen}, sampling)
     real = collections.defaultdict(list)
     for passage in (passage for name in next(iter(columns.values())) for passage in held[name]):
-        for condition in itertools.product(*([c for c in passage.codes if c in own] for own in columns.values())):
+        for condition in itertools.product(
+            *([c for c in passage.codes if c in column_codes] for column_codes in columns.values())
+        ):
             real[condition].append(engine.source.tokenizer.decode(passage.tokens[passage.scored()]))
-    samples = {c: said for c, own in zip(seen, written.values(), strict=True) if (said := list(filter(str.strip, own)))}
+    samples = {
+        c: said
+        for c, of_condition in zip(seen, written.values(), strict=True)
+        if (said := list(filter(str.strip, of_condition)))
+    }
     return combinations.judge_all(judge, list(columns), real, samples, seen if text.training else {})
 
 
@@ -252,18 +254,18 @@ def measure(
 ) -> Figures:
     """The models are loaded one after another."""
     rivals, length = _to_judge(model, text, settings.max_codes), settings.max_tokens
-    names = [name for own in rivals.values() for name in own]
+    names = [name for column_codes in rivals.values() for name in column_codes]
     held = {name: held_out_passages(text.held_out[name], name, settings.samples, length) for name in names}
     if text.training.keys() >= set(names):
         real = real_passages(model, text.training, TRAIN, names, _JUDGE_PASSAGES, length)
         held_texts = real_passages(model, text.held_out, VALIDATION, names, settings.samples, length)
     else:  # The judge learns from one half of the held-out text, and is tried on the other.
         both = real_passages(model, text.held_out, VALIDATION, names, _JUDGE_PASSAGES, length)
-        real, held_texts = ({name: own[half::2] for name, own in both.items()} for half in (0, 1))
+        real, held_texts = ({name: each[half::2] for name, each in both.items()} for half in (0, 1))
     neutral = [Cue(prompt, prompt) for prompt in neutral_prompts(real)]
     offered = {name: _held_out_cues(model, text.held_out[name], name, settings.samples) or neutral for name in names}
-    cues = {name: list(itertools.islice(itertools.cycle(own), settings.samples)) for name, own in offered.items()}
-    prompts = {name: [cue.prompt for cue in own] for name, own in cues.items()}
+    cues = {name: list(itertools.islice(itertools.cycle(each), settings.samples)) for name, each in offered.items()}
+    prompts = {name: [cue.prompt for cue in each] for name, each in cues.items()}
     guidance = model.codes.default_guidance if settings.guidance is None else settings.guidance
 
     tuned = load(model)
@@ -273,10 +275,14 @@ def measure(
     guided = dataclasses.replace(sampling, guidance=guidance)
     joint = _combined(tuned, judge, rivals, text, held, prompts, guided, settings.max_codes) if judge else {}
     unprompted = {name: [""] * settings.samples for name in names if "" not in prompts[name]}
-    from_nothing = [text for own in write_samples(tuned, unprompted, sampling).values() for text in own]
+    from_nothing = [text for each in write_samples(tuned, unprompted, sampling).values() for text in each]
     console.say("Scoring held-out text.")
     after = {name: log_probability(tuned, [name], held[name]) for name in names}
-    others = {name: own[i + 1 :] + own[:i] for own in rivals.values() for i, name in enumerate(own)}
+    others = {
+        name: column_codes[i + 1 :] + column_codes[:i]
+        for column_codes in rivals.values()
+        for i, name in enumerate(column_codes)
+    }
     wrong = {name: log_probability(tuned, others[name][:_WRONG_CODES] or [None], held[name]) for name in names}
     del tuned
 
@@ -291,13 +297,15 @@ def measure(
         scored = [passage.tokens[passage.scored()] for passage in held[name]]
         tokens, size = sum(map(len, scored)), sum(len(model.tokenizer.decode(ids).encode()) for ids in scored)
         trained = text.training[name].codes[name].tokens_in(TRAIN) if name in text.training else 0
-        own, old, other = (_per(tokens, total) for total in (after[name], before.get(name), wrong[name]))
+        right, old, other = (_per(tokens, total) for total in (after[name], before.get(name), wrong[name]))
         twins = (other for other in others[name] if 2 * len(set(real[name]) & set(real[other])) > len(set(real[name])))
         origin = name in text.earlier, model.codes.column_of.get(name), next(twins, None)
-        return CodeFigures(trained, own, old, other, _per(size, after[name]), tokens, size, *origin)
+        return CodeFigures(trained, right, old, other, _per(size, after[name]), tokens, size, *origin)
 
     no_cues = dict.fromkeys(names, [Cue("", "")] * len(max(held_texts.values(), key=len)))
-    every = [begun + rest for own in written for *_, begun, rest in _whole_texts(own, cues)] + from_nothing
+    every = [
+        begun + rest for by_code_texts in written for *_, begun, rest in _whole_texts(by_code_texts, cues)
+    ] + from_nothing
     with copying.training_text(text.lineage.records, model.tokenizer) as training:
         return Figures(
             model=model.name,

@@ -1,16 +1,16 @@
 """A classifier that has seen only real text, and knows nothing of the model that it judges."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from scipy.stats import binomtest
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import confusion_matrix
 from sklearn.pipeline import make_pipeline, make_union
 
-Texts = Mapping[str, Sequence[str]]
+TextsByCode = Mapping[str, Sequence[str]]
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,14 @@ class Verdict:
 
 def wilson_interval(right: int, total: int) -> tuple[float, float]:
     """The 95% confidence interval of a share, which holds near 0 and 1 too."""
-    z = 1.959964
-    centre, spread = right + z * z / 2, z * math.sqrt(right * (total - right) / total + z * z / 4)
-    return max(0.0, (centre - spread) / (total + z * z)), min(1.0, (centre + spread) / (total + z * z))
+    low, high = binomtest(right, total).proportion_ci(method="wilson")
+    return float(low), float(high)
 
 
-def _labelled(texts: Texts) -> tuple[list[str], list[str]]:
-    return [text for own in texts.values() for text in own], [code for code, own in texts.items() for _ in own]
+def _labelled(texts: TextsByCode) -> tuple[list[str], list[str]]:
+    return [text for of_code in texts.values() for text in of_code], [
+        code for code, of_code in texts.items() for _ in of_code
+    ]
 
 
 def classifier(texts: Sequence[str], labels: Sequence[str], words_only: bool = False) -> Any:
@@ -47,22 +48,22 @@ def classifier(texts: Sequence[str], labels: Sequence[str], words_only: bool = F
 
 
 class Judge:
-    def __init__(self, real: Texts, rivals: Sequence[Sequence[str]] = (), words_only: bool = False) -> None:
+    def __init__(self, real: TextsByCode, rivals: Sequence[Sequence[str]] = (), words_only: bool = False) -> None:
         """It has a classifier for each group of `rivals`. Without any, all the codes are one group."""
         self._codes, self._classifiers = list(real), dict[str, Any]()
         for names in rivals or [self._codes]:
-            own = classifier(*_labelled({name: real[name] for name in names}), words_only)
-            self._classifiers |= dict.fromkeys(names, own)
+            fitted = classifier(*_labelled({name: real[name] for name in names}), words_only)
+            self._classifiers |= dict.fromkeys(names, fitted)
 
     def seen_as(self, code: str, texts: Sequence[str]) -> list[str]:
         """For each text, this code or one of its rivals."""
         return list(map(str, self._classifiers[code].predict(texts))) if texts else []
 
-    def verdict(self, texts: Texts) -> Verdict | None:
+    def verdict(self, texts: TextsByCode) -> Verdict | None:
         _, asked = _labelled(texts)
         if not asked:
             return None
-        seen = [name for code, own in texts.items() for name in self.seen_as(code, own)]
+        seen = [name for code, of_code in texts.items() for name in self.seen_as(code, of_code)]
         confusion = confusion_matrix(asked, seen, labels=self._codes)
         right = int(confusion.trace())
         return Verdict(right / len(asked), *wilson_interval(right, len(asked)), confusion.tolist())

@@ -9,7 +9,7 @@ import jinja2
 from ctrl_ft.evaluation.combinations import Joint
 from ctrl_ft.evaluation.figures import Figures, Reading
 
-Table = tuple[list[str], list[list[str]]]
+HeaderAndRows = tuple[list[str], list[list[str]]]
 _WIDTH, _HEIGHT, _MOST_POINTS = 640, 200, 300
 
 
@@ -44,7 +44,7 @@ def readings(figures: Figures) -> dict[str, Reading]:
     }
 
 
-def tables(figures: Figures) -> tuple[Table, ...]:
+def tables(figures: Figures) -> tuple[HeaderAndRows, ...]:
     overall = [
         [
             title,
@@ -75,7 +75,7 @@ def tables(figures: Figures) -> tuple[Table, ...]:
     )
 
 
-def _combinations(joints: Mapping[str, Joint]) -> Table:
+def _combinations(joints: Mapping[str, Joint]) -> HeaderAndRows:
     rows = [
         [
             title,
@@ -114,7 +114,7 @@ def _chart(metrics: Sequence[dict[str, Any]], names: Sequence[str]) -> dict[str,
     return {"curves": placed, "low": low, "high": high, "last": last, "width": _WIDTH, "height": _HEIGHT}
 
 
-def side_by_side(sections: Sequence[Section]) -> Table:
+def side_by_side(sections: Sequence[Section]) -> HeaderAndRows:
     """A column for each model."""
 
     def column(figures: Figures) -> dict[str, str]:

@@ -11,9 +11,9 @@ from ctrl_ft.data import builder, importing, sources
 from ctrl_ft.data.records import FEEDBACK_COLUMN, Records
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.recovery import lineage
+from ctrl_ft.recovery.lineage import Lineage
 from ctrl_ft.settings import config
-from ctrl_ft.training import lineage
-from ctrl_ft.training.lineage import Lineage
 from ctrl_ft.weights.pretrained import Pretrained
 
 
@@ -49,7 +49,7 @@ def find(settings: config.Evaluate, model: Pretrained) -> Iterator[RealText]:
         given, training = None, None
         if held_out:
             inputs = sources.find(trained_on, settings), sources.find(held_out, settings)
-            given = builder.build(*inputs, settings, model.tokenizer, Path(temporary, "given"))
+            given = builder.build(*inputs, settings, model.tokenizer, Path(temporary, "given"), model.name)
         if trained_on:
             training = given
         elif len(paths) == 1 and not paths[0].is_file():
@@ -59,11 +59,11 @@ def find(settings: config.Evaluate, model: Pretrained) -> Iterator[RealText]:
             gathered = Path(temporary, "gathered")
             training = importing.gather(paths, model.tokenizer, model.name, settings.validation_fraction, gathered)
 
-        own = dict.fromkeys(training.codes, training) if training else {}
+        given_records = dict.fromkeys(training.codes, training) if training else {}
         behind = lineage.trace(model).with_given(
             [training] if training and (settings.records or trained_on) else [], model
         )
-        known = own if settings.records or trained_on else behind.by_code | own
+        known = given_records if settings.records or trained_on else behind.by_code | given_records
         held = dict.fromkeys(given.codes, given) if given else known
         for name in held:
             model.codes.find(name)
@@ -72,4 +72,4 @@ def find(settings: config.Evaluate, model: Pretrained) -> Iterator[RealText]:
             console.say(
                 "All of the held-out text is scored." if trained_on else f"All {documents:,} documents are scored."
             )
-        yield RealText(known, held, behind, frozenset(known.keys() - own.keys()))
+        yield RealText(known, held, behind, frozenset(known.keys() - given_records.keys()))

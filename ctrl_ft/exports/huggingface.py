@@ -19,16 +19,16 @@ def _tensors(model: Pretrained, precision: str) -> Iterator[tuple[str, np.ndarra
     for name in model.weights:
         if name == "code_embedding":
             continue
-        tensor = model.weights[name].astype(precision, copy=False)
+        family = FAMILIES[architecture.family]
+        tensor = model.weights[name] if name.endswith(".scale") else model.weights[name].astype(precision, copy=False)
         if name == "embedding" and architecture.code_rows:
             tensor = np.concatenate([tensor, model.weights["code_embedding"].astype(precision)])
         if name == "softmax_bias":
             tensor = np.concatenate([tensor, np.full(architecture.code_rows, codes.NEVER, precision)])
         if name == "softmax":
             tensor = np.concatenate([tensor, codes.unlikely_rows(tensor, architecture.code_rows).astype(precision)])
-        family = FAMILIES[architecture.family]
         for key, part in family.split(name, tensor, architecture).items():
-            yield key, part.T if family.is_transposed(name) else part
+            yield key, family.to_theirs(name, part).astype(precision, copy=False)
 
 
 def about(model: Pretrained) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ctrl_ft.families.family import Config, Family
-from ctrl_ft.model.architecture import Architecture
+from ctrl_ft.model.architecture import Architecture, BlockTraits
 
 
 class Ctrl(Family):
@@ -29,7 +29,7 @@ class Ctrl(Family):
             family=self.name,
             vocabulary=config.size("vocab_size", 246534),
             context=min(positions, config.size("n_ctx", positions)),
-            layers=config.size("n_layer", 48),
+            blocks=(BlockTraits(),) * config.size("n_layer", 48),
             width=width,
             heads=heads,
             kv_heads=heads,

@@ -28,10 +28,17 @@ class Config:
         return Config(self.model, {**self.values, **section})
 
     def number(self, key: str, default: float | None = None) -> float:
-        value = self.values.get(key, default)
+        value = default if self.values.get(key) is None else self.values[key]
         if not isinstance(value, int | float) or value <= 0:
             raise InputError(f"{self.model} sets {key} to {value!r}, which is not above 0. Fix its config.json.")
         return value
+
+    def numbers(self, key: str, count: int, at_least: bool = False) -> tuple[float, ...]:
+        values = self.values.get(key)
+        is_numbers = isinstance(values, list) and all(isinstance(value, int | float) for value in values)
+        if not (values and is_numbers) or len(values) < count or (len(values) > count and not at_least):
+            raise InputError(f"{self.model} sets {key} to what is not a list of {count} numbers. Fix its config.json.")
+        return tuple(values[:count])
 
     def size(self, key: str, default: int) -> int:
         value = self.values.get(key)
@@ -56,6 +63,8 @@ class Family(abc.ABC):
     block: ClassVar[str]  # Of the tensors of a block, before its number.
     names: ClassVar[Mapping[str, list[str]]]  # For each of our layers and tables, theirs that make it up when stacked.
     transposes_kernels: ClassVar[bool] = False
+    ships_its_code: ClassVar[bool] = False  # Whether its configs name code of their own, which transformers has too.
+    gguf: ClassVar[str | None] = None  # Its architecture's name in llama.cpp, if we export to that.
 
     @abc.abstractmethod
     def read(self, config: Config) -> Architecture: ...
@@ -89,5 +98,9 @@ class Family(abc.ABC):
         ends = np.cumsum(architecture.outputs()[name.split(".")[-2]])[:-1]
         return dict(zip(keys, np.split(tensor, ends), strict=True))
 
-    def is_transposed(self, name: str) -> bool:
-        return self.transposes_kernels and name.endswith(".kernel")
+    def from_theirs(self, name: str, tensor: np.ndarray) -> np.ndarray:
+        """Our weight `name`, from its family's tensors once they are stacked."""
+        return tensor.T if self.transposes_kernels and name.endswith(".kernel") else tensor
+
+    def to_theirs(self, name: str, tensor: np.ndarray) -> np.ndarray:
+        return tensor.T if self.transposes_kernels and name.endswith(".kernel") else tensor

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ctrl_ft.families.family import Config, Family
-from ctrl_ft.model.architecture import Architecture
+from ctrl_ft.model.architecture import Architecture, BlockTraits
 
 
 class Gpt2(Family):
@@ -31,7 +31,7 @@ class Gpt2(Family):
             family=self.name,
             vocabulary=config.size("vocab_size", 50257),
             context=config.size("n_positions", 1024),
-            layers=config.size("n_layer", 12),
+            blocks=(BlockTraits(),) * config.size("n_layer", 12),
             width=width,
             heads=heads,
             kv_heads=heads,

@@ -2,29 +2,31 @@
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
+from ctrl_ft.families import rope
 from ctrl_ft.families.family import Config, Family
-from ctrl_ft.model.architecture import Architecture
+from ctrl_ft.messages.errors import InputError
+from ctrl_ft.model.architecture import Architecture, BlockTraits
 
-_LLAMA3_SCALING = "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"
+SLIDING, FULL = "sliding_attention", "full_attention"
 
 
-def _rope(config: Config) -> tuple[float, tuple[float, ...]]:
-    """transformers 4 writes `rope_theta` and `rope_scaling`, and 5 joins them in `rope_parameters`."""
-    rope = config
-    for key in ("rope_parameters", "rope_scaling"):
-        rope = rope.with_section(key)
-        if not {rope.values.get("rope_type"), rope.values.get("type")} <= {None, "default", "llama3"}:
-            config.require(key, None)
-    rope.require("partial_rotary_factor", 1.0, None)
-    rope.require("rope_interleaved", False)
-    is_scaled = "llama3" in (rope.values.get("rope_type"), rope.values.get("type"))
-    return rope.number("rope_theta", 10000.0), tuple(map(rope.number, _LLAMA3_SCALING)) if is_scaled else ()
+def windows(config: Config, usually_slides: Sequence[bool]) -> list[int | None]:
+    """The sliding window of each block, by `layer_types` if the config has them."""
+    kinds = config.values.get("layer_types") or [SLIDING if slides else FULL for slides in usually_slides]
+    if not isinstance(kinds, list) or len(kinds) != len(usually_slides) or not all(k in (SLIDING, FULL) for k in kinds):
+        raise InputError(f"{config.model} sets layer_types to {kinds!r:.200}, which ctrl-ft does not implement.")
+    return [config.size("sliding_window", 0) or None if kind == SLIDING else None for kind in kinds]
+
+
+def layer_types(architecture: Architecture) -> list[str]:
+    return [SLIDING if block.window else FULL for block in architecture.blocks]
 
 
 class Llama(Family):
-    name = "llama"
+    name, gguf = "llama", "llama"
     prefix, block = "model.", "layers."
     names = {
         "embedding": ["embed_tokens.weight"],
@@ -39,23 +41,31 @@ class Llama(Family):
         "down": ["mlp.down_proj"],
         "final_norm": ["norm"],
     }
+    defaults: ClassVar[Mapping[str, Any]] = {}  # Of transformers' config class, where they differ from Llama's.
+    traits: ClassVar[Mapping[str, Any]] = {}  # Those of the architecture that no key of its config states.
+
+    def blocks(self, config: Config, layers: int, head_width: int) -> list[BlockTraits]:
+        config.require("layer_types", None, [FULL] * layers)
+        return [BlockTraits(rope.read(config, head_width))] * layers
 
     def read(self, config: Config) -> Architecture:
+        config = config.with_defaults(self.defaults)
         config.require("hidden_act", "silu", "swish")
-        config.require("use_sliding_window", False, None)
-        config.require("layer_types", None, ["full_attention"] * config.size("num_hidden_layers", 32))
         width, heads = config.size("hidden_size", 4096), config.size("num_attention_heads", 32)
-        theta, scaling = _rope(config)
+        head_width = config.size("head_dim", width // heads)
+        blocks = self.blocks(config, config.size("num_hidden_layers", 32), head_width)
+        if "partial_rotary_factor" not in self.defaults:
+            config.with_section("rope_parameters").require("partial_rotary_factor", 1.0, None)
         biased = {"attention_bias": ["qkv", "out"], "mlp_bias": ["up", "down"]}
-        return Architecture(
+        architecture = Architecture(
             family=self.name,
             vocabulary=config.size("vocab_size", 32000),
             context=config.size("max_position_embeddings", 2048),
-            layers=config.size("num_hidden_layers", 32),
+            blocks=tuple(blocks),
             width=width,
             heads=heads,
             kv_heads=config.divisor("num_key_value_heads", heads, heads),
-            head_width=config.size("head_dim", width // heads),
+            head_width=head_width,
             hidden=config.size("intermediate_size", 11008),
             epsilon=config.number("rms_norm_eps", 1e-6),
             positions="rotary",
@@ -63,13 +73,16 @@ class Llama(Family):
             mlp="gated_silu",
             biases=tuple(layer for key, layers in biased.items() if config.values.get(key) for layer in layers),
             tied=bool(config.values.get("tie_word_embeddings")),
-            rope_theta=theta,
-            rope_scaling=scaling,
         )
+        return dataclasses.replace(architecture, **self.traits)
+
+    def trained_context(self, config: Config) -> int | None:
+        """Past its original context, LongRoPE rotates every position differently, so we stay within that context."""
+        found = self.read(config).rope
+        return found.original_context if found and found.short_factors != found.long_factors else None
 
     def write(self, architecture: Architecture) -> dict[str, Any]:
-        scaling = dict(zip(_LLAMA3_SCALING, architecture.rope_scaling, strict=False))
-        return {
+        config = {
             "architectures": [f"{type(self).__name__}ForCausalLM"],
             "vocab_size": architecture.vocabulary,
             "max_position_embeddings": architecture.context,
@@ -83,41 +96,49 @@ class Llama(Family):
             "attention_bias": "out" in architecture.biases,
             "mlp_bias": "up" in architecture.biases,
             "tie_word_embeddings": architecture.tied,
-            "rope_theta": architecture.rope_theta,
-            "rope_scaling": {"rope_type": "llama3", **scaling} if scaling else None,
-            "sliding_window": None,
+            "sliding_window": architecture.window,
+            "pad_token_id": None,
         }
+        if found := architecture.rope:
+            config |= {"rope_theta": found.theta, "rope_scaling": rope.write(found, architecture.context)}
+        if found and found.long_factors:
+            config["max_position_embeddings"] = round(found.original_context * found.factor)
+            config["original_max_position_embeddings"] = found.original_context
+        return config
 
     def sized(self, vocabulary: int, context: int, layers: int, width: int, heads: int) -> Architecture:
         sizes = {"vocab_size": vocabulary, "max_position_embeddings": context, "num_hidden_layers": layers}
         sizes |= {"hidden_size": width, "num_attention_heads": heads, "intermediate_size": 8 * math.ceil(width / 3)}
-        return self.read(
-            Config("scratch", sizes | {"head_dim": 2 * math.ceil(width / heads / 2), "tie_word_embeddings": True})
-        )
+        sizes |= {"num_key_value_heads": heads, "head_dim": 2 * math.ceil(width / heads / 2)}
+        return self.read(Config("scratch", sizes | {"tie_word_embeddings": True}))
 
 
 class Mistral(Llama):
     name = "mistral"
+    defaults = {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096}
+    traits = {"biases": ()}
 
-    def read(self, config: Config) -> Architecture:
-        """Within its sliding window it attends as Llama does, so the window is taken as the context."""
-        defaults = {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096}
-        config = config.with_defaults(defaults)
-        whole = super().read(config)
-        return dataclasses.replace(
-            whole, biases=(), context=min(whole.context, config.size("sliding_window", whole.context))
-        )
+    def blocks(self, config: Config, layers: int, head_width: int) -> list[BlockTraits]:
+        config.require("layer_types", None)
+        return [BlockTraits(rope.read(config, head_width), config.size("sliding_window", 0) or None)] * layers
 
 
 class Qwen2(Llama):
-    name = "qwen2"
+    name, gguf = "qwen2", "qwen2"
+    defaults = {"sliding_window": 4096}
+    traits = {"biases": ("qkv",)}
 
-    def read(self, config: Config) -> Architecture:
-        return dataclasses.replace(super().read(config), biases=("qkv",))
+    def blocks(self, config: Config, layers: int, head_width: int) -> list[BlockTraits]:
+        slides = [index >= config.values.get("max_window_layers", 28) for index in range(layers)]
+        each = windows(config, slides) if config.values.get("use_sliding_window") else [None] * layers
+        return [BlockTraits(rope.read(config, head_width), window) for window in each]
+
+    def write(self, architecture: Architecture) -> dict[str, Any]:
+        sliding = {"use_sliding_window": bool(architecture.window), "layer_types": layer_types(architecture)}
+        return super().write(architecture) | sliding
 
 
-class Qwen3(Llama):
-    name = "qwen3"
-
-    def read(self, config: Config) -> Architecture:
-        return dataclasses.replace(super().read(config.with_defaults({"head_dim": 128})), qk_norm=True)
+class Qwen3(Qwen2):
+    name, gguf = "qwen3", "qwen3"
+    defaults = {"sliding_window": 4096, "head_dim": 128}
+    traits = {"qk_norm": "head"}

@@ -65,11 +65,15 @@ def rank(model: Pretrained, texts: Sequence[str], prior: Blend, score: Score) ->
         raise InputError("The text to attribute is empty. Pass a sentence or more.")
 
     def in_column(column: str | None, best: Sequence[Mapping[str | None, str]]) -> list[list[Attribution]]:
-        own = {name: odds[name] for name in codes.rivals[column]}
+        column_odds = {name: odds[name] for name in codes.rivals[column]}
         others = [[code for at, code in each.items() if column and at not in (column, None)] for each in best]
-        asked = [(codes.ordered([name, *rest]), ids) for ids, rest in zip(encoded, others, strict=True) for name in own]
-        scores = score(asked).reshape(-1, len(own))
-        return [_ranked(column, own, row, len(ids)) for row, ids in zip(scores, encoded, strict=True)]
+        asked = [
+            (codes.ordered([name, *rest]), ids)
+            for ids, rest in zip(encoded, others, strict=True)
+            for name in column_odds
+        ]
+        scores = score(asked).reshape(-1, len(column_odds))
+        return [_ranked(column, column_odds, row, len(ids)) for row, ids in zip(scores, encoded, strict=True)]
 
     ranked: list[list[Attribution]] = [[] for _ in texts]
     for _ in range(2 if len(codes.columns) > 1 else 1):

@@ -1,7 +1,7 @@
 """Cached decoding as graphs, which the library, the server and the SavedModel all run.
 
 A *sample* is one text being written. It takes one *row* of the model for each code that it mixes: two with guidance,
-more in a blend. The graphs take any shapes, and are traced once. The burst also has a form that XLA compiles, once for
+more in a blend. The graphs take any shapes, and are traced once. `decode` also has a form that XLA compiles, once for
 each size of cache.
 """
 
@@ -13,15 +13,14 @@ import numpy as np
 import tensorflow as tf
 
 from ctrl_ft.inference import sampling
-from ctrl_ft.inference.logprobs import Logprobs
-from ctrl_ft.inference.sampling import Knobs
+from ctrl_ft.inference.sampling import SamplingParams
 from ctrl_ft.messages import console
 from ctrl_ft.model.cache import KVCache
 from ctrl_ft.model.transformer import Transformer
 from ctrl_ft.runtime.graphs import compiled, traced
 from ctrl_ft.tokenizers.base import Tokenizer
 
-LONGEST_BURST = 32
+MAX_DECODE_STEPS = 32
 Tensors = list[tf.Tensor]
 _INTS, _FLOATS = tf.TensorSpec([None], tf.int32), tf.TensorSpec([None], tf.float32)
 _FLAGS = tf.TensorSpec([None], tf.bool)
@@ -41,13 +40,13 @@ class Rows(NamedTuple):
 class Samples(NamedTuple):
     """`[samples]` each, but `seen`."""
 
-    knobs: Knobs
+    params: SamplingParams
     plausibility: tf.Tensor
     seen: tf.Tensor  # `[samples, any]`: the text in each window, padded with -1.
     written: tf.Tensor  # The count of tokens so far.
     min_tokens: tf.Tensor
     is_healed: tf.Tensor  # Whether its first token must begin with a space.
-    steps: tf.Tensor  # The most to add in this burst.
+    steps: tf.Tensor  # The most to add in this call.
 
 
 class Offsets(NamedTuple):
@@ -60,9 +59,8 @@ class Offsets(NamedTuple):
 NO_OFFSETS = Offsets(np.zeros((0, 2), np.int32), np.zeros(0, np.float32))
 
 
-class Burst(NamedTuple):
-    tokens: tf.Tensor  # `[samples, LONGEST_BURST]`, and -1 from where the burst stopped.
-    logits: tf.Tensor  # `[samples, vocabulary]`, of its last step.
+class Decoded(NamedTuple):
+    tokens: tf.Tensor  # `[samples, MAX_DECODE_STEPS]`, and -1 from where the call stopped.
     hidden: tf.Tensor  # `[samples, width]`, of its last step and without guidance.
     cache: Tensors
 
@@ -94,31 +92,30 @@ class Decoder:
         self._is_end = np.isin(ids, tokenizer.ends)
 
         self.cache_spec = cache = KVCache.spec(model.architecture, model.precision)
-        knobs = Knobs(_FLOATS, _INTS, _FLOATS, _FLOATS, tf.TensorSpec([None], tf.uint32))
+        params = SamplingParams(_FLOATS, _INTS, _FLOATS, _FLOATS, tf.TensorSpec([None], tf.uint32))
         inputs = [
             cache,
             Rows(_INTS, _INTS, _INTS, _FLOATS, _FLOATS),
-            Samples(knobs, _FLOATS, _TABLE, _INTS, _INTS, _FLAGS, _INTS),
+            Samples(params, _FLOATS, _TABLE, _INTS, _INTS, _FLAGS, _INTS),
             Offsets(tf.TensorSpec([None, 2], tf.int32), _FLOATS),
         ]
         self.seeds = traced(sampling.sample_seeds, input_signature=[_INTS, _TABLE, _INTS])
         self.prefill = traced(self._prefill, input_signature=[_TABLE, _INTS, _COUNT])
         self.resize = traced(self._resize, input_signature=[cache, _INTS, _COUNT])
         self.join = traced(self._join, input_signature=[cache, cache])
-        self.burst = traced(self._burst, input_signature=inputs)
-        self.logprobs = Logprobs(model)
-        self.programs: dict[tuple[int, ...], Callable[..., Burst]] = {}
+        self.decode = traced(self._decode, input_signature=inputs)
+        self.programs: dict[tuple[int, ...], Callable[..., Decoded]] = {}
 
-    def compiled_burst(self, cache: Tensors, rows: Rows, samples: Samples) -> Burst:
-        """`burst` as one call to the device, for a caller that keeps to a few shapes."""
+    def compiled_decode(self, cache: Tensors, rows: Rows, samples: Samples) -> Decoded:
+        """`decode` as one call to the device, for a caller that keeps to a few shapes."""
         size = (len(rows.token), *samples.seen.shape)
         if size in self.programs:
             return self.programs[size](cache, rows, samples)
         with console.waiting("Compiling the decoder"):
-            program: Callable[..., Burst] = compiled(functools.partial(self._burst, offsets=NO_OFFSETS))
-            burst = program(cache, rows, samples)
+            program: Callable[..., Decoded] = compiled(functools.partial(self._decode, offsets=NO_OFFSETS))
+            decoded = program(cache, rows, samples)
         self.programs[size] = program
-        return burst
+        return decoded
 
     def _prefill(self, ids: tf.Tensor, lengths: tf.Tensor, chunk: tf.Tensor) -> Tensors:
         """The cache for the first `lengths` of `[rows, capacity]` ids. Only `chunk` of each row are read at a time."""
@@ -138,13 +135,13 @@ class Decoder:
     def _join(self, first: Tensors, second: Tensors) -> Tensors:
         return KVCache(first).joined(KVCache(second)).tensors
 
-    def _burst(self, cache: Tensors, rows: Rows, samples: Samples, offsets: Offsets) -> Burst:
+    def _decode(self, cache: Tensors, rows: Rows, samples: Samples, offsets: Offsets) -> Decoded:
         """Write until every sample has had its steps or has ended its text. The cache must have room."""
-        model, knobs, count = self._model, samples.knobs, tf.size(samples.steps)
+        model, params, count = self._model, samples.params, tf.size(samples.steps)
         # Logits are linear in the hidden state, so rows are mixed before the largest product and not after it.
         is_own = tf.range(count)[:, None] == rows.sample
         guided, plain = tf.where(is_own, rows.weight, 0.0), tf.where(is_own, rows.plain_weight, 0.0)
-        penalty = tf.where(knobs.penalty == 0, 1.0, knobs.penalty)  # The original CTRL's way to turn it off.
+        penalty = tf.where(params.penalty == 0, 1.0, params.penalty)  # The original CTRL's way to turn it off.
         is_floored, is_penalized = tf.reduce_any(samples.plausibility > 0), tf.reduce_any(penalty != 1)
 
         # Guided, nearly every text from no prompt would open with the code's one most telling word.
@@ -166,7 +163,7 @@ class Decoder:
 
             return tf.cond(is_floored, floored, unfloored)
 
-        def step(index: tf.Tensor, token: tf.Tensor, so_far: Burst) -> tuple[tf.Tensor, tf.Tensor, Burst]:
+        def step(index: tf.Tensor, token: tf.Tensor, so_far: Decoded) -> tuple[tf.Tensor, tf.Tensor, Decoded]:
             cache = KVCache(so_far.cache)
             hidden = model.hidden(token[:, None], (rows.position + index)[:, None], cache=cache)[:, 0]
             raw = logits_of(hidden, samples.written + index)
@@ -178,17 +175,16 @@ class Decoder:
             logits = tf.cond(is_penalized, penalized, lambda: raw)
             if offsets is not NO_OFFSETS:
                 logits = tf.tensor_scatter_nd_add(logits, *offsets)
-            drawn = sampling.sample(logits, knobs, samples.written + index)
-            tokens = tf.where(tf.range(LONGEST_BURST) == index, drawn[:, None], so_far.tokens)
-            state = tf.gather(drawn, rows.sample), Burst(tokens, logits, tf.matmul(plain, hidden), cache.tensors)
+            drawn = sampling.sample(logits, params, samples.written + index)
+            tokens = tf.where(tf.range(MAX_DECODE_STEPS) == index, drawn[:, None], so_far.tokens)
+            state = tf.gather(drawn, rows.sample), Decoded(tokens, tf.matmul(plain, hidden), cache.tensors)
             return index + 1, *tf.nest.map_structure(
                 lambda x, like: tf.ensure_shape(x, like.shape), state, (token, so_far)
             )
 
-        def going(index: tf.Tensor, _: tf.Tensor, so_far: Burst) -> tf.Tensor:
+        def going(index: tf.Tensor, _: tf.Tensor, so_far: Decoded) -> tf.Tensor:
             return tf.reduce_any((index < samples.steps) & ~tf.reduce_any(is_among(so_far.tokens, self._ends), 1))
 
-        blanks = (tf.zeros([count, size]) for size in (model.architecture.vocabulary, model.architecture.width))
-        start = Burst._make([tf.fill([count, LONGEST_BURST], -1), *blanks, cache])
-        burst: Burst = tf.while_loop(going, step, (0, rows.token, start), parallel_iterations=1)[2]
-        return burst
+        start = Decoded(tf.fill([count, MAX_DECODE_STEPS], -1), tf.zeros([count, model.architecture.width]), cache)
+        decoded: Decoded = tf.while_loop(going, step, (0, rows.token, start), parallel_iterations=1)[2]
+        return decoded

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ctrl_ft.control.codes import Blend
 from ctrl_ft.control.conditions import Condition
-from ctrl_ft.control.guidance import Weights, mixture
+from ctrl_ft.control.guidance import RowWeights, mixture
 from ctrl_ft.settings import config
 from ctrl_ft.tokenizers.base import Tokenizer
 from ctrl_ft.tokenizers.conversation import Conversation
@@ -20,7 +20,7 @@ Given = str | Conversation | tuple[int, ...]  # A prompt as text, as messages, o
 
 
 class Logprob(NamedTuple):
-    own: float
+    value: float
     likeliest: dict[int, float]
 
 
@@ -49,18 +49,16 @@ class Request:
     control_code: Blend
     settings: config.Sampling
     prompt_ids: list[int]
-    mixture: dict[Condition, Weights]
+    mixture: dict[Condition, RowWeights]
     plausibility: float
     seed: int
     repeat: int  # How many requests for the same prompt and code came before it.
-    shown: int = 0
+    top_logprobs: int | None = None  # If set, `logprobs` are kept, each with this many of the likeliest tokens.
     is_healed: bool = False  # The prompt's last space is left out of its ids, for the first new token to begin with.
     bias: Bias | None = None
-    rivals: int | None = None  # If set, `logprobs` are kept, each with this many of the likeliest tokens.
     token_ids: list[int] = field(default_factory=list)
     drawn: list[int] = field(default_factory=list)  # Those, and the end token or the stop string that ended them.
     logprobs: list[Logprob] = field(default_factory=list)
-    likeliest: list[list[int]] = field(default_factory=list)
     text: str = ""  # Only what is certain to stay, so it can be streamed.
     finish_reason: str | None = None
 
@@ -71,7 +69,7 @@ class Request:
     @property
     def goes_singly(self) -> bool:
         """Whether each of its tokens has to be seen before the next is drawn."""
-        return bool(self.shown or self.rivals is not None or (self.bias and self.bias.changes))
+        return bool(self.top_logprobs is not None or (self.bias and self.bias.changes))
 
     def ids_from(self, start: int) -> list[int]:
         return self.prompt_ids[start:] + self.token_ids[max(0, start - len(self.prompt_ids)) :]
@@ -116,7 +114,7 @@ def _laid_out(model: Pretrained, given: Given, heals: bool) -> Prompt:
 
 
 def make_requests(
-    model: Pretrained, asked: Sequence[tuple[Given, Blend]], settings: config.Sampling, shown: int = 0
+    model: Pretrained, asked: Sequence[tuple[Given, Blend]], settings: config.Sampling, top_logprobs: int | None = None
 ) -> list[Request]:
     """Check and tokenize (prompt, code) pairs. This needs no weights, so a typo is reported at once."""
     seed = secrets.randbelow(2**31) if settings.seed is None else settings.seed
@@ -132,7 +130,7 @@ def make_requests(
             ids = [model.tokenizer.opening]
         sampling = dataclasses.replace(settings, stop=settings.stop + stops) if stops else settings
         request = Request(
-            prompt, code, sampling, ids, rows, plausibility, seed, repeats[prompt, str(code)], shown, is_healed
+            prompt, code, sampling, ids, rows, plausibility, seed, repeats[prompt, str(code)], top_logprobs, is_healed
         )
         request.finish_reason = None if settings.max_tokens else "length"
         repeats[prompt, str(code)] += 1

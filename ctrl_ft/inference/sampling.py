@@ -12,7 +12,7 @@ _SHORTLISTS = 64, 256
 _LEANING = 0.2
 
 
-class Knobs(NamedTuple):
+class SamplingParams(NamedTuple):
     """`[samples]` each."""
 
     temperature: tf.Tensor
@@ -52,16 +52,16 @@ def _draw(weights: tf.Tensor, uniform: tf.Tensor) -> tf.Tensor:
     return tf.argmax(running > tf.cast(uniform, tf.float64)[:, None] * running[:, -1:], 1, tf.int32)
 
 
-def sample(logits: tf.Tensor, knobs: Knobs, step: tf.Tensor) -> tf.Tensor:
+def sample(logits: tf.Tensor, params: SamplingParams, step: tf.Tensor) -> tf.Tensor:
     """`[samples, vocabulary]` to `[samples]`: temperature, then top-k, then top-p on what top-k leaves."""
     vocabulary = logits.shape[1]
     counts = [*(count for count in _SHORTLISTS if count < vocabulary), vocabulary]
-    greedy = knobs.temperature < 1e-5
-    top_k = tf.where(greedy, 1, tf.where(knobs.top_k > 0, tf.minimum(knobs.top_k, vocabulary), vocabulary))
-    temperature = tf.where(greedy, 1.0, knobs.temperature)[:, None]
-    uniform = noise.uniform(knobs.seed, step)
+    greedy = params.temperature < 1e-5
+    top_k = tf.where(greedy, 1, tf.where(params.top_k > 0, tf.minimum(params.top_k, vocabulary), vocabulary))
+    temperature = tf.where(greedy, 1.0, params.temperature)[:, None]
+    uniform = noise.uniform(params.seed, step)
     open_ended = top_k == vocabulary
-    unfiltered = open_ended & (knobs.top_p >= 1)
+    unfiltered = open_ended & (params.top_p >= 1)
 
     def weigh(values: tf.Tensor) -> tf.Tensor:
         return tf.exp((values - tf.reduce_max(values, 1, keepdims=True)) / temperature)
@@ -72,7 +72,7 @@ def sample(logits: tf.Tensor, knobs: Knobs, step: tf.Tensor) -> tf.Tensor:
         ranks = tf.range(counts[0])
         weights = tf.where(ranks < top_k[:, None], weigh(values), 0.0)
         held = tf.reduce_sum(weights, 1)
-        wanted = knobs.top_p * tf.where(open_ended, whole, held)
+        wanted = params.top_p * tf.where(open_ended, whole, held)
         is_kept = (tf.cumsum(weights, axis=1, exclusive=True) < wanted[:, None]) | (ranks == 0)
         drawn = tf.gather(ids, _draw(tf.where(is_kept, weights, 0.0), uniform), batch_dims=1)
         if len(counts) == 1:

@@ -1,21 +1,21 @@
-"""Write many texts at once (continuous batching). Requests join and leave between bursts, and none affects another."""
+"""Write many texts at once (continuous batching). Requests join and leave between calls of the decoder."""
 
 import collections
 import itertools
 from collections.abc import Hashable, Sequence
 
 import numpy as np
-import tensorflow as tf
 
-from ctrl_ft.inference.decoder import Burst, Decoder, Offsets, Rows, Samples, window_start
+from ctrl_ft.inference.decoder import Decoded, Decoder, Offsets, Rows, Samples, window_start
 from ctrl_ft.inference.padding import padded
 from ctrl_ft.inference.requests import Request
-from ctrl_ft.inference.sampling import Knobs
-from ctrl_ft.inference.seating import Seating
+from ctrl_ft.inference.sampling import SamplingParams
+from ctrl_ft.inference.scoring import Scorer
 from ctrl_ft.inference.sizes import Sizes
+from ctrl_ft.inference.slots import Slots
 from ctrl_ft.weights.pretrained import Pretrained
 
-_CACHE_BYTES = 2.5e9  # At 4 bytes a number. In half precision, that allows for the copy that a burst makes.
+_CACHE_BYTES = 2.5e9  # At 4 bytes a number. In half precision, that allows for the copy that decoding makes.
 _MOST_ROWS = 64
 
 
@@ -30,11 +30,12 @@ def _offsets(active: Sequence[Request]) -> Offsets:
 
 
 class Scheduler:
-    def __init__(self, model: Pretrained, decoder: Decoder, sizes: Sizes, burst: int) -> None:
-        self._model, self._decoder, self._sizes, self._burst = model, decoder, sizes, burst
+    def __init__(self, model: Pretrained, decoder: Decoder, scorer: Scorer, sizes: Sizes, decode_steps: int) -> None:
+        self._model, self._decoder, self._sizes, self._decode_steps = model, decoder, sizes, decode_steps
+        self._scorer = scorer
         self._context = model.architecture.context
         self._room = self._context - model.codes.longest
-        self._seating = Seating(decoder, sizes, self._context)
+        self._slots = Slots(decoder, sizes, self._context)
         self._seeds: dict[Request, int] = {}  # Of those under way.
         self.waiting: collections.deque[Request] = collections.deque()
 
@@ -50,7 +51,7 @@ class Scheduler:
         return rows <= _MOST_ROWS and 4 * numbers * slots <= _CACHE_BYTES
 
     def _admit(self) -> list[Request]:
-        """The requests of the next burst: those under way, and as many of the waiting as there is room for."""
+        """The requests of the next call: those under way, and as many of the waiting as there is room for."""
         self._seeds = {request: seed for request, seed in self._seeds.items() if not request.finish_reason}
         active = list(self._seeds)
         while self.waiting and (not active or self._has_room([*active, self.waiting[0]])):
@@ -66,19 +67,19 @@ class Scheduler:
 
     def _rows(self, active: Sequence[Request], windows: Sequence[Sequence[int]]) -> Rows:
         """Those that only pad the cache have no weight."""
-        size = self._seating.rows
+        size = self._slots.rows
         return Rows(
             token=_column([window[-1] for window in windows], np.int32, size),
             position=_column([len(window) - 1 for window in windows], np.int32, size),
             sample=_column([index for index, r in enumerate(active) for _ in r.mixture], np.int32, size),
-            weight=_column([own.guided for r in active for own in r.mixture.values()], np.float32, size),
-            plain_weight=_column([own.plain for r in active for own in r.mixture.values()], np.float32, size),
+            weight=_column([weights.guided for r in active for weights in r.mixture.values()], np.float32, size),
+            plain_weight=_column([weights.plain for r in active for weights in r.mixture.values()], np.float32, size),
         )
 
     def _samples(self, active: Sequence[Request], texts: list[list[int]], steps: int) -> Samples:
-        """A compiled burst has as many as it has rows. Those that only pad it are greedy, and have no steps."""
-        size = self._seating.rows if self._sizes.compiled else len(active)
-        knobs = Knobs(
+        """A compiled call has as many as it has rows. Those that only pad it are greedy, and have no steps."""
+        size = self._slots.rows if self._sizes.compiled else len(active)
+        params = SamplingParams(
             temperature=_column([r.settings.temperature for r in active], np.float32, size),
             top_k=_column([r.settings.top_k for r in active], np.int32, size),
             top_p=_column([r.settings.top_p for r in active], np.float32, size),
@@ -86,9 +87,9 @@ class Scheduler:
             seed=_column([self._seeds[r] for r in active], np.uint32, size),
         )
         return Samples(
-            knobs,
+            params,
             plausibility=_column([r.plausibility for r in active], np.float32, size),
-            seen=padded(texts + [[]] * (size - len(active)), fill=-1, width=self._seating.capacity),
+            seen=padded(texts + [[]] * (size - len(active)), fill=-1, width=self._slots.capacity),
             written=_column([len(r.token_ids) for r in active], np.int32, size),
             min_tokens=_column([r.settings.min_tokens for r in active], np.int32, size),
             is_healed=_column([r.is_healed for r in active], bool, size),
@@ -96,9 +97,9 @@ class Scheduler:
         )
 
     def step(self) -> list[Request]:
-        """Run one burst, and return the requests that it added to."""
+        """Call the decoder once, and return the requests that it added to."""
         if not (active := self._admit()):
-            self._seating = Seating(self._decoder, self._sizes, self._context)
+            self._slots = Slots(self._decoder, self._sizes, self._context)
             return []
         starts = [window_start(request.length, self._room) for request in active]
         texts = [request.ids_from(start) for request, start in zip(active, starts, strict=True)]
@@ -109,26 +110,22 @@ class Scheduler:
         }
         until_slide = self._room + 1 - max(map(len, texts))
         left = min(request.settings.max_tokens - len(request.token_ids) for request in active)
-        steps = 1 if any(request.goes_singly for request in active) else min(self._burst, until_slide, left)
+        steps = 1 if any(request.goes_singly for request in active) else min(self._decode_steps, until_slide, left)
 
-        self._seating.arrange(windows, steps)
-        inputs = self._seating.cache, self._rows(active, list(windows.values())), self._samples(active, texts, steps)
+        self._slots.arrange(windows, steps)
+        inputs = self._slots.cache, self._rows(active, list(windows.values())), self._samples(active, texts, steps)
         if self._sizes.compiled and not any(request.bias for request in active):
-            burst = self._decoder.compiled_burst(*inputs)
+            decoded = self._decoder.compiled_decode(*inputs)
         else:
-            burst = self._decoder.burst(*inputs, _offsets(active))
-        self._seating.cache = burst.cache
-        self._hand_out(burst, active)
+            decoded = self._decoder.decode(*inputs, _offsets(active))
+        self._slots.cache = decoded.cache
+        self._hand_out(decoded, active)
         return active
 
-    def _hand_out(self, burst: Burst, active: Sequence[Request]) -> None:
-        for index, (request, new) in enumerate(zip(active, burst.tokens.numpy().tolist(), strict=False)):
+    def _hand_out(self, decoded: Decoded, active: Sequence[Request]) -> None:
+        for index, (request, new) in enumerate(zip(active, decoded.tokens.numpy().tolist(), strict=False)):
             if request.finish_reason:  # Another thread has cancelled it.
                 continue
-            if shown := min(request.shown, self._model.architecture.vocabulary):
-                request.likeliest.append(tf.math.top_k(burst.logits[index], shown).indices.numpy().tolist())
-            if request.rivals is not None:
-                request.logprobs += self._decoder.logprobs.after(
-                    burst.hidden[index : index + 1], new[:1], request.rivals
-                )
+            if request.top_logprobs is not None:
+                request.logprobs += self._scorer.after(decoded.hidden[index : index + 1], new[:1], request.top_logprobs)
             request.extend([token for token in new if token >= 0], self._model.tokenizer)

@@ -1,78 +1,64 @@
-"""Causal self-attention. The mask is a description, which each kernel reads in its own way."""
+"""Causal self-attention."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import tensorflow as tf
 
 from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.model.cache import KVCache
-from ctrl_ft.model.layers import Layer, Linear, Norm
+from ctrl_ft.model.kernels import Mask
+from ctrl_ft.model.layers import Layer, Norm
+from ctrl_ft.model.rope import Rope
+from ctrl_ft.model.setup import Setup
 
-
-@dataclass(frozen=True)
-class Mask:
-    """A token sees itself and the `position` tokens before it: its own document, and no other."""
-
-    positions: tf.Tensor  # `[batch, length]`. They start again at 0 where a row packs another document.
-    capacity: tf.Tensor | None = None  # Of the cache, if the keys are those of one.
-
-    def dense(self) -> tf.Tensor:
-        """Whether each token sees each key, as `[batch, 1, length, keys]`."""
-        if self.capacity is not None:
-            return (tf.range(self.capacity) <= self.positions[..., None])[:, None]
-        places = tf.range(tf.shape(self.positions)[1])
-        distance = places[:, None] - places
-        return ((distance >= 0) & (distance <= self.positions[..., None]))[:, None]
-
-
-# Queries `[batch, heads, length, head_width]`, and keys and values `[batch, kv_heads, keys, head_width]`, to the first.
-Kernel = Callable[[tf.Tensor, tf.Tensor, tf.Tensor, Mask], tf.Tensor]
-
-
-def plain(queries: tf.Tensor, keys: tf.Tensor, values: tf.Tensor, mask: Mask) -> tf.Tensor:
-    """The kernel for every device. It holds all `[length, keys]` scores."""
-    heads, kv_heads = queries.shape[1], keys.shape[1]
-
-    def regrouped(x: tf.Tensor, groups: int) -> tf.Tensor:
-        """Heads that share keys are stacked as if they were one longer text."""
-        return x if heads == kv_heads else tf.reshape(x, [tf.shape(x)[0], groups, -1, tf.shape(x)[3]])
-
-    scores = tf.matmul(regrouped(queries * queries.shape[3] ** -0.5, kv_heads), keys, transpose_b=True)
-    weights = tf.nn.softmax(tf.where(mask.dense(), tf.cast(regrouped(scores, heads), tf.float32), -1e30))
-    return regrouped(tf.matmul(regrouped(tf.cast(weights, values.dtype), kv_heads), values), heads)
+Tap = Callable[[tf.Tensor], tf.Tensor]  # A block passes its matrix products through it, so that they can be kept.
 
 
 class Attention(Layer):
-    def __init__(self, index: int, architecture: Architecture, precision: str) -> None:
-        super().__init__(f"blocks.{index}.attention", precision)
-        self.index, self.architecture = index, architecture
-        self.kernel: Kernel = plain
-        self.qkv, self.out = (Linear(f"blocks.{index}.{name}", architecture, precision) for name in ("qkv", "out"))
-        if architecture.qk_norm:
+    def __init__(self, index: int, architecture: Architecture, setup: Setup) -> None:
+        super().__init__(f"blocks.{index}.attention", setup.precision)
+        self.index, self.architecture, self.kernel = index, architecture, setup.kernel
+        self.traits = architecture.blocks[index]
+        self.qkv, self.out = (setup.linear(f"blocks.{index}.{name}", architecture) for name in ("qkv", "out"))
+        if architecture.qk_norm != "none":
             self.query_norm = Norm(f"blocks.{index}.query_norm", architecture)
             self.key_norm = Norm(f"blocks.{index}.key_norm", architecture)
 
-    def call(self, x: tf.Tensor, positions: tf.Tensor, cache: KVCache | None = None) -> tf.Tensor:
+    def call(self, x: tf.Tensor, positions: tf.Tensor, cache: KVCache | None, tap: Tap) -> tf.Tensor:
         """`x` is `[batch * length, width]`, and `positions` is `[batch, length]`."""
-        architecture = self.architecture
-        heads = [architecture.heads, architecture.kv_heads, architecture.kv_heads]
-        qkv = tf.reshape(self.qkv(x), [*tf.unstack(tf.shape(positions)), sum(heads), architecture.head_width])
-        queries, keys, values = (tf.transpose(part, [0, 2, 1, 3]) for part in tf.split(qkv, heads, axis=2))
-        if architecture.qk_norm:
+        architecture, head_width = self.architecture, self.architecture.head_width
+
+        def by_head(part: tf.Tensor) -> tf.Tensor:
+            shape = [*tf.unstack(tf.shape(positions)), part.shape[1] // head_width, head_width]
+            return tf.transpose(tf.reshape(part, shape), [0, 2, 1, 3])
+
+        queries, keys, values = tf.split(tap(self.qkv(x)), architecture.outputs()["qkv"], axis=1)
+        if architecture.qk_norm == "whole":
             queries, keys = self.query_norm(queries), self.key_norm(keys)
-        if architecture.positions == "rotary":
-            queries, keys = (_rotated(part, positions, architecture) for part in (queries, keys))
+        queries, keys, values = map(by_head, (queries, keys, values))
+        if architecture.qk_norm == "head":
+            queries, keys = self.query_norm(queries), self.key_norm(keys)
+        if rope := self.traits.rope:
+            queries, keys = (_rotated(part, positions, rope, architecture.context) for part in (queries, keys))
+        if architecture.query_scale != 1:
+            queries *= architecture.query_scale
         queries, keys = tf.cast(queries, self.precision), tf.cast(keys, self.precision)
         if cache is not None:
             keys, values = cache.update(self.index, positions, keys, values)
-        mixed = self.kernel(queries, keys, values, Mask(positions, None if cache is None else cache.capacity))
-        return self.out(tf.reshape(tf.transpose(mixed, [0, 2, 1, 3]), [-1, heads[0] * architecture.head_width]))
+        mask = Mask(positions, None if cache is None else cache.capacity, self.traits.window)
+        mixed = tf.transpose(self.kernel(queries, keys, values, mask), [0, 2, 1, 3])
+        return tap(self.out(tf.reshape(mixed, [-1, architecture.heads * head_width])))
 
 
-def _rotated(x: tf.Tensor, positions: tf.Tensor, architecture: Architecture) -> tf.Tensor:
-    """Rotary positions (RoPE). Feature i of a head's first half pairs with feature i of its second."""
-    angles = tf.cast(positions, tf.float32)[:, None, :, None] * tf.constant(architecture.rotary_rates)
+def _rotated(x: tf.Tensor, positions: tf.Tensor, rope: Rope, context: int) -> tf.Tensor:
+    """Of the features that are rotated, feature i of the first half pairs with feature i of the second."""
+    rates = tf.constant(rope.rates(is_long=context > rope.original_context))
+    if rope.long_factors:  # A caller of the Keras model may pass more tokens than the context.
+        rates = tf.where(tf.shape(positions)[1] > rope.original_context, rope.rates(is_long=True), rates)
+    angles = tf.cast(positions, tf.float32)[:, None, :, None] * rates
     cos, sin = tf.cos(angles), tf.sin(angles)
-    first, second = tf.split(tf.cast(x, tf.float32), 2, axis=3)
-    return tf.concat([first * cos - second * sin, second * cos + first * sin], 3)
+    if rope.attention_factor != 1:
+        cos, sin = cos * rope.attention_factor, sin * rope.attention_factor
+    sizes = [size for size in (rope.width // 2, rope.width // 2, x.shape[3] - rope.width) if size]
+    first, second, *unrotated = tf.split(tf.cast(x, tf.float32), sizes, axis=3)
+    return tf.concat([first * cos - second * sin, second * cos + first * sin, *unrotated], 3)

@@ -31,11 +31,11 @@ class KVCache:
 
     def update(self, block: int, positions: tf.Tensor, keys: tf.Tensor, values: tf.Tensor) -> list[tf.Tensor]:
         """Write a block's new keys and values at `[rows, length]` positions, and return all that it has."""
-        slots, own = _slots(positions, keys.shape[1]), slice(2 * block, 2 * block + 2)
-        self.tensors[own] = [
-            _written(held, slots, new) for held, new in zip(self.tensors[own], (keys, values), strict=True)
+        slots, pair = _slots(positions, keys.shape[1]), slice(2 * block, 2 * block + 2)
+        self.tensors[pair] = [
+            _written(held, slots, new) for held, new in zip(self.tensors[pair], (keys, values), strict=True)
         ]
-        return self.tensors[own]
+        return self.tensors[pair]
 
     def truncated(self, lengths: tf.Tensor) -> Self:
         """With each row's slots from `lengths` on emptied."""

@@ -1,7 +1,7 @@
 """cuDNN's flash attention, as a kernel for training under XLA on Ampere and later cards, in half precision.
 
 XLA does not find attention in a graph by itself, and Keras offers no way in, so cuDNN is called through the custom
-calls that XLA keeps for the purpose. They are no public interface, which is why `fault` checks them before a run.
+calls that XLA keeps for the purpose. They are no public interface, which is why `failure` checks them before a run.
 """
 
 import json
@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
 from ctrl_ft.model.architecture import Architecture
-from ctrl_ft.model.attention import Kernel, Mask, plain
+from ctrl_ft.model.kernels import Kernel, Mask, plain
 from ctrl_ft.runtime.graphs import compiled
 
 _TOLERANCE = 0.03  # Ten times what bfloat16's rounding accounts for.
@@ -62,7 +62,7 @@ def attend(queries: tf.Tensor, keys: tf.Tensor, values: tf.Tensor, mask: Mask) -
     return fused(queries, keys, values)
 
 
-def fault(architecture: Architecture, precision: str, length: int, kernel: Kernel = attend) -> str | None:
+def failure(architecture: Architecture, precision: str, length: int, kernel: Kernel = attend) -> str | None:
     """Why `kernel` cannot be used on the current device, if it fails or its results are not the plain kernel's."""
     length = min(length, _LONGEST_CHECK)
     heads = architecture.heads, architecture.kv_heads, architecture.kv_heads, architecture.heads

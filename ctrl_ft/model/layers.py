@@ -14,7 +14,7 @@ from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.model.products import project, project_converting
 
 VOCABULARY_SLICE = 8192
-Weights = Mapping[str, np.ndarray]
+Arrays = Mapping[str, np.ndarray]
 Part = Callable[[tf.Tensor], tf.Tensor]  # Cuts some of the vocabulary from a table.
 
 
@@ -24,7 +24,7 @@ class Layer(keras.layers.Layer):
         self.precision = precision
         self.built = True
 
-    def load(self, weights: Weights, matrix_type: str) -> None:
+    def load(self, weights: Arrays, matrix_type: str) -> None:
         """Take this layer's own weights. A kernel or a vocabulary is held in `matrix_type`."""
 
     def hold(self, name: str, value: np.ndarray | tf.Tensor, trainable: bool = True) -> keras.Variable:
@@ -37,7 +37,7 @@ class Layer(keras.layers.Layer):
             trainable=trainable and self.trainable,
         )
 
-    def take(self, weights: Weights, name: str, dtype: str = "float32") -> keras.Variable:
+    def take(self, weights: Arrays, name: str, dtype: str = "float32") -> keras.Variable:
         return self.hold(name, weights[name].astype("float32" if self.trainable else dtype, copy=False))
 
 
@@ -48,7 +48,7 @@ class Norm(Layer):
         super().__init__(name, "float32")
         self.epsilon, self.centres = architecture.epsilon, architecture.norm == "layer"
 
-    def load(self, weights: Weights, matrix_type: str) -> None:
+    def load(self, weights: Arrays, matrix_type: str) -> None:
         self.scale = self.take(weights, f"{self.name}.scale")
         self.bias = self.take(weights, f"{self.name}.bias") if self.centres else None
 
@@ -65,15 +65,15 @@ class Linear(Layer):
 
     def __init__(self, name: str, architecture: Architecture, precision: str) -> None:
         super().__init__(name, precision)
-        self.role = name.rpartition(".")[2]  # qkv, out, up or down.
-        self.shape, self.biased = architecture.linears()[self.role], self.role in architecture.biases
+        role = name.rpartition(".")[2]  # qkv, out, up or down.
+        self.shape, self.biased = architecture.linears()[role], role in architecture.biases
         self.is_transposed = False
 
-    def load(self, weights: Weights, matrix_type: str) -> None:
+    def load(self, weights: Arrays, matrix_type: str) -> None:
         self.load_kernel(weights, matrix_type)
         self.bias = self.take(weights, f"{self.name}.bias", self.precision) if self.biased else None
 
-    def load_kernel(self, weights: Weights, matrix_type: str) -> None:
+    def load_kernel(self, weights: Arrays, matrix_type: str) -> None:
         # To write in float32, a CPU multiplies few rows fastest by `[inputs, outputs]`, with oneDNN and without.
         self.is_transposed = not self.trainable and matrix_type == "float32"
         name = f"{self.name}.kernel"
@@ -92,13 +92,13 @@ class Linear(Layer):
         return y + tf.cast(tf.convert_to_tensor(self.bias), self.precision) if self.biased else y
 
 
-class Table(Layer):
+class Embedding(Layer):
     """A vector for each index, in float32: the learned positions, and the new codes."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name, "float32")
 
-    def load(self, weights: Weights, matrix_type: str) -> None:
+    def load(self, weights: Arrays, matrix_type: str) -> None:
         self.matrix = self.take(weights, self.name)
 
     def call(self, indices: tf.Tensor) -> tf.Tensor:
@@ -116,7 +116,7 @@ class Vocabulary(Layer):
         super().__init__(name, precision)
         self.biased = biased
 
-    def load(self, weights: Weights, matrix_type: str) -> None:
+    def load(self, weights: Arrays, matrix_type: str) -> None:
         matrix = weights[self.name]
         self.centre, self.holds_centred = None, matrix_type != "float32"
         if self.holds_centred or self.precision != "float32":

@@ -63,9 +63,9 @@ class _Choice:
         return tokens
 
     def _token(self, index: int, logprob: Logprob | None) -> Token:
-        own, likeliest = logprob or (None, {})
-        spelling, *rivals = (self._tokenizer.token_bytes(each, self._previous) for each in (index, *likeliest))
-        token = Token(spelling, own, list(zip(rivals, likeliest.values(), strict=True)), self._offset)
+        value, likeliest = logprob or (None, {})
+        spelling, *others = (self._tokenizer.token_bytes(each, self._previous) for each in (index, *likeliest))
+        token = Token(spelling, value, list(zip(others, likeliest.values(), strict=True)), self._offset)
         self._previous, self._offset = [index], self._offset + len(self._decoder.decode(spelling))
         return token
 
@@ -103,7 +103,7 @@ class Answer(abc.ABC):
         return {
             "index": self.requests.index(request),
             **self._content(sent.new_text(self._shown(request, piece.text)), is_chunk),
-            "logprobs": None if request.rivals is None else self._logprobs(sent.new_tokens(piece)),
+            "logprobs": None if request.top_logprobs is None else self._logprobs(sent.new_tokens(piece)),
             "finish_reason": piece.finish_reason,
         }
 

@@ -117,8 +117,8 @@ class Routes:
             raise schemas.too_long(longest, engine.scorer.room, "prompt")
         for at in range(0, len(requests), n):
             if requests[at].prompt:
-                own = await self._worker.call(functools.partial(engine.prompt_logprobs, requests[at]))
-                found |= dict.fromkeys(requests[at : at + n], own)
+                logprobs = await self._worker.call(functools.partial(engine.prompt_logprobs, requests[at]))
+                found |= dict.fromkeys(requests[at : at + n], logprobs)
         return found
 
     async def completions(self, http: fastapi.Request) -> Any:

@@ -25,7 +25,7 @@ _Stop = Annotated[str, Field(max_length=200)]
 _Ids = Annotated[list[StrictInt], Field(min_length=1)]
 _Length = Annotated[int, Field(ge=0)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
-_Rivals = Annotated[int, Field(ge=0, le=20)]
+_TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 
 
 def room(model: Pretrained) -> int:
@@ -101,7 +101,7 @@ class Writing(_Body, abc.ABC):
             return config.Sampling.of(**defaults | values)
 
     def _requests(
-        self, model: Pretrained, prompts: Sequence[Given], sampling: config.Sampling, rivals: int | None
+        self, model: Pretrained, prompts: Sequence[Given], sampling: config.Sampling, top_logprobs: int | None
     ) -> list[Request]:
         codes = self.control_code if isinstance(self.control_code, list) else [self.control_code] * len(prompts)
         if len(codes) != len(prompts):
@@ -117,14 +117,14 @@ class Writing(_Body, abc.ABC):
         with blaming("prompt"):
             requests = make_requests(model, asked, sampling)
         for request in requests:
-            request.bias, request.rivals = bias if bias.by_token or bias.changes else None, rivals
+            request.bias, request.top_logprobs = bias if bias.by_token or bias.changes else None, top_logprobs
         return requests
 
 
 class Completion(Writing):
     prompt: str | _Ids | Annotated[list[str] | list[_Ids], Field(min_length=1)] | None = None
     echo: bool | None = False
-    logprobs: _Rivals | None = None
+    logprobs: _TopLogprobs | None = None
 
     # Clients send these by habit. Any value that would have an effect is refused.
     best_of: Literal[1] | None = None
@@ -133,8 +133,8 @@ class Completion(Writing):
     def requests(self, model: Pretrained) -> list[Request]:
         given: Any = self.prompt or ""
         several = [given] if isinstance(given, str) or isinstance(given[0], int) else given
-        _require_known([index for own in several if isinstance(own, list) for index in own], model, "prompt")
-        prompts = [own if isinstance(own, str) else tuple(own) for own in several]
+        _require_known([index for each in several if isinstance(each, list) for index in each], model, "prompt")
+        prompts = [each if isinstance(each, str) else tuple(each) for each in several]
         requests = self._requests(model, prompts, self._sampling(model, _COMPLETION_TOKENS), self.logprobs)
         if (longest := max(len(request.prompt_ids) for request in requests)) > room(model):
             raise too_long(longest, room(model), "prompt")
@@ -149,7 +149,7 @@ class ChatCompletion(Writing):
     messages: list[dict[str, Any]] = Field(min_length=1)
     max_completion_tokens: _Length | None = None
     logprobs: bool | None = False
-    top_logprobs: _Rivals | None = None
+    top_logprobs: _TopLogprobs | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)

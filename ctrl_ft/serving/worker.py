@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ctrl_ft.inference.engine import Engine
 
 MAX_QUEUE = 256  # Samples and attributions over all requests.
-_BURST = 8  # Tokens between the moments at which a request can join.
+_DECODE_STEPS = 8  # Tokens between the moments at which a request can join.
 
 
 class Piece(NamedTuple):
@@ -32,7 +32,7 @@ class Piece(NamedTuple):
 class Worker:
     def __init__(self, engine: "Engine") -> None:
         self.engine = engine
-        self._scheduler = engine.scheduler(_BURST)
+        self._scheduler = engine.scheduler(_DECODE_STEPS)
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._listeners: dict[Request, Callable[[Piece | Exception], Any]] = {}
         self._scoring = 0
@@ -66,7 +66,7 @@ class Worker:
                         if listener := self._listeners.get(request):
                             listener(Piece.of(request))
             except Exception as error:  # Fail what was under way, and go on serving.
-                self._scheduler = self.engine.scheduler(_BURST)
+                self._scheduler = self.engine.scheduler(_DECODE_STEPS)
                 for listener in list(self._listeners.values()):
                     listener(error)
 
@@ -98,7 +98,7 @@ class Worker:
                 request.finish_reason = request.finish_reason or "cancelled"
 
     async def call(self, function: Callable[[], Any]) -> Any:
-        """Run `function` between two bursts, unless the caller is cancelled first."""
+        """Run `function` between two calls of the decoder, unless the caller is cancelled first."""
         self.require_room(1)
         future: concurrent.futures.Future[Any] = concurrent.futures.Future()
 

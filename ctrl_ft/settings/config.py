@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings.inputs import InMemory, listed
 from ctrl_ft.settings.options import Options, option, parse_bytes
+from ctrl_ft.settings.quantization import Quantization
 
-DEFAULT_MODEL = "distilbert/distilgpt2"
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 SCRATCH = "scratch"
 _MODEL = "A hub name (NAME[@REVISION]), a Hugging Face or PEFT folder, a CTRL checkpoint, or our own export or run."
 _BASE_MODEL = "For an adapter or a checkpoint: where its base model is, if not where it was."
@@ -25,7 +26,7 @@ class Hardware(Options):
         "The type to compute in. auto takes the fastest that the hardware does natively.",
         choices=("auto", "float32", "bfloat16", "float16"),
     )
-    quantize: str = option("none", "Hold frozen weights in 8 bits.", choices=("none", "int8"))
+    quantize: str = option("none", "Hold frozen weights in 8 bits.", choices=tuple(each.value for each in Quantization))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -107,7 +108,11 @@ class BuildRecords(Text):
 
 @dataclass(frozen=True, kw_only=True)
 class Train(Text, Hardware):
-    model: str = option(DEFAULT_MODEL, f"The model to start from. {_MODEL} Or scratch, for random weights.")
+    model: str | None = option(
+        None,
+        f"The model to start from. {_MODEL} Or scratch, for random weights. "
+        f"Default: that of the stored run or of the records, or else {DEFAULT_MODEL}.",
+    )
     records: tuple[str, ...] = option((), "A folder from build_records, or an original .tfrecords file. Repeatable.")
     output: str | None = option(None, "The run folder. Default: a folder under runs/.")
     strategy: str = option("single", "How to spread each batch.", choices=("single", "mirrored", "multi_worker"))

@@ -25,9 +25,9 @@ class InMemory:
 def listed(given: Any, code: str | None = None) -> list[Any]:
     """Anything that is no input is left for the options to refuse."""
     if isinstance(given, Mapping) and code is None:
-        return [item for name, own in given.items() for item in listed(own, str(name))]
+        return [item for name, nested in given.items() for item in listed(nested, str(name))]
     if isinstance(given, list | tuple) and not (given and isinstance(given[0], Mapping)):
-        return [item for own in given for item in listed(own, code)]
+        return [item for nested in given for item in listed(nested, code)]
     if isinstance(given, str | os.PathLike) and code is not None:
         return ["{}={}".format(code.replace("=", r"\="), given)]  # The escape keeps such a name apart from its path.
     if isinstance(given, Texts):

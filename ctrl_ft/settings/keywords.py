@@ -33,8 +33,8 @@ def takes(options: type[Options]) -> Callable[[_Function], _Function]:
 
     def decorate(function: _Function) -> _Function:
         signature = inspect.signature(function)
-        own = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
-        taken = {p.name for p in own}
+        declared = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
+        taken = {p.name for p in declared}
         fields = [field for field in dataclasses.fields(options) if field.name not in taken]
 
         @functools.wraps(function)
@@ -46,7 +46,7 @@ def takes(options: type[Options]) -> Callable[[_Function], _Function]:
         keyword = functools.partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
         added = [keyword(field.name, default=field.default, annotation=_Written(annotation(field))) for field in fields]
         added.append(keyword("config", default=None, annotation=_Written("PathLike | None")))
-        call.__signature__ = signature.replace(parameters=[*own, *added])  # type: ignore[attr-defined]
+        call.__signature__ = signature.replace(parameters=[*declared, *added])  # type: ignore[attr-defined]
         meanings = {field.name: field.metadata["help"] for field in fields}
         meanings["config"] = "A TOML file with these names as keys. Keywords override it."
         lines = (

@@ -9,16 +9,46 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-# How new runs are trained, beyond what options say. A stored run keeps its number, and so resumes as it began.
-RECIPE = 3
+from ctrl_ft.settings import config
+
+_DEFAULTS = {each.name: each.default for each in dataclasses.fields(config.Train)}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a run is trained, beyond what its options say. A stored run keeps its own, and so resumes as it began."""
+
+    hashes_whole_files: bool = True  # To tell whether the input has changed. Else a megabyte of either end.
+    splits_at_end_marks: bool = True  # Whether <|endoftext|> in a text file ends a document.
+    builds_records_as_today: bool = True  # Whether its text, read again now, gives its very records.
+    samples_whole_records: bool = True  # When counting tokens. Else stretches of one length.
+    learns_beginnings: bool = True  # Whether only the start of a document teaches what follows a code.
+    renews_untrained_tokens: bool = True
+    adapts_to_the_codes: bool = True  # Whether the default guidance depends on them, and a lone "default" is "no code".
+    reads_feedback: bool = True  # Whether the codes "preferred" and "rejected" have their special meaning.
+    uses_stored_softmax: bool = True  # Even where the base's config says that it is tied.
+    demo_indent: str = "    "
 
 
 @dataclass(frozen=True)
 class Part:
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> Self:
-        values = {each.name: options[each.name] for each in dataclasses.fields(cls)}
+        """A run that was stored before an option existed has that option's default."""
+        values = {each.name: options.get(each.name, _DEFAULTS[each.name]) for each in dataclasses.fields(cls)}
         return cls(**{name: tuple(value) if isinstance(value, list) else value for name, value in values.items()})
+
+
+@dataclass(frozen=True)
+class ScratchSpec(Part):
+    """A base model with random weights."""
+
+    family: str
+    layers: int
+    width: int
+    heads: int
+    context: int
+    seed: int
 
 
 @dataclass(frozen=True)
@@ -63,11 +93,6 @@ class ModelSpec(Part):
     quantize: str
     dropout: float
     code_tokens: int
-    family: str
-    layers: int
-    width: int
-    heads: int
-    context: int
 
 
 @dataclass(frozen=True)
@@ -86,15 +111,16 @@ class RunSpec:
     data: DataSpec
     model: ModelSpec
     optimization: OptimizationSpec
+    scratch: ScratchSpec
     reading: ReadingSpec = field(compare=False)
     base_fingerprint: str
-    recipe: int
+    recipe: Recipe
     steps: int = field(compare=False)  # More of them go on with the same run.
 
     @classmethod
-    def of(cls, options: Mapping[str, Any], base_fingerprint: str, recipe: int) -> Self:
-        parts = DataSpec.of(options), ModelSpec.of(options), OptimizationSpec.of(options), ReadingSpec.of(options)
-        return cls(*parts, base_fingerprint, recipe, options["steps"])
+    def of(cls, options: Mapping[str, Any], base_fingerprint: str, recipe: Recipe) -> Self:
+        parts = DataSpec.of(options), ModelSpec.of(options), OptimizationSpec.of(options), ScratchSpec.of(options)
+        return cls(*parts, ReadingSpec.of(options), base_fingerprint, recipe, options["steps"])
 
     def options(self) -> dict[str, Any]:
-        return vars(self.data) | vars(self.model) | vars(self.optimization)
+        return vars(self.data) | vars(self.model) | vars(self.optimization) | vars(self.scratch)

@@ -70,10 +70,14 @@ def _name_the_recipe(run: Content) -> Content:
     return run | {"recipe": 1, "settings": settings, "records_fingerprint": None}
 
 
-def _note_new_options(run: Content) -> Content:
-    """Version 3 added these, and a run of version 2 is one that did not use them."""
-    unused = {"special_tokens": False, "replay": 0.0} | dict.fromkeys(["quote_char", "split", "label_columns"])
-    return run | {"settings": run.get("settings", {}) | unused}
+def _spell_out_the_recipe(run: Content) -> Content:
+    """Version 2 had a number for how a run is trained. These are the fields in which each differs from today's."""
+    recipe: Content = dict.fromkeys(["reads_feedback", "uses_stored_softmax", "builds_records_as_today"], False)
+    if run.get("recipe") == 1:
+        recipe |= dict.fromkeys(["hashes_whole_files", "splits_at_end_marks", "samples_whole_records"], False)
+        recipe |= dict.fromkeys(["learns_beginnings", "renews_untrained_tokens", "adapts_to_the_codes"], False)
+        recipe["demo_indent"] = "\t"
+    return run | {"recipe": recipe, "settings": run.get("settings", {}) | {"replay": 0.0}}
 
 
 def _count_documents_once(records: Content) -> Content:
@@ -87,18 +91,35 @@ def _note_what_was_taught(stored: Content) -> Content:
     return stored | {"taught": {"form": "text", "special_tokens": []}}
 
 
+def _list_the_blocks(model: Content) -> Content:
+    """In version 2 all blocks were alike, and rotary positions could be stretched only as Llama 3 does it."""
+    sizes = dict(model["architecture"])
+    rope = {"width": sizes["head_width"], "theta": sizes.pop("rope_theta", 10000.0)}
+    if scaling := sizes.pop("rope_scaling", None):
+        rope |= {"scaling": "llama3", "factor": scaling[0], "turns": scaling[1:3], "original_context": scaling[3]}
+    blocks = [{"rope": rope if sizes["positions"] == "rotary" else None, "window": None}] * sizes.pop("layers")
+    architecture = sizes | {"blocks": blocks, "qk_norm": "head" if sizes.get("qk_norm") else "none"}
+    return _give_no_default_code(model | {"architecture": architecture})
+
+
 def _give_no_default_code(model: Content) -> Content:
     return _note_what_was_taught(model | {"codes": model["codes"] | {"default": [], "opposites": {}}})
+
+
+def _name_the_model(records: Content) -> Content:
+    """Records of version 2 do not name theirs. With GPT-2's tokenizer it was the default of the time."""
+    model = "distilbert/distilgpt2" if records["tokenizer"] == "f70e150852383a89" else None
+    return _note_what_was_taught(records | {"model": model})
 
 
 def _note_min_tokens(journal: Content) -> Content:
     return journal | {"min_tokens": 0}
 
 
-RECORDS = Format("manifest.json", (_count_documents_once, _note_what_was_taught))
-RUN = Format("run.json", (_name_the_recipe, _note_new_options))
-MODEL = Format("model.json", (_spell_out_traits, _give_no_default_code))
-CHECKPOINT = Format("checkpoint.json", (_spell_out_traits, _give_no_default_code))
+RECORDS = Format("manifest.json", (_count_documents_once, _name_the_model))
+RUN = Format("run.json", (_name_the_recipe, _spell_out_the_recipe))
+MODEL = Format("model.json", (_spell_out_traits, _list_the_blocks))
+CHECKPOINT = Format("checkpoint.json", (_spell_out_traits, _list_the_blocks))
 HUGGING_FACE = Format("config.json", (_store_the_guidance, _give_no_default_code))  # Its entry "ctrl_ft".
 PEFT = Format("ctrl_ft.json")  # Beside PEFT's own files.
 JOURNAL = Format("*.journal", (_note_min_tokens,))  # Its first line.

@@ -26,7 +26,7 @@ _SHINGLES = HashingVectorizer(analyzer="char", ngram_range=(4, 4), binary=True, 
 def _shingles(texts: Sequence[str]) -> Any:
     """Case, punctuation and spacing make no difference."""
     words = (" ".join(re.findall(r"\w+", text)) or text for text in texts)
-    return _SHINGLES.transform([f"__{own}__" for own in words])
+    return _SHINGLES.transform([f"__{spelled}__" for spelled in words])
 
 
 def _opening(text: str) -> str:
@@ -67,15 +67,15 @@ class Filters:
         openings = collections.Counter(_opening(text) for text in real if text.strip())
         self._openings = {kind for kind, count in openings.items() if count > _RARE_OPENING * len(real)}
 
-    def faults(self, drawn: Sequence[tuple[Condition, Request]]) -> list[str | None]:
+    def rejections(self, drawn: Sequence[tuple[Condition, Request]]) -> list[str | None]:
         """Why each is rejected, or None. The dearer tests see only what passed the others."""
-        faults = [self._form(request) for _, request in drawn]
+        rejections = [self._form(request) for _, request in drawn]
         for test in (self._copies, self._mislabelled, self._repeats):
-            if passed := [index for index, fault in enumerate(faults) if fault is None]:
+            if passed := [index for index, rejection in enumerate(rejections) if rejection is None]:
                 conditions, texts = [drawn[i][0] for i in passed], [drawn[i][1].text.strip() for i in passed]
-                for index, fault in zip(passed, test(conditions, texts), strict=True):
-                    faults[index] = fault
-        return faults
+                for index, rejection in zip(passed, test(conditions, texts), strict=True):
+                    rejections[index] = rejection
+        return rejections
 
     def keep(self, texts: Sequence[str]) -> None:
         self._known.add(texts)
@@ -93,12 +93,12 @@ class Filters:
         return copies(self._training, texts)
 
     def _mislabelled(self, conditions: Sequence[Condition], texts: Sequence[str]) -> list[str | None]:
-        model, faults = self._engine.source, list[str | None]()
+        model, rejections = self._engine.source, list[str | None]()
         for asked, ranked in zip(conditions, attribution.rank(model, texts, None, self._engine.score), strict=True):
             best = attribution.winners(ranked)
             agrees = all(best[model.codes.column_of.get(code)] in asked for code in asked)
-            faults.append(None if agrees else "attributed to another code")
-        return faults
+            rejections.append(None if agrees else "attributed to another code")
+        return rejections
 
     def _repeats(self, _: Sequence[Condition], texts: Sequence[str]) -> list[str | None]:
         new = _shingles(texts)

@@ -67,10 +67,13 @@ class Journal:
             self._append(len(self.rows))
             self.written = len(self.rows)
 
-    def reject(self, faults: Mapping[str, str]) -> None:
+    def reject(self, rejections: Mapping[str, str]) -> None:
         """Take back the rows that have these texts. Call it before any new round."""
         self._rounds = [
-            [(codes, None, faults[text]) if text in faults else (codes, text, fault) for codes, text, fault in draws]
+            [
+                (codes, None, rejections[text]) if text in rejections else (codes, text, rejection)
+                for codes, text, rejection in draws
+            ]
             for draws in self._rounds
         ]
         lines = [formats.JOURNAL.stamped(self._header), *self._rounds]
@@ -80,16 +83,16 @@ class Journal:
             self._count(draws)
 
     def add(self, draws: Sequence[tuple[Condition, str | None, str | None]]) -> None:
-        """Each is a condition, its text if that is kept, and its fault if it has one."""
+        """Each is a condition, its text if that is kept, and its rejection if it has one."""
         self._append(draws)
         self._count(draws)
 
     def _count(self, draws: Sequence[tuple[Any, ...]]) -> None:
-        for listed, text, fault in draws:
+        for listed, text, rejection in draws:
             codes = tuple(listed)
             self.drawn[codes] += 1
-            if fault:
-                self.rejected[codes, fault] += 1
+            if rejection:
+                self.rejected[codes, rejection] += 1
             if text:
                 self.kept[codes] += 1
                 self.rows.append(Row(codes, text))

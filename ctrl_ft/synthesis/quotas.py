@@ -17,7 +17,7 @@ def quotas(codes: Codes, asked: Blend, rows: int, tuned: list[str]) -> collectio
     wanted: collections.Counter[Condition] = collections.Counter()
     for condition, (start, end) in zip(shares, itertools.pairwise([0, *ends]), strict=True):
         given = set(map(codes.column_of.get, condition))
-        open_ = [] if None in given else [own.codes for name, own in codes.columns.items() if name not in given]
+        open_ = [] if None in given else [column.codes for name, column in codes.columns.items() if name not in given]
         fillings = itertools.cycle(combinations(list(filter(None, open_))))
         wanted.update(codes.ordered([*condition, *rest]) for rest in itertools.islice(fillings, end - start))
     return wanted

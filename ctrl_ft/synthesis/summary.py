@@ -1,7 +1,6 @@
 """What the made rows are like beside real ones, and whether they help a classifier."""
 
 import collections
-import itertools
 import random
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,15 +11,10 @@ import numpy as np
 from ctrl_ft.control.codes import Codes
 from ctrl_ft.control.conditions import JOIN
 from ctrl_ft.evaluation.judge import classifier
+from ctrl_ft.evaluation.variety import distinct_pairs
 from ctrl_ft.synthesis.journal import Journal, Row
 
 _MOST_ROWS = 20_000
-
-
-def distinct_share(texts: Sequence[str]) -> float | None:
-    """Of all the word pairs of all the texts. It falls as texts are added, so compare equal numbers of them."""
-    pairs = [pair for text in texts for pair in itertools.pairwise(text.casefold().split())]
-    return len(set(pairs)) / len(pairs) if pairs else None
 
 
 def _some(rows: Sequence[Row], count: int) -> list[Row]:
@@ -33,10 +27,10 @@ def _variety(sets: Mapping[str, Sequence[Row]]) -> dict[str, Any]:
     return {
         name: {
             "rows": count,
-            "distinct_pairs": distinct_share(own),
-            "words": statistics.fmean(len(t.split()) for t in own),
+            "distinct_pairs": distinct_pairs(of_kind),
+            "words": statistics.fmean(len(t.split()) for t in of_kind),
         }
-        for name, own in texts.items()
+        for name, of_kind in texts.items()
     }
 
 
@@ -66,8 +60,8 @@ def _usefulness(
 
 def summarize(journal: Journal, codes: Codes, real: Sequence[Row], held: Sequence[Row]) -> dict[str, Any]:
     rejected = collections.Counter[str]()
-    for (_, fault), count in journal.rejected.items():
-        rejected[fault] += count
+    for (_, rejection), count in journal.rejected.items():
+        rejected[rejection] += count
     tried = {column or "code": _usefulness(names, journal.rows, real, held) for column, names in codes.rivals.items()}
     return {
         "rows": len(journal.rows),
@@ -83,19 +77,19 @@ def summarize(journal: Journal, codes: Codes, real: Sequence[Row], held: Sequenc
 
 def sentences(summary: Mapping[str, Any]) -> Iterator[str]:
     yield f"{summary['output']} has {summary['rows']:,} rows. Their text and labels are model-made."
-    rejected = ", ".join(f"{count:,} {fault}" for fault, count in summary["rejected"].items())
+    rejected = ", ".join(f"{count:,} {rejection}" for rejection, count in summary["rejected"].items())
     yield f"Of {summary['drawn']:,} drawn, rejected: {rejected or 'none'}."
-    for name, own in summary["variety"].items():
-        variety = (
-            f"{own['words']:.0f} words each, and {own['distinct_pairs'] or 0:.0%} of their word pairs are distinct"
-        )
-        yield f"{own['rows']:,} {name} rows have {variety}."
-    for column, own in summary["classifier"].items():
-        verdict = "They help." if own["real_and_made"] > own["real"] else "They do harm."
+    for name, counts in summary["variety"].items():
         yield (
-            f"On {own['rows']:,} real held-out rows, a classifier of {column} gets {own['real']:.1%} from the real "
-            f"rows, and {own['real_and_made']:.1%} with these added. "
-            + (verdict if own["is_clear"] else "That is within chance.")
+            f"{counts['rows']:,} {name} rows have {counts['words']:.0f} words each, "
+            f"and {counts['distinct_pairs'] or 0:.0%} of their word pairs are distinct."
+        )
+    for column, scores in summary["classifier"].items():
+        verdict = "They help." if scores["real_and_made"] > scores["real"] else "They do harm."
+        yield (
+            f"On {scores['rows']:,} real held-out rows, a classifier of {column} gets {scores['real']:.1%} from the "
+            f"real rows, and {scores['real_and_made']:.1%} with these added. "
+            + (verdict if scores["is_clear"] else "That is within chance.")
         )
     if not summary["classifier"]:
         yield "Whether they help a classifier is not measured: that needs held-out rows, and two codes or more."

@@ -15,6 +15,7 @@ from ctrl_ft.evaluation import copying
 from ctrl_ft.inference.requests import Request, make_requests
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import Error, InputError
+from ctrl_ft.recovery import lineage
 from ctrl_ft.settings import config
 from ctrl_ft.synthesis import journal as journals
 from ctrl_ft.synthesis.filters import Filters, copies
@@ -22,7 +23,6 @@ from ctrl_ft.synthesis.journal import Journal, Row
 from ctrl_ft.synthesis.quotas import quotas
 from ctrl_ft.synthesis.summary import summarize
 from ctrl_ft.synthesis.table import Table
-from ctrl_ft.training import lineage
 from ctrl_ft.weights.pretrained import Pretrained
 
 if TYPE_CHECKING:
@@ -53,10 +53,14 @@ def _lineage(model: Pretrained, settings: config.Synthesize) -> lineage.Lineage:
 def _take_back_copies(journal: Journal, table: Table, training: copying.TrainingText) -> None:
     """Rows from before may have been written unchecked, or checked against less text."""
     texts = [row.text for row in journal.rows]
-    if faults := {text: fault for text, fault in zip(texts, copies(training, texts), strict=True) if fault}:
-        console.warn(f"{len(faults):,} rows of {table.path} copy the training text. They are taken out, and made anew.")
+    if rejections := {
+        text: rejection for text, rejection in zip(texts, copies(training, texts), strict=True) if rejection
+    }:
+        console.warn(
+            f"{len(rejections):,} rows of {table.path} copy the training text. They are taken out, and made anew."
+        )
         table.path.unlink(missing_ok=True)  # First, so that a kill cannot leave a table that its journal disowns.
-        journal.reject(faults)
+        journal.reject(rejections)
 
 
 def _require_endings(
@@ -123,10 +127,10 @@ def _fill(
             engine.finish(requests)
             drawn, missing = list(zip(conditions, requests, strict=True)), wanted - journal.kept
             draws = []
-            for (condition, request), fault in zip(drawn, filters.faults(drawn), strict=True):
-                is_kept = fault is None and missing[condition] > 0
+            for (condition, request), rejection in zip(drawn, filters.rejections(drawn), strict=True):
+                is_kept = rejection is None and missing[condition] > 0
                 missing[condition] -= is_kept
-                draws.append((condition, request.text.strip() if is_kept else None, fault))
+                draws.append((condition, request.text.strip() if is_kept else None, rejection))
             journal.add(draws)
             filters.keep([text for _, text, _ in draws if text])
             table.append(journal)
@@ -134,11 +138,11 @@ def _fill(
 
 def _shortfall(journal: Journal, table: Table, wanted: Quotas) -> Error:
     short = wanted - journal.kept
-    faults = collections.Counter[str]()
-    for (condition, fault), count in journal.rejected.items():
-        faults[fault] += count * (condition in short)
+    rejections = collections.Counter[str]()
+    for (condition, rejection), count in journal.rejected.items():
+        rejections[rejection] += count * (condition in short)
     names = console.listing([f"{JOIN.join(c)} has {journal.kept[c]:,} of {wanted[c]:,}" for c in short], 6)
-    reasons = ", ".join(f"{count:,} {fault}" for fault, count in (+faults).most_common())
+    reasons = ", ".join(f"{count:,} {rejection}" for rejection, count in (+rejections).most_common())
     return Error(
         f"Stopped with {len(journal.rows):,} of {wanted.total():,} rows in {table.path}: {names}, since "
         f"under one draw in {_DRAWS_FOR_A_ROW} was kept. Rejected: {reasons}. For texts that are cut off, raise "

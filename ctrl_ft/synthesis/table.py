@@ -32,8 +32,8 @@ class Table:
         cells: dict[str, Any] = {"text": row.text}
         for name in self._columns:
             column = self._codes.columns.get(name)
-            own = [value_of(name, code) for code in row.codes if code in column.codes] if column else list(row.codes)
-            cells[name] = own if column and column.most > 1 else next(iter(own), "")
+            values = [value_of(name, code) for code in row.codes if code in column.codes] if column else list(row.codes)
+            cells[name] = values if column and column.most > 1 else next(iter(values), "")
         return _ORIGIN | cells if _ORIGIN.keys() & cells else cells | _ORIGIN
 
     def _lines(

@@ -53,6 +53,10 @@ class Tokenizer(abc.ABC):
         """Of a rendered chat template, in which special tokens are read as such."""
         return list(map(int, self.encode(text, continues)))
 
+    def within(self, size: int) -> Self:
+        """Without the special tokens that a model of this many has no row for, as Gemma's token for images."""
+        return self
+
     def teaching(self, special_tokens: Collection[int]) -> Self:
         """The tokenizer that reads and writes these special tokens like any other."""
         return self

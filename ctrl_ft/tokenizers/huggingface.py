@@ -111,6 +111,14 @@ class HuggingFaceTokenizer(Tokenizer):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.description, self.settings, self._stated_ends, self.taught)
 
+    def within(self, size: int) -> Self:
+        added = [token for token in self.description["added_tokens"] if token["id"] < size or not token["special"]]
+        if len(added) == len(self.added):
+            return self
+        return type(self)(
+            self.description | {"added_tokens": added}, dict(self.settings), self._stated_ends, self.taught
+        )
+
     def teaching(self, special_tokens: Collection[int]) -> Self:
         if self.taught.issuperset(special_tokens):
             return self

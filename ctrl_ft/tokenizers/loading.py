@@ -72,8 +72,10 @@ def _described(folder: Path, description: Json, given: Json) -> HuggingFaceToken
             settings["eos_token"] = end
     if (end := settings.get("eos_token", "")) in ids:
         added[ids[end]] = added.get(ids[end], added_token(ids[end], end)) | {"special": True}
-    own = [token for _, token in sorted(added.items()) if not re.fullmatch(r"<\|code:\d+\|>", token["content"])]
-    return HuggingFaceTokenizer(_without_our_space(description) | {"added_tokens": own}, settings, _stated_ends(folder))
+    not_codes = [token for _, token in sorted(added.items()) if not re.fullmatch(r"<\|code:\d+\|>", token["content"])]
+    return HuggingFaceTokenizer(
+        _without_our_space(description) | {"added_tokens": not_codes}, settings, _stated_ends(folder)
+    )
 
 
 def _load(folder: Path) -> Tokenizer:

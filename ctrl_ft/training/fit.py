@@ -7,13 +7,14 @@ from pathlib import Path
 
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.planning.planner import Planner
+from ctrl_ft.recovery import identity, signals
+from ctrl_ft.recovery.progress import Callback, Progress
+from ctrl_ft.recovery.run import Run, require_run_or_unused
+from ctrl_ft.recovery.run_data import Recall, RunData
 from ctrl_ft.runtime import placement, process, strategies
 from ctrl_ft.settings import config
-from ctrl_ft.training import identity, prepare, signals
-from ctrl_ft.training.planner import Planner
-from ctrl_ft.training.progress import Callback, Progress
-from ctrl_ft.training.run import Run, require_run_or_unused
-from ctrl_ft.training.run_data import Recall, RunData
+from ctrl_ft.training import prepare
 from ctrl_ft.weights import checkpoint, folder
 from ctrl_ft.weights.pretrained import Pretrained
 
@@ -78,7 +79,7 @@ def fit(settings: config.Train, output: Path, recall: Recall, callbacks: Sequenc
     outline = planner_for(settings, base)
     if not run.has_progress:
         outline.plan()  # Refuses what cannot fit, before any text is read.
-    if run.recipe > 2:  # An earlier run began with the softmax that the config implies.
+    if run.recipe.uses_stored_softmax:
         base = base.with_stored_softmax()
     if settings.deterministic:
         process.import_tensorflow().config.experimental.enable_op_determinism()

@@ -16,7 +16,7 @@ from tensorflow.compiler.tf2xla.python import xla
 
 from ctrl_ft.model import noise
 from ctrl_ft.runtime.graphs import compiled
-from ctrl_ft.training.optimizers import Optimizer
+from ctrl_ft.training.update_rules import Rule
 
 _BAND_SIZE = 2**24  # Part of the checkpoint format: optimizer state is stored by band.
 _abandoned: set[int] = set()
@@ -82,7 +82,7 @@ def update(
     state: Sequence[Ref],
     corner: tf.Tensor,
     shape: tuple[int, ...],
-    optimizer: Optimizer,
+    rule: Rule,
     move: Move,
     rate: tf.Tensor,
     decay: float,
@@ -91,12 +91,12 @@ def update(
     """Move one band of `weight` against its summed gradient. A branch around this would make a GPU wait."""
     old, summed = (tf.cast(tf.slice(_value(whole), corner, shape), tf.float32) for whole in (weight, total))
     gradient, before = summed * move.factor, [slot.read() for slot in state]
-    pairs = zip(optimizer.accumulate(gradient, before, move.count), before, strict=True)
+    pairs = zip(rule.accumulate(gradient, before, move.count), before, strict=True)
     # Without the barrier, XLA would work the direction out from the old state, and copy all of that to keep it.
     after = xla.optimization_barrier(*(tf.where(move.is_taken, *pair) for pair in pairs))
     for slot, value in zip(state, after, strict=True):
         slot.write(value)
-    new = old - rate * (optimizer.direction(gradient, after, move.count) + decay * old)
+    new = old - rate * (rule.direction(gradient, after, move.count) + decay * old)
     new = tf.where(move.is_taken, new, old)
     if weight.dtype == "bfloat16":  # Most updates are under half of its step, and rounding to nearest would lose them.
         new = noise.rounded_to_bfloat16(new, noise.mix(seed, move.count), corner[0] * math.prod(shape[1:]))

@@ -1,4 +1,4 @@
-"""The plain Python loop around the step: data in, figures out, validation, and when to save."""
+"""The plain Python loop around the step: data in, metrics out, validation, and when to save."""
 
 import collections
 import concurrent.futures
@@ -15,20 +15,21 @@ import tensorflow as tf
 
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import Error, Interrupted
+from ctrl_ft.recovery import signals
+from ctrl_ft.recovery.progress import Callback, Progress, diverged, schedule
 from ctrl_ft.runtime import process, strategies
-from ctrl_ft.training import signals, state
+from ctrl_ft.training import state
 from ctrl_ft.training.feed import read_ahead
 from ctrl_ft.training.metrics import Metrics
 from ctrl_ft.training.prepare import Prepared
-from ctrl_ft.training.progress import Callback, Progress, diverged, schedule
-from ctrl_ft.training.step import Figures, Step
+from ctrl_ft.training.step import Step, StepMetrics
 from ctrl_ft.training.validation import Validator
 from ctrl_ft.weights import checkpoint
 
 
-def _fetch(figures: tf.Tensor) -> tuple[Figures, float]:
+def _fetch(metrics: tf.Tensor) -> tuple[StepMetrics, float]:
     """Wait for a step to end, and tell when it did."""
-    return Figures(*figures.numpy().tolist()), time.perf_counter()
+    return StepMetrics(*metrics.numpy().tolist()), time.perf_counter()
 
 
 class Trainer:
@@ -57,38 +58,38 @@ class Trainer:
 
     def _feed(self, number: int) -> Any:
         size, optimization, share = self._spec.data.batch_size, self._spec.optimization, self._share_of_peak(number)
-        own = range((number - 1) * size, number * size)[self._workers.index :: self._workers.count]
+        row_numbers = range((number - 1) * size, number * size)[self._workers.index :: self._workers.count]
         rates = share * optimization.learning_rate, share * optimization.code_learning_rate
-        return self._step.feeder.send(self._windows.training_rows(own), *rates)
+        return self._step.feeder.send(self._windows.training_rows(row_numbers), *rates)
 
     def _first_step(self, feed: Any) -> tf.Tensor:
         with console.waiting("Compiling"), process.returning_freed_memory():
-            figures = self._step(feed)
+            metrics = self._step(feed)
         process.keep_freed_memory(self._prepared.has_room)  # Not before, or compiling would leave holes in the heap.
-        return figures
+        return metrics
 
-    def _record(self, figures: Figures, seconds: float) -> str:
+    def _record(self, metrics: StepMetrics, seconds: float) -> str:
         """Count and log a step that has ended, and describe it."""
-        progress, speed = self._progress, figures.tokens / seconds
+        progress, speed = self._progress, metrics.tokens / seconds
         progress.step += 1
-        line = {"loss": figures.loss, "tokens_per_second": speed, "gradient_norm": figures.gradient_norm}
+        line = {"loss": metrics.loss, "tokens_per_second": speed, "gradient_norm": metrics.gradient_norm}
         line["learning_rate"] = self._share_of_peak(progress.step) * self._spec.optimization.learning_rate
         if self._prepared.plan.placement.precision == "float16":
-            line["loss_scale"] = figures.loss_scale
-        if math.isfinite(figures.loss) and math.isfinite(figures.gradient_norm):
+            line["loss_scale"] = metrics.loss_scale
+        if math.isfinite(metrics.loss) and math.isfinite(metrics.gradient_norm):
             self._log(**line)
             progress.bad_streak = 0
         else:
             self._log(**line, skipped=True)
             progress.count_skip()
         signals.beat(self._prepared.plan.placement.kind)
-        return f"step {progress.step}/{self._spec.steps}, loss {figures.loss:.3f}, {speed:,.0f} tokens/s"
+        return f"step {progress.step}/{self._spec.steps}, loss {metrics.loss:.3f}, {speed:,.0f} tokens/s"
 
     def _pause(self, loss: float, is_due: bool, is_stopping: bool) -> bool:
         """With every step so far recorded: validate, save and stop as is due. Returns whether it saved."""
         progress, is_last = self._progress, self._progress.step == self._spec.steps
-        if (is_last or progress.step % self._validate_every == 0) and (figures := self._validator.validate(progress)):
-            self._log(**figures)
+        if (is_last or progress.step % self._validate_every == 0) and (found := self._validator.validate(progress)):
+            self._log(**found)
         is_done = is_last or progress.stopped_early or self._ends_for_a_callback()
         if is_done and not math.isfinite(loss):
             raise diverged("The loss is not finite", progress.step)
@@ -103,9 +104,9 @@ class Trainer:
     def train(self) -> None:
         settings, progress, steps = self._settings, self._progress, self._spec.steps
         numbers = range(progress.step + 1, steps + 1)
-        # A GPU is given its next step before the last one's figures are read, so it never waits for Python.
+        # A GPU is given its next step before the last one's metrics are read, so it never waits for Python.
         lead = 1 if self._prepared.plan.placement.kind == "GPU" else 0
-        under_way: collections.deque[concurrent.futures.Future[tuple[Figures, float]]] = collections.deque()
+        under_way: collections.deque[concurrent.futures.Future[tuple[StepMetrics, float]]] = collections.deque()
         with (
             signals.stop_requests() as stop,
             console.progress("Training", steps, progress.step) as show,
@@ -116,19 +117,19 @@ class Trainer:
             self._validator.begin(progress)
             saved_at = ended = time.perf_counter()
             for number, feed in zip(numbers, feeds, strict=True):
-                figures_to_come = self._first_step(feed) if number == numbers[0] else self._step(feed)
-                under_way.append(fetcher.submit(_fetch, figures_to_come))
+                pending = self._first_step(feed) if number == numbers[0] else self._step(feed)
+                under_way.append(fetcher.submit(_fetch, pending))
 
                 is_late = self._workers.is_chief and time.perf_counter() - saved_at > 60 * settings.checkpoint_minutes
                 is_stopping, is_late = self._workers.any(stop(), is_late)
                 is_due = is_late or number % settings.checkpoint_every == 0
                 pauses = is_stopping or is_due or number in (numbers[0], steps) or number % self._validate_every == 0
                 while len(under_way) > (0 if pauses else lead):
-                    began, (figures, ended) = ended, under_way.popleft().result()
-                    show(progress.step + 1, self._record(figures, ended - began))
+                    began, (metrics, ended) = ended, under_way.popleft().result()
+                    show(progress.step + 1, self._record(metrics, ended - began))
                     pauses = pauses or self._ends_for_a_callback()
                 if pauses:
-                    if self._pause(figures.loss, is_due, is_stopping):
+                    if self._pause(metrics.loss, is_due, is_stopping):
                         saved_at = time.perf_counter()
                     if progress.stopped_early or self._ends_for_a_callback():
                         return

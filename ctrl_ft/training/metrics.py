@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.util import event_pb2
 
-from ctrl_ft.training.run import Run
+from ctrl_ft.recovery.run import Run
 
 
 def _finite_or_none(value: Any) -> Any:

@@ -18,16 +18,16 @@ from ctrl_ft.data.replay import WithReplay
 from ctrl_ft.data.windows import Windows
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.planning.plan import Plan
+from ctrl_ft.planning.planner import Planner
+from ctrl_ft.recovery.progress import Progress
+from ctrl_ft.recovery.run import Run
+from ctrl_ft.recovery.run_data import RunData
 from ctrl_ft.runtime.process import import_tensorflow
 from ctrl_ft.settings import config
 from ctrl_ft.settings.spec import DataSpec, RunSpec
 from ctrl_ft.storage import files
-from ctrl_ft.training import recipe, untrained
-from ctrl_ft.training.plan import Plan
-from ctrl_ft.training.planner import Planner
-from ctrl_ft.training.progress import Progress
-from ctrl_ft.training.run import Run
-from ctrl_ft.training.run_data import RunData
+from ctrl_ft.training import new_codes, untrained
 from ctrl_ft.weights.pretrained import Pretrained
 
 DEFAULT_LENGTH, _LONGEST_DEFAULT = 128, 2048
@@ -78,7 +78,7 @@ class Prepared:
         return {
             "settings": vars(self.settings) | settled,
             "plan": self.plan.summary(),
-            "recipe": spec.recipe,
+            "recipe": vars(spec.recipe),
             "replayed": sorted(self.records.replayed),
             **origins,
         }
@@ -142,7 +142,7 @@ def prepare(run: Run, settings: config.Train, base: Pretrained, outline: Planner
         records, replay = WithReplay(records, Records(run.replay), base.codes), settings.replay or _REPLAY
     fresh = (
         untrained.fresh_rows(base, np.flatnonzero(Frequencies(records, run.recipe).mean), settings.seed)
-        if run.recipe > 1
+        if run.recipe.renews_untrained_tokens
         else {}
     )
     fullest = sum(column.most for column in records.columns.values()) or 1
@@ -150,7 +150,7 @@ def prepare(run: Run, settings: config.Train, base: Pretrained, outline: Planner
     # With several columns, it teaches an unseen combination to begin as asked and then turn into a seen one.
     usual_crossover = _CROSSOVER if len(records.rivals) == 1 else 0.0
     crossover = usual_crossover if settings.crossover is None else settings.crossover
-    start = recipe.with_codes(base, records, code_tokens, fresh, run.recipe)
+    start = new_codes.with_codes(base, records, code_tokens, fresh, run.recipe)
     length = sequence_len(settings, base, _preferred_length(records, start))
     if length <= start.codes.longest:
         raise InputError(
@@ -159,7 +159,7 @@ def prepare(run: Run, settings: config.Train, base: Pretrained, outline: Planner
         )
     spec_of_data = DataSpec.of(vars(settings) | {"sequence_len": length, "replay": replay})
     steps_in_an_epoch = (
-        Windows(records, start.codes, base.tokenizer, spec_of_data).rows_in_an_epoch / settings.batch_size
+        Windows(records, start.codes, base.tokenizer, spec_of_data, run.recipe).rows_in_an_epoch / settings.batch_size
     )
     steps = settings.steps or _steps(steps_in_an_epoch, settings.epochs)
     planner = Planner(
@@ -200,10 +200,10 @@ def _flash_attention_works(planner: Planner) -> bool:
     from ctrl_ft.model import flash
 
     with import_tensorflow().device(planner.placement.devices[0]), console.waiting("Checking flash attention"):
-        fault = flash.fault(planner.architecture, planner.placement.precision, planner.sequence_len)
-    if fault:
-        console.warn(f"cuDNN's flash attention is not used, since {fault}. Plain attention is slower and larger.")
-    return fault is None
+        failure = flash.failure(planner.architecture, planner.placement.precision, planner.sequence_len)
+    if failure:
+        console.warn(f"cuDNN's flash attention is not used, since {failure}. Plain attention is slower and larger.")
+    return failure is None
 
 
 def announce(prepared: Prepared) -> None:

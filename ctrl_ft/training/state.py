@@ -10,18 +10,53 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from ctrl_ft.model import adapters
+from ctrl_ft.model import flash, kernels
+from ctrl_ft.model.adapters import Lora
 from ctrl_ft.model.layers import centre_of
+from ctrl_ft.model.loss import Tile
+from ctrl_ft.model.setup import Setup
 from ctrl_ft.model.transformer import Transformer
+from ctrl_ft.planning.plan import Plan
+from ctrl_ft.recovery.progress import Progress, diverged
+from ctrl_ft.settings.quantization import Quantization
+from ctrl_ft.settings.spec import RunSpec
+from ctrl_ft.training.objectives import NextToken
+from ctrl_ft.training.optimizer import Optimizer
 from ctrl_ft.training.prepare import Prepared
-from ctrl_ft.training.progress import Progress, diverged
 from ctrl_ft.training.step import Step
 from ctrl_ft.weights import checkpoint, folder
 from ctrl_ft.weights.pretrained import Weights
 
 
+def setup_for(spec: RunSpec, plan: Plan) -> Setup:
+    return Setup(
+        precision=plan.placement.precision,
+        dropout=spec.model.dropout,
+        quantization=Quantization(spec.model.quantize),
+        lora=Lora(spec.model.lora_rank, spec.data.seed) if spec.model.method == "lora" else None,
+        kernel=flash.attend if plan.flash_attention else kernels.plain,
+        recompute=plan.recompute,
+        keep_products=plan.keep_products,
+    )
+
+
+def step_for(model: Transformer, strategy: Any, spec: RunSpec, plan: Plan, progress: Progress) -> Step:
+    weights = {variable.name: variable.value for variable in model.trainable_variables}
+    with strategy.scope():
+        optimizer = Optimizer(weights, spec.optimization, spec.data.seed, progress, model.precision == "float16")
+    objective = NextToken(model.softmax, Tile(plan.loss_chunk, plan.vocabulary_slice))
+    return Step(model, objective, optimizer, strategy, spec.data, plan)
+
+
+def _centres(model: Transformer) -> dict[str, tf.Variable]:
+    """bfloat16 embeddings are stored minus their mean, so save the mean too."""
+    tables = (table for table in (model.embedding, model.softmax) if table.trainable and table.holds_centred)
+    return {table.centre.name: table.centre.value for table in tables if table.centre is not None}
+
+
 def _optimizer_state(step: Step) -> dict[str, tf.Variable]:
-    return {f"{name}.{i}": slot for name, state in step.state.items() for i, slot in enumerate(tf.nest.flatten(state))}
+    state = step.optimizer.state
+    return {f"{name}.{index}": slot for name in state for index, slot in enumerate(tf.nest.flatten(state[name]))}
 
 
 def _weights(prepared: Prepared, path: Path | None) -> Weights:
@@ -38,11 +73,7 @@ def _weights(prepared: Prepared, path: Path | None) -> Weights:
 def load(prepared: Prepared, strategy: Any, path: Path | None, progress: Progress) -> Step:
     """The step, with its model and optimizer as they are at the checkpoint `path`, or at the start."""
     spec, start, precision = prepared.spec, prepared.start, prepared.plan.placement.precision
-    model = Transformer(start.architecture, precision, spec.model.dropout)
-    if spec.model.quantize == "int8":
-        adapters.quantize(model)
-    if spec.model.method == "lora":
-        adapters.add_lora(model, spec.model.lora_rank, spec.data.seed)
+    model = Transformer(start.architecture, setup_for(spec, prepared.plan))
     # The centre decides how half-precision logits round, so a resumed run keeps the one that it began with.
     is_half = prepared.plan.half_weights
     is_recentred = path is not None and spec.model.method == "full" and precision != "float32" and not is_half
@@ -52,12 +83,12 @@ def load(prepared: Prepared, strategy: Any, path: Path | None, progress: Progres
     if model.softmax.centre is not None and centre is not None:
         model.softmax.centre.value.assign(centre)
 
-    step = Step(model, strategy, spec, prepared.plan, progress)
+    step, centres = step_for(model, strategy, spec, prepared.plan, progress), _centres(model)
     if path:
         # Adapters are no weights of the model, and a vocabulary that is centred anew would round differently.
-        stored, held = checkpoint.tensors(path, "weights").names, step.weights | step.centres
+        stored, held = checkpoint.tensors(path, "weights").names, step.weights | centres
         exact = {name: held[name] for name in held if ".lora_" in name or f"{name}_centre" in stored & held.keys()}
-        exact |= {name: step.centres[name] for name in stored & step.centres.keys()}
+        exact |= {name: centres[name] for name in stored & centres.keys()}
         for stem, variables in (("weights", exact), ("optimizer", _optimizer_state(step))):
             saved = checkpoint.tensors(path, stem)
             for name, variable in variables.items():
@@ -74,7 +105,7 @@ def save(prepared: Prepared, step: Step, progress: Progress) -> None:
                 raise diverged(f"The weights of {name} are no longer finite", progress.step)
             yield name, value
 
-    updates, good_streak, loss_scale = (float(counter.numpy()) for counter in step.counters)
+    updates, good_streak, loss_scale = (float(counter.numpy()) for counter in step.optimizer.counters)
     progress = dataclasses.replace(progress, updates=int(updates), good_streak=int(good_streak), loss_scale=loss_scale)
     prepared.run.sync_metrics()
     model = dataclasses.replace(prepared.start, history=prepared.history(progress))
@@ -83,7 +114,7 @@ def save(prepared: Prepared, step: Step, progress: Progress) -> None:
     frozen = prepared.fresh_rows if prepared.spec.model.method == "lora" else {}  # They are not in the base.
     checkpoint.write(
         path,
-        itertools.chain(values(step.weights | step.centres), frozen.items()),
+        itertools.chain(values(step.weights | _centres(step.model)), frozen.items()),
         values(_optimizer_state(step)),
         description,
     )

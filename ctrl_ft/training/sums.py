@@ -51,8 +51,8 @@ class HeldSums(Sums):
             with tf.control_dependencies(done):
                 totals = [self.totals[name] for name in names]
                 # A variable's bare value names no device, and workers need one to reduce to.
-                own = [tf.identity(tf.cast(total, tf.float32)) for total in totals]
-                pairs = zip(totals, tf.distribute.get_replica_context().all_reduce("sum", own), strict=True)
+                local = [tf.identity(tf.cast(total, tf.float32)) for total in totals]
+                pairs = zip(totals, tf.distribute.get_replica_context().all_reduce("sum", local), strict=True)
                 done = [total.assign(tf.cast(reduced, total.dtype), read_value=False) for total, reduced in pairs]
 
 

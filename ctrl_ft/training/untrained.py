@@ -26,8 +26,8 @@ def fresh_rows(base: Pretrained, used: np.ndarray, seed: int) -> dict[str, np.nd
     others = random.integers(len(tokenizer), size=_SAMPLE)
     for name in ["embedding"] if base.architecture.tied else ["embedding", "softmax"]:
         table = base.weights[name]
-        own, usual = (np.linalg.norm(table[ids] - table[unseen[-1]], axis=1) for ids in (used, others))
-        if not len(ids := used[own < _NEAR * np.median(usual)]):
+        distances, usual = (np.linalg.norm(table[ids] - table[unseen[-1]], axis=1) for ids in (used, others))
+        if not len(ids := used[distances < _NEAR * np.median(usual)]):
             continue
         # White space starts near the space, and the rest near the mean. Each differs from it as real tokens differ.
         mean = table[others].mean(axis=0)

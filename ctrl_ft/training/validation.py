@@ -8,9 +8,9 @@ import numpy as np
 
 from ctrl_ft.data.windows import Batch, Windows
 from ctrl_ft.messages import console
-from ctrl_ft.training import lineage
+from ctrl_ft.recovery import lineage
+from ctrl_ft.recovery.progress import Progress
 from ctrl_ft.training.prepare import Prepared
-from ctrl_ft.training.progress import Progress
 from ctrl_ft.training.step import Step
 from ctrl_ft.weights import checkpoint
 
@@ -27,7 +27,9 @@ class Validator:
         self._own = self._rows({name: prepared.windows for name in records.codes if name not in earlier})
         found = lineage.trace(prepared.base).by_code if earlier and not records.replayed else {}
         windows = {
-            held: Windows(held, prepared.start.codes, prepared.start.tokenizer, prepared.spec.data)
+            held: Windows(
+                held, prepared.start.codes, prepared.start.tokenizer, prepared.spec.data, prepared.spec.recipe
+            )
             for held in set(found.values())
         }
         of_earlier = {name: windows[found[name]] for name in earlier if name in found}
@@ -35,7 +37,7 @@ class Validator:
 
     def _rows(self, windows: Mapping[str, Windows]) -> list[tuple[str, Batch]]:
         limit = max(1, _TOKENS // self._prepared.spec.data.sequence_len // max(1, len(windows)))
-        rows = ((name, row) for name, own in windows.items() for row in own.validation_rows(name, limit))
+        rows = ((name, row) for name, source in windows.items() for row in source.validation_rows(name, limit))
         return [(name, row) for name, row in rows if row.weights.any()]
 
     def _losses(self, rows: Sequence[tuple[str, Batch]]) -> dict[str, float]:
@@ -80,5 +82,6 @@ def _warn_of_fading(before: Mapping[str, float], now: Mapping[str, float]) -> No
     faded = [name for name in before if before[name] * (1 + _FADED) < now.get(name, 0) < 700]
     if changes := [f"{name} from {math.exp(before[name]):,.1f} to {math.exp(now[name]):,.1f}" for name in faded]:
         console.warn(
-            f"The earlier codes are getting worse. Perplexity has risen for {console.listing(changes, 8)}. Raise --replay."
+            f"The earlier codes are getting worse. Perplexity has risen for {console.listing(changes, 8)}. "
+            "Raise --replay."
         )

@@ -31,7 +31,8 @@ def _architecture(config: Config, code_rows: int) -> Architecture:
     config.require("add_cross_attention", False)
     config.require("pruned_heads", {})
     config.require("quantization_config", None)
-    config.require("auto_map", None)
+    if not FAMILIES[kind].ships_its_code:
+        config.require("auto_map", None)
     whole = FAMILIES[kind].read(config)
     return dataclasses.replace(whole, vocabulary=whole.vocabulary - code_rows, code_rows=code_rows)
 
@@ -71,7 +72,7 @@ def _reader(folder: Path, architecture: Architecture) -> Reader:
         if architecture.code_rows and name in ("embedding", "code_embedding", "softmax", "softmax_bias"):
             words, codes = np.split(tensor, [architecture.vocabulary])
             return codes.copy() if name == "code_embedding" else words
-        return tensor.T if family.is_transposed(name) else tensor
+        return family.from_theirs(name, tensor)
 
     return read
 

@@ -9,6 +9,7 @@ from typing import Any
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings import config
+from ctrl_ft.settings.spec import ScratchSpec
 from ctrl_ft.storage import formats
 from ctrl_ft.tokenizers import loading
 from ctrl_ft.tokenizers.base import Tokenizer
@@ -21,19 +22,19 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\S+)?")
 def open_base(history: Mapping[str, Any], moved_to: str | None = None) -> Pretrained:
     """The model that a tuned one started from."""
     commit = None if moved_to else history.get("base_commit")
-    base = open_model(moved_to or history["base"], config.Train(**history["settings"]), commit)
+    base = open_model(moved_to or history["base"], ScratchSpec.of(history["settings"]), commit)
     return base.as_fingerprinted(history["base_fingerprint"])
 
 
 def open_model(
-    name: str | None, settings: config.Train | None = None, commit: str | None = None, base_model: str | None = None
+    name: str | None, sizes: ScratchSpec | None = None, commit: str | None = None, base_model: str | None = None
 ) -> Pretrained:
-    """`settings` shape a model from scratch, `commit` pins one on the hub, and `base_model` lies under an adapter."""
+    """`sizes` shape a model from scratch, `commit` pins one on the hub, and `base_model` lies under an adapter."""
     if not name:
-        raise InputError("Pass --model: a run folder, a model folder, or a hub name such as distilbert/distilgpt2.")
+        raise InputError(f"Pass --model: a run folder, a model folder, or a hub name such as {config.DEFAULT_MODEL}.")
     path = Path(name).expanduser()
     if name == config.SCRATCH:
-        return scratch.build(settings or config.Train())
+        return scratch.build(sizes or ScratchSpec.of({}))
     its_base = functools.partial(open_base, moved_to=base_model)
     if formats.RUN.is_in(path):
         if (path / "model").is_dir():

@@ -97,8 +97,11 @@ def read(folder: Path, open_base: Callable[[str, str | None], Pretrained]) -> Pr
         weight = base.weights[table if table in was.shapes() else "embedding"]
         if table == "embedding" and was.code_rows:
             weight = np.concatenate([weight, base.weights["code_embedding"]])
-        parts = [adapter.applied(*pair) for pair in family.split(table, weight, was).items()]
-        merged = np.concatenate(parts)
+        if name.endswith(".scale"):
+            return family.from_theirs(
+                name, adapter.applied(family.their_names(name)[0], family.to_theirs(name, weight))
+            )
+        merged = np.concatenate([adapter.applied(*pair) for pair in family.split(table, weight, was).items()])
         if architecture.code_rows and table in ("embedding", "softmax", "softmax_bias"):
             return merged[was.vocabulary :] if name == "code_embedding" else merged[: was.vocabulary]
         return merged

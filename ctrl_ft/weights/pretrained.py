@@ -63,7 +63,7 @@ class Pretrained:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        tokenizer = self.open_tokenizer()
+        tokenizer = self.open_tokenizer().within(self.architecture.vocabulary)
         if len(tokenizer) > self.architecture.vocabulary:
             raise InputError(
                 f"The tokenizer of {self.name} has {len(tokenizer):,} entries, and its embedding only "
@@ -102,7 +102,7 @@ class Pretrained:
         return digest.hexdigest()[: _DIGITS_IN_VERSION_1 if self.is_version_1 else 32]
 
     def holding(self, length: int | None) -> "Pretrained":
-        """With a context of `length` if that is more, as far as its config allows. Tuning at it teaches it that."""
+        """With a context of `length` if that is more, as far as its config allows. Tuning at that length extends it."""
         context = max(self.architecture.context, min(length or 0, self.stated_context))
         return dataclasses.replace(self, architecture=dataclasses.replace(self.architecture, context=context))
 
@@ -121,7 +121,11 @@ class Pretrained:
             return self
 
         def open_tokenizer() -> Tokenizer:
-            own = self.tokenizer
-            return HuggingFaceTokenizer.of_tables(own.vocabulary, own.merges) if own.rules or own.beginning else own
+            tokenizer = self.tokenizer
+            return (
+                HuggingFaceTokenizer.of_tables(tokenizer.vocabulary, tokenizer.merges)
+                if tokenizer.rules or tokenizer.beginning
+                else tokenizer
+            )
 
         return dataclasses.replace(self.holding(self.stated_context), open_tokenizer=open_tokenizer, is_version_1=True)

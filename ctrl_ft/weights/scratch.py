@@ -6,6 +6,7 @@ import numpy as np
 
 from ctrl_ft.families import FAMILIES
 from ctrl_ft.settings import config
+from ctrl_ft.settings.spec import ScratchSpec
 from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer
 from ctrl_ft.weights.pretrained import Pretrained
 
@@ -18,7 +19,7 @@ def random_weight(name: str, shape: tuple[int, ...], seed: int) -> np.ndarray:
     return weight
 
 
-def build(settings: config.Train) -> Pretrained:
+def build(settings: ScratchSpec) -> Pretrained:
     tokenizer = HuggingFaceTokenizer.of_bytes()
     sizes = len(tokenizer), settings.context, settings.layers, settings.width, settings.heads
     architecture = FAMILIES[settings.family].sized(*sizes)

@@ -9,6 +9,7 @@ from ctrl_ft import api
 from ctrl_ft.control.codes import Codes
 from ctrl_ft.data.records import Records
 from ctrl_ft.data.windows import Windows
+from ctrl_ft.settings.spec import Recipe
 from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer
 from tests.support import TINY, WORDS, metrics, prose, run_spec
 
@@ -24,6 +25,7 @@ def windows_of(tmp_path, rows, length, prompt_column=None, **settings):
         CODES,
         HuggingFaceTokenizer.of_bytes(),
         run_spec(sequence_len=length, **{"no_code_share": 0} | settings).data,
+        Recipe(),
     )
 
 

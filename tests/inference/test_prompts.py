@@ -2,6 +2,7 @@ import io
 import json
 import sys
 
+import pytest
 import tensorflow as tf
 
 from ctrl_ft import __main__, api
@@ -13,7 +14,8 @@ from ctrl_ft.weights import folder
 from tests.support import random_model, reference_logits
 
 
-def test_a_prompt_that_ends_in_a_space_goes_on_with_a_token_that_begins_with_it(tmp_path):
+@pytest.mark.parametrize("is_exported", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_prompt_that_ends_in_a_space_goes_on_with_a_token_that_begins_with_it(is_exported, tmp_path):
     merges = [("Ġ", letter) for letter in "abcdefgh"]
     pieces = [*BYTE_SPELLING, *map("".join, merges), "<|endoftext|>"]
     source = random_model(tokenizer=HuggingFaceTokenizer.of_tables({p: i for i, p in enumerate(pieces)}, merges))
@@ -27,9 +29,9 @@ def test_a_prompt_that_ends_in_a_space_goes_on_with_a_token_that_begins_with_it(
     best = max((index for index, piece in enumerate(pieces) if piece.startswith("Ġ")), key=logits.__getitem__)
     assert sample.token_ids[0] == best != logits.argmax()
     assert " " + sample.text == source.tokenizer.decode(sample.token_ids).rstrip("\ufffd")
-
-    saved = tf.saved_model.load(str(api.export(model=tmp_path / "model", output=tmp_path / "saved")))
-    assert saved.generate(["It was "], ["A"], **settings)["text"].numpy()[0].decode() == sample.text
+    if is_exported:
+        saved = tf.saved_model.load(str(api.export(model=tmp_path / "model", output=tmp_path / "saved")))
+        assert saved.generate(["It was "], ["A"], **settings)["text"].numpy()[0].decode() == sample.text
 
 
 def test_a_sample_does_not_end_in_half_a_character():

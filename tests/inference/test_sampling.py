@@ -13,11 +13,11 @@ def draw(probabilities, temperature=1.0, top_k=0, top_p=1.0):
         np.resize(np.array(value, dtype), DRAWS)
         for value, dtype in zip((temperature, top_k, top_p, 1), "fiff", strict=True)
     )
-    return sampling.sample(logits, sampling.Knobs(*values, tf.cast(tf.range(DRAWS), tf.uint32)), 0).numpy()
+    return sampling.sample(logits, sampling.SamplingParams(*values, tf.cast(tf.range(DRAWS), tf.uint32)), 0).numpy()
 
 
 @pytest.mark.parametrize(
-    ("knobs", "weights"),
+    ("params", "weights"),
     [
         ({}, [1, 4, 2, 3]),
         ({"temperature": 0}, [0, 1, 0, 0]),
@@ -30,9 +30,9 @@ def draw(probabilities, temperature=1.0, top_k=0, top_p=1.0):
     ],
     ids=str,
 )
-def test_draws_follow_the_filtered_distribution(knobs, weights):
+def test_draws_follow_the_filtered_distribution(params, weights):
     shares, expected = (
-        np.bincount(draw([0.1, 0.4, 0.2, 0.3], **knobs), minlength=4) / DRAWS,
+        np.bincount(draw([0.1, 0.4, 0.2, 0.3], **params), minlength=4) / DRAWS,
         np.array(weights) / sum(weights),
     )
     np.testing.assert_allclose(shares, expected, atol=0.02)
@@ -47,8 +47,8 @@ def test_top_p_reaches_past_the_shortlist_when_it_has_to():
 def test_a_rows_draw_does_not_depend_on_its_neighbours_settings():
     probabilities = np.random.default_rng(0).dirichlet(np.ones(400))
     mixed = draw(probabilities, top_k=[0, 5, 0], top_p=[1, 1, 0.3])
-    for row, knobs in enumerate([{}, {"top_k": 5}, {"top_p": 0.3}]):
-        assert (mixed[row::3] == draw(probabilities, **knobs)[row::3]).all()
+    for row, params in enumerate([{}, {"top_k": 5}, {"top_p": 0.3}]):
+        assert (mixed[row::3] == draw(probabilities, **params)[row::3]).all()
 
 
 def test_the_penalty_lowers_positive_and_negative_logits_once_each():

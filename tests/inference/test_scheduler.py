@@ -94,7 +94,7 @@ def test_a_request_that_joins_midway_changes_nobodys_text(model):
             model._source, [("whale", "A"), ("42 " * 30, None)], config.Sampling(max_tokens=40, seed=1)
         )
 
-    alone, staggered, batch = requests(), requests(), model._engine.scheduler(burst=3)
+    alone, staggered, batch = requests(), requests(), model._engine.scheduler(decode_steps=3)
     for request in alone:
         list(model._engine.write([request]))
     for request in staggered:

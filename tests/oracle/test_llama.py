@@ -1,4 +1,4 @@
-"""The Llama family and its exports, against transformers and PEFT."""
+"""Exports of the Llama family, against transformers and PEFT."""
 
 import json
 import re
@@ -7,10 +7,6 @@ import numpy as np
 import pytest
 
 from ctrl_ft import api
-from ctrl_ft.inference.engine import Engine
-from ctrl_ft.inference.requests import make_requests
-from ctrl_ft.settings import config
-from ctrl_ft.weights.opening import open_model
 from tests.support import TINY, built, logits_of, write_tokenizer
 
 torch = pytest.importorskip("torch", reason="needs torch and transformers")
@@ -23,7 +19,6 @@ KINDS = {
         "attention_bias": True,
         "mlp_bias": True,
     },
-    "mistral": {"sliding_window": 50, "head_dim": 12},
     "qwen2": {"tie_word_embeddings": True},
     "qwen3": {"head_dim": 16, "num_key_value_heads": 1},
 }
@@ -50,26 +45,6 @@ def their_logits(model, ids):
     return model(input_ids=torch.tensor([ids])).logits[0].detach().numpy()
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_logits_without_a_cache_and_with_one_and_after_an_export(kind, tmp_path):
-    theirs, ids = save_random(kind, tmp_path / "model"), list(range(60, 100))
-    source, expected = open_model(str(tmp_path / "model")), their_logits(theirs, ids)
-    np.testing.assert_allclose(logits_of(built(source), ids), expected, atol=1e-4)
-
-    (request,) = make_requests(
-        source, [(" whale ship" * 3, None)], config.Sampling(max_tokens=12, temperature=0), shown=9
-    )
-    Engine(source).finish([request])
-    logits = their_logits(theirs, [*source.tokenizer.beginning, *request.ids_from(0)])[-13:-1, : len(source.tokenizer)]
-    logits[:, source.tokenizer.banned] = -np.inf
-    np.testing.assert_allclose(
-        np.take_along_axis(logits, np.array(request.likeliest), 1), -np.sort(-logits)[:, :9], atol=1e-4
-    )
-
-    exported = api.export(model=tmp_path / "model", format="huggingface", output=tmp_path / "out")
-    np.testing.assert_allclose(their_logits(their_model(exported), ids), expected, atol=1e-5)
-
-
 def test_smollm2s_ids_and_logits(smollm2):
     text = "In 1851,\t\t12345 whales  7 🐋👩‍🔬 ½\r\n\r\n    def f(x):   return  x\n<|endoftext|><|im_start|>"
     # AutoTokenizer would take GPT-2's class, which leaves out the model's own rule for digits.
@@ -78,23 +53,6 @@ def test_smollm2s_ids_and_logits(smollm2):
     assert ids == tokenizer(text).input_ids
     expected = their_logits(their_model(smollm2.name), ids)
     assert np.abs(logits_of(built(smollm2), ids) - expected).max() < 1e-5 * np.abs(expected).max()
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}},
-        {"rope_scaling": {"type": "linear", "factor": 2.0}},
-        {"hidden_act": "gelu"},
-        {"use_sliding_window": True},
-        {"partial_rotary_factor": 0.5},
-        {"num_key_value_heads": 5},
-    ],
-)
-def test_a_setting_that_is_not_implemented_is_refused_by_name(change, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen2"} | change))
-    with pytest.raises(api.InputError, match=next(iter(change))):
-        api.load(tmp_path)
 
 
 @pytest.mark.parametrize(("kind", "tokenizer", "tied"), [("llama", "sentencepiece", True), ("qwen3", "llama3", False)])
@@ -109,6 +67,7 @@ def test_a_lora_run_writes_the_same_from_each_export(kind, tokenizer, tied, corp
     expected = ours.keras(np.array([ids]))[0].numpy()
 
     for format, kind in (("huggingface", transformers.AutoModelForCausalLM), ("peft", peft.AutoPeftModelForCausalLM)):
+        monkeypatch.chdir(tmp_path)
         out = api.export(model=run, format=format, output=tmp_path / format)
         code = json.loads((out / "control_codes.json").read_text())["Sea"]
         assert transformers.AutoTokenizer.from_pretrained(out)(code + "whale ship").input_ids == ids

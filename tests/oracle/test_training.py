@@ -8,7 +8,8 @@ from ctrl_ft.data.records import Records
 from ctrl_ft.data.windows import Windows
 from ctrl_ft.exports import huggingface
 from ctrl_ft.families import FAMILIES
-from ctrl_ft.training import in_place, recipe
+from ctrl_ft.settings.spec import Recipe
+from ctrl_ft.training import in_place, new_codes
 from ctrl_ft.weights import folder
 from ctrl_ft.weights.opening import open_model
 from tests.support import metrics, random_model, run_spec
@@ -64,11 +65,11 @@ def test_twenty_steps_of_adamw_in_several_bands(family, plan, table, tmp_path, m
     run = api.train(**OPTIONS | plan | quiet, model=tmp_path / "base", input=table, output=tmp_path / "run")
 
     records = Records(run / "records")
-    start = recipe.with_codes(base, records, 2, {})
+    start = new_codes.with_codes(base, records, 2, {}, Recipe())
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "theirs").eval()
     codes = torch.nn.Parameter(torch.tensor(start.weights["code_embedding"]))
     losses, norms = train_in_pytorch(
-        theirs, codes, Windows(records, start.codes, start.tokenizer, run_spec(**OPTIONS).data)
+        theirs, codes, Windows(records, start.codes, start.tokenizer, run_spec(**OPTIONS).data, Recipe())
     )
 
     assert min(norms) < OPTIONS["clip_norm"] < max(norms)
@@ -79,4 +80,4 @@ def test_twenty_steps_of_adamw_in_several_bands(family, plan, table, tmp_path, m
     # A key's bias has no gradient but rounding, which Adam turns into whole steps.
     for name in (name for name in base.weights if not name.endswith("qkv.bias")):
         expected = np.concatenate([theirs.state_dict()[key] for key in their_family.their_names(name)])
-        np.testing.assert_allclose(ours[name], expected.T if their_family.is_transposed(name) else expected, atol=2e-4)
+        np.testing.assert_allclose(ours[name], their_family.from_theirs(name, expected), atol=2e-4)

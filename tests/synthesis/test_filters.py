@@ -33,8 +33,8 @@ def test_each_kind_of_bad_row_is_named(tuned, tmp_path):
         "s 1024 365 42 86400 31415": "attributed to another code",
     }
     requests = make_requests(model, [("", "Sea")] * len(expected), config.Sampling())
-    for request, (text, fault) in zip(requests, expected.items(), strict=True):
-        request.text, request.finish_reason = text, "length" if fault == "cut off" else "stop"
+    for request, (text, rejection) in zip(requests, expected.items(), strict=True):
+        request.text, request.finish_reason = text, "length" if rejection == "cut off" else "stop"
     with training_text([Records(tmp_path / "r")], model.tokenizer) as training:
         filters = Filters(Engine(model), training, real, kept=["swell swell lash whelp"])
-        assert filters.faults([(("Sea",), request) for request in requests]) == list(expected.values())
+        assert filters.rejections([(("Sea",), request) for request in requests]) == list(expected.values())

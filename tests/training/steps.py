@@ -6,16 +6,30 @@ import numpy as np
 import tensorflow as tf
 
 from ctrl_ft.data.windows import Batch
+from ctrl_ft.planning.plan import Plan
+from ctrl_ft.recovery.progress import Progress
 from ctrl_ft.runtime.placement import Placement
-from ctrl_ft.training.plan import Plan
-from ctrl_ft.training.progress import Progress
-from ctrl_ft.training.step import Figures, Step
+from ctrl_ft.training.state import step_for
+from ctrl_ft.training.step import StepMetrics
 from tests.support import run_spec
 
 LENGTH = 12
 CPU = Placement("CPU", ("/CPU:0",), "CPU", "float32", 10**10)
 GPU = dataclasses.replace(CPU, kind="GPU")  # A GPU's plans, run on the CPU.
-PLAN = Plan(CPU, 1, "adamw", False, False, 5, False, False, False, 1000, 1000, False)
+PLAN = Plan(
+    placement=CPU,
+    replicas=1,
+    optimizer="adamw",
+    half_weights=False,
+    half_gradients=False,
+    micro_batch_size=5,
+    recompute=False,
+    keep_products=False,
+    by_block=False,
+    loss_chunk=1000,
+    vocabulary_slice=1000,
+    flash_attention=False,
+)
 
 
 def random_rows(count, seed=0):
@@ -36,13 +50,15 @@ def random_rows(count, seed=0):
 def step_of(model, strategy=None, progress=None, options=None, **plan):
     spec = run_spec(**{"batch_size": 5, "sequence_len": LENGTH} | (options or {}))
     strategy = strategy or tf.distribute.OneDeviceStrategy("/CPU:0")
-    return Step(model, strategy, spec, dataclasses.replace(PLAN, **plan), progress or Progress())
+    return step_for(model, strategy, spec, dataclasses.replace(PLAN, **plan), progress or Progress())
 
 
 def take(step, rows, rate=0.0, code_rate=0.0):
-    return Figures(*step(step.feeder.send(rows, rate, code_rate)).numpy().tolist())
+    return StepMetrics(*step(step.feeder.send(rows, rate, code_rate)).numpy().tolist())
 
 
 def first_gradients(step):
     """After one step without clipping, AdamW's running mean is a tenth of the gradient."""
-    return {name: 10 * np.concatenate([mean.numpy() for mean, _ in bands]) for name, bands in step.state.items()}
+    return {
+        name: 10 * np.concatenate([mean.numpy() for mean, _ in bands]) for name, bands in step.optimizer.state.items()
+    }

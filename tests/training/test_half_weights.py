@@ -7,14 +7,14 @@ import tensorflow as tf
 
 from ctrl_ft import api
 from ctrl_ft.training import in_place
-from ctrl_ft.training.optimizers import OPTIMIZERS
+from ctrl_ft.training.update_rules import RULES
 from ctrl_ft.weights import checkpoint
 from ctrl_ft.weights.opening import open_model
 from tests.support import TINY, contents, last_checkpoint, metrics
 
 
 def test_updates_far_under_one_step_of_bfloat16_add_up():
-    shape, optimizer = (100, 100), OPTIMIZERS["adamw"]
+    shape, optimizer = (100, 100), RULES["adamw"]
     weight, state = tf.Variable(tf.ones(shape, tf.bfloat16)), [tf.Variable(tf.zeros(shape)) for _ in range(2)]
     for count in range(1, 201):  # Each moves it up by a 78th of the step from 1 to the next number.
         move = in_place.Move(tf.constant(True), tf.constant(1.0), tf.constant(float(count)))

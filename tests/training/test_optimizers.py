@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from ctrl_ft.training.optimizers import OPTIMIZERS
+from ctrl_ft.training.update_rules import RULES
 
 PEERS = {
     "adamw": lambda: keras.optimizers.Adam(1.0, epsilon=1e-8),
@@ -13,10 +13,10 @@ PEERS = {
 }
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", RULES)
 @pytest.mark.parametrize("shape", [(5,), (4, 6)])
 def test_updates_match_keras(name, shape):
-    optimizer, peer, rng = OPTIMIZERS[name], PEERS[name](), np.random.default_rng(0)
+    optimizer, peer, rng = RULES[name], PEERS[name](), np.random.default_rng(0)
     ours, theirs = np.zeros(shape), keras.Variable(np.zeros(shape, np.float32))
     state = [tf.fill(*slot) for slot in optimizer.start(shape)]
     for count in range(1, 6):

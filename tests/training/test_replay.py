@@ -11,6 +11,7 @@ from ctrl_ft.data.replay import WithReplay
 from ctrl_ft.data.windows import Windows
 from ctrl_ft.inference.requests import make_requests
 from ctrl_ft.settings import config
+from ctrl_ft.settings.spec import Recipe
 from ctrl_ft.weights.opening import open_model
 from tests.support import TINY, WORDS, as_flags, metrics, prose, run_spec
 
@@ -32,7 +33,6 @@ def test_a_new_code_steers_and_the_old_ones_keep_their_loss(tuned, has_records, 
     base = tuned if has_records else shutil.copytree(tuned / "model", tmp_path / "alone")
     run = api.train(**OPTIONS, model=base, output=tmp_path / "run")
     assert ("writes some to replay" in capsys.readouterr().err) != has_records
-    print(losses(run) / losses(tuned))
     assert (losses(run) < losses(tuned) * (1.03 if has_records else 1.1)).all()
     samples = api.load(run, precision="float32").generate("", "New", samples=8, max_tokens=24, seed=0)
     assert sum(set(sample.text) <= set("qzx \n") for sample in samples) >= 7
@@ -40,7 +40,7 @@ def test_a_new_code_steers_and_the_old_ones_keep_their_loss(tuned, has_records, 
         assert set(metrics(run, "earlier_loss_by_code")[-1]) == set(WORDS)
         model, spec = open_model(str(run)), run_spec(replay=0.25, sequence_len=32).data
         records = WithReplay(Records(run / "records"), Records(run / "replay"), model.codes)
-        rows = Windows(records, model.codes, model.tokenizer, spec).training_rows(range(400))
+        rows = Windows(records, model.codes, model.tokenizer, spec, Recipe()).training_rows(range(400))
         assert sum(ord("q") not in row.targets and ord("z") not in row.targets for row in rows) == pytest.approx(
             100, abs=10
         )

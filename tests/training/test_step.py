@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from ctrl_ft.recovery.progress import Progress
 from ctrl_ft.training import in_place
-from ctrl_ft.training.progress import Progress
 from tests.support import OTHER_TRAITS, built, log_softmax, random_model, reference_logits
 from tests.training.steps import GPU, first_gradients, random_rows, step_of, take
 
@@ -21,7 +21,8 @@ SETUPS = {
 
 def gradients(setup, **plan):
     traits, how = SETUPS[setup]
-    model = built(random_model(**traits), dropout=0.2, **how)
+    recomputing = {name: plan.get(name, False) for name in ("recompute", "keep_products")}
+    model = built(random_model(**traits), dropout=0.2, **how, **recomputing)
     for variable in model.trainable_variables:
         if variable.name.endswith("lora_b"):  # At zero, it would hide the gradient of lora_a.
             variable.assign(np.random.default_rng(0).normal(0, 0.1, variable.shape))
@@ -88,16 +89,16 @@ def test_float16_overflow_on_one_replica_skips_the_step_on_all_and_the_scale_gro
     with strategy.scope():
         model = built(random_model(layers=1), "float16", "full")
     step = step_of(model, strategy, Progress(loss_scale=8), {"batch_size": 2}, replicas=2, micro_batch_size=1)
-    held = tf.nest.flatten([step.weights, step.state])
+    held = tf.nest.flatten([step.weights, step.optimizer.state])
     before = values(strategy, held)
 
     figures = take(step, [rows[0], rows[1]._replace(weights=rows[1].weights * 1e6)], 0.1, 0.1)
     assert np.isfinite(figures.loss)
     assert not np.isfinite(figures.gradient_norm)
     assert values(strategy, held) == before
-    assert values(strategy, step.counters) == [0, 0, 0, 0, 4, 4]
+    assert values(strategy, step.optimizer.counters) == [0, 0, 0, 0, 4, 4]
 
-    step.counters.good_streak.assign(498)
+    step.optimizer.counters.good_streak.assign(498)
     assert [take(step, rows, 0.1, 0.1).loss_scale for _ in range(3)] == [4, 4, 8]
     after = values(strategy, held)
     assert after[::2] == after[1::2] != before[::2]

@@ -46,7 +46,7 @@ def _has_literal_quotes(lines: Iterator[str], width: int) -> bool:
 
 
 def _parsed(lines: Iterator[str], line: int, **dialect: object) -> Iterator[tuple[int, list[str] | str]]:
-    """Each row's first line, and its cells or its fault. After a fault, it goes on from the very next line.
+    """Each row's first line, and its cells or its error. After an error, it goes on from the very next line.
 
     Where each line opens a quote that runs to the end of the file, that would take quadratic time. So once the lines
     have been read several times over, a row that starts among them may span only a few.

@@ -60,10 +60,10 @@ def read_documents(source: Source, settings: config.Text, labels: Labels) -> Ite
     for row in rows:
         origin = f"{name}, {unit} {row.line}"
         try:
-            if row.header not in layouts and (row.header or not row.fault):
+            if row.header not in layouts and (row.header or not row.error):
                 layouts[row.header] = Layout(name, row.header, settings, source.code)
-            if row.fault:
-                raise ValueError(row.fault)
+            if row.error:
+                raise ValueError(row.error)
             documents = [
                 (labels(each.labels, origin), each)
                 for each in layouts[row.header].documents(row.cells)
@@ -78,17 +78,17 @@ def read_documents(source: Source, settings: config.Text, labels: Labels) -> Ite
             if not layouts:
                 sample = [row, *itertools.islice(rows, advice.SAMPLED_ROWS)]
                 raise advice.advise(source, missing, sample, settings) from None
-            fault = f'has no column "{missing.column}". Give it one'
+            problem = f'has no column "{missing.column}". Give it one'
         except InputError:
             raise
         except RecursionError:
-            fault = "nests too deeply to be a row. Fix it"
+            problem = "nests too deeply to be a row. Fix it"
         except ValueError as error:
-            fault = str(error)
+            problem = str(error)
         if not settings.skip_bad_rows:
-            raise InputError(f"{origin}, {fault}, or pass --skip_bad_rows.")
+            raise InputError(f"{origin}, {problem}, or pass --skip_bad_rows.")
         if (bad := bad + 1) <= _LISTED:
-            console.say(f"Skipped: {origin}, {fault.partition('. ')[0]}.")
+            console.say(f"Skipped: {origin}, {problem.partition('. ')[0]}.")
     if bad:
         console.say(f"Skipped (bad): {bad:,} of the rows of {name}")
     if blank:

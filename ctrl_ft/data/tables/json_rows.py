@@ -20,7 +20,7 @@ _BETWEEN_ROWS = re.compile(r"[\s,]*")
 
 
 def _values(name: str, file: TextIO, has_list_rows: bool) -> Iterator[tuple[int, Any, str | None]]:
-    """Each with its line, and its fault if it has one."""
+    """Each with its line, and its error if it has one."""
     decode, text, at, line, in_array = json_text.DECODER.raw_decode, "", 0, 1, False
     while True:
         start = _BETWEEN_ROWS.match(text, at).end()  # type: ignore[union-attr]
@@ -74,7 +74,7 @@ def json_rows(
     name: str, file: TextIO, wanted: Collection[str], columns: Sequence[str], split: str | None
 ) -> Iterator[Row]:
     """`wanted` are the columns that can hold a row's text. With `columns`, a row can be a list of cells."""
-    for line, value, fault in _values(name, file, bool(columns)):
+    for line, value, error in _values(name, file, bool(columns)):
         for item in _unwrapped(name, value, wanted, split):
             if isinstance(item, dict):
                 yield Row(line, tuple(item), list(item.values()))
@@ -83,4 +83,4 @@ def json_rows(
             elif isinstance(item, list):
                 yield bad_row(line, "is a list. Name its cells, as in --columns text,code")
             else:
-                yield bad_row(line, fault or 'is not an object. Each row must look like {"text": "...", "code": "..."}')
+                yield bad_row(line, error or 'is not an object. Each row must look like {"text": "...", "code": "..."}')

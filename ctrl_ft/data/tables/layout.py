@@ -190,7 +190,7 @@ class Layout:
         return list(map(as_text, cell)) if isinstance(cell, list) else as_text(cell)
 
     def documents(self, cells: Sequence[Any]) -> list[Document]:
-        """One, or two for a chosen and a rejected answer. Raises ValueError with the fault of a bad row."""
+        """One, or two for a chosen and a rejected answer. Raises ValueError with the error of a bad row."""
         if len(cells) < self._width:
             raise ValueError(
                 f"is malformed: it has {len(cells)} cells, and the header has {len(self._header)}. Fill it"

@@ -19,11 +19,11 @@ class Row(NamedTuple):
     line: int
     header: tuple[str, ...]
     cells: Sequence[Any]
-    fault: str | None = None  # Of a row that could not be read: what is wrong with it, and how to mend it.
+    error: str | None = None  # Of a row that could not be read: what is wrong with it, and how to mend it.
 
 
-def bad_row(line: int, fault: str) -> Row:
-    return Row(line, (), (), fault)
+def bad_row(line: int, error: str) -> Row:
+    return Row(line, (), (), error)
 
 
 def fold(name: str) -> str:

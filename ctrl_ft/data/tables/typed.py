@@ -41,10 +41,12 @@ def parquet(path: Path) -> Iterator[Row]:
     with _reading(path, "Parquet"), pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
         header, about = tuple(file.schema_arrow.names), file.schema_arrow.metadata or {}
         features = json.loads(about.get(b"huggingface", "{}")).get("info", {}).get("features") or {}
-        described = [own if isinstance(own := features.get(name), dict) else dict[str, Any]() for name in header]
-        classes = [own.get("names") or own.get("feature", {}).get("names") for own in described]
+        described = [
+            feature if isinstance(feature := features.get(name), dict) else dict[str, Any]() for name in header
+        ]
+        classes = [feature.get("names") or feature.get("feature", {}).get("names") for feature in described]
         batches = (batch.columns for batch in file.iter_batches(1024, use_threads=False))
-        values = (cells for batch in batches for cells in zip(*(own.to_pylist() for own in batch), strict=True))
+        values = (cells for batch in batches for cells in zip(*(array.to_pylist() for array in batch), strict=True))
         for number, cells in enumerate(values, 1):
             yield Row(number, header, list(map(_named, map(plain, cells), classes)))
 
@@ -86,7 +88,7 @@ def in_memory(table: Iterable[Any], text_column: str) -> Iterator[Row]:
             yield Row(number, header, list(map(plain, cells)))
         return
     features = getattr(table, "features", None) or {}
-    classes = {name: getattr(getattr(own, "feature", own), "names", None) for name, own in features.items()}
+    classes = {name: getattr(getattr(feature, "feature", feature), "names", None) for name, feature in features.items()}
     for number, item in enumerate(table, 1):
         if isinstance(item, Mapping):
             yield Row(number, tuple(map(str, item)), [_named(plain(item[key]), classes.get(key)) for key in item])

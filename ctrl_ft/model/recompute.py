@@ -1,0 +1,67 @@
+"""Gradient checkpointing: run a block without keeping its activations, and compute them again on the way back."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
+
+from ctrl_ft.model.attention import Tap
+from ctrl_ft.model.block import Block
+from ctrl_ft.runtime.graphs import compiled
+
+Tensors = Sequence[tf.Tensor]
+
+
+class Recomputation:
+    """For all the blocks that have the traits of `template`, whose code then runs on the weights of each.
+
+    Outside a larger program, XLA then compiles two small programs for each kind of block, and none for the model.
+    A block's matrix products are little of its memory and most of its time, so `keep_products` saves most of that.
+    """
+
+    def __init__(self, template: Block, keep_products: bool) -> None:
+        self._template, self._keep_products = template, keep_products
+        self._forward, self._backward = compiled(self._forward_pass), compiled(self._backward_pass)
+
+    def __call__(self, block: Block, x: tf.Tensor, positions: tf.Tensor, seeds: tf.Tensor | None) -> tf.Tensor:
+        frozen = [tf.convert_to_tensor(variable) for variable in block.non_trainable_variables]
+
+        @tf.custom_gradient
+        def run(x: tf.Tensor, *learned: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], list[tf.Tensor]]]:
+            # Hidden from the tape, which would otherwise have the forward pass return every activation.
+            inputs = tf.nest.map_structure(tf.stop_gradient, (x, list(learned), frozen))
+            y, kept = self._forward(*inputs, positions, seeds)
+            return y, lambda dy: self._backward(dy, kept, *inputs, positions, seeds)
+
+        return run(x, *map(tf.convert_to_tensor, block.trainable_variables))
+
+    def _apply(
+        self, tap: Tap, x: tf.Tensor, learned: Tensors, frozen: Tensors, positions: tf.Tensor, seeds: tf.Tensor | None
+    ) -> tf.Tensor:
+        variables = [*self._template.trainable_variables, *self._template.non_trainable_variables]
+        with keras.StatelessScope(list(zip(variables, [*learned, *frozen], strict=True))):
+            return self._template.call(x, positions, seeds, tap=tap)
+
+    def _forward_pass(self, *inputs: Any) -> tuple[tf.Tensor, Tensors]:
+        products: list[tf.Tensor] = []
+
+        def record(product: tf.Tensor) -> tf.Tensor:
+            products.append(product)
+            return product
+
+        return self._apply(record, *inputs), products if self._keep_products else []
+
+    def _backward_pass(
+        self, dy: tf.Tensor, kept: Tensors, x: tf.Tensor, learned: Tensors, *rest: Any
+    ) -> list[tf.Tensor]:
+        # In one program with the forward pass, XLA would see the same work twice, and keep the first results.
+        dy, x, *kept = xla.optimization_barrier(dy, x, *kept)
+        earlier = iter(kept)
+        # Gradients go through the new product, but nothing reads its value, so XLA never computes it.
+        replace = tf.grad_pass_through(lambda product: next(earlier, product))
+        with tf.GradientTape() as tape:
+            tape.watch([x, *learned])
+            y = self._apply(replace, x, learned, *rest)
+        return list(tape.gradient(y, [x, *learned], dy))

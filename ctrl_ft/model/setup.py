@@ -1,0 +1,26 @@
+"""How a model computes, as opposed to what it computes. A `Transformer` is given this when it is built."""
+
+from dataclasses import dataclass
+
+from ctrl_ft.model import kernels
+from ctrl_ft.model.adapters import Int8Linear, Lora, LoraLinear
+from ctrl_ft.model.architecture import Architecture
+from ctrl_ft.model.layers import Layer, Linear
+from ctrl_ft.settings.quantization import Quantization
+
+_LINEARS = {Quantization.NONE: Linear, Quantization.INT8: Int8Linear}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    precision: str = "float32"
+    dropout: float = 0.0
+    quantization: Quantization = Quantization.NONE
+    lora: Lora | None = None  # With it, only the adapters and the new codes are trained.
+    kernel: kernels.Kernel = kernels.plain
+    recompute: bool = False  # Gradient checkpointing: a block's activations are computed again on the way back.
+    keep_products: bool = False  # When recomputing, keep the results of the matrix products.
+
+    def linear(self, name: str, architecture: Architecture) -> Layer:
+        base = _LINEARS[self.quantization](name, architecture, self.precision)
+        return LoraLinear(base, self.lora) if self.lora else base

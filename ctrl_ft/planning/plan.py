@@ -1,0 +1,52 @@
+"""How a run's steps are carried out: on which devices, and with what traded for memory."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+from ctrl_ft.runtime.placement import Placement
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    placement: Placement
+    replicas: int  # Over all workers.
+    optimizer: str
+    half_weights: bool
+    half_gradients: bool
+    micro_batch_size: int
+    recompute: bool  # Gradient checkpointing: a block's activations are computed again on the way back.
+    keep_products: bool  # When recomputing, all but the matrix products.
+    by_block: bool  # When recomputing, XLA compiles one block and not the whole model.
+    loss_chunk: int
+    vocabulary_slice: int
+    flash_attention: bool
+
+    def micro_batches(self, batch_size: int) -> int:
+        return math.ceil(batch_size / self.replicas / self.micro_batch_size)
+
+    def is_one_program(self, batch_size: int) -> bool:
+        """Whether a step is a single call, in which the gradients are only scratch memory."""
+        return self.replicas == self.micro_batches(batch_size) == 1 and not self.by_block
+
+    def summary(self) -> dict[str, Any]:
+        choices = {name: value for name, value in vars(self).items() if name != "placement"}
+        return {"device": self.placement.kind, "precision": self.placement.precision, **choices}
+
+    def describe(self) -> str:
+        notes = {
+            f"in micro-batches of {self.micro_batch_size}": True,
+            "with flash attention": self.flash_attention,
+            "activations recomputed": self.recompute,
+            "gradients in bfloat16": self.half_gradients,
+            "weights in bfloat16": self.half_weights,
+        }
+        return ", ".join(note for note, applies in notes.items() if applies)
+
+    def leaner(self) -> Self | None:
+        """What to try after running out of memory all the same."""
+        if self.micro_batch_size > 1:
+            return dataclasses.replace(self, micro_batch_size=math.ceil(self.micro_batch_size / 2))
+        leanest = dataclasses.replace(self, recompute=True, keep_products=False, by_block=True)
+        return None if self == leanest else leanest

@@ -1,0 +1,140 @@
+"""Choose, from a model's architecture alone, the fastest way to run the step that fits in memory."""
+
+import dataclasses
+import enum
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ctrl_ft.messages.errors import InputError
+from ctrl_ft.model.architecture import Architecture
+from ctrl_ft.planning.footprint import Footprint
+from ctrl_ft.planning.plan import Plan
+from ctrl_ft.runtime.placement import Placement
+from ctrl_ft.settings import config
+
+_CHUNK_LOGITS = {"CPU": 2**26, "GPU": 2**28}
+_VOCABULARY_SLICE = 8192
+_MICRO_BATCH_TOKENS = {"CPU": 2**10, "GPU": 2**20}  # Larger ones are no faster.
+_MOST_LAYERS_IN_ONE_PROGRAM = 24  # Deeper models compile for minutes that way, so they go block by block.
+
+
+class _Activations(enum.Enum):
+    """What the forward pass keeps for the backward one."""
+
+    ALL = enum.auto()
+    PRODUCTS = enum.auto()
+    BLOCK_INPUTS = enum.auto()
+
+
+class _Schedule(NamedTuple):
+    kept: _Activations
+    by_block: bool = False
+
+
+@dataclass(frozen=True)
+class Planner:
+    """Its fields are what a plan may not change."""
+
+    architecture: Architecture
+    settings: config.Train
+    placement: Placement
+    sequence_len: int
+    replicas: int = 1
+
+    @property
+    def footprint(self) -> Footprint:
+        return Footprint(self.architecture, self.settings, self.sequence_len)
+
+    def _schedules(self) -> list[_Schedule]:
+        """Fastest first."""
+        is_deep, fewer = (
+            self.architecture.layers > _MOST_LAYERS_IN_ONE_PROGRAM,
+            (_Activations.PRODUCTS, _Activations.BLOCK_INPUTS),
+        )
+        whole, recomputed = [_Schedule(_Activations.ALL)], [_Schedule(kept, by_block=True) for kept in fewer]
+        if self.placement.kind == "GPU" and not is_deep:  # On a CPU, XLA's order of work would undo the saving.
+            recomputed = [*map(_Schedule, fewer), recomputed[-1]]
+        if self.settings.recompute is None:
+            return recomputed if is_deep else whole + recomputed
+        return recomputed if self.settings.recompute else whole
+
+    def _micro_batch_sizes(self) -> list[int]:
+        share = math.ceil(self.settings.batch_size / self.replicas)
+        if self.settings.micro_batch_size:
+            return [min(self.settings.micro_batch_size, share)]
+        largest = max(1, _MICRO_BATCH_TOKENS[self.placement.kind] // self.sequence_len)
+        even = {math.ceil(share / math.ceil(share / size)) for size in range(1, min(share, largest) + 1)}
+        return sorted(even, reverse=True)
+
+    def _loss_tiles(self) -> list[tuple[int, int]]:
+        """As (tokens, entries of the vocabulary). A GPU wants large products, and a CPU ones that stay in its cache."""
+        vocabulary = self.architecture.vocabulary
+        chunks = {kind: 2 ** round(math.log2(max(logits / vocabulary, 1))) for kind, logits in _CHUNK_LOGITS.items()}
+        tiles = [(chunks["CPU"], _VOCABULARY_SLICE), (max(1, chunks["CPU"] // 4), _VOCABULARY_SLICE)]
+        if self.placement.kind == "GPU":
+            tiles.insert(0, (chunks["GPU"], vocabulary))
+        return [(self.settings.loss_chunk or tokens, entries) for tokens, entries in tiles]
+
+    def candidates(self) -> Iterator[Plan]:
+        """Every plan that the flags allow. Those that cost only time come before those that change the result."""
+        settings = self.settings
+        is_flash = self.placement.has_flash_attention and not settings.deterministic
+        is_flash &= self.architecture.head_width in range(8, 129, 8) and self.sequence_len % 2 == 0  # As cuDNN needs.
+        may_be_half = settings.half_weights is None and settings.method == "full"
+        for half_weights, optimizer, half_gradients, schedule, size, tile in itertools.product(
+            [False, True] if may_be_half else [bool(settings.half_weights)],
+            [settings.optimizer] if settings.optimizer else ["adamw", "adafactor"],
+            [False, True] if settings.half_gradients is None else [settings.half_gradients],
+            self._schedules(),
+            self._micro_batch_sizes(),
+            self._loss_tiles(),
+        ):
+            yield Plan(
+                placement=self.placement,
+                replicas=self.replicas,
+                optimizer=optimizer,
+                half_weights=half_weights,
+                half_gradients=half_gradients,
+                micro_batch_size=size,
+                recompute=schedule.kept is not _Activations.ALL,
+                keep_products=schedule.kept is _Activations.PRODUCTS,
+                by_block=schedule.by_block,
+                loss_chunk=tile[0],
+                vocabulary_slice=tile[1],
+                flash_attention=is_flash,
+            )
+
+    def fitting(self) -> Plan | None:
+        return next((plan for plan in self.candidates() if self.footprint.peak(plan) <= self.placement.memory), None)
+
+    def smallest(self) -> Plan:
+        return min(self.candidates(), key=self.footprint.peak)
+
+    def advice(self) -> str:
+        """For a run that does not fit: the mildest change of flags with which it would."""
+        free = dict.fromkeys(
+            ["micro_batch_size", "recompute", "half_gradients", "half_weights", "loss_chunk", "optimizer"]
+        )
+        given = [f"--{name}" for name in free if getattr(self.settings, name) is not None]
+        problem = (
+            f"This run needs {self.footprint.peak(self.smallest()) / 1e9:.1f} GB on each device, "
+            f"and {self.placement.memory / 1e9:.1f} GB is available."
+        )
+        if 2 * self.footprint.feed(self.smallest()) > self.placement.memory:
+            return f"{problem} The rows of one step alone take much of that: pass a lower --batch_size."
+        for change in ({}, {"method": "lora"}, {"method": "lora", "quantize": "int8"}):
+            other = dataclasses.replace(self, settings=dataclasses.replace(self.settings, **free, **change))  # type: ignore[arg-type]
+            if plan := other.fitting():
+                flags = " ".join(f"--{name} {value}" for name, value in {**change, "optimizer": plan.optimizer}.items())
+                without = f", and without {' or '.join(given)}" if given and given != ["--optimizer"] else ""
+                return f"{problem} It would fit in {other.footprint.peak(plan) / 1e9:.1f} GB with {flags}{without}."
+        least = other.footprint.peak(other.smallest()) / 1e9
+        return f"{problem} Even --method lora --quantize int8 needs {least:.1f} GB: use a smaller model or more memory."
+
+    def plan(self) -> Plan:
+        if plan := self.fitting():
+            return plan
+        raise InputError(self.advice())

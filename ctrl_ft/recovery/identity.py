@@ -1,0 +1,60 @@
+"""Whether a command asks for the run that is already in its folder."""
+
+import dataclasses
+from pathlib import Path
+
+from ctrl_ft.data.records import Records
+from ctrl_ft.messages.errors import InputError
+from ctrl_ft.recovery.run import Run
+from ctrl_ft.settings import config
+from ctrl_ft.settings.spec import RunSpec, ScratchSpec
+from ctrl_ft.weights.opening import open_model
+from ctrl_ft.weights.pretrained import Pretrained
+
+
+def model_for(settings: config.Train) -> str:
+    """Where none is given: that of the stored run, or the one that the records were built for, or the default."""
+    if settings.model:
+        return settings.model
+    if settings.output and (run := Run(Path(settings.output))).is_under_way:
+        return str(run.read()["settings"]["model"])
+    built_for = (Records(path).manifest["model"] for path in map(Path, settings.records) if path.is_dir())
+    return next(filter(None, built_for), config.DEFAULT_MODEL)
+
+
+def base_of(run: Run, settings: config.Train) -> Pretrained:
+    """A run under way goes on with the commit that it began with, read as it was then."""
+    sizes = ScratchSpec.of(vars(settings))
+    if not run.has_progress:
+        return open_model(settings.model, sizes).holding(settings.sequence_len)
+    stored = run.read()
+    commit = stored.get("base_commit") if stored["settings"]["model"] == settings.model else None
+    base = open_model(settings.model, sizes, commit).holding(stored["settings"]["sequence_len"])
+    return base.as_fingerprinted(stored["base_fingerprint"])
+
+
+def inherit(run: Run, settings: config.Train, base: Pretrained) -> config.Train:
+    """For a run under way: fill the open settings as it did, and refuse any that would make it another run."""
+    stored = run.read()
+    earlier = stored["settings"]
+    was = RunSpec.of(earlier, stored["base_fingerprint"], run.recipe)
+    inherited = {name: value for name, value in was.options().items() if getattr(settings, name) is None}
+    if not settings.steps and not settings.epochs:
+        inherited["steps"] = was.steps
+    if settings.half_weights is None and stored["plan"].get("half_weights"):  # Even if more memory is free by now.
+        inherited["half_weights"] = True
+    settings = dataclasses.replace(settings, **inherited)
+    now = RunSpec.of(vars(settings), base.fingerprint, run.recipe)
+    if was == now:
+        return settings
+
+    changes = [(f"--{name}", value, now.options()[name]) for name, value in was.options().items()]
+    changes = [(flag, old, new) for flag, old, new in changes if old != new]
+    changes = changes or [
+        ("--model", f"{earlier['model']} ({was.base_fingerprint})", f"{base.name} ({base.fingerprint})")
+    ]
+    differences = "; ".join(f"{name} was {old}, and is now {new}" for name, old, new in changes)
+    raise InputError(
+        f"{run.path} holds a run with other settings: {differences}. "
+        "Go back to those to resume it, or choose another --output for a new run."
+    )

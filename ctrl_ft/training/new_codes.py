@@ -1,0 +1,104 @@
+"""Give a model new codes that steer from the first step.
+
+A new code is several new tokens, which start as copies of the tokens that best tell its text from the others'.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+
+import numpy as np
+
+from ctrl_ft.control.codes import DEFAULT_CODE, FEEDBACK, PREFERRED, REJECTED
+from ctrl_ft.data.frequencies import Frequencies
+from ctrl_ft.data.records import VALIDATION, Records
+from ctrl_ft.messages.errors import InputError
+from ctrl_ft.settings.spec import Recipe
+from ctrl_ft.tokenizers.base import Tokenizer
+from ctrl_ft.weights import checkpoint
+from ctrl_ft.weights.pretrained import Pretrained, Reader
+
+_DOMINANCE = 3  # A telling token is this many times as frequent under its code as under the others.
+_PLAUSIBILITY = 0.02
+# The guidance for the evidence that a token gives of its code, in nats. Sentiment gives about 0.04, and a book 0.25.
+_EVIDENCE, _GUIDANCE = (0.05, 0.25), (3.0, 1.5)
+
+
+def telling_tokens(frequencies: Frequencies, tokenizer: Tokenizer, count: int) -> dict[str | None, list[int]]:
+    """For each code, the words with the highest `p * log(p / mean p)`. "No code" gets the commonest of all."""
+    mean = frequencies.mean
+    used, is_word = np.flatnonzero(mean), np.zeros(len(mean), bool)
+    for index in used.tolist():
+        word = tokenizer.decode([index]).strip()
+        is_word[index] = word.isalpha() and len(word.encode()) >= 3
+
+    def best(ids: np.ndarray, merit: np.ndarray, preferred: np.ndarray) -> list[int]:
+        """Where too few are preferred, as with bytes, the others follow, and then repeats."""
+        return list(map(int, np.resize(ids[np.lexsort([merit, preferred])[::-1]], count)))
+
+    telling: dict[str | None, list[int]] = {None: best(used, mean[used], is_word[used])}
+    for name, (ids, counts) in frequencies.counts.items():
+        share, mean, rivals = counts / counts.sum(), frequencies.mean_beside(name), len(frequencies.rivals[name]) - 1
+        # A lone code is told from language at large: Zipf's law, since BPE numbers the common tokens first.
+        others = (mean[ids] * (rivals + 1) - share) / rivals if rivals else 0.1 / (ids + 1)
+        merit = share * np.log(share / (mean[ids] if rivals else others))
+        merit = np.where(frequencies.can_tell(name, ids), merit, np.minimum(merit, 0))
+        telling[name] = best(ids, merit, frequencies.can_tell(name, ids) & is_word[ids] & (share > _DOMINANCE * others))
+    return telling
+
+
+def starting_rows(base: Pretrained, frequencies: Frequencies, names: list[str | None], count: int) -> np.ndarray:
+    telling = telling_tokens(frequencies, base.tokenizer, count)
+    return base.weights["embedding"][[index for name in names for index in telling[name]]]
+
+
+def guidance_for(records: Records, frequencies: Frequencies) -> float:
+    """Subtle codes need much. Ones that their words give away need little, and with more they only repeat those."""
+
+    def evidence(name: str) -> float:
+        pieces = records.sample(VALIDATION, name, 16, 512)
+        return (
+            np.log(frequencies.ratio(name, np.concatenate([piece.tokens for piece in pieces]))).mean()
+            if pieces
+            else 0.0
+        )
+
+    weakest = min((np.mean(list(map(evidence, names[:20]))) for names in records.rivals if len(names) > 1), default=1)
+    return round(2 * float(np.interp(weakest, _EVIDENCE, _GUIDANCE))) / 2
+
+
+def with_codes(
+    base: Pretrained, records: Records, count: int, fresh: Mapping[str, np.ndarray], recipe: Recipe
+) -> Pretrained:
+    """The model to start from: `base`, plus the codes of `records` that it lacks, and the `fresh` rows."""
+    architecture, tokenizer = base.architecture, base.tokenizer
+    words = {name: (counts.token,) for name, counts in records.codes.items() if counts.token is not None}
+    known = dataclasses.replace(base.codes, prefixes={**words, **base.codes.prefixes})
+    first_id = architecture.vocabulary + architecture.code_rows
+    if list(records.codes) == [DEFAULT_CODE] and not known.no_code_is_learned and recipe.adapts_to_the_codes:
+        known = known.adding([], tokenizer.start, first_id, count)
+        known = dataclasses.replace(known, prefixes={**known.prefixes, DEFAULT_CODE: known.no_code})
+    codes = known.adding(list(records.codes), tokenizer.start, first_id, count).with_columns(records.columns)
+    frequencies, guidance, plausibility = Frequencies(records, recipe), 1.5, 0.0
+    if recipe.adapts_to_the_codes:  # A lone code differs from "no code" only by chance.
+        has_rivals = len(codes.prefixes) > 1 and codes.prefixes.get(DEFAULT_CODE) != codes.no_code
+        guidance, plausibility = guidance_for(records, frequencies) if has_rivals else 1.0, _PLAUSIBILITY
+    codes = dataclasses.replace(codes, default_guidance=guidance, default_plausibility=plausibility)
+    if codes.prefixes.keys() >= set(FEEDBACK) and recipe.reads_feedback:
+        codes = dataclasses.replace(codes, default=(PREFERRED,), opposites={PREFERRED: REJECTED})
+    if list(codes.prefixes) == [REJECTED] and recipe.reads_feedback:
+        raise InputError("Every row is rejected, so there is nothing to prefer. Add rows whose label is true.")
+    windows = {name: codes.window(name) for name in (None, *records.codes)}
+    owners = {tuple(ids): name for name, ids in windows.items() if ids[-1] >= first_id}
+    new = [owners[ids] for ids in sorted(owners)]
+
+    def open_weights() -> Reader:
+        def read(name: str) -> np.ndarray:
+            if name != "code_embedding" or not new:
+                return checkpoint.with_rows(base.weights[name], name, fresh)
+            rows = starting_rows(base, frequencies, new, count)
+            return np.concatenate([base.weights[name], rows]) if architecture.code_rows else rows
+
+        return read
+
+    grown = dataclasses.replace(architecture, code_rows=architecture.code_rows + count * len(new))
+    return Pretrained(base.name, grown, lambda: tokenizer, open_weights, codes, taught=base.taught | records.taught)

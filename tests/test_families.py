@@ -1,0 +1,59 @@
+"""Each family against the stored answers of transformers. tests/oracle/test_runtimes.py runs transformers itself."""
+
+import json
+
+import numpy as np
+import pytest
+
+from ctrl_ft import api
+from ctrl_ft.data.windows import Batch
+from ctrl_ft.weights.opening import open_model
+from tests import families
+from tests.families import CONFIGS, IDS
+from tests.support import built, logits_of
+from tests.training.steps import step_of, take
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_logits_before_and_after_an_export(name, tmp_path):
+    base = families.write_stored(tmp_path / "base", name)
+    for path in (base, api.export(model=base, format="huggingface", output=tmp_path / "out")):
+        logits = logits_of(built(open_model(str(path))), IDS)
+        np.testing.assert_allclose(logits[families.SHOWN], families.stored(name)["logits"], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "recompute"),
+    [
+        *((name, True) for name in ("gemma3", "phi4-mini", "smollm3", "olmo2")),
+        *((name, False) for name in ("gpt2", "ctrl", "llama")),
+        *(pytest.param(name, False, marks=pytest.mark.slow) for name in ("gemma3", "phi4-mini", "smollm3", "olmo2")),
+    ],
+)
+def test_losses_of_adamw(name, recompute, tmp_path):
+    model = built(open_model(str(families.write_stored(tmp_path, name))), method="full", recompute=recompute)
+    length = len(IDS) - 1
+    options = {"batch_size": 1, "sequence_len": length, "clip_norm": 0, "weight_decay": 0}
+    step = step_of(model, options=options, micro_batch_size=1, recompute=recompute)
+    row = Batch(np.int32(IDS[:-1]), np.arange(length), np.int32(IDS[1:]), np.ones(length, "f"), np.array(0, np.uint32))
+    losses = [take(step, [row], families.LEARNING_RATE).loss for _ in range(families.STEPS)]
+    assert losses == pytest.approx(families.stored(name)["losses"], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("qwen2", {"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}}),
+        ("qwen2", {"hidden_act": "gelu"}),
+        ("qwen2", {"partial_rotary_factor": 0.5}),
+        ("qwen2", {"num_key_value_heads": 5}),
+        ("qwen2", {"layer_types": ["chunked_attention"] * 2}),
+        ("gemma3", {"final_logit_softcapping": 30.0}),
+        ("gemma3", {"use_bidirectional_attention": True}),
+        ("smollm3", {"no_rope_layers": [1]}),
+    ],
+)
+def test_a_setting_that_is_not_implemented_is_refused_by_name(name, change, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS[name] | change))
+    with pytest.raises(api.InputError, match=next(iter(change))):
+        api.load(tmp_path)

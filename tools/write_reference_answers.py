@@ -1,0 +1,41 @@
+"""Store what transformers and PyTorch compute for a tiny model of each family, for `make test` to compare with.
+
+PYTHONPATH=. .venv-oracle/bin/python tools/write_reference_answers.py
+"""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from tests import families
+
+
+def answers(config: dict[str, Any]) -> dict[str, Any]:
+    empty = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
+    shapes = {name: list(parameter.shape) for name, parameter in empty.named_parameters()}
+    with tempfile.TemporaryDirectory() as folder:
+        model = transformers.AutoModelForCausalLM.from_pretrained(families.write(Path(folder), config, shapes)).eval()
+    ids, losses = torch.tensor([families.IDS]), []
+    logits = model(ids).logits[0].detach().numpy()[families.SHOWN].tolist()
+    optimizer = torch.optim.AdamW(model.parameters(), families.LEARNING_RATE, weight_decay=0)
+    for _ in range(families.STEPS):
+        loss = torch.nn.functional.cross_entropy(model(ids).logits[0, :-1], ids[0, 1:])
+        loss.backward()
+        losses.append(round(loss.item(), 6))
+        optimizer.step()
+        optimizer.zero_grad()
+    return {"losses": losses, "logits": [[round(logit, 6) for logit in row] for row in logits], "shapes": shapes}
+
+
+def main() -> None:
+    found = {name: answers(json.loads(json.dumps(config))) for name, config in families.CONFIGS.items()}
+    lines = (f"{json.dumps(name)}: {json.dumps(each)}" for name, each in found.items())
+    families.ANSWERS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+if __name__ == "__main__":
+    main()
