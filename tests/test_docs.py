@@ -23,34 +23,30 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.S)
 
 
-@pytest.mark.parametrize(
-    ("page", "made"), [("README.md", "runs/books/saved_model"), ("docs/tutorial.md", "exported/tensorflow")]
-)
 @pytest.mark.slow
-def test_the_commands_of_a_page_run_on_the_tiny_config(page, made, tmp_path, monkeypatch, capsys):
+def test_the_tutorial_runs_on_the_tiny_config(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "configs").symlink_to(ROOT / "configs")
     for name, words in zip(("moby.txt", "austen.txt"), WORDS.values(), strict=False):
         (tmp_path / name).write_text(prose(words, 40))
-    for line in "".join(blocks(page, "sh")).splitlines():
+    for line in "".join(blocks("docs/tutorial.md", "sh")).splitlines():
         program, name, *flags = shlex.split(line)
         assert program == "ctrl-ft"
         assert __main__.command(name)([*flags, *TINY.get(name, [])]) == 0, line
-    assert (tmp_path / made / "saved_model.pb").is_file()
+    assert (tmp_path / "exported/tensorflow/saved_model.pb").is_file()
     assert "It was" in capsys.readouterr().out
-    if "tutorial" in page:
-        exec(blocks("docs/export.md", "python")[0], {})
+    exec(blocks("docs/export.md", "python")[0], {})
 
 
 @pytest.mark.slow
-def test_the_walk_through_ends_with_a_made_table(tmp_path, monkeypatch):
+def test_the_readme_runs_and_the_walk_through_ends_with_a_made_table(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "configs").symlink_to(ROOT / "configs")
     rng, cells = random.Random(0), list(itertools.product(("yelp", "imdb"), ("positive", "negative")))
     rows = (f"{a[0]}{b[0]} {rng.randrange(10**7)},{a},{b}\n" for a, b in rng.choices(cells, k=600))
     (tmp_path / "reviews.csv").write_text("text,site,sentiment\n" + "".join(rows))
     tiny = TINY | {"train": [*TINY["train"], "--steps=150", "--learning_rate=0.01", "--sequence_len=32"]}
-    for line in "".join(blocks("docs/attributes.md", "sh")).splitlines():
+    for line in "".join(blocks("README.md", "sh") + blocks("docs/attributes.md", "sh")).splitlines():
         _, name, *flags = shlex.split(line)
         assert __main__.command(name)([*flags, *tiny.get(name, [])]) == 0, line
     assert len((tmp_path / "made.csv").read_text().splitlines()) == 13

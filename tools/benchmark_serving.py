@@ -7,6 +7,7 @@ import functools
 import json
 import random
 import time
+import urllib.error
 import urllib.request
 from collections.abc import Callable
 from http.client import HTTPResponse
@@ -33,7 +34,7 @@ def brief(url: str, codes: list[str], number: int) -> int:
 
 
 def mixed(url: str, codes: list[str], number: int) -> str:
-    """Prompts have from 1 to 2,048 words, evenly on a log scale. Any answer but 200 raises."""
+    """Prompts have from 1 to 2,048 words, evenly on a log scale. Any answer raises but 200, or that one is too long."""
     rng = random.Random(number)
     kind, words = rng.choice(KINDS), rng.choices(["the", "sea", "was", "calm"], k=round(2 ** rng.uniform(0, 11)))
     body = {"control_code": rng.choice(codes), "max_tokens": rng.randint(1, 16), "n": rng.choice([1, 1, 1, 2])}
@@ -45,7 +46,13 @@ def mixed(url: str, codes: list[str], number: int) -> str:
         "attribution": ("attribute", {"text": " ".join(words[:100])}),
         "hang-up": ("completions", body | {"prompt": " ".join(words), "stream": True, "max_tokens": 4096, "n": 4}),
     }[kind]
-    with fetch(f"{url}/v1/{path}", body) as response:
+    try:
+        response = fetch(f"{url}/v1/{path}", body)
+    except urllib.error.HTTPError as refusal:
+        if json.load(refusal)["error"]["code"] != "context_length_exceeded":
+            raise
+        return "refused as too long"
+    with response:
         if kind == "hang-up":
             time.sleep(rng.random())
         elif not response.read().endswith(b"[DONE]\n\n" if kind == "stream" else b"}"):
