@@ -100,6 +100,7 @@ def test_the_exports_take_combinations(run, model, tmp_path):
     assert encode(text).ids == model.code_ids(codes[0])
 
 
+@pytest.mark.slow
 def test_twenty_columns_cost_a_row_for_each_value_and_two_that_agree_get_a_warning(tmp_path, capsys):
     rng = random.Random(0)
     rows = [{f"c{n}": f"v{rng.randrange(10)}" for n in range(19)} for _ in range(300)]

@@ -124,6 +124,7 @@ def test_flags_override_a_config_and_both_files_may_be_utf16(tuned, tmp_path, ca
     assert json.loads(capsys.readouterr().out)["codes"][0]["control_code"] == "Sea"
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_prompt_and_streamed_text(tuned):
     (expected,) = api.load(tuned, precision="float32").generate("10", "Sums", temperature=0, max_tokens=20)
     ours, theirs = pty.openpty()

@@ -95,6 +95,7 @@ def test_a_step_of_gpt2_is_one_compiled_call_or_two_with_micro_batches(options, 
 
 
 @pytest.mark.parametrize("setup", [{"method": "full"}, {"method": "lora", "int8": True}])
+@pytest.mark.slow
 def test_block_by_block_every_op_has_a_gpu_kernel_and_the_update_is_one_call(setup):
     model = built(random_model("ctrl"), "bfloat16", dropout=0.1, recompute=True, kernel=flash.attend, **setup)
     step = step_of(model, placement=CARD, recompute=True, by_block=True, micro_batch_size=2, flash_attention=True)

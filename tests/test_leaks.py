@@ -59,6 +59,7 @@ def test_the_report_counts_whole_rows_of_any_length_and_names_the_identifiers(ru
     assert (SECRETS[0] in page, str(run.parent) in page) == (True, False)
 
 
+@pytest.mark.slow
 def test_rows_that_match_no_more_often_than_real_ones_are_no_copies(tmp_path):
     rng = random.Random(0)
     input = {

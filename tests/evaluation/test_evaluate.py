@@ -37,6 +37,7 @@ def test_a_model_that_steers_gets_a_clean_report_in_which_markup_stays_text(tune
     assert str(tuned.parent) not in page.content()
 
 
+@pytest.mark.slow
 def test_twin_codes_and_a_single_sample_are_named_as_such(tmp_path):
     (tmp_path / "a").write_text(prose(WORDS["Sea"], 9))
     run = api.train(**TINY, input=dict.fromkeys("AB", tmp_path / "a"), steps=1, output=tmp_path / "run")

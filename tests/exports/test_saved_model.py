@@ -87,6 +87,7 @@ def test_a_half_precision_export_on_ids_is_smaller_and_scores_as_float32_does(tm
     assert sum(path.stat().st_size for path in exported.glob("variables/*.data*")) < 3 * source.architecture.parameters
 
 
+@pytest.mark.slow
 def test_an_export_that_disagrees_with_the_live_model_is_not_kept(tuned, tmp_path, monkeypatch):
     extend = Request.extend
     monkeypatch.setattr(Request, "extend", lambda request, ids, tokenizer: extend(request, [33] * len(ids), tokenizer))

@@ -59,7 +59,8 @@ def test_packed_documents_do_not_see_each_other():
     np.testing.assert_allclose(packed[4:], reference_logits(source, IDS[4:]), atol=1e-4)
 
 
-@pytest.mark.parametrize("method", [None, pytest.param("full", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("method", [None, "full"])
+@pytest.mark.slow
 def test_bfloat16_keeps_gpt2s_probabilities_although_its_logits_are_large(distilgpt2, method):
     ids = distilgpt2.tokenizer.encode(
         "It is a truth universally acknowledged, that a single man in possession"

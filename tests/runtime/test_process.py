@@ -14,11 +14,13 @@ print(gc.isenabled(), any(each is tensorflow.Tensor for each in gc.get_objects()
 
 
 @pytest.mark.parametrize(("start", "searched"), [("process.own()", False), ("", True)], ids=["command", "library"])
+@pytest.mark.slow
 def test_only_a_command_hides_tensorflow_from_the_garbage_collector(start, searched):
     printed = subprocess.check_output([sys.executable, "-c", PROGRAM.format(start)], text=True)
     assert printed.split() == ["True", str(searched)]
 
 
+@pytest.mark.slow
 def test_the_library_prints_no_cuda_error_on_a_cpu():
     environment = {name: value for name, value in os.environ.items() if name != "TF_CPP_MIN_LOG_LEVEL"}
     program = "from ctrl_ft import api; api.devices()"

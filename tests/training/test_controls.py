@@ -27,6 +27,7 @@ def test_the_schedules_have_their_closed_forms():
     assert shares["constant"] == [0.5, 1, 1, 1, 1, 1]
 
 
+@pytest.mark.slow
 def test_a_run_by_epochs_is_stopped_by_a_callback_goes_on_and_ends_with_its_best(tmp_path, capsys):
     (tmp_path / "a.txt").write_text("ab" * 1200)
     (tmp_path / "held.txt").write_text("aaab" * 1500)  # It first gains from the training text, and then loses.
@@ -68,6 +69,7 @@ def test_a_run_by_epochs_is_stopped_by_a_callback_goes_on_and_ends_with_its_best
         api.train(**options | {"epochs": 5})
 
 
+@pytest.mark.slow
 def test_earlier_codes_are_watched_and_reported_and_models_stand_side_by_side(tuned, tmp_path, capsys):
     (tmp_path / "new.txt").write_text(prose("qqq zzz xxx".split(), 40))
     options = {key: TINY[key] for key in ("precision", "show_samples", "sequence_len", "code_tokens")}

@@ -35,6 +35,7 @@ def test_the_codes_steer(tuned):
         assert np.mean([letter in " \n".join(words) for letter in letters]) > 0.9
 
 
+@pytest.mark.slow
 def test_lora_on_a_tuned_model_adds_a_code_and_stores_only_what_it_trains(tuned, tmp_path):
     base = shutil.copytree(tuned / "model", tmp_path / "base")
     (tmp_path / "new.txt").write_text(prose(["whale", "BORN"], 40))
@@ -68,6 +69,7 @@ def test_lora_on_a_tuned_model_adds_a_code_and_stores_only_what_it_trains(tuned,
         api.load(last_checkpoint(run)).generate("a")
 
 
+@pytest.mark.slow
 def test_600_codes_train_in_a_step_that_grows_only_by_their_rows(tmp_path):
     rows = [json.dumps({"code": f"c{n}", "text": f"text {n} " * 3}) for n in range(600)]
     (tmp_path / "rows.jsonl").write_text("\n".join(rows))
