@@ -32,7 +32,7 @@ from ctrl_ft.settings.inputs import Texts
 from ctrl_ft.settings.keywords import PathLike, takes
 from ctrl_ft.settings.quantization import Quantization
 from ctrl_ft.settings.spec import ScratchSpec
-from ctrl_ft.storage import files
+from ctrl_ft.storage import files, formats
 from ctrl_ft.tokenizers import conversation
 from ctrl_ft.training import fit
 from ctrl_ft.weights.opening import open_model, open_tokenizer
@@ -81,6 +81,7 @@ class Sample:
     token_ids: list[int]
     finish_reason: str | None
     likeliest: list[list[str]]  # With `topn`, the likeliest tokens at each step.
+    is_valid: bool = True  # False if it ended before it met its schema, its regex or its required words.
 
 
 def _engine(source: Pretrained, hardware: config.Hardware, is_brief: bool = False) -> "Engine":
@@ -153,7 +154,13 @@ class Model:
         steps = [logprob.likeliest for logprob in request.logprobs[: len(request.token_ids)]]
         likeliest = [[self._source.tokenizer.decode([index]) for index in ids] for ids in steps]
         return Sample(
-            request.control_code, request.prompt, request.text, request.token_ids, request.finish_reason, likeliest
+            request.control_code,
+            request.prompt,
+            request.text,
+            request.token_ids,
+            request.finish_reason,
+            likeliest,
+            request.is_valid,
         )
 
     @takes(config.Sampling)
@@ -192,6 +199,8 @@ class Model:
             if piece := request.text[sent:]:
                 sent += len(piece)
                 yield piece
+        if not requests[0].is_valid:
+            raise Error("The sample ended before it met its constraints. Raise max_tokens, or loosen them.")
 
     def attribute(self, text: str | Iterable[str], prior: Blend = None) -> list[Attribution] | list[list[Attribution]]:
         """The codes, likeliest first within each column. For several texts, such a list for each."""
@@ -254,7 +263,11 @@ def build_records(**options: Any) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _with_defaults(settings: config.Train) -> Iterator[config.Train]:
-    """Without any text, this is the demo."""
+    """Without any text, this distils the codes of the run that `--model` names, or else is the demo."""
+    if not settings.input and not settings.records and settings.steps is None and not settings.epochs:
+        earlier = Path(settings.model or "")
+        paths = lineage.record_paths(open_model(settings.model)) if formats.RUN.is_in(earlier) else []
+        settings = dataclasses.replace(settings, records=tuple(map(str, paths)), steps=0) if paths else settings
     is_demo = not settings.input and not settings.records
     name = "demo" if is_demo and not settings.model else Path(identity.model_for(settings)).stem or "model"
     settings = dataclasses.replace(settings, output=settings.output or str(Path("runs", name)))

@@ -46,6 +46,7 @@ class Sample:
     token_ids: list[int]
     finish_reason: str | None
     likeliest: list[list[str]]
+    is_valid: bool = True
 
 class Model:
     """What `load` returns. The weights are read when they are first needed."""
@@ -78,6 +79,10 @@ class Model:
         plausibility: float | None = None,
         seed: int | None = None,
         stop: str | Sequence[str] = (),
+        json_schema: PathLike | Mapping[str, Any] | None = None,
+        regex: str | None = None,
+        must_include: str | Sequence[str] = (),
+        ban: str | Sequence[str] = (),
         config: PathLike | None = None,
     ) -> list[Sample]: ...
     def stream(
@@ -95,6 +100,10 @@ class Model:
         plausibility: float | None = None,
         seed: int | None = None,
         stop: str | Sequence[str] = (),
+        json_schema: PathLike | Mapping[str, Any] | None = None,
+        regex: str | None = None,
+        must_include: str | Sequence[str] = (),
+        ban: str | Sequence[str] = (),
         config: PathLike | None = None,
     ) -> Iterator[str]: ...
     @overload
@@ -130,6 +139,8 @@ def build_records(
     special_tokens: bool = False,
     text_column: str = "text",
     code_column: str | Sequence[str] = ("code",),
+    number_column: str | Sequence[str] = (),
+    numbers_as_codes: bool = False,
     label_columns: str | None = None,
     code_separator: str | None = None,
     prompt_column: str | None = None,
@@ -163,6 +174,8 @@ def train(
     special_tokens: bool = False,
     text_column: str = "text",
     code_column: str | Sequence[str] = ("code",),
+    number_column: str | Sequence[str] = (),
+    numbers_as_codes: bool = False,
     label_columns: str | None = None,
     code_separator: str | None = None,
     prompt_column: str | None = None,
@@ -195,6 +208,7 @@ def train(
     crossover: float | None = None,
     balance: float = 0.75,
     replay: float | None = None,
+    distill_steps: int | None = None,
     micro_batch_size: int | None = None,
     recompute: bool | None = None,
     half_gradients: bool | None = None,
@@ -240,6 +254,8 @@ def plan(
     special_tokens: bool = False,
     text_column: str = "text",
     code_column: str | Sequence[str] = ("code",),
+    number_column: str | Sequence[str] = (),
+    numbers_as_codes: bool = False,
     label_columns: str | None = None,
     code_separator: str | None = None,
     prompt_column: str | None = None,
@@ -272,6 +288,7 @@ def plan(
     crossover: float | None = None,
     balance: float = 0.75,
     replay: float | None = None,
+    distill_steps: int | None = None,
     micro_batch_size: int | None = None,
     recompute: bool | None = None,
     half_gradients: bool | None = None,
@@ -333,6 +350,8 @@ def evaluate(
     special_tokens: bool = False,
     text_column: str = "text",
     code_column: str | Sequence[str] = ("code",),
+    number_column: str | Sequence[str] = (),
+    numbers_as_codes: bool = False,
     label_columns: str | None = None,
     code_separator: str | None = None,
     prompt_column: str | None = None,
@@ -372,6 +391,10 @@ def synthesize(
     plausibility: float = 0.002,
     seed: int | None = None,
     stop: str | Sequence[str] = (),
+    json_schema: PathLike | Mapping[str, Any] | None = None,
+    regex: str | None = None,
+    must_include: str | Sequence[str] = (),
+    ban: str | Sequence[str] = (),
     rows: int | None = None,
     output: PathLike | None = None,
     control_code: str | None = None,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ctrl_ft.cli import original
 from ctrl_ft.cli.command import JSON, Command, Values, print_json
 from ctrl_ft.messages import console
-from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.errors import Error, InputError
 from ctrl_ft.settings import config
 from ctrl_ft.storage.text import STDIN, read_text
 
@@ -41,14 +41,17 @@ def _prompt_batches(settings: config.Generate) -> Iterator[list[str]]:
                 yield [input().replace(r"\n", "\n")]
 
 
-def _show(sample: "api.Sample", as_json: bool, is_chat: bool, last: bool) -> None:
+def _show(sample: "api.Sample", as_json: bool, settings: config.Generate, last: bool) -> None:
     if as_json:
-        print_json({key: value for key, value in dataclasses.asdict(sample).items() if key != "likeliest" or value})
+        is_shown = {"likeliest": bool(sample.likeliest), "is_valid": settings.is_constrained}
+        print_json({key: value for key, value in dataclasses.asdict(sample).items() if is_shown.get(key, True)})
         return
-    text = sample.text.strip() if is_chat else sample.prompt + sample.text
+    text = sample.text.strip() if settings.chat else sample.prompt + sample.text
     print(console.printable(text) if sys.stdout.isatty() else text)
     for step, tokens in enumerate(sample.likeliest, 1):
         print(f"{step:>4}: {', '.join(map(repr, tokens))}")
+    if not sample.is_valid:
+        console.warn("That sample ended before it met its constraints, and is not valid.")
     if not last:
         print("---")
 
@@ -60,6 +63,7 @@ def _run(given: Values) -> None:
     settings = config.Generate.of(**original.for_generation(given))
     model = api.load(**settings.only(config.Loading))
     model.check_code(settings.control_code)
+    invalid = 0
     for batch in _prompt_batches(settings):
         code = settings.control_code
         asked = [original.split_code(prompt, model.codes) if code is None else (prompt, code) for prompt in batch]
@@ -88,7 +92,10 @@ def _run(given: Values) -> None:
             **sampling,
         )
         for sample in samples:
-            _show(sample, as_json, settings.chat, sample is samples[-1])
+            _show(sample, as_json, settings, sample is samples[-1])
+        invalid += sum(not sample.is_valid for sample in samples)
+    if invalid:
+        raise Error(f"{invalid:,} of the samples ran out of tokens and are not valid. Raise --max_tokens.")
 
 
 main = Command(

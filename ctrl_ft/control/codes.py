@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import math
 import numbers
 import re
@@ -12,13 +13,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from ctrl_ft.control.conditions import JOIN, Column, Columns, Condition, columns_from_json, value_of
+from ctrl_ft.control.conditions import (
+    JOIN,
+    Column,
+    Columns,
+    Condition,
+    columns_from_json,
+    neighbours,
+    spelled,
+    value_of,
+)
 from ctrl_ft.messages.errors import InputError, nearest
 
 DEFAULT_CODE = "default"  # Of prompted text that has no code. Alone in a model, it is also its "no code".
 PREFERRED, REJECTED = FEEDBACK = "preferred", "rejected"  # The codes of rows that people have rated.
 MAX_CODES = 10_000
 MAX_NAME_LENGTH = 200
+_MOST_BLENDED = 16
 
 Blend = str | float | Mapping[str, float] | None
 Asked = str | Condition | None  # A condition, or its spelling.
@@ -48,9 +59,17 @@ class Codes:
     default_guidance: float = 1.0
     default_plausibility: float = 0.0
     default: Condition = ()  # What to write under when no code is given.
-    opposites: Mapping[str, str] = field(
-        default_factory=dict
-    )  # Guidance leans away from these, and not from "no code".
+    opposites: Mapping[str, str] = field(default_factory=dict)  # Guidance leans away from these, not from "no code".
+    distilled: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # Prefixes that write as guidance does.
+
+    @functools.cached_property
+    def for_writing(self) -> "Codes":
+        """With the distilled prefixes in place of the plain ones, as every runtime writes by default."""
+        return dataclasses.replace(self, prefixes={**self.prefixes, **self.distilled})
+
+    def is_distilled(self, blend: Mapping[Condition, float]) -> bool:
+        """Whether it is one condition, all of whose codes are."""
+        return list(blend.values()) == [1] and all(name in self.distilled for name in next(iter(blend)))
 
     @functools.cached_property
     def column_of(self) -> dict[str, str]:
@@ -62,6 +81,15 @@ class Codes:
         """The codes of each column, and under None those that have no column."""
         alone = tuple(name for name in self.prefixes if name not in self.column_of)
         return {**{name: column.codes for name, column in self.columns.items()}, **({None: alone} if alone else {})}
+
+    @functools.cached_property
+    def numbers(self) -> dict[str, dict[float, str]]:
+        """For each column of numbers, its codes by their values, from the least up."""
+        return {
+            name: dict(sorted((float(value_of(name, code)), code) for code in column.codes))
+            for name, column in self.columns.items()
+            if column.span
+        }
 
     @functools.cached_property
     def _spellings(self) -> dict[str, str]:
@@ -155,9 +183,30 @@ class Codes:
         for name, weight in pairs:
             if not isinstance(weight, numbers.Real) or not math.isfinite(weight) or abs(weight) > 1e6:
                 raise InputError(f"The weight of {name!r} must be an ordinary number, not {weight!r}.")
-            condition = self.condition(name)
-            weights[condition] = weights.get(condition, 0.0) + weight
+            for condition, share in self._interpolated(name).items():
+                weights[condition] = weights.get(condition, 0.0) + weight * share
         return weights
+
+    def _interpolated(self, spelling: str) -> dict[Condition, float]:
+        """Read a condition such as `yelp+stars=4.5`. A value between two codes is their blend."""
+        if not self.numbers or not isinstance(spelling, str):
+            return {self.condition(spelling): 1.0}
+        choices = [self._around(part) for part in spelling.split(JOIN)]
+        if math.prod(map(len, choices)) > _MOST_BLENDED:
+            raise InputError("Too many of these values lie between two codes. Give all but four a code's own value.")
+        return {
+            self.condition(JOIN.join(name for name, _ in chosen)): math.prod(share for _, share in chosen)
+            for chosen in itertools.product(*choices)
+        }
+
+    def _around(self, part: str) -> list[tuple[str, float]]:
+        column, _, written = clean_name(part).rpartition("=")
+        if column not in self.numbers:
+            return [(part, 1.0)]
+        codes, (least, greatest) = self.numbers[column], self.columns[column].span
+        if not re.fullmatch(r" ?-?(\d+\.?\d*|\.\d+)", written) or not least <= float(written) <= greatest:
+            raise InputError(f"{column} takes a number from {spelled(least)} to {spelled(greatest)}, not {written!r}.")
+        return [(codes[value], share) for value, share in neighbours(list(codes), float(written)).items()]
 
     def _parse(self, blend: str) -> list[tuple[str, float]]:
         if self._split(blend):
@@ -189,7 +238,7 @@ class Codes:
     def with_columns(self, columns: Columns) -> "Codes":
         """The old columns keep their order, and new ones follow."""
         merged = dict(self.columns)
-        for name, column in columns.items():
+        for name, column in ((name, column) for name, column in columns.items() if column.codes):
             for code in column.codes:
                 if self.column_of.get(code, name) != name:
                     raise InputError(
@@ -197,7 +246,10 @@ class Codes:
                         "Rename the column or the code."
                     )
             old = merged.get(name, column)
-            merged[name] = Column(tuple(dict.fromkeys(old.codes + column.codes)), max(old.most, column.most))
+            if bool(old.span) != bool(column.span):
+                raise InputError(f"{name} holds numbers in only one of the model and the text. Rename the column.")
+            span = (min(old.span + column.span), max(old.span + column.span)) if old.span else ()
+            merged[name] = Column(tuple(dict.fromkeys(old.codes + column.codes)), max(old.most, column.most), span)
         return dataclasses.replace(self, columns=merged)
 
     @classmethod
@@ -205,6 +257,7 @@ class Codes:
         prefixes = {name: tuple(ids) for name, ids in stored["prefixes"].items()}
         read = {
             "prefixes": prefixes,
+            "distilled": {name: tuple(ids) for name, ids in stored.get("distilled", {}).items()},
             "no_code": tuple(stored["no_code"]),
             "columns": columns_from_json(stored["columns"]),
             "default": tuple(stored["default"]),

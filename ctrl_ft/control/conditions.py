@@ -1,9 +1,11 @@
 """A condition is the codes that hold together, of a document or for a sample. Each comes from a column of a table."""
 
+import bisect
 import collections
+import decimal
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,25 +17,43 @@ JOIN = "+"
 class Column:
     codes: tuple[str, ...]
     most: int = 1  # Of its codes in one condition.
+    span: tuple[float, ...] = ()  # For a column of numbers, the least and the greatest that its rows had.
 
 
 Columns = Mapping[str, Column]
 
 
 def columns_from_json(stored: Mapping[str, Any]) -> dict[str, Column]:
-    return {name: Column(tuple(column["codes"]), column["most"]) for name, column in stored.items()}
+    return {
+        name: Column(tuple(column["codes"]), column["most"], tuple(column.get("span", ())))
+        for name, column in stored.items()
+    }
 
 
-def name_codes(values: Mapping[str, Iterable[str]]) -> dict[str, dict[str, str]]:
+def name_codes(values: Mapping[str, Iterable[str]], numeric: Collection[str] = ()) -> dict[str, dict[str, str]]:
     """For each column, the name of each of its values: the value itself, or `COLUMN=value` if that is ambiguous."""
     uses, marks = collections.Counter(itertools.chain(*values.values())), tuple(f"{column}=" for column in values)
     return {
         column: {
-            value: f"{column}={value}" if uses[value] > 1 or value.startswith(marks) else value
-            for value in column_values
+            value: f"{column}={value}" if column in numeric or uses[value] > 1 or value.startswith(marks) else value
+            for value in (sorted(column_values, key=float) if column in numeric else column_values)
         }
         for column, column_values in values.items()
     }
+
+
+def spelled(number: float) -> str:
+    """Without an exponent, whose plus sign would join two codes."""
+    return format(decimal.Decimal(repr(float(number) + 0.0)).normalize(), "f")
+
+
+def neighbours(ascending: Sequence[float], value: float) -> dict[float, float]:
+    """The one or two that lie around `value`, with weights whose mean it is. Past either end, that end."""
+    at = bisect.bisect_left(ascending, value)
+    if at in (0, len(ascending)) or ascending[at] == value:
+        return {ascending[min(at, len(ascending) - 1)]: 1.0}
+    low, high = ascending[at - 1], ascending[at]
+    return {low: (high - value) / (high - low), high: (value - low) / (high - low)}
 
 
 def value_of(column: str, code: str) -> str:

@@ -9,7 +9,7 @@ from typing import TextIO
 import numpy as np
 
 from ctrl_ft.control.conditions import Condition
-from ctrl_ft.data import labels, passages, records, tokenizing
+from ctrl_ft.data import labels, numbers, passages, records, tokenizing
 from ctrl_ft.data.records import CodeCounts, Record, Records
 from ctrl_ft.data.sources import Source
 from ctrl_ft.data.split import Splitter
@@ -43,7 +43,8 @@ def build(
         # Neighbouring passages of a document that fall on the same side are joined into one record.
         tokens, side, document, characters = bytearray(), records.TRAIN, 0, 0
         names, leaked, shown = labels.Labels(settings), 0, 0
-        spelled_out = collections.Counter[str]()
+        spelled_out, rounding = collections.Counter[str](), numbers.Rounding(settings)
+        writer.spans = rounding.spans
 
         def flush(codes: Condition, prompts: Spans = ()) -> None:
             if tokens:
@@ -53,7 +54,7 @@ def build(
         for is_held_out, passage in (
             (is_held_out, passage)
             for is_held_out, group in ((False, sources), (True, held_out))
-            for passage in tokenizing.encode(passages.read(group, settings, names), tokenizer, settings)
+            for passage in tokenizing.encode(rounding(passages.read(group, settings, names)), tokenizer, settings)
         ):
             streams = passage.codes or (records.UNLABELLED,)
             if is_held_out:

@@ -43,7 +43,7 @@ def key_of(column: int, value: str) -> str:
     return f"{column}\t{value}" if column else value
 
 
-def _column_and_value(key: str) -> tuple[int, str]:
+def column_and_value(key: str) -> tuple[int, str]:
     column, _, value = key.rpartition("\t")
     return int(column or 0), value
 
@@ -95,6 +95,7 @@ class Writer:
     def __init__(self, folder: Path, columns: Sequence[str]) -> None:
         self.counts: dict[str, CodeCounts] = collections.defaultdict(CodeCounts)  # By key.
         self.taught = Taught()
+        self.spans: dict[str, tuple[float, float]] = {}  # Of the columns of numbers.
         self._columns, self._most, self._train_tokens = columns, collections.Counter[int](), 0
         self._prompted = collections.Counter[int]()
         self._tf = import_tensorflow()
@@ -149,7 +150,7 @@ class Writer:
         if record.prompts:
             self._prompted[len(record.tokens)] += 1
         if len(record.codes) > 1:
-            self._most |= collections.Counter(_column_and_value(key)[0] for key in record.codes)
+            self._most |= collections.Counter(column_and_value(key)[0] for key in record.codes)
             if split == TRAIN:
                 self._index.execute("INSERT OR IGNORE INTO conditions VALUES (?)", ["\n".join(record.codes)])
         if len(self._unindexed) >= _INDEXED_AT_ONCE:
@@ -164,7 +165,7 @@ class Writer:
         if not any(self.counts):
             raise InputError("No row has a code. Check that --code_column names the column of labels.")
         for key in (key for key, counts in self.counts.items() if key and not counts.tokens_in(TRAIN)):
-            _, code = _column_and_value(key)
+            _, code = column_and_value(key)
             if has_own_validation:
                 raise InputError(f"--validation_input has the code {code}, and --input has not. Check its spelling.")
             raise InputError(
@@ -180,10 +181,15 @@ class Writer:
         self._index.close()
 
     def manifest(self) -> dict[str, Any]:
-        labels = sorted(map(_column_and_value, filter(None, self.counts)))
+        labels = sorted(map(column_and_value, filter(None, self.counts)))
         titles = [*self._columns, FEEDBACK_COLUMN][: max([len(self._columns), *(at + 1 for at, _ in labels)])]
-        names = name_codes({name: [v for at, v in labels if at == index] for index, name in enumerate(titles)})
-        columns = {name: Column(tuple(names[name].values()), self._most[at] or 1) for at, name in enumerate(names)}
+        names = name_codes(
+            {name: [v for at, v in labels if at == index] for index, name in enumerate(titles)}, self.spans
+        )
+        columns = {
+            name: Column(tuple(names[name].values()), self._most[at] or 1, self.spans.get(name, ()))
+            for at, name in enumerate(names)
+        }
         counts = {key: dataclasses.asdict(count) for key, count in self.counts.items()}
         return {
             "fingerprint": self._digest.hexdigest()[:16],

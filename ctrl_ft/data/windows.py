@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -33,11 +33,6 @@ def blank_row(length: int) -> Batch:
     return Batch(ids, np.arange(length, dtype=np.int32), targets, np.zeros(length, np.float32), np.zeros((), np.uint32))
 
 
-def stack(rows: Sequence[Batch], size: int, length: int) -> Batch:
-    """Blank rows make up the size, so that one compiled shape serves every batch."""
-    return Batch(*map(np.stack, zip(*rows, *[blank_row(length)] * (size - len(rows)), strict=True)))
-
-
 @functools.cache
 def _coprime_stride(count: int) -> int:
     """Stepping by this, modulo `count`, visits every slot once and keeps neighbours far apart."""
@@ -48,12 +43,9 @@ def _coprime_stride(count: int) -> int:
 
 class Windows:
     def __init__(self, records: Records, codes: Codes, tokenizer: Tokenizer, spec: DataSpec, recipe: Recipe) -> None:
-        self._records, self._codes, self._length, self._spec = records, codes, spec.sequence_len, spec
-        self._augmenter, self._recipe, self._overlap = (
-            Augmenter(records, tokenizer, spec, recipe),
-            recipe,
-            records.overlap,
-        )
+        self.records, self.codes, self.length, self._spec = records, codes, spec.sequence_len, spec
+        self.augmenter, self.seed = Augmenter(records, tokenizer, spec, recipe), spec.seed
+        self._recipe, self._overlap = recipe, records.overlap
         self._sizes = {name: size for name, counts in records.streams.items() if (size := counts.tokens_in(TRAIN))}
         self._names = list(self._sizes)
         # One round of draws, repeated for ever. It spaces each code's turns evenly, so that every batch is a fair
@@ -73,19 +65,19 @@ class Windows:
 
     def _slot_size(self, name: str, split: str) -> int:
         """The text in a full row. Short documents hold less, since each repeats the code."""
-        counts, prefix = self._records.streams[name], len(self._codes.window((name,) if name else ()))
-        prefix += round((self._overlap - 1) * len(self._codes.own_ids(name))) if name else 0
+        counts, prefix = self.records.streams[name], len(self.codes.window((name,) if name else ()))
+        prefix += round((self._overlap - 1) * len(self.codes.own_ids(name))) if name else 0
         tokens = counts.tokens_in(split)
         records = counts.validation_records if split == VALIDATION else counts.train_records
-        room = self._length + 1 - prefix
-        return room if tokens >= records * room else max(1, self._length * tokens // (tokens + records * (prefix - 1)))
+        room = self.length + 1 - prefix
+        return room if tokens >= records * room else max(1, self.length * tokens // (tokens + records * (prefix - 1)))
 
     def _learns_beginnings(self, name: str) -> bool:
         """Whether windows start documents often enough for those alone to teach what follows the code."""
-        counts = self._records.streams[name]
+        counts = self.records.streams[name]
         return (
             self._recipe.learns_beginnings
-            and counts.tokens <= counts.documents * self._length * _WINDOWS_IN_A_SHORT_DOCUMENT
+            and counts.tokens <= counts.documents * self.length * _WINDOWS_IN_A_SHORT_DOCUMENT
         )
 
     def _slots(self, name: str) -> int:
@@ -94,8 +86,8 @@ class Windows:
     @property
     def rows_in_an_epoch(self) -> int:
         """As many as hold the run's own text once, with the replayed rows that come between."""
-        slots = sum(self._slots(name) for name in self._names if name not in self._records.replayed)
-        return math.ceil(slots / self._overlap / (1 - self._spec.replay * bool(self._records.replayed)))
+        slots = sum(self._slots(name) for name in self._names if name not in self.records.replayed)
+        return math.ceil(slots / self._overlap / (1 - self._spec.replay * bool(self.records.replayed)))
 
     def passes(self, rows: int) -> dict[str, float]:
         """How many times `rows` rows go through each code's text."""
@@ -107,10 +99,11 @@ class Windows:
         }
 
     def training_rows(self, numbers: Iterable[int]) -> list[Batch]:
-        with self._records.reading() as reader:
+        with self.records.reading() as reader:
             return [self._training_row(reader, number) for number in numbers]
 
-    def _training_row(self, reader: Reader, number: int) -> Batch:
+    def place_of(self, number: int) -> tuple[str, int]:
+        """The stream that a training row is read from, and the position in it."""
         rounds, place = divmod(number, len(self._round))
         _, code, turn = self._round[place]
         name = self._names[code]
@@ -119,19 +112,20 @@ class Windows:
         epoch, draw = divmod(rounds * int(self._turns[code]) + turn, slots)
         first, shift = np.random.default_rng([self._spec.seed, 1, code, epoch]).integers([slots, size]).tolist()
         slot = (first + draw * _coprime_stride(slots)) % slots
-        position = min(slot * size + (shift if epoch and slot else 0), total - 1)
+        return name, min(slot * size + (shift if epoch and slot else 0), total - 1)
 
+    def _training_row(self, reader: Reader, number: int) -> Batch:
         random = np.random.default_rng([self._spec.seed, 2, number])
         has_codes, seed = random.random() >= self._spec.no_code_share, random.integers(2**32)
-        row, _ = self._row(reader, TRAIN, name, position, random, has_codes)
+        row, _ = self._row(reader, TRAIN, *self.place_of(number), random, has_codes)
         return row._replace(seeds=np.array(seed, np.uint32))
 
     def validation_rows(self, name: str, limit: int) -> list[Batch]:
         """Up to `limit` rows from all along a code's held-out text, or all of it if the user chose that text."""
-        total = self._records.codes[name].validation_tokens
+        total = self.records.codes[name].validation_tokens
         stride = max(self._slot_size(name, VALIDATION), total // limit)
-        with self._records.reading() as reader:
-            if not self._records.manifest.get("validates_whole"):
+        with self.records.reading() as reader:
+            if not self.records.manifest.get("validates_whole"):
                 return [self._row(reader, VALIDATION, name, at)[0] for at in range(0, total, stride)[:limit]]
             rows, position = [], 0
             while position < total:
@@ -152,15 +146,15 @@ class Windows:
 
         One that fits in a row is never cut. With `random`, the row is one to learn from.
         """
-        row, used, end = blank_row(self._length), 0, position
+        row, used, end = blank_row(self.length), 0, position
         for record in reader.stream(split, name, position):
-            whole = self._codes.ordered(record.codes)
-            codes = () if not has_codes else self._augmenter.some_of(whole, random) if random else whole
-            if random and self._codes.opposites:  # Or "no code" would learn to write what was rejected.
-                codes = self._codes.ordered([*codes, *set(whole).intersection(self._codes.opposites.values())])
-            prefix = len(self._codes.window(codes))
-            room = self._length + 1 - used - prefix
-            fits_a_row = len(record.tokens) <= self._length + 1 - len(self._codes.window(whole))
+            whole = self.codes.ordered(record.codes)
+            codes = () if not has_codes else self.augmenter.some_of(whole, random) if random else whole
+            if random and self.codes.opposites:  # Or "no code" would learn to write what was rejected.
+                codes = self.codes.ordered([*codes, *set(whole).intersection(self.codes.opposites.values())])
+            prefix = len(self.codes.window(codes))
+            room = self.length + 1 - used - prefix
+            fits_a_row = len(record.tokens) <= self.length + 1 - len(self.codes.window(whole))
             if room < 1 or (used and fits_a_row and len(record.tokens) > room):
                 break
             start = 0 if fits_a_row else max(0, position - record.position)
@@ -169,16 +163,16 @@ class Windows:
             text, scored = record.tokens[start : start + room], record.scored()[start : start + room]
             end = record.position + start + len(text)
             if random and not record.prompts:
-                beginning, text = self._augmenter.crossed(reader, codes, text, not start, room, random)
+                beginning, text = self.augmenter.crossed(reader, codes, text, not start, room, random)
                 text = np.concatenate([beginning, text])[:room]
                 scored = np.arange(len(text)) >= len(beginning)
 
-            window = self._codes.window(codes, text.tolist())
+            window = self.codes.window(codes, text.tolist())
             span = slice(used, used + len(window) - 1)
             row.ids[span], row.targets[span] = window[:-1], window[1:]
-            row.positions[used:] = np.arange(self._length - used)  # Padding is the tail of the last document.
+            row.positions[used:] = np.arange(self.length - used)  # Padding is the tail of the last document.
             weights = row.weights[span][prefix - 1 :]
-            weights[:] = scored * self._augmenter.contrast(codes, text) if random else scored
+            weights[:] = scored * self.augmenter.contrast(codes, text) if random else scored
             if random and start and self._learns_beginnings(name):
                 weights[0] *= _FAINT
             used = span.stop

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ctrl_ft.control.conditions import JOIN
 from ctrl_ft.data.records import TRAIN, VALIDATION, Record, Records
-from ctrl_ft.evaluation import combinations, copying, leaks, variety
+from ctrl_ft.evaluation import combinations, copying, leaks, scales, variety
 from ctrl_ft.evaluation.judge import Judge, TextsByCode, Verdict
 from ctrl_ft.evaluation.texts import RealText
 from ctrl_ft.inference.engine import Engine
@@ -76,12 +76,14 @@ class Figures:
     model: str
     reference_model: str | None
     guidance: float
+    is_distilled: bool  # Whether the `guided` samples are from the distilled codes.
     codes_left_out: int
     codes: dict[str, CodeFigures]
     real: Reading
     unguided: Reading
     guided: Reading
     combinations: dict[str, combinations.Joint]  # At `guidance`. Empty without several columns.
+    scales: dict[str, scales.Scale]  # Of the columns of numbers.
     copying: leaks.Leaks | None  # None if no training text was found.
 
 
@@ -270,9 +272,17 @@ def measure(
 
     tuned = load(model)
     sampling = config.Sampling(max_tokens=length, seed=settings.seed)
-    written = [write_samples(tuned, prompts, dataclasses.replace(sampling, guidance=g)) for g in (1.0, guidance)]
-    judge = Judge(real, list(rivals.values())) if len(names) > len(rivals) else None
-    guided = dataclasses.replace(sampling, guidance=guidance)
+    written = [
+        write_samples(tuned, prompts, dataclasses.replace(sampling, guidance=g)) for g in (1.0, settings.guidance)
+    ]
+    values = {code: value for codes in model.codes.numbers.values() for value, code in codes.items()}
+    judge = Judge(real, list(rivals.values()), values) if len(names) > len(rivals) else None
+    guided = dataclasses.replace(sampling, guidance=settings.guidance)
+    on_scales = {
+        column: scales.measure(tuned, judge, codes[0], prompts[codes[0]] * 2, guided)
+        for column, codes in rivals.items()
+        if judge and column in model.codes.numbers
+    }
     joint = _combined(tuned, judge, rivals, text, held, prompts, guided, settings.max_codes) if judge else {}
     unprompted = {name: [""] * settings.samples for name in names if "" not in prompts[name]}
     from_nothing = [text for each in write_samples(tuned, unprompted, sampling).values() for text in each]
@@ -311,11 +321,13 @@ def measure(
             model=model.name,
             reference_model=reference.name if reference else None,
             guidance=guidance,
+            is_distilled=settings.guidance is None and bool(model.codes.distilled),
             codes_left_out=len(text.held_out) - len(names),
             codes={name: of_code(name) for name in names},
             real=_reading(held_texts, no_cues, model, training, judge, engine),
             unguided=_reading(written[0], cues, model, training, judge, engine),
             guided=_reading(written[1], cues, model, training, judge, engine),
             combinations=joint,
+            scales=on_scales,
             copying=leaks.measure(every, training, text, model.tokenizer, length) if text.lineage.records else None,
         )

@@ -4,11 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from scipy.stats import binomtest
 from sklearn.feature_extraction.text import TfidfVectorizer
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import confusion_matrix
 from sklearn.pipeline import make_pipeline, make_union
+from sklearn.preprocessing import FunctionTransformer
+
+from ctrl_ft.control.conditions import neighbours
 
 TextsByCode = Mapping[str, Sequence[str]]
 
@@ -47,17 +51,45 @@ def classifier(texts: Sequence[str], labels: Sequence[str], words_only: bool = F
     return pipeline.fit(texts, labels, logisticregression__sample_weight=[10.0] * len(labels))
 
 
+def _lengths(texts: Sequence[str]) -> np.ndarray:
+    counts = np.array([[len(text.split()), len(text)] for text in texts], float)
+    return np.hstack([counts, 10 * np.log1p(counts)])
+
+
+def regressor(texts: Sequence[str], values: Sequence[float]) -> Any:
+    words = TfidfVectorizer(sublinear_tf=True, token_pattern=r"\w+|\S")
+    return make_pipeline(make_union(words, FunctionTransformer(_lengths)), Ridge(3.0, tol=1e-8)).fit(texts, values)
+
+
 class Judge:
-    def __init__(self, real: TextsByCode, rivals: Sequence[Sequence[str]] = (), words_only: bool = False) -> None:
-        """It has a classifier for each group of `rivals`. Without any, all the codes are one group."""
-        self._codes, self._classifiers = list(real), dict[str, Any]()
+    def __init__(
+        self,
+        real: TextsByCode,
+        rivals: Sequence[Sequence[str]] = (),
+        values: Mapping[str, float] | None = None,
+        words_only: bool = False,
+    ) -> None:
+        """It has a model for each group of `rivals`, or one for all. Codes that have `values` get a regression."""
+        self._codes, self._values = list(real), values or {}
+        self._rivals, self._models = {name: names for names in rivals for name in names}, dict[str, Any]()
         for names in rivals or [self._codes]:
-            fitted = classifier(*_labelled({name: real[name] for name in names}), words_only)
-            self._classifiers |= dict.fromkeys(names, fitted)
+            texts, labels = _labelled({name: real[name] for name in names})
+            if names[0] in self._values:
+                self._models |= dict.fromkeys(names, regressor(texts, [self._values[label] for label in labels]))
+            else:
+                self._models |= dict.fromkeys(names, classifier(texts, labels, words_only))
+
+    def estimates(self, code: str, texts: Sequence[str]) -> list[float]:
+        """For each text, its number in the column of this code."""
+        return list(map(float, self._models[code].predict(texts)))
 
     def seen_as(self, code: str, texts: Sequence[str]) -> list[str]:
-        """For each text, this code or one of its rivals."""
-        return list(map(str, self._classifiers[code].predict(texts))) if texts else []
+        """For each text, this code or one of its rivals. As in training, a number counts for both its neighbours."""
+        if not texts or code not in self._values:
+            return list(map(str, self._models[code].predict(texts))) if texts else []
+        names = {self._values[name]: name for name in self._rivals[code]}
+        around = (neighbours(sorted(names), estimate) for estimate in self.estimates(code, texts))
+        return [code if self._values[code] in near else names[max(near, key=near.__getitem__)] for near in around]
 
     def verdict(self, texts: TextsByCode) -> Verdict | None:
         _, asked = _labelled(texts)

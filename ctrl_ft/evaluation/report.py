@@ -8,6 +8,7 @@ import jinja2
 
 from ctrl_ft.evaluation.combinations import Joint
 from ctrl_ft.evaluation.figures import Figures, Reading
+from ctrl_ft.evaluation.scales import Scale
 
 HeaderAndRows = tuple[list[str], list[list[str]]]
 _WIDTH, _HEIGHT, _MOST_POINTS = 640, 200, 300
@@ -40,7 +41,7 @@ def readings(figures: Figures) -> dict[str, Reading]:
     return {
         "real held-out text": figures.real,
         "no guidance": figures.unguided,
-        f"guidance {figures.guidance:g}": figures.guided,
+        "distilled codes" if figures.is_distilled else f"guidance {figures.guidance:g}": figures.guided,
     }
 
 
@@ -114,6 +115,16 @@ def _chart(metrics: Sequence[dict[str, Any]], names: Sequence[str]) -> dict[str,
     return {"curves": placed, "low": low, "high": high, "last": last, "width": _WIDTH, "height": _HEIGHT}
 
 
+def _scatter(scale: Scale) -> dict[str, Any]:
+    low, high = min(scale.asked + scale.written), max(scale.asked + scale.written)
+
+    def placed(value: float) -> float:
+        return round((value - low) / (high - low or 1) * _HEIGHT, 1)
+
+    points = [(placed(x), _HEIGHT - placed(y)) for x, y in zip(scale.asked, scale.written, strict=True)]
+    return {"points": points, "low": low, "high": high, "size": _HEIGHT, "spearman": _shown(scale.spearman, ".2f")}
+
+
 def side_by_side(sections: Sequence[Section]) -> HeaderAndRows:
     """A column for each model."""
 
@@ -141,6 +152,7 @@ def render(sections: Sequence[Section]) -> str:
             "tables": tables(figures),
             "readings": readings(figures),
             "chart": _chart(metrics, list(figures.codes)),
+            "scatters": {column: _scatter(scale) for column, scale in figures.scales.items()},
             "most_copied": sorted(samples, key=lambda sample: -sample.copied_tokens)[:3],
         }
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.storage import formats
-from ctrl_ft.weights import checkpoint, locations
+from ctrl_ft.weights import checkpoint, folder, locations
 from ctrl_ft.weights.opening import run_folder_of
 from ctrl_ft.weights.pretrained import Pretrained
 
@@ -28,5 +28,7 @@ def write(model: Pretrained, path: Path, precision: str) -> None:
     source = find(model)
     trained, state = checkpoint.tensors(source, "weights"), formats.CHECKPOINT.read(source)
     tensors = {name: trained[name] for name in sorted(trained.names)}
+    tensors["code_embedding"] = model.weights["code_embedding"]  # With the distilled codes, which came later.
+    state |= folder.describe(model)
     narrowed = ((name, t.astype(precision) if ".lora_" in name else t) for name, t in tensors.items())
     checkpoint.write(path, narrowed, [], state | {"history": locations.shareable_history(state["history"], path)})

@@ -46,13 +46,14 @@ def write(model: Pretrained, folder: Path, layout: str, base_folder: str = "") -
         is_chat=model.taught.form == "conversations",
         commit=history.get("base_commit"),
         licence=_licence(model),
+        is_distilled=bool(model.codes.distilled),
         steps=history.get("steps"),
         settings={name: settings[name] for name in _SETTINGS if name in settings},
         lora_rank=settings["lora_rank"] if settings.get("method") == "lora" else None,
         perplexities={name: math.exp(min(loss, 700)) for name, loss in losses.items()},
         codes=texts,
         columns={
-            name: {code: codes.spell(model, model.codes.own_ids(code)) for code in column.codes}
+            name: {code: codes.spell(model, model.codes.for_writing.own_ids(code)) for code in column.codes}
             for name, column in model.codes.columns.items()
         },
     )

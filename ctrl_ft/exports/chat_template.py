@@ -27,7 +27,7 @@ _TEXT = """\
 
 def with_codes(model: Pretrained, gap: str = "") -> str:
     """The variable `control_code` chooses a code, or several joined by +. `gap` is put between them and the text."""
-    known, layout = model.codes, model.layout
+    known, layout = model.codes.for_writing, model.layout
     joinable = [
         [name, f"{column}={value_of(column, name)}", codes.spell(model, known.own_ids(name))]
         for name, column in known.column_of.items()

@@ -28,7 +28,9 @@ def spell(model: Pretrained, ids: Sequence[int]) -> str:
 def text_of(model: Pretrained, condition: Condition) -> str:
     """Without what the tokenizer itself puts before every text. CTRL's codes are words, so a space follows them."""
     tokenizer = model.tokenizer
-    return spell(model, model.codes.window(condition)[len(tokenizer.beginning) :]) + " " * (tokenizer.kind == "ctrl")
+    return spell(model, model.codes.for_writing.window(condition)[len(tokenizer.beginning) :]) + " " * (
+        tokenizer.kind == "ctrl"
+    )
 
 
 def texts(model: Pretrained) -> dict[str, str]:

@@ -16,6 +16,7 @@ from ctrl_ft.inference import sampling
 from ctrl_ft.inference.sampling import SamplingParams
 from ctrl_ft.messages import console
 from ctrl_ft.model.cache import KVCache
+from ctrl_ft.model.plausibility import keep_plausible
 from ctrl_ft.model.transformer import Transformer
 from ctrl_ft.runtime.graphs import compiled, traced
 from ctrl_ft.tokenizers.base import Tokenizer
@@ -38,7 +39,7 @@ class Rows(NamedTuple):
 
 
 class Samples(NamedTuple):
-    """`[samples]` each, but `seen`."""
+    """`[samples]` each, but `seen` and `forbidden`."""
 
     params: SamplingParams
     plausibility: tf.Tensor
@@ -46,6 +47,7 @@ class Samples(NamedTuple):
     written: tf.Tensor  # The count of tokens so far.
     min_tokens: tf.Tensor
     is_healed: tf.Tensor  # Whether its first token must begin with a space.
+    forbidden: tf.Tensor  # `[samples, any]`: whether a constraint rules out each token. It may have no columns.
     steps: tf.Tensor  # The most to add in this call.
 
 
@@ -96,7 +98,7 @@ class Decoder:
         inputs = [
             cache,
             Rows(_INTS, _INTS, _INTS, _FLOATS, _FLOATS),
-            Samples(params, _FLOATS, _TABLE, _INTS, _INTS, _FLAGS, _INTS),
+            Samples(params, _FLOATS, _TABLE, _INTS, _INTS, _FLAGS, tf.TensorSpec([None, None], tf.bool), _INTS),
             Offsets(tf.TensorSpec([None, 2], tf.int32), _FLOATS),
         ]
         self.seeds = traced(sampling.sample_seeds, input_signature=[_INTS, _TABLE, _INTS])
@@ -147,8 +149,12 @@ class Decoder:
         # Guided, nearly every text from no prompt would open with the code's one most telling word.
         opens_plainly = (samples.plausibility > 0) & tf.reduce_all(samples.seen < 0, 1)
 
+        # These go before the floor, which could otherwise rule out every token that a constraint allows.
+        unlisted = len(self._banned) - tf.shape(samples.forbidden)[1]
+        forbidden = tf.pad(samples.forbidden, [[0, 0], [0, unlisted]]) | self._banned
+
         def logits_of(hidden: tf.Tensor, number: tf.Tensor) -> tf.Tensor:
-            banned = ((samples.is_healed & (number == 0))[:, None] & self._unspaced) | self._banned
+            banned = ((samples.is_healed & (number == 0))[:, None] & self._unspaced) | forbidden
             banned |= (number < samples.min_tokens)[:, None] & self._is_end
 
             def unfloored() -> tf.Tensor:
@@ -159,7 +165,7 @@ class Decoder:
                 mixtures = tf.concat([tf.where(is_plain[:, None], plain, guided), plain], 0)
                 both = model.softmax.logits(tf.matmul(mixtures, hidden))
                 halves = tf.where(banned, -1e30, both[:count]), tf.where(banned, -1e30, both[count:])
-                return sampling.keep_plausible(*halves, tf.where(is_plain, 0.0, samples.plausibility))
+                return keep_plausible(*halves, tf.where(is_plain, 0.0, samples.plausibility))
 
             return tf.cond(is_floored, floored, unfloored)
 

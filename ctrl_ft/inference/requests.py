@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ctrl_ft.control.codes import Blend
+from ctrl_ft.control.codes import Blend, Codes
 from ctrl_ft.control.conditions import Condition
 from ctrl_ft.control.guidance import RowWeights, mixture
+from ctrl_ft.inference.constraints import Constraint
 from ctrl_ft.settings import config
 from ctrl_ft.tokenizers.base import Tokenizer
 from ctrl_ft.tokenizers.conversation import Conversation
@@ -49,6 +50,7 @@ class Request:
     control_code: Blend
     settings: config.Sampling
     prompt_ids: list[int]
+    codes: Codes  # The plain ones, or the distilled ones.
     mixture: dict[Condition, RowWeights]
     plausibility: float
     seed: int
@@ -56,6 +58,7 @@ class Request:
     top_logprobs: int | None = None  # If set, `logprobs` are kept, each with this many of the likeliest tokens.
     is_healed: bool = False  # The prompt's last space is left out of its ids, for the first new token to begin with.
     bias: Bias | None = None
+    constraint: Constraint | None = None
     token_ids: list[int] = field(default_factory=list)
     drawn: list[int] = field(default_factory=list)  # Those, and the end token or the stop string that ended them.
     logprobs: list[Logprob] = field(default_factory=list)
@@ -69,26 +72,42 @@ class Request:
     @property
     def goes_singly(self) -> bool:
         """Whether each of its tokens has to be seen before the next is drawn."""
-        return bool(self.top_logprobs is not None or (self.bias and self.bias.changes))
+        return bool(self.top_logprobs is not None or self.constraint or (self.bias and self.bias.changes))
+
+    @property
+    def is_valid(self) -> bool:
+        """Whether what it has written meets its constraints."""
+        return self.constraint is None or self.constraint.holds(self.text, self.finish_reason)
+
+    def offsets(self) -> list[tuple[int, float]]:
+        """Tokens, and what to add to their logits."""
+        biases = self.bias.after(self.token_ids) if self.bias else []
+        return biases + (self.constraint.urges() if self.constraint else [])
 
     def ids_from(self, start: int) -> list[int]:
         return self.prompt_ids[start:] + self.token_ids[max(0, start - len(self.prompt_ids)) :]
 
     def extend(self, tokens: list[int], tokenizer: Tokenizer) -> None:
+        if self.constraint and not (tokens[0] < len(tokenizer) and self.constraint.allowed[tokens[0]]):
+            self.finish_reason, tokens = "content_filter", []  # The constraints left no token to draw.
         before = len(self.token_ids)
         end = next((at for at, token in enumerate(tokens) if token in tokenizer.ends), len(tokens))
         self.drawn += tokens[: end + 1]
         self.token_ids += tokens[:end]
-        if end < len(tokens):
-            self.finish_reason = "stop"
-        if len(self.token_ids) >= self.settings.max_tokens:
-            self.finish_reason = self.finish_reason or "length"
 
         def decode(count: int | None = None) -> str:
             return tokenizer.decode(self.token_ids[:count], self.prompt)[self.is_healed :]
 
         text, stops = decode(), self.settings.stop
+        if self.constraint and end:
+            self.constraint.advance(tokens[0], text)
+        if end < len(tokens) or (self.constraint and self.constraint.is_complete):
+            self.finish_reason = "stop"
+        if len(self.token_ids) >= self.settings.max_tokens:
+            self.finish_reason = self.finish_reason or "length"
+
         earliest = len(decode(self.settings.min_tokens)) if stops else 0  # Where a stop string may begin.
+        earliest = max(earliest, self.constraint.uncut(text)) if self.constraint else earliest
         if any(stop in text[earliest:] for stop in stops):
             # Token by token, so that the result does not depend on how many came at once.
             for count in range(before + 1, len(self.token_ids) + 1):
@@ -123,14 +142,29 @@ def make_requests(
     prompts = {given: _laid_out(model, given, settings.max_tokens > 0) for given in {given for given, _ in asked}}
     guidance = codes.default_guidance if settings.guidance is None else settings.guidance
     floor = codes.default_plausibility if settings.plausibility is None else settings.plausibility
+    may_be_distilled = settings.guidance is None and not settings.plausibility and top_logprobs is None
     for given, code in asked:
         (prompt, ids, is_healed, stops), blend = prompts[given], codes.weights(code)
-        rows, plausibility = mixture(blend, guidance, codes.baseline), floor if blend and guidance > 1 else 0.0
+        is_distilled = may_be_distilled and codes.is_distilled(blend)
+        strength = 1 if is_distilled else guidance
+        rows, plausibility = mixture(blend, strength, codes.baseline), floor if blend and strength > 1 else 0.0
         if not ids and not all(map(codes.window, rows)):
             ids = [model.tokenizer.opening]
-        sampling = dataclasses.replace(settings, stop=settings.stop + stops) if stops else settings
+        has_form = settings.json_schema or settings.regex
+        sampling = dataclasses.replace(settings, stop=settings.stop + stops) if stops and not has_form else settings
         request = Request(
-            prompt, code, sampling, ids, rows, plausibility, seed, repeats[prompt, str(code)], top_logprobs, is_healed
+            prompt=prompt,
+            control_code=code,
+            settings=sampling,
+            prompt_ids=ids,
+            codes=codes.for_writing if is_distilled else codes,
+            mixture=rows,
+            plausibility=plausibility,
+            seed=seed,
+            repeat=repeats[prompt, str(code)],
+            top_logprobs=top_logprobs,
+            is_healed=is_healed,
+            constraint=Constraint(model.tokenizer, settings, prompt, is_healed) if settings.is_constrained else None,
         )
         request.finish_reason = None if settings.max_tokens else "length"
         repeats[prompt, str(code)] += 1

@@ -9,7 +9,6 @@ from ctrl_ft.model import noise
 
 # The usual top-k fits in the first, and top-p nearly always ends in the second, which saves sorting the vocabulary.
 _SHORTLISTS = 64, 256
-_LEANING = 0.2
 
 
 class SamplingParams(NamedTuple):
@@ -27,15 +26,6 @@ def sample_seeds(seed: tf.Tensor, prompts: tf.Tensor, repeats: tf.Tensor) -> tf.
     places = tf.cast(tf.range(tf.shape(prompts)[1]) + 1, tf.int64)
     digest = tf.reduce_sum(tf.cast(prompts + 1, tf.int64) * places, axis=1)
     return noise.mix(noise.mix(noise.mix(seed, 0), digest), repeats)
-
-
-def keep_plausible(guided: tf.Tensor, plain: tf.Tensor, floor: tf.Tensor) -> tf.Tensor:
-    """Guidance promotes whatever tells a code apart, however absurd it is in its place.
-
-    With a floor over 0, this rules out the tokens under it, and leans a little towards the likelier of the rest.
-    """
-    odds, floor = plain - tf.reduce_max(plain, 1, keepdims=True), floor[:, None]
-    return tf.where(odds >= tf.math.log(floor), guided + tf.sign(floor) * _LEANING * odds, -1e30)
 
 
 def penalize(logits: tf.Tensor, seen: tf.Tensor, penalty: tf.Tensor) -> tf.Tensor:

@@ -24,9 +24,17 @@ def _column(values: Sequence[float], dtype: type, size: int, fill: float = 0) ->
 
 
 def _offsets(active: Sequence[Request]) -> Offsets:
-    added = [(index, *pair) for index, r in enumerate(active) if r.bias for pair in r.bias.after(r.token_ids)]
+    added = [(index, *pair) for index, r in enumerate(active) for pair in r.offsets()]
     table = np.array(added).reshape(-1, 3)
     return Offsets(table[:, :2].astype(np.int32), table[:, 2].astype(np.float32))
+
+
+def _forbidden(active: Sequence[Request], size: int) -> np.ndarray:
+    masks = {index: request.constraint.allowed for index, request in enumerate(active) if request.constraint}
+    forbidden = np.zeros((size, max(map(len, masks.values()), default=0)), bool)
+    for index, allowed in masks.items():
+        forbidden[index] = ~allowed
+    return forbidden
 
 
 class Scheduler:
@@ -93,6 +101,7 @@ class Scheduler:
             written=_column([len(r.token_ids) for r in active], np.int32, size),
             min_tokens=_column([r.settings.min_tokens for r in active], np.int32, size),
             is_healed=_column([r.is_healed for r in active], bool, size),
+            forbidden=_forbidden(active, size),
             steps=_column([steps] * len(active), np.int32, size),
         )
 
@@ -104,7 +113,7 @@ class Scheduler:
         starts = [window_start(request.length, self._room) for request in active]
         texts = [request.ids_from(start) for request, start in zip(active, starts, strict=True)]
         windows: dict[Hashable, list[int]] = {
-            (request, start, condition): self._model.codes.window(condition, text)
+            (request, start, condition): request.codes.window(condition, text)
             for request, start, text in zip(active, starts, texts, strict=True)
             for condition in request.mixture
         }
@@ -114,7 +123,7 @@ class Scheduler:
 
         self._slots.arrange(windows, steps)
         inputs = self._slots.cache, self._rows(active, list(windows.values())), self._samples(active, texts, steps)
-        if self._sizes.compiled and not any(request.bias for request in active):
+        if self._sizes.compiled and not any(request.bias or request.constraint for request in active):
             decoded = self._decoder.compiled_decode(*inputs)
         else:
             decoded = self._decoder.decode(*inputs, _offsets(active))

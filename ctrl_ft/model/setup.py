@@ -17,6 +17,7 @@ class Setup:
     dropout: float = 0.0
     quantization: Quantization = Quantization.NONE
     lora: Lora | None = None  # With it, only the adapters and the new codes are trained.
+    only_codes: bool = False  # Whether all is frozen but the codes' embeddings.
     kernel: kernels.Kernel = kernels.plain
     recompute: bool = False  # Gradient checkpointing: a block's activations are computed again on the way back.
     keep_products: bool = False  # When recomputing, keep the results of the matrix products.

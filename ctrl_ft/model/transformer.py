@@ -11,7 +11,7 @@ from ctrl_ft.model import noise
 from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.model.block import Block
 from ctrl_ft.model.cache import KVCache
-from ctrl_ft.model.layers import Arrays, Embedding, Norm, Vocabulary
+from ctrl_ft.model.layers import Arrays, Embedding, Linear, Norm, Vocabulary
 from ctrl_ft.model.recompute import Recomputation
 from ctrl_ft.model.setup import Setup
 
@@ -30,9 +30,9 @@ class Transformer(keras.Model):
         self.positions = Embedding("positions") if architecture.positions == "learned" else None
         self.blocks = [Block(index, architecture, setup) for index in range(architecture.layers)]
         self.final_norm = Norm("final_norm", architecture)
-        if setup.lora:
+        if setup.lora or setup.only_codes:
             for layer in self._flatten_layers():
-                if isinstance(layer, Norm | Embedding | Vocabulary) and layer is not self.code_embedding:
+                if isinstance(layer, Linear | Norm | Embedding | Vocabulary) and layer is not self.code_embedding:
                     layer.trainable = False
         kinds = {block.traits: block for block in reversed(self.blocks)} if setup.recompute else {}
         shared = {traits: Recomputation(block, setup.keep_products) for traits, block in kinds.items()}

@@ -39,8 +39,10 @@ def inherit(run: Run, settings: config.Train, base: Pretrained) -> config.Train:
     earlier = stored["settings"]
     was = RunSpec.of(earlier, stored["base_fingerprint"], run.recipe)
     inherited = {name: value for name, value in was.options().items() if getattr(settings, name) is None}
-    if not settings.steps and not settings.epochs:
+    if settings.steps is None and not settings.epochs:
         inherited["steps"] = was.steps
+    if settings.distill_steps is None:
+        inherited["distill_steps"] = earlier.get("distill_steps")
     if settings.half_weights is None and stored["plan"].get("half_weights"):  # Even if more memory is free by now.
         inherited["half_weights"] = True
     settings = dataclasses.replace(settings, **inherited)

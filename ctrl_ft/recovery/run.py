@@ -27,7 +27,7 @@ class Run:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.records, self.model, self.metrics = path / "records", path / "model", path / "metrics.jsonl"
-        self.replay = path / "replay"
+        self.replay, self.distilling = path / "replay", path / "distilling"
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -54,7 +54,7 @@ class Run:
 
     def _undo(self, existed: bool) -> None:
         """A folder that was there stays, since it may be a mount point or a shell's."""
-        for name in ("records", "replay", "tensorboard"):
+        for name in ("records", "replay", "distilling", "tensorboard"):
             shutil.rmtree(self.path / name, ignore_errors=True)
         with contextlib.suppress(OSError):
             for name in (formats.RUN.file, self.metrics.name, ".lock"):
@@ -64,7 +64,8 @@ class Run:
 
     @property
     def has_progress(self) -> bool:
-        return self.model.exists() or any((self.path / "checkpoints").glob("step-*"))
+        checkpoints = self.path.glob("checkpoints/step-*"), self.distilling.glob("*/checkpoints/step-*")
+        return self.model.exists() or any(itertools.chain(*checkpoints))
 
     @property
     def is_under_way(self) -> bool:
@@ -103,9 +104,9 @@ class Run:
         for later in (checkpoint.path_of(self.path, n) for n in checkpoint.steps_in(self.path) if n > step):
             _set_aside(later, "damaged")
 
-    def model_steps(self) -> int:
-        """The steps behind the finished model, or 0 if there is none."""
-        return int(folder.read(self.model).history["steps"]) if self.model.exists() else 0
+    def model_history(self) -> Mapping[str, Any]:
+        """How the finished model was tuned. It is empty if there is none."""
+        return folder.read(self.model).history if self.model.exists() else {}
 
     def set_damaged_model_aside(self) -> None:
         """If a checkpoint can make it anew."""
@@ -121,8 +122,8 @@ class Run:
             _set_aside(self.model, "damaged")
 
     def set_model_aside(self) -> None:
-        if steps := self.model_steps():
-            _set_aside(self.model, f"step-{steps}")
+        if history := self.model_history():
+            _set_aside(self.model, f"step-{history['steps']}")
 
     def prune(self, keep: int, best: int | None) -> None:
         for step in checkpoint.steps_in(self.path)[:-keep]:

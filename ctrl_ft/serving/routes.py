@@ -81,6 +81,7 @@ class Routes:
             "control_codes": list(codes.prefixes),
             "columns": {title: column.codes for title, column in codes.columns.items()},
             "guidance": codes.default_guidance,
+            "distilled": bool(codes.distilled),
         }
 
     async def playground(self) -> Response:

@@ -57,6 +57,22 @@ class StreamOptions(BaseModel):
     include_usage: bool | None = False
 
 
+class _NamedSchema(BaseModel):
+    body: dict[str, Any] = Field(default_factory=dict, alias="schema")
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _NamedSchema | None = None
+
+    def to_enforce(self) -> dict[str, Any] | None:
+        if self.type != "json_schema":
+            return {"type": "object"} if self.type == "json_object" else None
+        if self.json_schema is None:
+            raise Refusal("A response_format of the type json_schema needs the field json_schema.", "response_format")
+        return self.json_schema.body
+
+
 class Writing(_Body, abc.ABC):
     """What completions and chat completions share."""
 
@@ -72,6 +88,7 @@ class Writing(_Body, abc.ABC):
     stream: bool | None = False
     stream_options: StreamOptions | None = None
     user: str | None = None
+    response_format: ResponseFormat | None = None
 
     control_code: _Blend | list[_Blend] = None
     guidance: float | None = None
@@ -80,6 +97,9 @@ class Writing(_Body, abc.ABC):
     penalty: float | None = None
     repetition_penalty: float | None = None  # vLLM's name for it.
     min_tokens: _Length | None = None
+    regex: str | None = Field(None, max_length=10_000)
+    must_include: list[_Stop] | None = Field(None, max_length=64)
+    ban: list[_Stop] | None = Field(None, max_length=256)
 
     @abc.abstractmethod
     def requests(self, model: Pretrained) -> list[Request]: ...
@@ -88,6 +108,8 @@ class Writing(_Body, abc.ABC):
         """With OpenAI's defaults, which have no top-k. vLLM's clients turn it off with -1."""
         defaults = {"max_tokens": max(max_tokens, self.min_tokens or 0), "top_k": 0, "penalty": self.repetition_penalty}
         values = self.model_dump(include=set(config.Sampling.names()), exclude_none=True)
+        if self.response_format:  # Always an object, and so never the path of a file on this machine.
+            values["json_schema"] = self.response_format.to_enforce()
         if self.top_k == -1:
             del values["top_k"]
         if self.seed is not None:
@@ -115,9 +137,9 @@ class Writing(_Body, abc.ABC):
         bias = Bias(self.logit_bias or {}, self.frequency_penalty or 0, self.presence_penalty or 0)
         asked = [pair for pair in zip(prompts, codes, strict=True) for _ in range(self.n)]
         with blaming("prompt"):
-            requests = make_requests(model, asked, sampling)
+            requests = make_requests(model, asked, sampling, top_logprobs)
         for request in requests:
-            request.bias, request.top_logprobs = bias if bias.by_token or bias.changes else None, top_logprobs
+            request.bias = bias if bias.by_token or bias.changes else None
         return requests
 
 
@@ -141,10 +163,6 @@ class Completion(Writing):
         return requests
 
 
-class _TextFormat(BaseModel):
-    type: Literal["text"]
-
-
 class ChatCompletion(Writing):
     messages: list[dict[str, Any]] = Field(min_length=1)
     max_completion_tokens: _Length | None = None
@@ -158,7 +176,6 @@ class ChatCompletion(Writing):
     tools: list[Any] | None = Field(None, max_length=0)
     tool_choice: Literal["none", "auto"] | None = None
     parallel_tool_calls: bool | None = None
-    response_format: _TextFormat | None = None
     modalities: list[Literal["text"]] | None = None
     store: Literal[False] | None = None
     metadata: dict[str, str] | None = None

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from ctrl_ft.messages.errors import InputError
-from ctrl_ft.settings.inputs import InMemory, listed
+from ctrl_ft.settings.inputs import InMemory, listed, schema_text
 from ctrl_ft.settings.options import Options, option, parse_bytes
 from ctrl_ft.settings.quantization import Quantization
 
@@ -63,6 +63,8 @@ class Text(Encoding):
     special_tokens: bool = option(False, "Read text that spells one of the model's special tokens as that token.")
     text_column: str = option("text", "The column of a table that holds the text.")
     code_column: tuple[str, ...] = option(("code",), "The column of a table that holds a control code. Repeatable.")
+    number_column: tuple[str, ...] = option((), "A column of numbers to steer by, as in stars=4.5. Repeatable.")
+    numbers_as_codes: bool = option(False, "Let a code column hold many different numbers, each a code of its own.")
     label_columns: str | None = option(None, "Columns of 0 and 1, such as anger,joy. A 1 gives a row that code.")
     code_separator: str | None = option(None, "What stands between several codes in one cell, such as a comma.")
     prompt_column: str | None = option(None, "A column to put before the text, which does not count in the loss.")
@@ -82,7 +84,11 @@ class Text(Encoding):
             if isinstance(given := getattr(self, name), list | tuple):
                 object.__setattr__(self, name, ",".join(map(str, given)))
         super().__post_init__()
-        object.__setattr__(self, "code_column", tuple(dict.fromkeys(self.code_column)) or ("code",))
+        codes = tuple(name for name in dict.fromkeys(self.code_column) if name not in self.number_column)
+        object.__setattr__(self, "code_column", codes or ("code",))
+        object.__setattr__(self, "number_column", tuple(dict.fromkeys(self.number_column)))
+        if "code" in self.number_column and not codes:
+            raise InputError('A column of numbers cannot be called "code". Rename it.')
         if self.prompt_column and self.prompt_template:
             raise InputError("Pass --prompt_column or --prompt_template, not both.")
         if len(self.quote_char or "") > 1:
@@ -93,11 +99,14 @@ class Text(Encoding):
         return [name.strip() for name in (self.label_columns or "").split(",") if name.strip()]
 
     @property
+    def has_only_labels(self) -> bool:
+        return bool(self.labels) and self.code_column == Text.code_column
+
+    @property
     def attributes(self) -> tuple[str, ...]:
-        """The names of the groups of codes that a row can have: its code columns, and its label columns as one."""
-        if not self.labels:
-            return self.code_column
-        return ("labels",) if self.code_column == Text.code_column else (*self.code_column, "labels")
+        """The groups of codes that a row can have: its code columns, its label columns as one, and its numbers."""
+        codes = () if self.has_only_labels else self.code_column
+        return *codes, *["labels"] * bool(self.labels), *self.number_column
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,7 +128,7 @@ class Train(Text, Hardware):
     all_reduce: str = option(
         "auto", "How replicas sum gradients. Try ring where NCCL fails.", choices=("auto", "nccl", "ring")
     )
-    steps: int | None = option(None, "Optimizer steps. Default: about two passes over the text.", low=1)
+    steps: int | None = option(None, "Optimizer steps. Default: about two passes over the text.", low=0)
     epochs: float | None = option(None, "Passes over the text, in place of --steps.", low=0.001, high=1e6)
     batch_size: int = option(8, "Windows in a step, over all devices together.", low=1)
     sequence_len: int | None = option(
@@ -156,6 +165,9 @@ class Train(Text, Hardware):
         low=0,
         high=0.95,
     )
+    distill_steps: int | None = option(
+        None, "Steps that teach the codes to write as guidance does. 0 is off. Default: by the steps of tuning.", low=0
+    )
     micro_batch_size: int | None = option(None, "Windows on a device at once. Default: what fits.", low=1)
     recompute: bool | None = option(None, "Recompute activations. Default: if memory is short, or past 24 layers.")
     half_gradients: bool | None = option(None, "Sum gradients in bfloat16. Default: if memory is short.")
@@ -184,7 +196,7 @@ class Train(Text, Hardware):
         super().__post_init__()
         if self.validation_input and self.records and not self.input:
             raise InputError("Records bring their own held-out text. Pass --validation_input to build_records.")
-        if self.steps and self.epochs:
+        if self.steps is not None and self.epochs:
             raise InputError("Pass --steps or --epochs, not both.")
         if self.quantize != "none" and self.method != "lora":
             raise InputError("--quantize int8 freezes the weights, so it needs --method lora.")
@@ -207,7 +219,10 @@ class Sampling(Options):
         1.0, "Discourage tokens that are already in the window. 1 is off, and so is 0.", low=0, high=100
     )
     guidance: float | None = option(
-        None, "How hard to lean towards the code. 1 is off. Default: the model's own.", low=0, high=100
+        None,
+        "How hard to lean towards the code. 1 is off. Default: write from the distilled codes.",
+        low=0,
+        high=100,
     )
     plausibility: float | None = option(
         None,
@@ -217,9 +232,25 @@ class Sampling(Options):
     )
     seed: int | None = option(None, "Fixes the draws. Default: new ones each time.", low=-(2**31))
     stop: tuple[str, ...] = option((), "End a sample before this text. Repeatable.")
+    json_schema: str | None = option(None, "Write only JSON that fits this schema: a file, or the schema itself.")
+    regex: str | None = option(None, "Write only text that this regular expression matches as a whole.")
+    must_include: tuple[str, ...] = option((), "A word or a phrase that every sample must have. Repeatable.")
+    ban: tuple[str, ...] = option((), "Text that no sample may hold, in any case, even inside a word. Repeatable.")
+
+    @property
+    def is_constrained(self) -> bool:
+        return bool(self.json_schema or self.regex or self.must_include or self.ban)
 
     def __post_init__(self) -> None:
+        if self.json_schema is not None:
+            object.__setattr__(self, "json_schema", schema_text(self.json_schema))
         super().__post_init__()
+        if self.json_schema and self.regex:
+            raise InputError("Pass --json_schema or --regex, not both.")
+        if (self.json_schema or self.regex) and (self.must_include or self.stop):
+            raise InputError("A schema or a regex says all that a sample holds. Drop --must_include and --stop.")
+        if both := [word for word in self.must_include if any(text.lower() in word.lower() for text in self.ban)]:
+            raise InputError(f"--must_include {both[0]!r} holds text that --ban rules out. Drop one of them.")
         if self.min_tokens > self.max_tokens:
             raise InputError(f"--min_tokens {self.min_tokens} is over max_tokens, {self.max_tokens}. Raise that too.")
 

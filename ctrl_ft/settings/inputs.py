@@ -1,9 +1,13 @@
 """What Python can pass as `input`, brought to one form: the values of the flag, and tables in memory."""
 
+import json
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+from ctrl_ft.messages.errors import InputError
+from ctrl_ft.storage.text import read_text
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -34,3 +38,13 @@ def listed(given: Any, code: str | None = None) -> list[Any]:
         return [InMemory(code, [given.texts] if isinstance(given.texts, str) else given.texts)]
     is_table = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
     return [InMemory(code, given) if is_table else given]
+
+
+def schema_text(given: Any) -> str:
+    """A JSON schema as JSON text, from a mapping, from such text, or from the path of a file."""
+    is_path = isinstance(given, os.PathLike) or (isinstance(given, str) and not given.lstrip().startswith("{"))
+    text = read_text(os.path.expanduser(given)) if is_path else given
+    try:
+        return json.dumps({**(json.loads(text) if isinstance(text, str) else text)}, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f'--json_schema takes a JSON object such as {{"type": "object"}} ({error}).') from None

@@ -23,6 +23,8 @@ def annotation(field: dataclasses.Field[Any]) -> str:
         one = f"Literal[{', '.join(map(repr, choices))}]"
     else:
         one = "PathLike" if field.name in PATHS else "str" if kind(field) is tuple else kind(field).__name__
+    if field.name == "json_schema":
+        one = "PathLike | Mapping[str, Any]"
     if kind(field) is tuple:
         return "Inputs" if field.name.endswith("input") else f"{one} | Sequence[{one}]"
     return f"{one} | None" if field.default is None else one

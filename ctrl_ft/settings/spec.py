@@ -67,6 +67,7 @@ class ReadingSpec(Part):
     special_tokens: bool
     text_column: str
     code_column: tuple[str, ...]
+    number_column: tuple[str, ...]
     label_columns: str | None
     code_separator: str | None
     prompt_column: str | None

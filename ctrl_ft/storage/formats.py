@@ -77,7 +77,7 @@ def _spell_out_the_recipe(run: Content) -> Content:
         recipe |= dict.fromkeys(["hashes_whole_files", "splits_at_end_marks", "samples_whole_records"], False)
         recipe |= dict.fromkeys(["learns_beginnings", "renews_untrained_tokens", "adapts_to_the_codes"], False)
         recipe["demo_indent"] = "\t"
-    return run | {"recipe": recipe, "settings": run.get("settings", {}) | {"replay": 0.0}}
+    return run | {"recipe": recipe, "settings": run.get("settings", {}) | {"replay": 0.0, "distill_steps": 0}}
 
 
 def _count_documents_once(records: Content) -> Content:
@@ -112,8 +112,8 @@ def _name_the_model(records: Content) -> Content:
     return _note_what_was_taught(records | {"model": model})
 
 
-def _note_min_tokens(journal: Content) -> Content:
-    return journal | {"min_tokens": 0}
+def _note_no_constraints(journal: Content) -> Content:
+    return journal | {"min_tokens": 0, "json_schema": None, "regex": None, "must_include": [], "ban": []}
 
 
 RECORDS = Format("manifest.json", (_count_documents_once, _name_the_model))
@@ -122,4 +122,4 @@ MODEL = Format("model.json", (_spell_out_traits, _list_the_blocks))
 CHECKPOINT = Format("checkpoint.json", (_spell_out_traits, _list_the_blocks))
 HUGGING_FACE = Format("config.json", (_store_the_guidance, _give_no_default_code))  # Its entry "ctrl_ft".
 PEFT = Format("ctrl_ft.json")  # Beside PEFT's own files.
-JOURNAL = Format("*.journal", (_note_min_tokens,))  # Its first line.
+JOURNAL = Format("*.journal", (_note_no_constraints,))  # Its first line.

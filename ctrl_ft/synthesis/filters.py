@@ -83,7 +83,7 @@ class Filters:
     def _form(self, request: Request) -> str | None:
         if not any(letter.isalnum() for letter in request.text):
             return "empty"
-        if request.finish_reason != "stop":
+        if request.finish_reason != "stop" or not request.is_valid:
             return "cut off"
         if re.search("[\x00-\x08\x0b-\x1f\ufffd]", request.text):
             return "garbled"

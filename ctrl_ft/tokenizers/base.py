@@ -69,6 +69,10 @@ class Tokenizer(abc.ABC):
         """What one token adds to the text of the `previous` one. It may be part of a character."""
         return self.decode([*previous, index])[len(self.decode(previous)) :].encode()
 
+    @abc.abstractmethod
+    def spelling(self, index: int) -> bytes:
+        """What a token stands for in the middle of a text, with the space that parts it from its neighbour."""
+
     @property
     def start(self) -> tuple[int, ...]:
         """What precedes a new code. Models spend position 0 as an attention sink, and would ignore a code there."""

@@ -66,6 +66,10 @@ class CtrlTokenizer(Tokenizer):
         newline = np.int32(self.newline).tobytes()
         return np.frombuffer(newline.join([b"".join(map(cache.__getitem__, line)) for line in lines]), np.int32)
 
+    def spelling(self, index: int) -> bytes:
+        piece = self.pieces[index]
+        return (piece.removesuffix(CONTINUES) if piece.endswith((CONTINUES, "\n")) else f"{piece} ").encode()
+
     def decode(self, ids: Sequence[int] | Ids, after: str = "") -> str:
         parts = []
         after_word = bool(after) and not after[-1].isspace()

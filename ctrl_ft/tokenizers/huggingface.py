@@ -186,6 +186,9 @@ class HuggingFaceTokenizer(Tokenizer):
         is_byte = re.fullmatch(r"<0x[0-9A-F]{2}>", piece)
         return bytes.fromhex(piece[3:5]) if is_byte else self.decode([index], "a" * len(previous)).encode()
 
+    def spelling(self, index: int) -> bytes:
+        return self.token_bytes(index, previous=[index])
+
     @functools.cached_property
     def adds_space(self) -> Literal["never", "first", "always"]:
         """Where it puts a space before a word, as SentencePiece does: first in a text, or after special tokens too."""

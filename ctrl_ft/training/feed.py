@@ -8,8 +8,6 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from ctrl_ft.data.windows import Batch, stack
-
 _AHEAD = 3  # A copy to a GPU waits for the steps that are already queued there, so several are kept under way.
 _Result = TypeVar("_Result")
 
@@ -17,7 +15,7 @@ _Result = TypeVar("_Result")
 class Feed(NamedTuple):
     """One replica's share of a step."""
 
-    rows: Batch  # Each field has a first axis of micro-batches.
+    rows: Any  # An objective's kind of batch. Each field has a first axis of micro-batches.
     rate: Any
     code_rate: Any
 
@@ -25,20 +23,20 @@ class Feed(NamedTuple):
 class Feeder:
     """Deals a worker's rows to its replicas. Each feed travels as one vector, since every copy to a GPU is a wait."""
 
-    def __init__(self, strategy: Any, micro_batches: int, micro_batch_size: int, length: int) -> None:
+    def __init__(self, strategy: Any, micro_batches: int, micro_batch_size: int, blank: Any) -> None:
         self._strategy, self._devices = strategy, strategy.extended.worker_devices
-        self._count, self._size, self._length = micro_batches, micro_batch_size, length
+        self._count, self._size, self._blank = micro_batches, micro_batch_size, blank
         self.capacity = micro_batches * micro_batch_size * len(self._devices)
         self._like = self._deal([], 0.0, 0.0)[0]
 
-    def _deal(self, rows: Sequence[Batch], *rates: float) -> list[Feed]:
-        whole = stack(rows, self.capacity, self._length)
+    def _deal(self, rows: Sequence[Any], *rates: float) -> list[Feed]:
+        """Blank rows make up the capacity, so that one compiled shape serves every batch."""
+        whole = map(np.stack, zip(*rows, *[self._blank] * (self.capacity - len(rows)), strict=True))
         fields = [field.reshape(self._count, len(self._devices), self._size, *field.shape[1:]) for field in whole]
-        return [
-            Feed(Batch(*(field[:, i] for field in fields)), *map(np.float32, rates)) for i in range(len(self._devices))
-        ]
+        shares = (self._blank._make(field[:, index] for field in fields) for index in range(len(self._devices)))
+        return [Feed(share, *map(np.float32, rates)) for share in shares]
 
-    def send(self, rows: Sequence[Batch], rate: float = 0.0, code_rate: float = 0.0) -> Any:
+    def send(self, rows: Sequence[Any], rate: float = 0.0, code_rate: float = 0.0) -> Any:
         """The argument of a step, for up to `capacity` rows."""
         sent = []
         for device, feed in zip(self._devices, self._deal(rows, rate, code_rate), strict=True):

@@ -37,7 +37,7 @@ class Trainer:
         self, prepared: Prepared, strategy: Any, step: Step, progress: Progress, callbacks: Sequence[Callback]
     ) -> None:
         self._prepared, self._settings, self._spec = prepared, prepared.settings, prepared.spec
-        self._step, self._progress, self._windows = step, progress, prepared.windows
+        self._step, self._progress = step, progress
         self._workers = strategies.Workers(strategy)
         self._metrics = Metrics(prepared.run) if self._workers.is_chief else None
         self._validator, self._callbacks, self._is_called_off = Validator(prepared, step), callbacks, False
@@ -60,7 +60,7 @@ class Trainer:
         size, optimization, share = self._spec.data.batch_size, self._spec.optimization, self._share_of_peak(number)
         row_numbers = range((number - 1) * size, number * size)[self._workers.index :: self._workers.count]
         rates = share * optimization.learning_rate, share * optimization.code_learning_rate
-        return self._step.feeder.send(self._windows.training_rows(row_numbers), *rates)
+        return self._step.feeder.send(self._prepared.rows(row_numbers), *rates)
 
     def _first_step(self, feed: Any) -> tf.Tensor:
         with console.waiting("Compiling"), process.returning_freed_memory():
@@ -109,7 +109,7 @@ class Trainer:
         under_way: collections.deque[concurrent.futures.Future[tuple[StepMetrics, float]]] = collections.deque()
         with (
             signals.stop_requests() as stop,
-            console.progress("Training", steps, progress.step) as show,
+            console.progress("Distilling" if self._prepared.teacher else "Training", steps, progress.step) as show,
             contextlib.closing(read_ahead(self._feed, numbers)) as feeds,
             concurrent.futures.ThreadPoolExecutor(1) as fetcher,
             contextlib.closing(self._metrics) if self._metrics else contextlib.nullcontext(),

@@ -69,10 +69,15 @@ def guidance_for(records: Records, frequencies: Frequencies) -> float:
 def with_codes(
     base: Pretrained, records: Records, count: int, fresh: Mapping[str, np.ndarray], recipe: Recipe
 ) -> Pretrained:
-    """The model to start from: `base`, plus the codes of `records` that it lacks, and the `fresh` rows."""
+    """The model to start from: `base`, plus the codes of `records` that it lacks, and the `fresh` rows.
+
+    Its distilled tokens, which are its last, are dropped: they fit only the weights that they were taught on.
+    """
     architecture, tokenizer = base.architecture, base.tokenizer
+    stale = {index for name in base.codes.distilled for index in base.codes.for_writing.own_ids(name)}
+    architecture = dataclasses.replace(architecture, code_rows=architecture.code_rows - len(stale))
     words = {name: (counts.token,) for name, counts in records.codes.items() if counts.token is not None}
-    known = dataclasses.replace(base.codes, prefixes={**words, **base.codes.prefixes})
+    known = dataclasses.replace(base.codes, prefixes={**words, **base.codes.prefixes}, distilled={})
     first_id = architecture.vocabulary + architecture.code_rows
     if list(records.codes) == [DEFAULT_CODE] and not known.no_code_is_learned and recipe.adapts_to_the_codes:
         known = known.adding([], tokenizer.start, first_id, count)
@@ -93,10 +98,10 @@ def with_codes(
 
     def open_weights() -> Reader:
         def read(name: str) -> np.ndarray:
-            if name != "code_embedding" or not new:
+            if name != "code_embedding":
                 return checkpoint.with_rows(base.weights[name], name, fresh)
-            rows = starting_rows(base, frequencies, new, count)
-            return np.concatenate([base.weights[name], rows]) if architecture.code_rows else rows
+            kept = [base.weights[name][: architecture.code_rows]] if architecture.code_rows else []
+            return np.concatenate([*kept, starting_rows(base, frequencies, new, count)] if new else kept)
 
         return read
 

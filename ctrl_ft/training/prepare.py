@@ -6,16 +6,17 @@ import math
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ctrl_ft.control.conditions import tied_columns
 from ctrl_ft.data import builder
 from ctrl_ft.data.frequencies import Frequencies
+from ctrl_ft.data.guided_windows import GuidedBatch, guided_rows
 from ctrl_ft.data.records import Records
 from ctrl_ft.data.replay import WithReplay
-from ctrl_ft.data.windows import Windows
+from ctrl_ft.data.windows import Batch, Windows
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.planning.plan import Plan
@@ -42,8 +43,17 @@ LEARNING_RATES = {
 }
 
 
+class Teacher(NamedTuple):
+    """How the distribution that distilled codes learn is guided."""
+
+    guidance: float
+    floor: float
+
+
 @dataclass(frozen=True)
 class Prepared:
+    """A phase of a run: the tuning, or with a `teacher` the distilling."""
+
     run: Run
     settings: config.Train  # As they were asked for. The loop takes from them only when to validate and save.
     spec: RunSpec
@@ -54,10 +64,14 @@ class Prepared:
     records: Records
     signature: str | None  # Of the input.
     fresh_rows: dict[str, np.ndarray]
+    teacher: Teacher | None = None
 
     @functools.cached_property
     def windows(self) -> Windows:
         return Windows(self.records, self.start.codes, self.start.tokenizer, self.spec.data, self.spec.recipe)
+
+    def rows(self, numbers: range) -> list[Batch] | list[GuidedBatch]:
+        return guided_rows(self.windows, numbers) if self.teacher else self.windows.training_rows(numbers)
 
     @property
     def keeps_best(self) -> bool:
@@ -145,7 +159,7 @@ def prepare(run: Run, settings: config.Train, base: Pretrained, outline: Planner
         if run.recipe.renews_untrained_tokens
         else {}
     )
-    fullest = sum(column.most for column in records.columns.values()) or 1
+    fullest = sum(column.most for column in records.columns.values() if column.codes) or 1
     code_tokens = settings.code_tokens or math.ceil(_CODE_TOKENS / fullest)
     # With several columns, it teaches an unseen combination to begin as asked and then turn into a seen one.
     usual_crossover = _CROSSOVER if len(records.rivals) == 1 else 0.0
@@ -161,7 +175,9 @@ def prepare(run: Run, settings: config.Train, base: Pretrained, outline: Planner
     steps_in_an_epoch = (
         Windows(records, start.codes, base.tokenizer, spec_of_data, run.recipe).rows_in_an_epoch / settings.batch_size
     )
-    steps = settings.steps or _steps(steps_in_an_epoch, settings.epochs)
+    steps = _steps(steps_in_an_epoch, settings.epochs) if settings.steps is None else settings.steps
+    if not steps and (new := [name for name in records.codes if name not in base.codes.prefixes]):
+        raise InputError(f"--steps 0 only distils the codes that a model has, and it lacks {new[0]}. Pass more steps.")
     planner = Planner(
         start.architecture,
         dataclasses.replace(settings, steps=steps, epochs=None),

@@ -20,31 +20,37 @@ from ctrl_ft.planning.plan import Plan
 from ctrl_ft.recovery.progress import Progress, diverged
 from ctrl_ft.settings.quantization import Quantization
 from ctrl_ft.settings.spec import RunSpec
-from ctrl_ft.training.objectives import NextToken
+from ctrl_ft.training.objectives import Distillation, NextToken
 from ctrl_ft.training.optimizer import Optimizer
-from ctrl_ft.training.prepare import Prepared
+from ctrl_ft.training.prepare import Prepared, Teacher
 from ctrl_ft.training.step import Step
 from ctrl_ft.weights import checkpoint, folder
 from ctrl_ft.weights.pretrained import Weights
 
 
-def setup_for(spec: RunSpec, plan: Plan) -> Setup:
+def setup_for(spec: RunSpec, plan: Plan, only_codes: bool = False) -> Setup:
+    """Distilling trains `only_codes`, of a model whose adapters are merged."""
+    has_adapters = spec.model.method == "lora" and not only_codes
     return Setup(
         precision=plan.placement.precision,
-        dropout=spec.model.dropout,
+        dropout=0.0 if only_codes else spec.model.dropout,
         quantization=Quantization(spec.model.quantize),
-        lora=Lora(spec.model.lora_rank, spec.data.seed) if spec.model.method == "lora" else None,
+        lora=Lora(spec.model.lora_rank, spec.data.seed) if has_adapters else None,
+        only_codes=only_codes,
         kernel=flash.attend if plan.flash_attention else kernels.plain,
         recompute=plan.recompute,
         keep_products=plan.keep_products,
     )
 
 
-def step_for(model: Transformer, strategy: Any, spec: RunSpec, plan: Plan, progress: Progress) -> Step:
+def step_for(
+    model: Transformer, strategy: Any, spec: RunSpec, plan: Plan, progress: Progress, teacher: Teacher | None = None
+) -> Step:
     weights = {variable.name: variable.value for variable in model.trainable_variables}
     with strategy.scope():
         optimizer = Optimizer(weights, spec.optimization, spec.data.seed, progress, model.precision == "float16")
-    objective = NextToken(model.softmax, Tile(plan.loss_chunk, plan.vocabulary_slice))
+    tile = Tile(plan.loss_chunk, plan.vocabulary_slice)
+    objective = Distillation(model, teacher, tile) if teacher else NextToken(model.softmax, tile)
     return Step(model, objective, optimizer, strategy, spec.data, plan)
 
 
@@ -73,17 +79,21 @@ def _weights(prepared: Prepared, path: Path | None) -> Weights:
 def load(prepared: Prepared, strategy: Any, path: Path | None, progress: Progress) -> Step:
     """The step, with its model and optimizer as they are at the checkpoint `path`, or at the start."""
     spec, start, precision = prepared.spec, prepared.start, prepared.plan.placement.precision
-    model = Transformer(start.architecture, setup_for(spec, prepared.plan))
+    model = Transformer(start.architecture, setup_for(spec, prepared.plan, only_codes=bool(prepared.teacher)))
     # The centre decides how half-precision logits round, so a resumed run keeps the one that it began with.
     is_half = prepared.plan.half_weights
     is_recentred = path is not None and spec.model.method == "full" and precision != "float32" and not is_half
     centre = centre_of(start.weights[model.softmax.name]) if is_recentred else None
     with strategy.scope():
-        model.load(_weights(prepared, path), compact=True, trained_type="bfloat16" if is_half else "float32")
+        model.load(
+            _weights(prepared, path),
+            compact=is_half or spec.model.method == "lora",
+            trained_type="bfloat16" if is_half else "float32",
+        )
     if model.softmax.centre is not None and centre is not None:
         model.softmax.centre.value.assign(centre)
 
-    step, centres = step_for(model, strategy, spec, prepared.plan, progress), _centres(model)
+    step, centres = step_for(model, strategy, spec, prepared.plan, progress, prepared.teacher), _centres(model)
     if path:
         # Adapters are no weights of the model, and a vocabulary that is centred anew would round differently.
         stored, held = checkpoint.tensors(path, "weights").names, step.weights | centres

@@ -42,7 +42,7 @@ class Step:
         self.model, self._objective, self.optimizer = model, objective, optimizer
         self._strategy, self._plan, self._most_tokens = strategy, plan, data.batch_size * data.sequence_len
         self._micro_batches = plan.micro_batches(data.batch_size)
-        self.feeder = Feeder(strategy, self._micro_batches, plan.micro_batch_size, data.sequence_len)
+        self.feeder = Feeder(strategy, self._micro_batches, plan.micro_batch_size, objective.blank(data.sequence_len))
 
         self.weights = dict(optimizer.weights)
         self._softmax_names = [name for name in (model.softmax.name, "softmax_bias") if name in self.weights]
@@ -68,11 +68,12 @@ class Step:
         rows = self.feeder.unpack(feed).rows
 
         def micro_batch(index: tf.Tensor) -> tuple[()]:
-            batch = Batch(*(field[index] for field in rows))
+            batch = rows._make(field[index] for field in rows)
+            targets = self._objective.targets(batch)
             with tf.GradientTape() as tape:
                 hidden = self.model.hidden(batch.ids, batch.positions, batch.seeds)
             head = functools.partial(self._head, sums)
-            d_hidden = (compiled(head) if self._plan.by_block else head)(hidden, batch)
+            d_hidden = (compiled(head) if self._plan.by_block else head)(hidden, targets, batch)
             for name, gradient in tape.gradient(hidden, self.weights, d_hidden).items():
                 if isinstance(gradient, tf.IndexedSlices):
                     sums.add_rows(name, gradient.indices, gradient.values)
@@ -82,10 +83,10 @@ class Step:
 
         fold(self._micro_batches, micro_batch)
 
-    def _head(self, sums: Sums, hidden: tf.Tensor, batch: Batch) -> tf.Tensor:
+    def _head(self, sums: Sums, hidden: tf.Tensor, targets: tf.Tensor, batch: Any) -> tf.Tensor:
         """Add the loss and the softmax's gradients, and return the gradient of `hidden`."""
         totals = {name: tf.convert_to_tensor(sums.totals[name]) for name in self._softmax_names}
-        loss = self._objective(hidden, batch, self._scale(), totals)
+        loss = self._objective(hidden, targets, batch, self._scale(), totals)
         for name, total in loss.totals.items():
             sums.set(name, total)
         sums.add(_TALLY, tf.stack([tf.reduce_sum(loss.sums), loss.count]))
@@ -106,7 +107,9 @@ class Step:
     def _row_losses(self, feed: tf.Tensor) -> tf.Tensor:
         batch = Batch(*(field[0] for field in self.feeder.unpack(feed).rows))
         hidden = self.model.hidden(batch.ids, batch.positions)
-        return compiled(lambda hidden, batch: self._objective(hidden, batch, 1.0, {}).sums)(hidden, batch)
+        return compiled(lambda hidden, batch: self._objective(hidden, batch.targets, batch, 1.0, {}).sums)(
+            hidden, batch
+        )
 
     # How it is cut into programs.
 

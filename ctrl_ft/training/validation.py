@@ -23,6 +23,9 @@ class Validator:
 
     def __init__(self, prepared: Prepared, step: Step) -> None:
         self._prepared, self._step = prepared, step
+        self._own = self._earlier = list[tuple[str, Batch]]()
+        if prepared.teacher:  # Distilling changes no loss under the plain codes.
+            return
         records, earlier = prepared.records, prepared.earlier_codes
         self._own = self._rows({name: prepared.windows for name in records.codes if name not in earlier})
         found = lineage.trace(prepared.base).by_code if earlier and not records.replayed else {}

@@ -36,7 +36,8 @@ def _field(cells: Mapping[str, Any], name: str) -> Any:
 
 def _rows(source: Source, settings: config.Text) -> Iterator[Row]:
     """Those of --split if a column names one, each with the nested fields that the flags name as columns."""
-    nested = [name for name in (*text_columns(settings), *settings.code_column, *settings.labels) if "." in name]
+    named = *text_columns(settings), *settings.code_column, *settings.labels, *settings.number_column
+    nested = [name for name in named if "." in name]
     if not nested and not settings.split:
         return read_rows(source, settings)
 

@@ -88,16 +88,22 @@ class Layout:
         }
 
         # The code of CODE=PATH stands in for the first column of codes. Prompted text can do without any.
-        columns = () if settings.labels and len(settings.attributes) == 1 else settings.code_column
-        self._has_no_code = not code and self._is_prompted and columns == ("code",) and "code" not in titles
+        columns = () if settings.has_only_labels else settings.code_column
+        lacks_codes = not code and columns == ("code",) and "code" not in titles
+        self._has_no_code = lacks_codes and self._is_prompted and not settings.number_column
         self._given: list[Cell] = [[code or DEFAULT_CODE]] if code or self._has_no_code else []
+        if lacks_codes and settings.number_column:
+            self._given = [[]]
+        self._numbers = [self._place(column, "number_column") for column in settings.number_column]
         self._codes = [self._place(column, "code_column") for column in columns[len(self._given) :]]
         self._labels = {label: self._place(label, "label_columns") for label in settings.labels}
         self._has_only_labels = not columns
-        rating = [at for at, title in enumerate(header) if fold(title) == "label" and at not in self._codes]
+        rating = [
+            at for at, title in enumerate(header) if fold(title) == "label" and at not in (*self._codes, *self._numbers)
+        ]
         self._rating = rating[0] if rating and self._is_prompted and not is_pair else None
-        used = *self._text, *self._rejected, *self._prompt, *self._codes, *self._labels.values(), self._rating
-        self._width = 1 + max(part for part in used if isinstance(part, int))
+        used = *self._text, *self._rejected, *self._prompt, *self._codes, *self._numbers, self._rating
+        self._width = 1 + max(part for part in (*used, *self._labels.values()) if isinstance(part, int))
 
     def _place(self, column: str, flag: str) -> int:
         places = [at for at, title in enumerate(self._header) if title == column]
@@ -199,6 +205,7 @@ class Layout:
         if self._labels:
             marked = self._true_ones({name: cells[at] for name, at in self._labels.items()})
             labels = [[*itertools.chain(*labels), *marked]] if self._has_only_labels else [*labels, marked]
+        labels += [as_text(cells[at]) for at in self._numbers]
         if self._rejected:
             return [
                 self._rated(labels, *pair, cells) for pair in zip(FEEDBACK, (self._text, self._rejected), strict=True)

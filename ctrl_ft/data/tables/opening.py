@@ -13,7 +13,9 @@ from ctrl_ft.storage.text import open_text
 
 def read_rows(source: Source, settings: config.Text) -> Iterator[Row]:
     texts, name = set(map(fold, text_columns(settings))), str(source)
-    wanted = texts.union(map(fold, [*settings.code_column[source.code is not None :], *settings.labels]))
+    wanted = texts.union(
+        map(fold, [*settings.code_column[source.code is not None :], *settings.labels, *settings.number_column])
+    )
     columns = [column.strip() for column in settings.columns.split(",")] if settings.columns else []
     if source.rows is not None:
         yield from typed.in_memory(source.rows, settings.text_column)

@@ -46,9 +46,13 @@ class GraphCodes:
         has_opposite = tf.gather(tf.reduce_any(swapped != places, 1), places.value_rowids())
         return tf.ragged.boolean_mask(swapped, places.with_values(has_opposite))
 
-    def window(self, places: tf.RaggedTensor, no_code: list[int]) -> tf.RaggedTensor:
+    def are_distilled(self, places: tf.RaggedTensor) -> tf.Tensor:
+        return tf.reduce_all(tf.gather([*(name in self._codes.distilled for name in self._names), False], places), 1)
+
+    def window(self, places: tf.RaggedTensor, no_code: list[int], distilled: bool = False) -> tf.RaggedTensor:
         """As `Codes.window`."""
-        firsts = ragged([*map(self._codes.window, self._names), no_code])
+        codes = self._codes.for_writing if distilled else self._codes
+        firsts = ragged([*map(codes.window, self._names), no_code])
         first = tf.gather(firsts, places.to_tensor(len(self._names), shape=[None, 1])[:, 0])
-        others = tf.gather(ragged([*map(self._codes.own_ids, self._names), []]), places[:, 1:])
+        others = tf.gather(ragged([*map(codes.own_ids, self._names), []]), places[:, 1:])
         return tf.concat([first, others.merge_dims(1, 2)], 1)

@@ -16,6 +16,7 @@ from ctrl_ft.settings import config
 _CHUNK = 256  # Of a prompt, read at once.
 SCALARS = {"max_tokens": tf.int32, "top_k": tf.int32, "seed": tf.int32}
 SCALARS |= dict.fromkeys(("temperature", "top_p", "penalty", "guidance"), tf.float32)
+MODELS_OWN = -1.0  # As a guidance: the distilled codes where there are some, and else the model's default.
 Outputs = dict[str, tf.Tensor]
 
 
@@ -25,7 +26,7 @@ class Signatures:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._source = engine, engine.source
         self.codes = GraphCodes(engine.source.codes)
-        self.defaults = config.Sampling(seed=0, guidance=self._source.codes.default_guidance)
+        self.defaults = vars(config.Sampling(seed=0)) | {"guidance": MODELS_OWN}
 
     @functools.cached_property
     def tokenizer(self) -> GraphTokenizer:
@@ -62,15 +63,20 @@ class Signatures:
 
         # Each sample has a row under its code and one under its baseline, unless that row's weight is zero.
         has_code = codes.row_lengths() > 0
-        guidance, plain = tf.where(has_code, scalars["guidance"], 0.0), tf.cast(has_code, tf.float32)
+        is_own = scalars["guidance"] < 0
+        is_distilled = is_own & self.codes.are_distilled(codes)
+        guidance = tf.where(is_distilled, 1.0, tf.where(is_own, source.codes.default_guidance, scalars["guidance"]))
+        guidance, plain = tf.where(has_code, guidance, 0.0), tf.cast(has_code, tf.float32)
         weights, plain_weights = (
             tf.reshape(tf.stack([strength, 1 - strength], 1), [-1]) for strength in (guidance, plain)
         )
         used = weights != 0
         sample = tf.repeat(tf.range(count), 2)[used]
         no_code = source.codes.window(None)
-        choices = tf.concat([self.codes.window(each, no_code) for each in (codes, self.codes.baseline(codes))], 0)
-        prefixes = tf.gather(choices, tf.where(tf.range(2 * count)[used] % 2 == 0, sample, count + sample))
+        plain_windows = [self.codes.window(each, no_code) for each in (codes, self.codes.baseline(codes))]
+        choices = tf.concat([*plain_windows, self.codes.window(codes, no_code, distilled=True)], 0)
+        kinds = tf.reshape(tf.stack([tf.where(is_distilled, 2, 0), tf.ones([count], tf.int32)], 1), [-1])
+        prefixes = tf.gather(choices, kinds[used] * count + sample)
 
         prompts = tf.ragged.boolean_mask(ids, ids >= 0)
         is_bare = prompts.row_lengths() + tf.math.segment_min(prefixes.row_lengths(), sample) == 0
@@ -101,7 +107,9 @@ class Signatures:
             steps = tf.reduce_min([MAX_DECODE_STEPS, room + 1 - tf.shape(seen)[1], scalars["max_tokens"] - written])
             cache = decoder.resize(cache, tf.range(tf.size(last)), tf.reduce_max(last) + steps)
             so_far, no_minimum, to_add = (tf.fill([count], number) for number in (written, 0, steps))
-            samples = Samples(params, plausibility, seen, so_far, no_minimum, is_healed, to_add)
+            samples = Samples(
+                params, plausibility, seen, so_far, no_minimum, is_healed, tf.zeros([count, 0], tf.bool), to_add
+            )
             tokens, *_, cache = decoder.decode(cache, rows, samples, NO_OFFSETS)
             return tf.concat([new, tokens[:, :steps]], 1), starts, cache
 

@@ -49,7 +49,7 @@ def _save(engine: Engine, folder: Path, on_text: bool) -> None:
     module.weights = [variable.value for variable in engine.model.weights]
     module.tables = [graph.codes.table, *(graph.tokenizer.tables if on_text else [])]
     suffix, prompt, text = _NAMES[on_text]
-    defaults = {name: tf.constant(getattr(graph.defaults, name), dtype) for name, dtype in SCALARS.items()}
+    defaults = {name: tf.constant(graph.defaults[name], dtype) for name, dtype in SCALARS.items()}
 
     def signature(function: Callable[..., Any], first: str, *others: str) -> Any:
         specs = {
