@@ -292,10 +292,17 @@ def _recall(
     return written
 
 
+def _fits_one_device(output: Path, settings: config.Train) -> bool:
+    """A sharded model may not, even to write."""
+    if settings.strategy != "sharded":
+        return True
+    return 4 * open_model(str(output)).architecture.parameters < placement.place(settings).memory / 2
+
+
 def _show_samples(output: Path, settings: config.Train, codes: Sequence[str]) -> None:
     hardware = settings.only(config.Hardware)
     was_half = settings.method == "lora" or Run(output).read()["plan"].get("half_weights")
-    if was_half and placement.place(settings).precision == "float32":
+    if was_half and settings.quantize == "none" and placement.place(settings).precision == "float32":
         hardware["quantize"] = "int8"  # The run held its weights in 16 bits, and may have no room for 32.
     source, sampling = open_model(str(output)), config.Sampling(max_tokens=48, seed=settings.seed)
     records = lineage.trace(source).by_code
@@ -329,17 +336,20 @@ def train(*, callbacks: Sequence[Callback] = (), **options: Any) -> Path:
         except Diverged:
             signals.beat(supervisor.HOPELESS)
             raise
-    if codes and settings.show_samples:
+    if codes and settings.show_samples and _fits_one_device(output, settings):
         _show_samples(output, settings, codes[:_SHOWN_CODES])
     return output
 
 
-@takes(config.Train)
+@takes(config.Plan)
 def plan(**options: Any) -> dict[str, Any]:
     """What `train` would need with these options, from the model's config alone."""
-    settings = config.Train.of(**options)
-    base = open_model(identity.model_for(settings), ScratchSpec.of(vars(settings)))
-    planner = fit.planner_for(settings, base.holding(settings.sequence_len))
+    settings = config.Plan.of(**options)
+    base = open_model(identity.model_for(settings), ScratchSpec.of(vars(settings))).holding(settings.sequence_len)
+    if settings.cards > 1 and settings.strategy == "single":
+        planner = fit.planner_for(dataclasses.replace(settings, strategy="mirrored"), base).or_sharded()
+    else:
+        planner = fit.planner_for(settings, base)
     fitting, footprint = planner.fitting(), planner.footprint
     chosen = fitting or planner.smallest()
     return {
@@ -348,7 +358,7 @@ def plan(**options: Any) -> dict[str, Any]:
         "parts": footprint.parts(chosen),
         "available_bytes": planner.placement.memory,
         "disk_bytes": footprint.disk(chosen),
-        "settings": chosen.summary(),
+        "settings": {"strategy": planner.settings.strategy, "sequence_len": planner.sequence_len, **chosen.summary()},
         "advice": None if fitting else planner.advice(),
     }
 

@@ -24,7 +24,7 @@ def _run(values: Values) -> None:
         raise InputError(plan["advice"])
 
 
-main = Command(__doc__, config.Train, _run, JSON, original.TRAINING)
+main = Command(__doc__, config.Plan, _run, JSON, original.TRAINING)
 
 if __name__ == "__main__":
     sys.exit(main())

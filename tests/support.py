@@ -34,7 +34,7 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llv
 ROOT = Path(__file__).parents[1]
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT)}
 TINY = {"model": "scratch", "layers": 1, "width": 32, "heads": 2, "context": 64, "sequence_len": 32, "code_tokens": 2}
-TINY |= {"precision": "float32", "device": "cpu", "show_samples": False}
+TINY |= {"precision": "float32", "device": "cpu", "show_samples": False, "distill_steps": 0}
 OTHER_TRAITS = {"positions": "rotary", "head_width": 6, "kv_heads": 2, "qk_norm": "head"}
 OTHER_TRAITS |= {"norm": "rms", "mlp": "gated_silu", "biases": ("qkv",), "tied": False}
 HOSTILE = "<script>window.hacked=1</script>"
@@ -118,7 +118,7 @@ def random_model(
 
 def built(source, precision="float32", method=None, int8=False, **setup):
     """The Keras model, set up as for `--method`, or frozen."""
-    from ctrl_ft.model.adapters import Lora
+    from ctrl_ft.model.lora import Lora
     from ctrl_ft.model.setup import Setup
     from ctrl_ft.model.transformer import Transformer
 

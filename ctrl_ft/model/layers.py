@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.model.products import project, project_converting
+from ctrl_ft.runtime.sharding import Sharding
 
 VOCABULARY_SLICE = 8192
 Arrays = Mapping[str, np.ndarray]
@@ -19,9 +20,9 @@ Part = Callable[[tf.Tensor], tf.Tensor]  # Cuts some of the vocabulary from a ta
 
 
 class Layer(keras.layers.Layer):
-    def __init__(self, name: str, precision: str) -> None:
+    def __init__(self, name: str, precision: str, sharding: Sharding | None = None) -> None:
         super().__init__(name=name, autocast=False, dtype="float32")
-        self.precision = precision
+        self.precision, self.sharding = precision, sharding
         self.built = True
 
     def load(self, weights: Arrays, matrix_type: str) -> None:
@@ -29,6 +30,8 @@ class Layer(keras.layers.Layer):
 
     def hold(self, name: str, value: np.ndarray | tf.Tensor, trainable: bool = True) -> keras.Variable:
         """Make a variable straight from its value: nothing is filled with random numbers first."""
+        if self.sharding and len(value.shape) == 2:
+            return self.sharding.hold(name, np.asarray(value), trainable and self.trainable)
         return self.add_weight(
             name=name,
             shape=value.shape,
@@ -63,8 +66,8 @@ class Norm(Layer):
 class Linear(Layer):
     """`x W' + b`, for `[rows, inputs]`."""
 
-    def __init__(self, name: str, architecture: Architecture, precision: str) -> None:
-        super().__init__(name, precision)
+    def __init__(self, name: str, architecture: Architecture, precision: str, sharding: Sharding | None) -> None:
+        super().__init__(name, precision, sharding)
         role = name.rpartition(".")[2]  # qkv, out, up or down.
         self.shape, self.biased = architecture.linears()[role], role in architecture.biases
         self.is_transposed = False
@@ -112,12 +115,15 @@ class Vocabulary(Layer):
     half precision the mean is held apart in float32. A matrix that is trained in float32 is centred as it is used.
     """
 
-    def __init__(self, name: str, precision: str, biased: bool) -> None:
-        super().__init__(name, precision)
+    def __init__(self, name: str, precision: str, biased: bool, sharding: Sharding | None) -> None:
+        super().__init__(name, precision, sharding)
         self.biased = biased
 
     def load(self, weights: Arrays, matrix_type: str) -> None:
-        matrix = weights[self.name]
+        self.load_matrix(weights[self.name], matrix_type)
+        self.bias = self.take(weights, "softmax_bias") if self.biased else None
+
+    def load_matrix(self, matrix: np.ndarray, matrix_type: str) -> None:
         self.centre, self.holds_centred = None, matrix_type != "float32"
         if self.holds_centred or self.precision != "float32":
             centre = centre_of(matrix)
@@ -125,16 +131,22 @@ class Vocabulary(Layer):
             if self.holds_centred:
                 matrix = np.subtract(matrix, centre, out=np.empty(matrix.shape, matrix_type), casting="unsafe")
         self.matrix = self.hold(self.name, matrix)
-        self.bias = self.take(weights, "softmax_bias") if self.biased else None
+
+    def rows(self, ids: tf.Tensor) -> tf.Tensor:
+        return self.sharding.rows(self.matrix, ids) if self.sharding else tf.cast(_rows(self.matrix, ids), tf.float32)
 
     def call(self, ids: tf.Tensor) -> tf.Tensor:
-        x = tf.cast(_rows(self.matrix, ids), tf.float32)
-        return x + self.centre if self.holds_centred else x
+        return self.rows(ids) + self.centre if self.holds_centred else self.rows(ids)
 
     def centred(self, part: Part) -> tf.Tensor:
         """The rows that `part` cuts from the matrix, ready for a product."""
         rows = part(tf.convert_to_tensor(self.matrix))
         return tf.cast(rows if self.centre is None or self.holds_centred else rows - self.centre, self.precision)
+
+    def multiply(self, x: tf.Tensor, part: Part) -> tf.Tensor:
+        if self.holds_centred:
+            return tf.cast(project_converting(x, part(tf.convert_to_tensor(self.matrix))), tf.float32)
+        return tf.cast(project(x, self.centred(part)), tf.float32)
 
     def logits(self, hidden: tf.Tensor, part: Part | None = None) -> tf.Tensor:
         """`[rows, width]` to `[rows, vocabulary]`, or to the entries that `part` cuts from the vocabulary."""
@@ -145,11 +157,7 @@ class Vocabulary(Layer):
                     slices.append(self.logits(hidden, operator.itemgetter(slice(start, start + VOCABULARY_SLICE))))
             return tf.concat(slices, 1)
         part = part or tf.identity
-        x = tf.cast(hidden, self.precision)
-        if self.holds_centred:
-            logits = tf.cast(project_converting(x, part(tf.convert_to_tensor(self.matrix))), tf.float32)
-        else:
-            logits = tf.cast(project(x, self.centred(part)), tf.float32)
+        logits = self.multiply(tf.cast(hidden, self.precision), part)
         if self.centre is not None:
             logits += tf.reduce_sum(hidden * self.centre, -1, keepdims=True)
         return logits if self.bias is None else logits + part(tf.convert_to_tensor(self.bias))

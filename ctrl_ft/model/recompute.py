@@ -9,7 +9,9 @@ from tensorflow.compiler.tf2xla.python import xla
 
 from ctrl_ft.model.attention import Tap
 from ctrl_ft.model.block import Block
+from ctrl_ft.model.setup import Setup
 from ctrl_ft.runtime.graphs import compiled
+from ctrl_ft.runtime.sharding import Shard
 
 Tensors = Sequence[tf.Tensor]
 
@@ -21,8 +23,8 @@ class Recomputation:
     A block's matrix products are little of its memory and most of its time, so `keep_products` saves most of that.
     """
 
-    def __init__(self, template: Block, keep_products: bool) -> None:
-        self._template, self._keep_products = template, keep_products
+    def __init__(self, template: Block, setup: Setup) -> None:
+        self._template, self._keep_products, self._sharding = template, setup.keep_products, setup.sharding
         self._forward, self._backward = compiled(self._forward_pass), compiled(self._backward_pass)
 
     def __call__(self, block: Block, x: tf.Tensor, positions: tf.Tensor, seeds: tf.Tensor | None) -> tf.Tensor:
@@ -31,11 +33,40 @@ class Recomputation:
         @tf.custom_gradient
         def run(x: tf.Tensor, *learned: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], list[tf.Tensor]]]:
             # Hidden from the tape, which would otherwise have the forward pass return every activation.
-            inputs = tf.nest.map_structure(tf.stop_gradient, (x, list(learned), frozen))
-            y, kept = self._forward(*inputs, positions, seeds)
-            return y, lambda dy: self._backward(dy, kept, *inputs, positions, seeds)
+            x, *held = tf.nest.map_structure(tf.stop_gradient, (x, list(learned), frozen))
+            y, kept = self._forward(x, *self._gathered(held, after=x), positions, seeds)
+
+            def backward(dy: tf.Tensor) -> list[tf.Tensor]:
+                dx, *gradients = self._backward(dy, kept, x, *self._gathered(held, after=dy), positions, seeds)
+                return self._scattered(dx, gradients)
+
+            return y, backward
 
         return run(x, *map(tf.convert_to_tensor, block.trainable_variables))
+
+    def _gathered(self, held: Sequence[Tensors], after: tf.Tensor) -> Sequence[Tensors]:
+        """A block's learned weights and its frozen ones, whole. Shards are gathered for each pass, and then dropped."""
+        if not (sharding := self._sharding):
+            return held
+        groups = self._template.trainable_variables, self._template.non_trainable_variables
+        return [
+            [
+                sharding.gather(value, variable.shape[1], after) if isinstance(variable, Shard) else value
+                for variable, value in zip(variables, values, strict=True)
+            ]
+            for variables, values in zip(groups, held, strict=True)
+        ]
+
+    def _scattered(self, dx: tf.Tensor, gradients: Tensors) -> list[tf.Tensor]:
+        """The gradient of a shard is summed over the replicas at once, before the pass goes on to the next block."""
+        if not (sharding := self._sharding):
+            return [dx, *gradients]
+        shares = [
+            tf.cast(sharding.scatter(gradient), gradient.dtype) if isinstance(variable, Shard) else gradient
+            for variable, gradient in zip(self._template.trainable_variables, gradients, strict=True)
+        ]
+        with tf.control_dependencies(shares):
+            return [tf.identity(dx), *shares]
 
     def _apply(
         self, tap: Tap, x: tf.Tensor, learned: Tensors, frozen: Tensors, positions: tf.Tensor, seeds: tf.Tensor | None

@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 
 from ctrl_ft.model import kernels
-from ctrl_ft.model.adapters import Int8Linear, Lora, LoraLinear
+from ctrl_ft.model.lora import Lora, LoraLinear
 from ctrl_ft.model.architecture import Architecture
-from ctrl_ft.model.layers import Layer, Linear
+from ctrl_ft.model.layers import Layer, Linear, Vocabulary
+from ctrl_ft.model.quantized import Int4Linear, Int8Linear, Int8Vocabulary
+from ctrl_ft.runtime.sharding import Sharding
 from ctrl_ft.settings.quantization import Quantization
 
-_LINEARS = {Quantization.NONE: Linear, Quantization.INT8: Int8Linear}
+_LINEARS = {Quantization.NONE: Linear, Quantization.INT8: Int8Linear, Quantization.INT4: Int4Linear}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +23,12 @@ class Setup:
     kernel: kernels.Kernel = kernels.plain
     recompute: bool = False  # Gradient checkpointing: a block's activations are computed again on the way back.
     keep_products: bool = False  # When recomputing, keep the results of the matrix products.
+    sharding: Sharding | None = None  # It needs `recompute`, which is where a block's weights are gathered.
+
+    def vocabulary(self, name: str, biased: bool) -> Vocabulary:
+        kind = Int8Vocabulary if self.quantization.vocabulary_bytes == 1 else Vocabulary
+        return kind(name, self.precision, biased, self.sharding)
 
     def linear(self, name: str, architecture: Architecture) -> Layer:
-        base = _LINEARS[self.quantization](name, architecture, self.precision)
+        base = _LINEARS[self.quantization](name, architecture, self.precision, self.sharding)
         return LoraLinear(base, self.lora) if self.lora else base

@@ -22,10 +22,10 @@ class Transformer(keras.Model):
     def __init__(self, architecture: Architecture, setup: Setup) -> None:
         super().__init__(name="transformer", autocast=False, dtype="float32")
         self.architecture, self.precision, self.dropout = architecture, setup.precision, setup.dropout
-        precision, biased = setup.precision, "softmax" in architecture.biases
+        self.sharding, biased = setup.sharding, "softmax" in architecture.biases
         # The largest tensors come first, to be read while there is the most room for their float32 copies.
-        self.embedding = Vocabulary("embedding", precision, biased and architecture.tied)
-        self.softmax = self.embedding if architecture.tied else Vocabulary("softmax", precision, biased)
+        self.embedding = setup.vocabulary("embedding", biased and architecture.tied)
+        self.softmax = self.embedding if architecture.tied else setup.vocabulary("softmax", biased)
         self.code_embedding = Embedding("code_embedding") if architecture.code_rows else None
         self.positions = Embedding("positions") if architecture.positions == "learned" else None
         self.blocks = [Block(index, architecture, setup) for index in range(architecture.layers)]
@@ -35,7 +35,7 @@ class Transformer(keras.Model):
                 if isinstance(layer, Linear | Norm | Embedding | Vocabulary) and layer is not self.code_embedding:
                     layer.trainable = False
         kinds = {block.traits: block for block in reversed(self.blocks)} if setup.recompute else {}
-        shared = {traits: Recomputation(block, setup.keep_products) for traits, block in kinds.items()}
+        shared = {traits: Recomputation(block, setup) for traits, block in kinds.items()}
         self._recomputations = [shared.get(block.traits) for block in self.blocks]
         self.built = True
 

@@ -1,4 +1,4 @@
-"""The memory and the disk that a plan needs."""
+"""The memory and the disk that a plan needs. tools/check_plan.py holds a GPU's against XLA's compiler."""
 
 import math
 import re
@@ -10,7 +10,7 @@ from ctrl_ft.runtime.placement import CUDA_BYTES
 from ctrl_ft.settings import config
 from ctrl_ft.settings.quantization import Quantization
 
-_HALVED = re.compile(r"embedding|softmax|.*\.kernel")
+_MATRICES = re.compile(r"embedding|softmax|.*\.kernel")  # These can be halved, quantized and sharded.
 _FEED_BYTES = 128  # For a token: four numbers of eight bytes, in four steps.
 _RUNTIME_BYTES = {
     "CPU": 10**9,  # Python, TensorFlow, the tokenizer and compiled programs, as tools/benchmark_memory.py finds them.
@@ -24,43 +24,83 @@ class Footprint:
     settings: config.Train
     sequence_len: int
 
-    def _learned(self) -> list[Shape]:
-        architecture = self.architecture
-        if self.settings.method == "full":
-            return list(architecture.shapes().values())
+    @property
+    def _is_full(self) -> bool:
+        return self.settings.method == "full"
+
+    @property
+    def _block(self) -> int:
+        """The weights in the kernels of one block."""
+        return sum(map(math.prod, self.architecture.linears().values()))
+
+    @property
+    def _table(self) -> int:
+        return self.architecture.vocabulary * self.architecture.width
+
+    def _learned(self) -> tuple[list[Shape], list[Shape]]:
+        """The matrices, and the rest."""
+        architecture, shapes = self.architecture, self.architecture.shapes()
+        if self._is_full:
+            matrices = {name: shape for name, shape in shapes.items() if _MATRICES.fullmatch(name)}
+            return list(matrices.values()), [shape for name, shape in shapes.items() if name not in matrices]
         adapters = [(self.settings.lora_rank, side) for kernel in architecture.linears().values() for side in kernel]
-        return [*adapters * architecture.layers, (architecture.code_rows, architecture.width)]
+        return [], [*adapters * architecture.layers, (architecture.code_rows, architecture.width)]
 
-    def _learned_bytes(self, plan: Plan) -> int:
-        matrices = (shape for name, shape in self.architecture.shapes().items() if _HALVED.fullmatch(name))
-        return 4 * sum(map(math.prod, self._learned())) - 2 * sum(map(math.prod, matrices)) * plan.half_weights
+    def _matrix_bytes(self, plan: Plan) -> tuple[float, float]:
+        """For each weight of a kernel, and of the embedding or the softmax."""
+        if self._is_full:
+            return (2, 2) if plan.half_weights else (4, 4)
+        quantization = Quantization(self.settings.quantize)
+        return quantization.kernel_bytes, quantization.vocabulary_bytes
 
-    def _optimizer(self, plan: Plan) -> int:
-        if plan.optimizer == "adafactor":
-            return 4 * sum(map(sum, self._learned()))
-        return (8 if plan.optimizer == "adamw" else 4) * sum(map(math.prod, self._learned()))
+    def _state(self, plan: Plan, shards: int) -> dict[str, float]:
+        """What lasts from step to step, on each of `shards` devices."""
+        architecture, (matrices, others) = self.architecture, self._learned()
+        rest = sum(map(math.prod, others))
+        learned, (kernel, table) = sum(map(math.prod, matrices)) / shards + rest, self._matrix_bytes(plan)
+        kernels, tables = self._block * architecture.layers, self._table * (1 if architecture.tied else 2)
+        frozen_rest = 0 if self._is_full else architecture.parameters - kernels - tables
+        slots = {"adamw": 2 * learned, "adagrad": learned, "adafactor": sum(map(sum, matrices + others))}
+        return {
+            "weights": (kernel * kernels + table * tables) / shards + 4 * (rest + frozen_rest),
+            "gradients": learned * (2 if plan.half_gradients else 4),
+            "optimizer": 4 * slots[plan.optimizer],
+        }
 
-    def _activations(self, plan: Plan) -> int:
-        architecture, settings = self.architecture, self.settings
-        tokens, size = plan.micro_batch_size * self.sequence_len, 4 if plan.placement.precision == "float32" else 2
-        products = sum(outputs for outputs, _ in architecture.linears().values())
-        block = sum(map(math.prod, architecture.linears().values()))
+    def _kept_by_a_block(self, plan: Plan) -> float:
+        """For each token, the bytes that a block's backward pass needs from its forward one."""
+        architecture, size = self.architecture, plan.bytes_of_a_number
         scores = 0 if plan.flash_attention else architecture.heads * self.sequence_len
-        per_block = 4 * tokens * (12 * architecture.width + 3 * architecture.hidden + 3 * scores)
-        is_cast = settings.method == "full" or settings.quantize != Quantization.NONE or size == 4
-        if is_cast:
-            per_block += 4 * block  # Its kernels, cast to the type that it computes in, and their gradients.
-        held = per_block * architecture.layers
+        if plan.placement.kind == "CPU":
+            return 4 * (12 * architecture.width + 3 * architecture.hidden + 3 * scores)
+        products = sum(outputs + inputs for outputs, inputs in architecture.linears().values())
+        return size * products + 8 * architecture.width + (4 + size) * scores
+
+    def _activations(self, plan: Plan) -> float:
+        architecture, size, on_cpu = self.architecture, plan.bytes_of_a_number, plan.placement.kind == "CPU"
+        tokens, layers = plan.micro_batch_size * self.sequence_len, architecture.layers
+        is_cast = self._matrix_bytes(plan)[0] != size or (on_cpu and self._is_full)
+        cast = is_cast * self._block * (4 if on_cpu else size)  # A block's kernels, in the type that it computes in.
+        block = tokens * self._kept_by_a_block(plan) + cast
+        held = block * layers
         if plan.recompute:
-            held = 4 * tokens * architecture.width * architecture.layers + 2 * per_block
-        if plan.recompute and not plan.by_block and is_cast:  # One program keeps what it has cast.
-            held += size * block * architecture.layers
+            held = 4 * tokens * architecture.width * layers + 2 * block
+        if plan.recompute and not plan.by_block:  # One program keeps what it has cast.
+            held += cast * layers
         if plan.keep_products:
-            held += size * tokens * products * architecture.layers
+            held += size * tokens * sum(outputs for outputs, _ in architecture.linears().values()) * layers
         logits = size * min(tokens, plan.loss_chunk) * architecture.vocabulary
         if plan.vocabulary_slice >= architecture.vocabulary:  # Their gradients, the matrix and its gradient, all whole.
-            logits = 2 * (logits + size * architecture.vocabulary * architecture.width)
+            logits = 2 * (logits + size * self._table)
         return held + logits
+
+    def _exchanged(self, plan: Plan) -> float:
+        """What replicas hold only while they gather or sum it."""
+        if not plan.sharded:
+            return 4 * max(math.prod(shape) for group in self._learned() for shape in group) * (plan.replicas > 1)
+        kernel, table = self._matrix_bytes(plan)
+        # Joining the shards copies them once, and the gradient is whole until it is summed.
+        return max(self._table * max(2 * table, table + 4 * self._is_full), self._block * (2 * kernel + 8 * self._is_full))
 
     def feed(self, plan: Plan) -> int:
         """The rows of the steps that are under way."""
@@ -68,29 +108,18 @@ class Footprint:
 
     def parts(self, plan: Plan) -> dict[str, int]:
         """Bytes on one device at the peak."""
-        architecture, sizes = self.architecture, list(map(math.prod, self._learned()))
-        weights = self._learned_bytes(plan)
-        if self.settings.method == "lora":
-            kernels = architecture.layers * sum(map(math.prod, architecture.linears().values()))
-            weights += Quantization(self.settings.quantize).kernel_bytes * kernels + 2 * (
-                architecture.parameters - kernels
-            )
-        gradients = sum(sizes) * (2 if plan.half_gradients else 4)
-        if plan.replicas > 1:  # The all-reduce's copy of the largest tensor.
-            gradients += 4 * max(sizes)
-        return {
-            "weights": weights,
-            "gradients": gradients,
-            "optimizer": self._optimizer(plan),
-            "activations": self._activations(plan) + self.feed(plan),
-            "runtime": _RUNTIME_BYTES[plan.placement.kind],
-        }
+        parts = self._state(plan, plan.replicas if plan.sharded else 1)
+        parts["activations"] = self._activations(plan) + self.feed(plan)
+        if plan.replicas > 1:
+            parts["exchange"] = self._exchanged(plan)
+        return {name: round(size) for name, size in parts.items()} | {"runtime": _RUNTIME_BYTES[plan.placement.kind]}
 
     def peak(self, plan: Plan) -> int:
         return sum(self.parts(plan).values())
 
     def disk(self, plan: Plan) -> int:
         """The kept checkpoints, the best one, one more while it is being written, and the finished model."""
-        checkpoint = self._learned_bytes(plan) + self._optimizer(plan)
+        state, (_, others) = self._state(plan, shards=1), self._learned()
+        checkpoint = (state["weights"] if self._is_full else 4 * sum(map(math.prod, others))) + state["optimizer"]
         saves = math.inf if self.settings.steps is None else self.settings.steps
-        return int(min(saves, self.settings.keep_checkpoints + 2)) * checkpoint + 4 * self.architecture.parameters
+        return round(min(saves, self.settings.keep_checkpoints + 2) * checkpoint) + 4 * self.architecture.parameters

@@ -22,6 +22,11 @@ class Plan:
     loss_chunk: int
     vocabulary_slice: int
     flash_attention: bool
+    sharded: bool = False  # Whether each replica holds only its share of the matrices. It goes block by block.
+
+    @property
+    def bytes_of_a_number(self) -> int:
+        return 4 if self.placement.precision == "float32" else 2
 
     def micro_batches(self, batch_size: int) -> int:
         return math.ceil(batch_size / self.replicas / self.micro_batch_size)
@@ -37,6 +42,7 @@ class Plan:
     def describe(self) -> str:
         notes = {
             f"in micro-batches of {self.micro_batch_size}": True,
+            "sharded": self.sharded,
             "with flash attention": self.flash_attention,
             "activations recomputed": self.recompute,
             "gradients in bfloat16": self.half_gradients,

@@ -4,9 +4,9 @@ import dataclasses
 import enum
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.model.architecture import Architecture
@@ -18,7 +18,8 @@ from ctrl_ft.settings import config
 _CHUNK_LOGITS = {"CPU": 2**26, "GPU": 2**28}
 _VOCABULARY_SLICE = 8192
 _MICRO_BATCH_TOKENS = {"CPU": 2**10, "GPU": 2**20}  # Larger ones are no faster.
-_MOST_LAYERS_IN_ONE_PROGRAM = 24  # Deeper models compile for minutes that way, so they go block by block.
+_MOST_LAYERS_ON_A_CPU = 24  # In one program. There, deeper models compile for minutes, so they go block by block.
+_SHORTEST, _MOST_CARDS = 128, 16  # Of what is advised.
 
 
 class _Activations(enum.Enum):
@@ -48,14 +49,18 @@ class Planner:
     def footprint(self) -> Footprint:
         return Footprint(self.architecture, self.settings, self.sequence_len)
 
+    @property
+    def is_sharded(self) -> bool:
+        return self.settings.strategy == "sharded" and self.replicas > 1
+
     def _schedules(self) -> list[_Schedule]:
         """Fastest first."""
-        is_deep, fewer = (
-            self.architecture.layers > _MOST_LAYERS_IN_ONE_PROGRAM,
-            (_Activations.PRODUCTS, _Activations.BLOCK_INPUTS),
-        )
+        is_deep = self.placement.kind == "CPU" and self.architecture.layers > _MOST_LAYERS_ON_A_CPU
+        fewer = _Activations.PRODUCTS, _Activations.BLOCK_INPUTS
         whole, recomputed = [_Schedule(_Activations.ALL)], [_Schedule(kept, by_block=True) for kept in fewer]
-        if self.placement.kind == "GPU" and not is_deep:  # On a CPU, XLA's order of work would undo the saving.
+        if self.is_sharded:
+            return recomputed
+        if self.placement.kind == "GPU":  # On a CPU, XLA's order of work would undo the saving.
             recomputed = [*map(_Schedule, fewer), recomputed[-1]]
         if self.settings.recompute is None:
             return recomputed if is_deep else whole + recomputed
@@ -105,6 +110,7 @@ class Planner:
                 loss_chunk=tile[0],
                 vocabulary_slice=tile[1],
                 flash_attention=is_flash,
+                sharded=self.is_sharded,
             )
 
     def fitting(self) -> Plan | None:
@@ -113,26 +119,64 @@ class Planner:
     def smallest(self) -> Plan:
         return min(self.candidates(), key=self.footprint.peak)
 
+    def _with(self, sequence_len: int = 0, cards: int = 0, **flags: Any) -> "Planner":
+        settings, length = dataclasses.replace(self.settings, **flags), sequence_len or self.sequence_len
+        return dataclasses.replace(self, settings=settings, sequence_len=length, replicas=cards or self.replicas)
+
+    def or_sharded(self) -> "Planner":
+        """Mirroring is faster, and is kept unless sharding gives up less."""
+
+        def given_up(planner: Planner) -> tuple[bool, ...]:
+            plan = planner.fitting()
+            return (False, plan.half_weights, plan.optimizer != "adamw") if plan else (True,)
+
+        options = [self] if self.settings.recompute is False else [self, self._with(strategy="sharded")]
+        return min(options, key=given_up)
+
+    def _lighter(self) -> Iterator[dict[str, Any]]:
+        """Changes of flags, the mildest first."""
+        yield {}
+        yield {"method": "lora"}
+        for quantize in ("int8", "int4"):
+            yield {"method": "lora", "quantize": quantize}
+
+    def _remedy(self, changes: Iterable[dict[str, Any]]) -> str | None:
+        """The first of these changes with which the run fits, and in how much."""
+        for change in changes:
+            if plan := (other := self._with(**change)).fitting():
+                named = {name: value for name, value in change.items() if name != "cards"}
+                flags = " ".join(f"--{name} {value}" for name, value in (named | {"optimizer": plan.optimizer}).items())
+                cards = f" on each of {change['cards']} such devices" if "cards" in change else ""
+                return f"in {other.footprint.peak(plan) / 1e9:.1f} GB{cards} with {flags}"
+        return None
+
     def advice(self) -> str:
-        """For a run that does not fit: the mildest change of flags with which it would."""
-        free = dict.fromkeys(
-            ["micro_batch_size", "recompute", "half_gradients", "half_weights", "loss_chunk", "optimizer"]
-        )
-        given = [f"--{name}" for name in free if getattr(self.settings, name) is not None]
+        """For a run that does not fit: the changes of flags, of length and of cards with which it would."""
         problem = (
             f"This run needs {self.footprint.peak(self.smallest()) / 1e9:.1f} GB on each device, "
             f"and {self.placement.memory / 1e9:.1f} GB is available."
         )
         if 2 * self.footprint.feed(self.smallest()) > self.placement.memory:
             return f"{problem} The rows of one step alone take much of that: pass a lower --batch_size."
-        for change in ({}, {"method": "lora"}, {"method": "lora", "quantize": "int8"}):
-            other = dataclasses.replace(self, settings=dataclasses.replace(self.settings, **free, **change))  # type: ignore[arg-type]
-            if plan := other.fitting():
-                flags = " ".join(f"--{name} {value}" for name, value in {**change, "optimizer": plan.optimizer}.items())
-                without = f", and without {' or '.join(given)}" if given and given != ["--optimizer"] else ""
-                return f"{problem} It would fit in {other.footprint.peak(plan) / 1e9:.1f} GB with {flags}{without}."
-        least = other.footprint.peak(other.smallest()) / 1e9
-        return f"{problem} Even --method lora --quantize int8 needs {least:.1f} GB: use a smaller model or more memory."
+        tuning = "micro_batch_size", "recompute", "half_gradients", "half_weights", "loss_chunk", "optimizer"
+        free, given = self._with(**dict.fromkeys(tuning)), [n for n in tuning if getattr(self.settings, n) is not None]
+        lengths = [2**power for power in range(20, 0, -1) if _SHORTEST <= 2**power < self.sequence_len]
+        counts = [2**power for power in range(1, 11) if self.replicas < 2**power <= _MOST_CARDS]
+        sharding = [{"strategy": "sharded"}] if self.replicas > 1 and not self.is_sharded else []
+        more_cards = [{"strategy": "sharded", "cards": count} for count in counts if self.placement.kind == "GPU"]
+        lighter = free._remedy(self._lighter())
+        remedies = [
+            self._with(recompute=None)._remedy(sharding) or free._remedy(sharding),
+            lighter or free._remedy(change | {"sequence_len": n} for n in lengths for change in self._lighter()),
+            free._remedy({"sequence_len": length} for length in lengths) if lighter and not free.fitting() else None,
+            self._with(recompute=None)._remedy(more_cards),
+        ]
+        if found := list(dict.fromkeys(filter(None, remedies))):
+            flags = " and ".join(f"--{name}" for name in given if name != "optimizer")
+            return f"{problem} It would fit {', or '.join(found)}." + (f" That is without {flags}." if flags else "")
+        leanest = free._with(method="lora", quantize="int4")
+        least = leanest.footprint.peak(leanest.smallest()) / 1e9
+        return f"{problem} Even --method lora --quantize int4 needs {least:.1f} GB: use a smaller model or more memory."
 
     def plan(self) -> Plan:
         if plan := self.fitting():

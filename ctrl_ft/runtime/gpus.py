@@ -12,6 +12,7 @@ import pynvml
 from ctrl_ft.runtime.process import import_tensorflow
 
 _CUDNN = "nvidia-cudnn-cu12"
+_NEWER_THAN_TENSORFLOW = 10  # Blackwell, and so the RTX 50 series. TensorFlow does not say what it was built for.
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,11 @@ def precisions(capability: float) -> list[str]:
     if capability >= 8:
         return ["bfloat16", "float16", "float32"]
     return ["float16", "float32"] if capability >= 7 else ["float32"]
+
+
+def has_flash_attention(fast_precisions: list[str], precision: str) -> bool:
+    """cuDNN's needs Ampere or later, as bfloat16 does, and half precision."""
+    return "bfloat16" in fast_precisions and precision != "float32"
 
 
 def _instances(card: Any) -> Iterator[Any]:
@@ -95,10 +101,10 @@ def note_on(gpu: Gpu) -> str | None:
         version = importlib.metadata.version(_CUDNN)
         if gpu.capability < 7.5 and tuple(map(int, version.split(".")[:2])) >= (9, 11):
             return f"cuDNN {version} has dropped this card. Run: pip install '{_CUDNN}<9.11'"
-    built = import_tensorflow().sysconfig.get_build_info().get("cuda_compute_capabilities", [])
-    if built and int(gpu.capability) > max(int("".join(filter(str.isdigit, name))) // 10 for name in built):
+    if gpu.capability >= _NEWER_THAN_TENSORFLOW:
         return (
-            "This TensorFlow has only PTX for so new a card, which the driver compiles at the first start. That can "
-            "take half an hour. To keep the result, set CUDA_CACHE_MAXSIZE=4294967296."
+            "TensorFlow's wheels have no kernels for so new a card. The driver compiles them at the first start, which "
+            "can take half an hour, and users report crashes (CUDA_ERROR_INVALID_PTX). Set "
+            "CUDA_CACHE_MAXSIZE=4294967296 to keep the result. If it crashes, use NVIDIA's TensorFlow container."
         )
     return None

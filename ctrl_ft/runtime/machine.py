@@ -2,6 +2,7 @@
 
 import contextlib
 import platform
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -10,7 +11,7 @@ from ctrl_ft.runtime import gpus
 from ctrl_ft.runtime.process import import_tensorflow
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 
 _FIXES = {
@@ -34,12 +35,24 @@ def cpu_precisions() -> list[str]:
     return ["bfloat16", "float32"] if "avx512_bf16" in flags or "amx_bf16" in flags else ["float32"]
 
 
+def _limit_files() -> Iterator[Path]:
+    """Of this process's cgroup and of each one above it, in versions 2 and 1. Slurm limits a job some levels down."""
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        group = Path(path.lstrip("/"))
+        for level in (group, *group.parents):
+            if not controllers:
+                yield _CGROUPS / level / "memory.max"
+            elif "memory" in controllers.split(","):
+                yield _CGROUPS / "memory" / level / "memory.limit_in_bytes"
+
+
 def free_host_bytes() -> int:
-    """A container's limit can be far below what the machine reports."""
+    """The limit of a container or a job can be far below what the machine reports."""
     limits = [psutil.virtual_memory().available + psutil.Process().memory_info().rss]
-    for path in _CGROUP_LIMITS:
+    for path in _limit_files():
         with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
+            limits.append(int(path.read_text()))
     return int(min(limits))
 
 

@@ -81,6 +81,8 @@ def _on_gpus(settings: config.Hardware, used: list[int], limit: int | None) -> P
     details = [tf.config.experimental.get_device_details(card) for card in cards]
     fast = gpus.precisions(min(detail.get("compute_capability", (0, 0))[0] for detail in details))
     precision = fast[0] if settings.precision == "auto" else settings.precision
+    if settings.precision == "float32":  # Ampere and later would otherwise round the inputs of products to 10 bits.
+        tf.config.experimental.enable_tensor_float_32_execution(False)
     known = [gpu for index in used if (gpu := described[index]) and gpu.total_bytes]
     warnings = list(dict.fromkeys(filter(None, map(gpus.note_on, known))))
     if not limit and len(known) < len(used):
@@ -91,7 +93,7 @@ def _on_gpus(settings: config.Hardware, used: list[int], limit: int | None) -> P
         f"GPU ({details[0].get('device_name', 'unnamed')})",
         precision,
         limit or min((gpu.free_bytes for gpu in known), default=machine.free_host_bytes()),
-        has_flash_attention="bfloat16" in fast and precision != "float32",  # Ampere and later.
+        has_flash_attention=gpus.has_flash_attention(fast, precision),
         warnings=tuple(warnings),
     )
 

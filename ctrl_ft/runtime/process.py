@@ -12,6 +12,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from ctrl_ft.messages.streams import native_stderr_silenced
@@ -69,11 +70,24 @@ def _has_cuda_driver() -> bool:
         return False
 
 
+def _preload_nvrtc() -> None:
+    """cuDNN's wheel looks for NVRTC in nvidia/nvrtc, and pip installs it in nvidia/cuda_nvrtc.
+
+    Without it there is no flash attention. A library that is already loaded is found by its name alone.
+    """
+    for folder in sys.path:
+        for library in sorted(Path(folder).glob("nvidia/cuda_nvrtc/lib/libnvrtc*.so.*")):  # Its builtins come first.
+            with contextlib.suppress(OSError):
+                ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
+
+
 @functools.cache
 def import_tensorflow() -> Any:
     """Call this before importing any module that computes."""
     os.environ["KERAS_BACKEND"] = "tensorflow"  # ~/.keras/keras.json may name another.
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # So that a card has the number that nvidia-smi gives it.
+    if _has_cuda_driver():
+        _preload_nvrtc()
     with contextlib.ExitStack() as stack:
         if _is_quiet():  # Its first lines come before it reads the log level.
             stack.enter_context(native_stderr_silenced())

@@ -1,7 +1,9 @@
 """tf.distribute's strategies, and the workers of a cluster."""
 
+import contextlib
 import json
 import os
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ctrl_ft.messages.errors import InputError
@@ -28,13 +30,41 @@ def cluster_size() -> int:
         ) from None
 
 
+def has_workers(settings: config.Train) -> bool:
+    """A sharded run spans the workers of a cluster if it is started in one."""
+    is_in_a_cluster = "TF_CONFIG" in os.environ or ("SLURM_STEP_NODELIST" in os.environ and len(slurm.cluster()[0]) > 1)
+    return settings.strategy == "multi_worker" or (settings.strategy == "sharded" and is_in_a_cluster)
+
+
+@contextlib.contextmanager
+def scope(strategy: Any) -> Iterator[None]:
+    """The strategy's scope, in which each worker keeps its own initial values.
+
+    All read the same files. The chief's broadcast would take time, and fails for bfloat16 and int8.
+    """
+    tf, latest = import_tensorflow(), {}
+
+    def remember(create: Callable[..., Any], **arguments: Any) -> Any:
+        latest["initial_value"] = arguments["initial_value"]
+        try:
+            return create(**arguments)
+        finally:
+            latest.clear()
+
+    def restore(create: Callable[..., Any], **arguments: Any) -> Any:
+        return create(**arguments | latest)
+
+    with tf.variable_creator_scope(restore), strategy.scope(), tf.variable_creator_scope(remember):
+        yield
+
+
 def make_strategy(settings: config.Train, placement: Placement) -> Any:
     distribute = import_tensorflow().distribute
     if settings.strategy == "single":
         return distribute.OneDeviceStrategy(placement.devices[0])
     if settings.all_reduce == "nccl" and placement.kind == "CPU":
         raise InputError("--all_reduce nccl needs GPUs. Pass --all_reduce ring.")
-    if settings.strategy == "mirrored":
+    if not has_workers(settings):
         nccl = placement.kind == "GPU" and settings.all_reduce != "ring"
         reduction = distribute.NcclAllReduce() if nccl else distribute.ReductionToOneDevice()
         return distribute.MirroredStrategy(placement.devices, reduction)

@@ -26,7 +26,7 @@ class Hardware(Options):
         "The type to compute in. auto takes the fastest that the hardware does natively.",
         choices=("auto", "float32", "bfloat16", "float16"),
     )
-    quantize: str = option("none", "Hold frozen weights in 8 bits.", choices=tuple(each.value for each in Quantization))
+    quantize: str = option("none", "Hold frozen weights in 8 or 4 bits.", choices=tuple(each.value for each in Quantization))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -124,7 +124,7 @@ class Train(Text, Hardware):
     )
     records: tuple[str, ...] = option((), "A folder from build_records, or an original .tfrecords file. Repeatable.")
     output: str | None = option(None, "The run folder. Default: a folder under runs/.")
-    strategy: str = option("single", "How to spread each batch.", choices=("single", "mirrored", "multi_worker"))
+    strategy: str = option("single", "How to use several devices. sharded also splits the model among them.", choices=("single", "mirrored", "multi_worker", "sharded"))
     all_reduce: str = option(
         "auto", "How replicas sum gradients. Try ring where NCCL fails.", choices=("auto", "nccl", "ring")
     )
@@ -169,7 +169,7 @@ class Train(Text, Hardware):
         None, "Steps that teach the codes to write as guidance does. 0 is off. Default: by the steps of tuning.", low=0
     )
     micro_batch_size: int | None = option(None, "Windows on a device at once. Default: what fits.", low=1)
-    recompute: bool | None = option(None, "Recompute activations. Default: if memory is short, or past 24 layers.")
+    recompute: bool | None = option(None, "Recompute activations. Default: if memory is short, or on a CPU past 24 layers.")
     half_gradients: bool | None = option(None, "Sum gradients in bfloat16. Default: if memory is short.")
     half_weights: bool | None = option(
         None, "Hold the trained weights in bfloat16, and round updates stochastically. Default: as a last resort."
@@ -199,11 +199,24 @@ class Train(Text, Hardware):
         if self.steps is not None and self.epochs:
             raise InputError("Pass --steps or --epochs, not both.")
         if self.quantize != "none" and self.method != "lora":
-            raise InputError("--quantize int8 freezes the weights, so it needs --method lora.")
+            raise InputError(f"--quantize {self.quantize} freezes the weights, so it needs --method lora.")
+        if self.strategy == "sharded" and self.recompute is False:
+            raise InputError("--strategy sharded gathers each block again as it recomputes it. Drop --norecompute.")
         if self.half_weights and self.method == "lora":
             raise InputError("--method lora already holds the model in 16 bits. Drop --half_weights.")
         if self.width % self.heads or self.width % 2:
             raise InputError(f"--width {self.width} must be even, and a multiple of --heads {self.heads}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(Train):
+    card: str | None = option(None, "Plan for this card, such as T4 or A100-80GB, and not for this machine.")
+    cards: int = option(1, "With --card, how many of them.", low=1, high=1024)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.cards > 1 and not self.card:
+            raise InputError("--cards counts the cards that --card names. Pass that too.")
 
 
 @dataclass(frozen=True, kw_only=True)

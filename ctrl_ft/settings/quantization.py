@@ -1,13 +1,21 @@
-"""How frozen kernels are held. Training, writing and `plan` all go by this."""
+"""How frozen weights are held. Training, writing and `plan` all go by this."""
 
 import enum
+
+GROUP = 32  # In 4 bits, so many weights share a scale and an offset, of two bytes each.
 
 
 class Quantization(enum.StrEnum):
     NONE = "none"
     INT8 = "int8"
+    INT4 = "int4"
 
     @property
-    def kernel_bytes(self) -> int:
+    def kernel_bytes(self) -> float:
         """For each weight of a frozen kernel."""
-        return 1 if self is Quantization.INT8 else 2
+        return {Quantization.NONE: 2, Quantization.INT8: 1, Quantization.INT4: 1 / 2 + 4 / GROUP}[self]
+
+    @property
+    def vocabulary_bytes(self) -> int:
+        """For each weight of a frozen embedding or softmax."""
+        return 1 if self is Quantization.INT4 else 2

@@ -17,8 +17,9 @@ from ctrl_ft.weights.pretrained import Pretrained
 
 # Small steps, and a few more than the tuning took, add up to a third of its tokens.
 _BATCH_SHARE, _STEPS_SHARE, _MOST_STEPS_FOR_A_CODE = 1 / 4, 4 / 3, 150
-_RATE = 0.2  # Of the usual size of an embedding's entries.
-_OVERSHOOT = 1.5  # A few tokens learn only part of what guidance does, so the teacher guides harder than the default.
+_RATE = 0.4  # Of the usual size of an embedding's entries.
+_OVERSHOOT = 3  # A few tokens learn only part of what guidance does, so the teacher guides harder than the default.
+_SHARPENING = 0.3  # A student that cannot match its teacher would otherwise hedge, and write less fluently.
 
 
 def _names(prepared: Prepared) -> list[str]:
@@ -80,7 +81,7 @@ def prepare(tuning: Prepared, tuned: Pretrained) -> Prepared | None:
         plan=dataclasses.replace(tuning.plan, micro_batch_size=micro_batch_size, half_gradients=False),
         start=student,
         fresh_rows={},
-        teacher=Teacher(1 + _OVERSHOOT * (codes.default_guidance - 1), codes.default_plausibility),
+        teacher=Teacher(1 + _OVERSHOOT * (codes.default_guidance - 1), codes.default_plausibility, _SHARPENING),
     )
 
 

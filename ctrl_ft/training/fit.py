@@ -9,6 +9,7 @@ from typing import Any
 
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.planning import cards
 from ctrl_ft.planning.planner import Planner
 from ctrl_ft.recovery import identity, signals
 from ctrl_ft.recovery.progress import Callback, Progress
@@ -24,8 +25,8 @@ from ctrl_ft.weights.pretrained import Pretrained
 
 def planner_for(settings: config.Train, base: Pretrained) -> Planner:
     length = prepare.sequence_len(settings, base)
-    workers = strategies.cluster_size() if settings.strategy == "multi_worker" else 1
-    place = placement.place(settings)
+    workers = strategies.cluster_size() if strategies.has_workers(settings) else 1
+    place = cards.placement(settings) if isinstance(settings, config.Plan) and settings.card else placement.place(settings)
     for warning in place.warnings:
         console.warn(warning)
     replicas = 1 if settings.strategy == "single" else workers * len(place.devices)

@@ -16,6 +16,7 @@ from tensorflow.compiler.tf2xla.python import xla
 
 from ctrl_ft.model import noise
 from ctrl_ft.runtime.graphs import compiled
+from ctrl_ft.runtime.sharding import columns_of
 from ctrl_ft.training.update_rules import Rule
 
 _BAND_SIZE = 2**24  # Part of the checkpoint format: optimizer state is stored by band.
@@ -75,31 +76,45 @@ def bands(shape: Sequence[int]) -> list[tuple[int, tuple[int, ...]]]:
     return [(start, (min(rows, shape[0] - start), *shape[1:])) for start in range(0, shape[0], rows)]
 
 
+class Band(NamedTuple):
+    first_row: tf.Tensor
+    shape: tuple[int, ...]  # With all its columns.
+    first_column: tf.Tensor | None  # Of this replica's, if the weight is sharded.
+
+
 @_by_handle
 def update(
     weight: Ref,
     total: Ref | tf.Tensor,
     state: Sequence[Ref],
-    corner: tf.Tensor,
-    shape: tuple[int, ...],
+    band: Band,
     rule: Rule,
     move: Move,
     rate: tf.Tensor,
     decay: float,
     seed: tf.Tensor,
 ) -> None:
-    """Move one band of `weight` against its summed gradient. A branch around this would make a GPU wait."""
-    old, summed = (tf.cast(tf.slice(_value(whole), corner, shape), tf.float32) for whole in (weight, total))
+    """Move one band of `weight` against its summed gradient. A branch around this would make a GPU wait.
+
+    For a shard under a rule that is not elementwise, `total` is the band's own sum, with all its columns.
+    """
+    corner, shape = tf.stack([band.first_row, 0][: len(band.shape)]), (band.shape[0], *weight.shape[1:])
+    is_gathered = band.first_column is not None and not rule.is_elementwise
+    old = tf.cast(tf.slice(weight.read(), corner, shape), tf.float32)
+    summed = tf.cast(total if is_gathered else tf.slice(_value(total), corner, shape), tf.float32)
     gradient, before = summed * move.factor, [slot.read() for slot in state]
     pairs = zip(rule.accumulate(gradient, before, move.count), before, strict=True)
     # Without the barrier, XLA would work the direction out from the old state, and copy all of that to keep it.
     after = xla.optimization_barrier(*(tf.where(move.is_taken, *pair) for pair in pairs))
     for slot, value in zip(state, after, strict=True):
         slot.write(value)
-    new = old - rate * (rule.direction(gradient, after, move.count) + decay * old)
-    new = tf.where(move.is_taken, new, old)
+    direction = rule.direction(gradient, after, move.count)
+    direction = columns_of(direction, band.first_column, shape[1]) if is_gathered else direction
+    new = tf.where(move.is_taken, old - rate * (direction + decay * old), old)
     if weight.dtype == "bfloat16":  # Most updates are under half of its step, and rounding to nearest would lose them.
-        new = noise.rounded_to_bfloat16(new, noise.mix(seed, move.count), corner[0] * math.prod(shape[1:]))
+        columns = tf.range(shape[1]) + (0 if band.first_column is None else band.first_column)
+        places = (band.first_row + tf.range(shape[0]))[:, None] * band.shape[1] + columns
+        new = noise.rounded_to_bfloat16(new, noise.mix(seed, move.count), places)
     weight.write(xla.dynamic_update_slice(weight.read(), new, corner))
 
 

@@ -94,8 +94,8 @@ class Trainer:
         if is_done and not math.isfinite(loss):
             raise diverged("The loss is not finite", progress.step)
         saves = is_done or is_stopping or (is_due and math.isfinite(loss)) or progress.step == progress.best_step
-        if saves and self._workers.is_chief:
-            state.save(self._prepared, self._step, progress)
+        if saves:
+            state.save(self._prepared, self._step, progress, self._workers.is_chief)
             signals.beat(self._prepared.plan.placement.kind)
         if is_stopping and not is_done:
             raise Interrupted(f"Stopped and saved at step {progress.step}. The same command goes on from there.")
@@ -146,7 +146,7 @@ def _explained(error: tf.errors.OpError, prepared: Prepared) -> Error | None:
         problem = "Out of memory. Pass a --memory_limit below what is free, and a leaner plan will be chosen"
     elif "nccl" in error.message.lower() and prepared.settings.all_reduce != "ring":
         problem = "NCCL, which sums the gradients between GPUs, has failed. Pass --all_reduce ring to do without it"
-    elif prepared.settings.strategy == "multi_worker":
+    elif strategies.has_workers(prepared.settings):
         problem = f"Lost contact with another worker ({type(error).__name__}). Start all of them again to resume"
     else:
         return None
@@ -171,7 +171,7 @@ def train(prepared: Prepared, strategy: Any, resume_from: Path | None, callbacks
         except tf.errors.OpError as error:
             leaner = prepared.plan.leaner()
             # One worker cannot go back alone.
-            if not (_is_out_of_memory(error) and leaner and prepared.settings.strategy != "multi_worker"):
+            if not (_is_out_of_memory(error) and leaner and not strategies.has_workers(prepared.settings)):
                 if explained := _explained(error, prepared):
                     raise explained from error
                 raise

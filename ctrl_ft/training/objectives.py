@@ -84,7 +84,9 @@ class Distillation:
             tape.watch(hidden)
             logits = softmax.logits(hidden)
         found = tf.nn.log_softmax(logits)
-        d_hidden = tape.gradient(logits, hidden, tf.exp(found) - tf.exp(wanted))
+        entropy = -tf.reduce_sum(tf.exp(found) * found, 1, keepdims=True)
+        d_logits = tf.exp(found) * (1 - self._teacher.sharpening * (found + entropy)) - tf.exp(wanted)
+        d_hidden = tape.gradient(logits, hidden, d_logits)
         return [tf.reduce_sum(tf.exp(wanted) * (wanted - found), 1), d_hidden]
 
     def __call__(

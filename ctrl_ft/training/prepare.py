@@ -48,6 +48,7 @@ class Teacher(NamedTuple):
 
     guidance: float
     floor: float
+    sharpening: float  # The weight of a penalty on the student's entropy.
 
 
 @dataclass(frozen=True)

@@ -5,19 +5,21 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from ctrl_ft.model import flash, kernels
-from ctrl_ft.model.adapters import Lora
+from ctrl_ft.model.lora import Lora
 from ctrl_ft.model.layers import centre_of
 from ctrl_ft.model.loss import Tile
 from ctrl_ft.model.setup import Setup
 from ctrl_ft.model.transformer import Transformer
 from ctrl_ft.planning.plan import Plan
 from ctrl_ft.recovery.progress import Progress, diverged
+from ctrl_ft.runtime import strategies
+from ctrl_ft.runtime.sharding import Sharding
 from ctrl_ft.settings.quantization import Quantization
 from ctrl_ft.settings.spec import RunSpec
 from ctrl_ft.training.objectives import Distillation, NextToken
@@ -28,7 +30,7 @@ from ctrl_ft.weights import checkpoint, folder
 from ctrl_ft.weights.pretrained import Weights
 
 
-def setup_for(spec: RunSpec, plan: Plan, only_codes: bool = False) -> Setup:
+def setup_for(spec: RunSpec, plan: Plan, only_codes: bool = False, sharding: Sharding | None = None) -> Setup:
     """Distilling trains `only_codes`, of a model whose adapters are merged."""
     has_adapters = spec.model.method == "lora" and not only_codes
     return Setup(
@@ -40,6 +42,7 @@ def setup_for(spec: RunSpec, plan: Plan, only_codes: bool = False) -> Setup:
         kernel=flash.attend if plan.flash_attention else kernels.plain,
         recompute=plan.recompute,
         keep_products=plan.keep_products,
+        sharding=sharding,
     )
 
 
@@ -47,22 +50,54 @@ def step_for(
     model: Transformer, strategy: Any, spec: RunSpec, plan: Plan, progress: Progress, teacher: Teacher | None = None
 ) -> Step:
     weights = {variable.name: variable.value for variable in model.trainable_variables}
-    with strategy.scope():
-        optimizer = Optimizer(weights, spec.optimization, spec.data.seed, progress, model.precision == "float16")
+    scales_loss = model.precision == "float16"
+    with strategies.scope(strategy):
+        optimizer = Optimizer(weights, spec.optimization, spec.data.seed, progress, scales_loss, model.sharding)
     tile = Tile(plan.loss_chunk, plan.vocabulary_slice)
     objective = Distillation(model, teacher, tile) if teacher else NextToken(model.softmax, tile)
     return Step(model, objective, optimizer, strategy, spec.data, plan)
 
 
-def _centres(model: Transformer) -> dict[str, tf.Variable]:
+class _Stored(NamedTuple):
+    """A variable as a checkpoint has it: whole, however it is held."""
+
+    variable: tf.Variable
+    sharding: Sharding | None = None
+    columns: int = 0
+
+    def read(self) -> np.ndarray:
+        if self.sharding:
+            return self.sharding.read(self.variable, self.columns)
+        dtype = self.variable.dtype
+        bits = tf.bitcast(self.variable, tf.int16 if dtype.size == 2 else tf.int32)  # Buffers know no bfloat16.
+        return np.asarray(memoryview(bits)).view(dtype.as_numpy_dtype)  # numpy() would copy.
+
+    def assign(self, value: np.ndarray) -> None:
+        if self.sharding:
+            self.sharding.assign(self.variable, value)
+        else:
+            self.variable.assign(value)
+
+
+def _stored(step: Step, weight: str, variable: tf.Variable, may_be_sharded: bool = True) -> _Stored:
+    if (sharding := step.model.sharding) and may_be_sharded and weight in sharding.columns:
+        return _Stored(variable, sharding, sharding.columns[weight])
+    return _Stored(variable)
+
+
+def _trained(step: Step) -> dict[str, _Stored]:
     """bfloat16 embeddings are stored minus their mean, so save the mean too."""
-    tables = (table for table in (model.embedding, model.softmax) if table.trainable and table.holds_centred)
-    return {table.centre.name: table.centre.value for table in tables if table.centre is not None}
+    tables = (table for table in (step.model.embedding, step.model.softmax) if table.trainable and table.holds_centred)
+    centres = {table.centre.name: table.centre.value for table in tables if table.centre is not None}
+    return {name: _stored(step, name, variable) for name, variable in (step.weights | centres).items()}
 
 
-def _optimizer_state(step: Step) -> dict[str, tf.Variable]:
-    state = step.optimizer.state
-    return {f"{name}.{index}": slot for name in state for index, slot in enumerate(tf.nest.flatten(state[name]))}
+def _optimizer_state(step: Step) -> dict[str, _Stored]:
+    return {
+        f"{name}.{index}": _stored(step, name, slot, step.optimizer.has_sharded_state(name))
+        for name, bands in step.optimizer.state.items()
+        for index, slot in enumerate(tf.nest.flatten(bands))
+    }
 
 
 def _weights(prepared: Prepared, path: Path | None) -> Weights:
@@ -79,12 +114,13 @@ def _weights(prepared: Prepared, path: Path | None) -> Weights:
 def load(prepared: Prepared, strategy: Any, path: Path | None, progress: Progress) -> Step:
     """The step, with its model and optimizer as they are at the checkpoint `path`, or at the start."""
     spec, start, precision = prepared.spec, prepared.start, prepared.plan.placement.precision
-    model = Transformer(start.architecture, setup_for(spec, prepared.plan, only_codes=bool(prepared.teacher)))
+    sharding = Sharding(strategy) if prepared.plan.sharded else None
+    model = Transformer(start.architecture, setup_for(spec, prepared.plan, bool(prepared.teacher), sharding))
     # The centre decides how half-precision logits round, so a resumed run keeps the one that it began with.
     is_half = prepared.plan.half_weights
     is_recentred = path is not None and spec.model.method == "full" and precision != "float32" and not is_half
     centre = centre_of(start.weights[model.softmax.name]) if is_recentred else None
-    with strategy.scope():
+    with strategies.scope(strategy):
         model.load(
             _weights(prepared, path),
             compact=is_half or spec.model.method == "lora",
@@ -93,12 +129,12 @@ def load(prepared: Prepared, strategy: Any, path: Path | None, progress: Progres
     if model.softmax.centre is not None and centre is not None:
         model.softmax.centre.value.assign(centre)
 
-    step, centres = step_for(model, strategy, spec, prepared.plan, progress, prepared.teacher), _centres(model)
+    step = step_for(model, strategy, spec, prepared.plan, progress, prepared.teacher)
     if path:
         # Adapters are no weights of the model, and a vocabulary that is centred anew would round differently.
-        stored, held = checkpoint.tensors(path, "weights").names, step.weights | centres
-        exact = {name: held[name] for name in held if ".lora_" in name or f"{name}_centre" in stored & held.keys()}
-        exact |= {name: centres[name] for name in stored & centres.keys()}
+        held = _trained(step)
+        both = checkpoint.tensors(path, "weights").names & held.keys()
+        exact = {name: held[name] for name in held if ".lora_" in name or f"{name.removesuffix('_centre')}_centre" in both}
         for stem, variables in (("weights", exact), ("optimizer", _optimizer_state(step))):
             saved = checkpoint.tensors(path, stem)
             for name, variable in variables.items():
@@ -106,15 +142,21 @@ def load(prepared: Prepared, strategy: Any, path: Path | None, progress: Progres
     return step
 
 
-def save(prepared: Prepared, step: Step, progress: Progress) -> None:
-    def values(variables: Mapping[str, tf.Variable]) -> Iterator[tuple[str, np.ndarray]]:
+def save(prepared: Prepared, step: Step, progress: Progress, is_chief: bool) -> None:
+    """Tensor by tensor. The other workers only give the chief their shards."""
+
+    def values(variables: Mapping[str, _Stored]) -> Iterator[tuple[str, np.ndarray]]:
         for name, variable in variables.items():
-            bits = tf.bitcast(variable, tf.int16 if variable.dtype.size == 2 else tf.int32)  # Buffers know no bfloat16.
-            value = np.asarray(memoryview(bits)).view(variable.dtype.as_numpy_dtype)  # numpy() would copy.
+            value = variable.read()
             if not math.isfinite(value.min()) or not math.isfinite(value.max()):
                 raise diverged(f"The weights of {name} are no longer finite", progress.step)
             yield name, value
 
+    weights, optimizer = values(_trained(step)), values(_optimizer_state(step))
+    if not is_chief:
+        for _ in itertools.chain(weights, optimizer) if prepared.plan.sharded else ():
+            pass
+        return
     updates, good_streak, loss_scale = (float(counter.numpy()) for counter in step.optimizer.counters)
     progress = dataclasses.replace(progress, updates=int(updates), good_streak=int(good_streak), loss_scale=loss_scale)
     prepared.run.sync_metrics()
@@ -122,10 +164,5 @@ def save(prepared: Prepared, step: Step, progress: Progress) -> None:
     description = {**folder.describe(model), "progress": dataclasses.asdict(progress)}
     path = checkpoint.path_of(prepared.run.path, progress.step)
     frozen = prepared.fresh_rows if prepared.spec.model.method == "lora" else {}  # They are not in the base.
-    checkpoint.write(
-        path,
-        itertools.chain(values(step.weights | _centres(step.model)), frozen.items()),
-        values(_optimizer_state(step)),
-        description,
-    )
+    checkpoint.write(path, itertools.chain(weights, frozen.items()), optimizer, description)
     prepared.run.prune(prepared.settings.keep_checkpoints, progress.best_step)

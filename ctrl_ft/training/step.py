@@ -9,13 +9,16 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from ctrl_ft.data.windows import Batch
 from ctrl_ft.model.transformer import Transformer
 from ctrl_ft.planning.plan import Plan
+from ctrl_ft.runtime import strategies
 from ctrl_ft.runtime.graphs import compiled, fold, traced
+from ctrl_ft.runtime.sharding import Sharding
 from ctrl_ft.settings.spec import DataSpec
 from ctrl_ft.training import in_place
 from ctrl_ft.training.feed import Feeder
@@ -44,12 +47,12 @@ class Step:
         self._micro_batches = plan.micro_batches(data.batch_size)
         self.feeder = Feeder(strategy, self._micro_batches, plan.micro_batch_size, objective.blank(data.sequence_len))
 
-        self.weights = dict(optimizer.weights)
+        self.weights, self._sharding = dict(optimizer.weights), model.sharding
         self._softmax_names = [name for name in (model.softmax.name, "softmax_bias") if name in self.weights]
         sum_type = tf.bfloat16 if plan.half_gradients else tf.float32
         self._sum_specs = {name: tf.TensorSpec(weight.shape, sum_type) for name, weight in self.weights.items()}
         self._sum_specs[_TALLY] = tf.TensorSpec([2])
-        with strategy.scope():
+        with strategies.scope(strategy):
             self._held = None if plan.is_one_program(data.batch_size) else HeldSums(self._sum_specs)
         self.calls = self._calls()
         self._validate = self._distributed(self._around_model(self._row_losses))
@@ -65,23 +68,24 @@ class Step:
 
     def _accumulate(self, sums: Sums, feed: tf.Tensor) -> None:
         """Add the gradients of one replica's micro-batches."""
-        rows = self.feeder.unpack(feed).rows
+        fold(self._micro_batches, functools.partial(self._add_micro_batch, sums, self.feeder.unpack(feed).rows))
 
-        def micro_batch(index: tf.Tensor) -> tuple[()]:
-            batch = rows._make(field[index] for field in rows)
-            targets = self._objective.targets(batch)
-            with tf.GradientTape() as tape:
-                hidden = self.model.hidden(batch.ids, batch.positions, batch.seeds)
+    def _add_micro_batch(self, sums: Sums, rows: Any, index: tf.Tensor) -> tuple[()]:
+        batch = rows._make(field[index] for field in rows)
+        targets = self._objective.targets(batch)
+        with tf.GradientTape() as tape:
+            hidden = self.model.hidden(batch.ids, batch.positions, batch.seeds)
+        if self._sharding:
+            d_hidden = self._sharded_head(self._sharding, sums, hidden, targets, batch)
+        else:
             head = functools.partial(self._head, sums)
             d_hidden = (compiled(head) if self._plan.by_block else head)(hidden, targets, batch)
-            for name, gradient in tape.gradient(hidden, self.weights, d_hidden).items():
-                if isinstance(gradient, tf.IndexedSlices):
-                    sums.add_rows(name, gradient.indices, gradient.values)
-                elif gradient is not None:
-                    sums.add(name, gradient)
-            return ()
-
-        fold(self._micro_batches, micro_batch)
+        for name, gradient in tape.gradient(hidden, self.weights, d_hidden).items():
+            if isinstance(gradient, tf.IndexedSlices):
+                sums.add_rows(name, gradient.indices, gradient.values)
+            elif gradient is not None:
+                sums.add(name, gradient)
+        return ()
 
     def _head(self, sums: Sums, hidden: tf.Tensor, targets: tf.Tensor, batch: Any) -> tf.Tensor:
         """Add the loss and the softmax's gradients, and return the gradient of `hidden`."""
@@ -91,6 +95,34 @@ class Step:
             sums.set(name, total)
         sums.add(_TALLY, tf.stack([tf.reduce_sum(loss.sums), loss.count]))
         return loss.d_hidden
+
+    def _sharded_head(self, sharding: Sharding, sums: Sums, hidden: tf.Tensor, *batch: Any) -> tf.Tensor:
+        """The softmax's gradient is whole only until it has been summed over the replicas."""
+        softmax, specs = self.model.softmax, {name: self._sum_specs[name] for name in (*self._softmax_names, _TALLY)}
+        if softmax.name in specs:
+            specs[softmax.name] = tf.TensorSpec(softmax.matrix.shape, specs[softmax.name].dtype)
+
+        def head(*inputs: Any) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
+            return self._head(whole := Sums(specs), *inputs), whole.totals
+
+        d_hidden, totals = self._with_whole_softmax(head, hidden, *batch)
+        shares = {name: sharding.scatter(total) if name == softmax.name else total for name, total in totals.items()}
+        for name, share in shares.items():
+            sums.add(name, share)
+        with tf.control_dependencies(list(shares.values())):
+            return tf.identity(d_hidden)
+
+    def _with_whole_softmax(self, function: Callable[..., Any], hidden: tf.Tensor, *others: Any) -> Any:
+        """Call `function`, compiled."""
+        if not self._sharding:
+            return compiled(function)(hidden, *others)
+        matrix = self.model.softmax.matrix
+
+        def call(whole: tf.Tensor, *inputs: Any) -> Any:
+            with keras.StatelessScope([(matrix, whole)]):
+                return function(*inputs)
+
+        return compiled(call)(self._sharding.gather(matrix.value, matrix.shape[1], hidden), hidden, *others)
 
     def _scale(self) -> tf.Tensor:
         """The count of real tokens is known only after the all-reduce, so until then the most possible stands in."""
@@ -107,9 +139,7 @@ class Step:
     def _row_losses(self, feed: tf.Tensor) -> tf.Tensor:
         batch = Batch(*(field[0] for field in self.feeder.unpack(feed).rows))
         hidden = self.model.hidden(batch.ids, batch.positions)
-        return compiled(lambda hidden, batch: self._objective(hidden, batch.targets, batch, 1.0, {}).sums)(
-            hidden, batch
-        )
+        return self._with_whole_softmax(lambda *inputs: self._objective(*inputs, 1.0, {}).sums, hidden, batch.targets, batch)
 
     # How it is cut into programs.
 
@@ -131,29 +161,39 @@ class Step:
 
         def reduce_and_update(feed: tf.Tensor) -> tf.Tensor:
             if self._plan.replicas > 1:
-                held.all_reduce()
+                held.all_reduce(but=self._sharding.columns if self._sharding else ())
             return self._around_weights(functools.partial(self._update, held))(feed)
 
         # Block by block, plain ops add the blocks' own gradients, and they leave a variable whole if they fail.
         summed = [total for name, total in held.totals.items() if not (self._plan.by_block and "blocks" in name)]
-        return [
-            (self._distributed(self._around_model(accumulate)), summed),
-            (self._distributed(reduce_and_update), updated),
-        ]
+        update = self._distributed(reduce_and_update), updated
+        if not self._sharding:
+            return [(self._distributed(self._around_model(accumulate)), summed), update]
+
+        # Replicas cannot meet inside a loop of the graph, so each micro-batch is a call.
+        add = self._distributed(lambda feed, index: self._add_micro_batch(held, self.feeder.unpack(feed).rows, index))
+        indices = map(tf.constant, range(self._micro_batches))
+        micro_batches = [(functools.partial(add, index=index), summed) for index in indices]
+        return [(self._distributed(lambda _: held.clear()), list(held.totals.values())), *micro_batches, update]
 
     def _around_model(self, function: Callable[..., Any]) -> Any:
         return function if self._plan.by_block else compiled(function)
 
     def _around_weights(self, function: Callable[..., Any]) -> Any:
-        """Where memory is short on a CPU, a program for each band needs less scratch than one for all."""
-        return function if self._plan.by_block and self._plan.placement.kind == "CPU" else compiled(function)
+        """Where memory is short on a CPU, a program for each band needs less scratch than one for all.
 
-    def _distributed(self, function: Callable[[tf.Tensor], Any]) -> Any:
-        strategy = self._strategy
-        # strategy.run fails when it is handed a compiled function directly.
-        return traced(
-            lambda feed: strategy.experimental_local_results(strategy.run(lambda local: function(local), [feed]))
-        )
+        Shards go that way everywhere, since XLA cannot hold the collectives that lie between them.
+        """
+        is_by_band = self._sharding or (self._plan.by_block and self._plan.placement.kind == "CPU")
+        return function if is_by_band else compiled(function)
+
+    def _distributed(self, function: Callable[..., Any]) -> Any:
+        def run(feed: Any, **others: tf.Tensor) -> Any:
+            # strategy.run fails when it is handed a compiled function directly.
+            results = self._strategy.run(lambda local: function(local, **others), [feed])
+            return self._strategy.experimental_local_results(results)
+
+        return traced(run)
 
     def validate(self, rows: Sequence[Batch]) -> np.ndarray:
         """Each row's summed loss. It runs in the micro-batches of training, so it needs no more memory."""

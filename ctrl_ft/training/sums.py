@@ -1,7 +1,7 @@
 """Where a step sums its gradients."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -44,10 +44,10 @@ class HeldSums(Sums):
         for total in self.totals.values():
             in_place.clear(total)
 
-    def all_reduce(self) -> None:
+    def all_reduce(self, but: Container[str]) -> None:
         """Sum over the replicas, a block at a time: all at once would hold a second copy of every gradient."""
         done: list[tf.Operation] = []
-        for _, names in itertools.groupby(self.totals, lambda name: name.split(".")[:2]):
+        for _, names in itertools.groupby((name for name in self.totals if name not in but), lambda name: name.split(".")[:2]):
             with tf.control_dependencies(done):
                 totals = [self.totals[name] for name in names]
                 # A variable's bare value names no device, and workers need one to reduce to.

@@ -20,6 +20,7 @@ class Rule(NamedTuple):
     start: Callable[[Shape], list[tuple[Shape, float]]]  # The shape and starting value of each tensor of state.
     accumulate: Callable[[tf.Tensor, State, tf.Tensor], State]  # The new state.
     direction: Callable[[tf.Tensor, State, tf.Tensor], tf.Tensor]  # What to move against, given the new state.
+    is_elementwise: bool = True  # If not, a shard's update needs the whole gradient.
 
 
 def _adamw_accumulate(gradient: tf.Tensor, state: State, count: tf.Tensor) -> State:
@@ -53,6 +54,6 @@ RULES = {
         lambda gradient, state, count: gradient * tf.math.rsqrt(state[0]),
     ),
     "adafactor": Rule(
-        lambda shape: [((length,), 0.0) for length in shape], _adafactor_accumulate, _adafactor_direction
+        lambda shape: [((length,), 0.0) for length in shape], _adafactor_accumulate, _adafactor_direction, is_elementwise=False
     ),
 }

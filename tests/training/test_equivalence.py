@@ -51,6 +51,9 @@ def assert_same_losses(run, plain, tolerance=1e-4):
         ({"strategy": "mirrored", "cpu_replicas": 2, "micro_batch_size": 2, "recompute": True}, 1e-4),
         ({"strategy": "mirrored", "cpu_replicas": 2, "precision": "float16"}, 5e-3),
         ({"strategy": "mirrored", "cpu_replicas": 2, "precision": "bfloat16", "all_reduce": "ring"}, 2e-2),
+        ({"strategy": "sharded", "cpu_replicas": 2}, 1e-4),
+        ({"strategy": "sharded", "cpu_replicas": 4, "micro_batch_size": 1}, 1e-4),
+        ({"strategy": "sharded", "cpu_replicas": 3, "precision": "float16"}, 5e-3),
     ],
     ids=str,
 )
@@ -102,13 +105,13 @@ def test_a_failure_in_nccl_names_the_way_round_it(options, tmp_path, monkeypatch
 
 
 @contextlib.contextmanager
-def two_workers(options, under_slurm=False):
+def two_workers(options, under_slurm=False, strategy="multi_worker"):
     with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
         cluster = {"worker": [f"127.0.0.1:{held.getsockname()[1]}" for held in (first, second)]}
     configs = [json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}}) for index in (0, 1)]
     step = {"SLURM_STEP_NODELIST": "127.0.0.1", "SLURM_STEP_TASKS_PER_NODE": "2", "SLURM_JOB_ID": str(os.getpid())}
     envs = [step | {"SLURM_PROCID": str(i)} if under_slurm else {"TF_CONFIG": configs[i]} for i in (0, 1)]
-    workers = [start("train", options | {"strategy": "multi_worker"}, env) for env in envs]
+    workers = [start("train", options | {"strategy": strategy}, env) for env in envs]
     try:
         yield workers
     finally:

@@ -1,4 +1,4 @@
-"""LoRA wraps a model's linear layers, and int8 replaces them. `Setup` chooses between them."""
+"""Low-rank adapters (LoRA), around a model's linear layers."""
 
 import zlib
 from typing import NamedTuple
@@ -8,21 +8,6 @@ import tensorflow as tf
 
 from ctrl_ft.model.layers import Arrays, Layer, Linear
 from ctrl_ft.model.products import project
-
-
-class Int8Linear(Linear):
-    """A frozen kernel in 8 bits, with a scale for each output."""
-
-    def load_kernel(self, weights: Arrays, matrix_type: str) -> None:
-        self.trainable = False
-        kernel = weights[f"{self.name}.kernel"]
-        scale = np.maximum(np.abs(kernel).max(axis=1), 1e-12) / 127
-        self.scale = self.hold(f"{self.name}.scale", scale)
-        self.kernel = self.hold(f"{self.name}.kernel", np.rint(kernel / scale[:, None]).astype(np.int8))
-
-    def multiply(self, x: tf.Tensor) -> tf.Tensor:
-        # Whole numbers up to 127 could overflow a float16 product, so x is made smaller by as much.
-        return tf.cast(tf.cast(super().multiply(x / 128), tf.float32) * (self.scale * 128), self.precision)
 
 
 class Lora(NamedTuple):

@@ -1,0 +1,168 @@
+"""Hold `plan` against XLA's GPU compiler, on a machine without a GPU.
+
+    python tools/check_plan.py --compiler PYTHON [CASE ...]
+
+For each case, the real step or decoder is lowered with weights of zeros and compiled for the card. PYTHON has the
+packages of tools/compiler.txt. Nothing is executed, and the runtime's own gigabyte is left out on both sides. It fails
+if a program does not compile, or if the plan is more than 15% off.
+"""
+
+import argparse
+import dataclasses
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+from ctrl_ft.families import FAMILIES
+from ctrl_ft.families.family import Config
+from ctrl_ft.model.architecture import Architecture
+from ctrl_ft.planning import cards
+from ctrl_ft.planning.plan import Plan
+from ctrl_ft.planning.planner import Planner
+from ctrl_ft.recovery.progress import Progress
+from ctrl_ft.runtime import process
+from ctrl_ft.settings import config
+from ctrl_ft.settings.spec import Recipe, RunSpec
+
+TOLERANCE = 0.15
+SIZES = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
+SIZES += "num_key_value_heads", "head_dim", "tie_word_embeddings", "max_position_embeddings"
+MODELS = {
+    "gpt2": ("gpt2", {}),
+    "ctrl": ("ctrl", {}),
+    "smollm2": ("llama", dict(zip(SIZES, (49152, 576, 1536, 30, 9, 3, 64, True, 8192), strict=True))),
+    "qwen3-8b": ("qwen3", dict(zip(SIZES, (151936, 4096, 12288, 36, 32, 8, 128, False, 40960), strict=True))),
+}
+FOUR = "V100-16GB", "T4", "A100-40GB", "H100"
+STEPS: dict[str, dict[str, Any]] = {
+    **{f"gpt2-{card}": {"model": "gpt2", "card": card, "batch_size": 32, "sequence_len": 256} for card in FOUR},
+    "smollm2-A100": {"model": "smollm2", "card": "A100-40GB", "batch_size": 16, "sequence_len": 512},
+    "smollm2-T4": {"model": "smollm2", "card": "T4", "batch_size": 8, "sequence_len": 1024},
+    "qwen3-8b-A4000": {"model": "qwen3-8b", "card": "A4000", "sequence_len": 2048, "method": "lora", "quantize": "int4"},
+    "ctrl-2xV100": {"model": "ctrl", "card": "V100-16GB", "sequence_len": 256, "optimizer": "adamw"}
+    | {"cards": 2, "strategy": "sharded"},
+}
+Compile = Callable[[str, Sequence[str]], list[dict[str, int]]]
+
+
+def architecture_of(model: str) -> Architecture:
+    family, sizes = MODELS[model]
+    return dataclasses.replace(FAMILIES[family].read(Config(family, sizes)), code_rows=24)
+
+
+def built(architecture: Architecture, setup: Any, is_trained: bool = True, half_weights: bool = False) -> Any:
+    from ctrl_ft.model import quantized
+    from ctrl_ft.model.transformer import Transformer
+
+    def as_zeros(rounded: Any, matrix: np.ndarray) -> list[np.ndarray]:
+        return [np.zeros((len(matrix), *part.shape[1:]), part.dtype) for part in rounded(matrix[:1])]
+
+    model = Transformer(architecture, setup)
+    if not is_trained:
+        model.trainable = False
+    zeros = {name: np.broadcast_to(np.float32(0), shape) for name, shape in architecture.shapes().items()}
+    with mock.patch.object(quantized, "_by_rows", as_zeros):
+        return model.load(zeros, trained_type="bfloat16" if half_weights else "float32")
+
+
+def lowered(function: Any, *inputs: Any) -> str:
+    tf = process.import_tensorflow()
+    with mock.patch.object(tf.config, "get_visible_devices", lambda kind: ["a card"]):
+        return str(function.experimental_get_compiler_ir(*inputs)(stage="stablehlo"))
+
+
+def step_of(architecture: Architecture, settings: config.Plan, plan: Plan) -> Any:
+    from ctrl_ft.training import state, step
+
+    settled = {"optimizer": plan.optimizer, "learning_rate": 1e-3, "warmup_steps": 0}
+    spec = RunSpec.of(vars(settings) | settled, "", Recipe())
+    model = built(architecture, state.setup_for(spec, plan), half_weights=plan.half_weights)
+    strategy = process.import_tensorflow().distribute.OneDeviceStrategy("/CPU:0")
+    with mock.patch.object(step.Step, "_distributed", lambda self, function: function):
+        return state.step_for(model, strategy, spec, plan, Progress())
+
+
+def as_one_program(planner: Planner, plan: Plan, compile_: Compile) -> int:
+    """The step's variables, and the scratch memory of its largest program."""
+    step = step_of(planner.architecture, planner.settings, plan)
+    (sizes,) = compile_(planner.settings.card, [lowered(step.calls[0][0], step.feeder.send([]))])
+    sums = step._held.totals.values() if step._held else []
+    variables = [*(weight.value for weight in step.model.weights), *step.optimizer.variables, *sums]
+    return sizes["temp"] + sum(v.shape.num_elements() * v.dtype.size for v in variables)
+
+
+def block_by_block(planner: Planner, plan: Plan, compile_: Compile) -> int:
+    """The planned variables, what each block's program hands on, and the most that any one program adds to those."""
+    from ctrl_ft.runtime import graphs, sharding
+    from ctrl_ft.training.sums import Sums
+
+    tf, architecture = process.import_tensorflow(), planner.architecture
+    alone = dataclasses.replace(plan, replicas=1, sharded=False, optimizer="adafactor")
+    step = step_of(dataclasses.replace(architecture, blocks=architecture.blocks[:1]), planner.settings, alone)
+    (block,), (recomputed,), table = step.model.blocks, step.model._recomputations, step.model.softmax.matrix
+    batch = tf.nest.map_structure(lambda field: field[0], step.feeder.unpack(step.feeder.send([])).rows)
+    x, hidden = (tf.zeros([*shape, architecture.width]) for shape in ([int(tf.size(batch.ids))], batch.ids.shape))
+    weights = [list(map(tf.convert_to_tensor, v)) for v in (block.trainable_variables, block.non_trainable_variables)]
+    inputs = x, *weights, batch.positions, None
+    programs = [lowered(recomputed._forward, *inputs)]
+    kept = recomputed._forward.get_concrete_function(*inputs).structured_outputs[1]
+    programs.append(lowered(recomputed._backward, x, [tf.zeros(t.shape, t.dtype) for t in kept], *inputs))
+
+    def head(hidden: Any, batch: Any) -> Any:
+        sums = Sums({name: step._sum_specs[name] for name in (*step._softmax_names, "loss_and_tokens")})
+        return step._head(sums, hidden, batch.targets, batch), sums.totals
+
+    programs.append(lowered(graphs.compiled(head), hidden, batch))
+    if plan.sharded:
+        words = tf.zeros([plan.replicas, table.shape[0], table.shape[1] * table.value.dtype.size // 4 // plan.replicas])
+        programs.append(lowered(sharding._joined, words, table.value.dtype, table.shape[1]))
+    forward, *others = compile_(planner.settings.card, programs)
+    most = max(sizes["temp"] + (sizes["argument"] + sizes["output"]) * plan.sharded for sizes in others)
+    parts = planner.footprint.parts(plan)
+    return parts["weights"] + parts["gradients"] + parts["optimizer"] + architecture.layers * forward["output"] + most
+
+
+def check_step(options: dict[str, Any], compile_: Compile) -> tuple[str, int, int]:
+    settings = config.Plan(**options)
+    architecture = architecture_of(options["model"])
+    planner = Planner(architecture, settings, cards.placement(settings), options["sequence_len"], settings.cards)
+    plan = planner.plan()
+    planned = planner.footprint.peak(plan) - planner.footprint.parts(plan)["runtime"]
+    return plan.describe(), planned, (block_by_block if plan.by_block else as_one_program)(planner, plan, compile_)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", default=list(STEPS), help=", ".join(STEPS))
+    parser.add_argument("--compiler", required=True)
+    parser.add_argument("--set", default="{}", help="options of plan to lay over each case, as JSON")
+    arguments = parser.parse_intermixed_args()
+    process.own()
+    process.import_tensorflow()
+
+    def compile_(card: str, programs: Sequence[str]) -> list[dict[str, int]]:
+        with tempfile.TemporaryDirectory() as folder:
+            paths = [Path(folder, f"{index}.mlir") for index in range(len(programs))]
+            for path, program in zip(paths, programs, strict=True):
+                path.write_text(program)
+            script, capability = Path(__file__).with_name("compile_for_card.py"), cards.CARDS[card].capability
+            output = subprocess.check_output([arguments.compiler, script, str(capability), *paths], text=True)
+        return list(map(json.loads, output.splitlines()))
+
+    is_off = False
+    for case in arguments.cases:
+        how, planned, found = check_step(STEPS[case] | json.loads(arguments.set), compile_)
+        is_off |= abs(planned / found - 1) > TOLERANCE
+        print(f"{case}: plan {planned / 1e9:.2f} GB, compiler {found / 1e9:.2f} GB, {how}", flush=True)
+    sys.exit(is_off)
+
+
+if __name__ == "__main__":
+    main()
