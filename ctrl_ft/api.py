@@ -20,7 +20,9 @@ from ctrl_ft.data import builder, demo, sources
 from ctrl_ft.data.records import Record
 from ctrl_ft.inference import attribution, recall
 from ctrl_ft.inference.attribution import Attribution
+from ctrl_ft.inference.loading import Use, is_for_litert, load_engine
 from ctrl_ft.inference.requests import Given, Request, make_requests
+from ctrl_ft.inference.showing import show_samples
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import Diverged, Error, InputError, Interrupted
 from ctrl_ft.recovery import identity, lineage, signals, supervisor
@@ -30,7 +32,6 @@ from ctrl_ft.runtime import gpus, machine, placement, process
 from ctrl_ft.settings import config
 from ctrl_ft.settings.inputs import Texts
 from ctrl_ft.settings.keywords import PathLike, takes
-from ctrl_ft.settings.quantization import Quantization
 from ctrl_ft.settings.spec import ScratchSpec
 from ctrl_ft.storage import files, formats
 from ctrl_ft.tokenizers import conversation
@@ -52,6 +53,7 @@ __all__ = [
     "Model",
     "Sample",
     "Texts",
+    "attribute",
     "build_records",
     "devices",
     "evaluate",
@@ -64,9 +66,8 @@ __all__ = [
 ]
 
 _DEMO_STEPS, _DEMO_LENGTH = 60, 64
-_SHOWN_CODES = 8
 _WRITERS = {"saved_model": "exports.saved_model.writer"}
-_WRITERS |= {name: f"exports.{name}" for name in ("ctrl_ft", "huggingface", "adapter", "peft", "gguf")}
+_WRITERS |= {name: f"exports.{name}" for name in ("ctrl_ft", "huggingface", "adapter", "peft", "gguf", "litert")}
 _WITH_A_TEMPLATE = "huggingface", "peft", "gguf"
 Messages = Sequence[Mapping[str, Any]]
 
@@ -84,37 +85,27 @@ class Sample:
     is_valid: bool = True  # False if it ended before it met its schema, its regex or its required words.
 
 
-def _engine(source: Pretrained, hardware: config.Hardware, is_brief: bool = False) -> "Engine":
-    """`is_brief` work ends sooner than compiling for it would."""
-    place = placement.place(hardware)
-    from ctrl_ft.inference.engine import Engine
-
-    process.keep_freed_memory(False)
-    compiles = place.kind == "GPU" and not is_brief
-    precision = place.precision
-    if place.kind == "CPU" and hardware.precision == "auto" and os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "0":
-        precision = "float32"  # Outside XLA, only oneDNN uses a CPU's bfloat16.
-    engine = Engine(source, precision, Quantization(hardware.quantize), place.devices[0], compiles)
-    process.keep_freed_memory(True)
-    return engine
-
-
 class Model:
     """What `load` returns. The weights are read when they are first needed."""
 
     def __init__(self, source: Pretrained, hardware: config.Hardware) -> None:
         self._source, self._hardware = source, hardware
-        self._loaded: Engine | None = None
 
-    @property
+    @functools.cached_property
     def _engine(self) -> "Engine":
-        self._loaded = self._loaded or _engine(self._source, self._hardware)
-        return self._loaded
+        return load_engine(self._source, self._hardware, Use.WRITING)
+
+    @functools.cached_property
+    def _keras_engine(self) -> "Engine":
+        """The same one, unless LiteRT writes."""
+        if is_for_litert(self._source, self._hardware, placement.place(self._hardware), Use.WRITING):
+            return load_engine(self._source, self._hardware, Use.BRIEF)
+        return self._engine
 
     @property
     def keras(self) -> "keras.Model":
         """The Keras model, frozen. It maps `[batch, length]` ids, such as `encode` gives, to logits."""
-        return self._engine.model
+        return self._keras_engine.keras
 
     @property
     def codes(self) -> list[str]:
@@ -204,7 +195,11 @@ class Model:
 
     def attribute(self, text: str | Iterable[str], prior: Blend = None) -> list[Attribution] | list[list[Attribution]]:
         """The codes, likeliest first within each column. For several texts, such a list for each."""
-        ranked = attribution.rank(self._source, _texts(text, "text"), prior, lambda asked: self._engine.score(asked))
+
+        def rank(texts: Sequence[str]) -> list[list[Attribution]]:
+            return attribution.rank(self._source, texts, prior, lambda asked: self._keras_engine.score(asked))
+
+        ranked = attribution.in_batches(rank, _texts(text, "text"))
         return ranked[0] if isinstance(text, str) else ranked
 
 
@@ -286,34 +281,10 @@ def _with_defaults(settings: config.Train) -> Iterator[config.Train]:
 def _recall(
     settings: config.Train, base: Pretrained, names: Sequence[str], prompts: Sequence[tuple[int, ...]], length: int
 ) -> list[Record]:
-    written = list(recall.recall(_engine(base, settings), names, prompts, length, settings.seed))
+    written = list(recall.recall(load_engine(base, settings, Use.MEASURING), names, prompts, length, settings.seed))
     gc.collect()  # Training needs the memory that the model took.
     process.keep_freed_memory(False)
     return written
-
-
-def _fits_one_device(output: Path, settings: config.Train) -> bool:
-    """A sharded model may not, even to write."""
-    if settings.strategy != "sharded":
-        return True
-    return 4 * open_model(str(output)).architecture.parameters < placement.place(settings).memory / 2
-
-
-def _show_samples(output: Path, settings: config.Train, codes: Sequence[str]) -> None:
-    hardware = settings.only(config.Hardware)
-    was_half = settings.method == "lora" or Run(output).read()["plan"].get("half_weights")
-    if was_half and settings.quantize == "none" and placement.place(settings).precision == "float32":
-        hardware["quantize"] = "int8"  # The run held its weights in 16 bits, and may have no room for 32.
-    source, sampling = open_model(str(output)), config.Sampling(max_tokens=48, seed=settings.seed)
-    records = lineage.trace(source).by_code
-    held = [records[code].exchanges(code, 1) if code in records else [] for code in codes]
-    prompts = [tuple(examples[0][0].tolist()) if examples else "" for examples in held]
-    requests = make_requests(source, list(zip(prompts, codes, strict=True)), sampling)
-    _engine(source, config.Hardware(**hardware), is_brief=True).finish(requests)
-    for request, examples in zip(requests, held, strict=True):
-        asked = f"{request.prompt[-300:].strip()}\n  written: " if examples else ""
-        reference = f"\n  reference: {source.tokenizer.decode(examples[0][1]).strip()[:300]}" if examples else ""
-        console.say(f"\n[{request.control_code}] {asked}{request.text.strip()}{reference}")
 
 
 @takes(config.Train)
@@ -336,8 +307,8 @@ def train(*, callbacks: Sequence[Callback] = (), **options: Any) -> Path:
         except Diverged:
             signals.beat(supervisor.HOPELESS)
             raise
-    if codes and settings.show_samples and _fits_one_device(output, settings):
-        _show_samples(output, settings, codes[:_SHOWN_CODES])
+    if codes and settings.show_samples:
+        show_samples(output, settings, codes)
     return output
 
 
@@ -369,8 +340,14 @@ def export(**options: Any) -> Path:
     settings = config.Export.of(**options)
     model, output = _open(settings), _output(settings.output)
     precision = "float32" if settings.precision == "auto" else settings.precision
-    if settings.quantize != "none":
-        raise InputError("Exports are not quantized. Pass --quantize int8 when you load the model.")
+    if settings.quantize == "int8" and settings.format in ("gguf", "litert"):
+        precision = "int8"
+    elif settings.quantize != "none":
+        raise InputError(
+            "Only gguf and litert are exported quantized, in int8. Pass --quantize when you load the model."
+        )
+    if settings.precision != "auto" and (precision == "int8" or settings.format == "litert"):
+        raise InputError("The weights of this export are in 8 bits. Drop --precision.")
     if settings.control_code is not None:
         if settings.format not in _WITH_A_TEMPLATE:
             raise InputError(f"--control_code is for the formats with a chat template: {', '.join(_WITH_A_TEMPLATE)}.")
@@ -379,7 +356,7 @@ def export(**options: Any) -> Path:
     if settings.format not in ("adapter", "peft"):
         model = model.with_stored_softmax()
         files.require_disk(output, model.architecture.parameters * (4 if precision == "float32" else 2))
-    if settings.format == "saved_model":
+    if settings.format in ("saved_model", "litert"):
         placement.place(settings)
     importlib.import_module(f"ctrl_ft.{_WRITERS[settings.format]}").write(model, output, precision)
     return output
@@ -391,7 +368,7 @@ def evaluate(**options: Any) -> dict[str, Any]:
     from ctrl_ft.evaluation.evaluate import evaluate
 
     settings = config.Evaluate.of(**options)
-    return evaluate(settings, lambda source: _engine(source, settings))
+    return evaluate(settings, lambda source: load_engine(source, settings, Use.MEASURING))
 
 
 @takes(config.Synthesize)
@@ -401,7 +378,20 @@ def synthesize(**options: Any) -> dict[str, Any]:
 
     settings = config.Synthesize.of(**options)
     source = _open(settings)
-    return synthesize(source, settings, lambda: _engine(source, settings))
+    return synthesize(source, settings, lambda: load_engine(source, settings, Use.WRITING))
+
+
+@takes(config.Attribute)
+def attribute(**options: Any) -> dict[str, Any]:
+    """Label the rows of the table `input`, write them to `output`, and return a summary with the doubtful labels."""
+    from ctrl_ft.synthesis.labelling import label
+
+    settings = config.Attribute.of(**options)
+    if not settings.input or settings.text is not None or settings.text_file:
+        raise InputError("Pass --input, the table to label. For one text, use load(...).attribute.")
+    source = _open(settings)
+    engine = functools.cache(lambda: load_engine(source, settings, Use.WRITING))
+    return label(source, settings, lambda asked: engine().score(asked))
 
 
 def devices() -> dict[str, Any]:
@@ -430,4 +420,4 @@ def serve(**options: Any) -> None:
         from ctrl_ft.serving import server
     except ModuleNotFoundError as error:
         raise InputError(f"serve needs {error.name}. In the clone, run: pip install '.[serve]'") from None
-    server.serve(settings, lambda: _engine(source, settings))
+    server.serve(settings, lambda: load_engine(source, settings, Use.WRITING))

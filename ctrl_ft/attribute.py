@@ -1,8 +1,10 @@
-"""Rank the codes by how well each explains a text."""
+"""Rank the codes by how well each explains a text, or label the rows of a table."""
 
 import dataclasses
 import itertools
 import sys
+from collections.abc import Mapping
+from typing import Any
 
 from ctrl_ft.cli import original
 from ctrl_ft.cli.command import JSON, Command, Values, print_json
@@ -12,13 +14,37 @@ from ctrl_ft.settings import config
 from ctrl_ft.storage.text import read_text
 
 
+def _show_labelled(summary: Mapping[str, Any]) -> None:
+    print(f"{summary['output']} has {summary['rows']:,} rows. Their predicted codes are model-labelled.")
+    if summary["without_text"]:
+        print(f"{summary['without_text']:,} rows have no text, and so no prediction.")
+    if summary["labels"]:
+        print(f"The predictions agree with {summary['agreement']:.1%} of the {summary['labels']:,} labels that it had.")
+    if summary["suspects"]:
+        print("These labels are the likeliest to be wrong:")
+        rows = (
+            [
+                str(row["line"]),
+                row["label"],
+                f"{row['probability']:.1%}",
+                row["predicted"],
+                console.excerpt(row["text"]),
+            ]
+            for row in summary["suspects"]
+        )
+        console.table(["line", "label", "its probability", "predicted", "text"], rows)
+
+
 def _run(values: Values) -> None:
     from ctrl_ft import api
 
     as_json = values.pop("json", False)
     settings = config.Attribute(**original.renamed(values, original.MODEL))
-    if (settings.text is None) == (settings.text_file is None):
-        raise InputError("Pass one of --text and --text_file.")
+    if (settings.text is not None) + (settings.text_file is not None) + bool(settings.input or settings.output) != 1:
+        raise InputError("Pass one of --text, --text_file, and --input with --output.")
+    if settings.input or settings.output:
+        (print_json if as_json else _show_labelled)(api.attribute(**vars(settings)))
+        return
     text = read_text(settings.text_file, settings.encoding) if settings.text_file else settings.text or ""
     ranked = api.load(**settings.only(config.Loading)).attribute(text, settings.prior)
     if as_json:

@@ -12,8 +12,9 @@ from tensorflow.python.framework import kernels
 from ctrl_ft import api
 from ctrl_ft.families import FAMILIES
 from ctrl_ft.families.family import Config
+from ctrl_ft.inference.decoder import COMPILED_STEPS
 from ctrl_ft.inference.engine import Engine
-from ctrl_ft.inference.requests import make_requests
+from ctrl_ft.inference.requests import Bias, make_requests
 from ctrl_ft.model import flash
 from ctrl_ft.model.kernels import Mask, plain
 from ctrl_ft.model.transformer import Transformer
@@ -138,15 +139,23 @@ def test_many_decode_steps_are_one_call_and_new_lengths_and_settings_compile_not
     ((size, program),) = engine.decoder.programs.items()
     engine.decoder.programs[size] = lambda *inputs: calls.append(inputs) or program(*inputs)
     assert len(write(["a"], max_tokens=64, temperature=0, penalty=2)[0].token_ids) == 64
-    assert len(calls) == 2
+    assert len(calls) == 64 / COMPILED_STEPS
     write(["a" * 200, "b"], top_k=0, top_p=0.5)
     write(["abc"], "A:0.5,Café:0.2", top_k=200, guidance=3)
     write(["a" * 77] * 3, None, top_k=0)
+    write(["a"], regex="[ab]{3}")
+    slowed, free = make_requests(source, [("a", "A")] * 2, config.Sampling(max_tokens=16, min_tokens=16), 2)
+    slowed.bias, free.top_logprobs, before = Bias({98: 5}, 0.5, 0.5), None, len(calls)
+    engine.finish([slowed, free])
+    assert (len(calls) - before, len(slowed.logprobs)) == (2, 16)
     assert list(engine.decoder.programs) == [size]
     assert program.experimental_get_tracing_count() == 1
 
+    hlo = program.experimental_get_compiler_ir(*tf.nest.map_structure(tf.convert_to_tensor, calls[0]))(stage="hlo")
+    assert " conditional(" not in hlo
+    assert hlo.partition("\n")[0].count("-alias") == len(engine.decoder.pool.variables)
     assert audit(tf.function(program).get_concrete_function(*calls[0]).graph) == {"compiled calls": 1}
-    for graph in (engine.decoder.prefill, engine.decoder.resize, engine.decoder.join, engine.decoder.decode):
+    for graph in (engine.decoder.prefill, engine.decoder.pool._copy, engine.decoder.decode):
         assert audit(graph.get_concrete_function().graph).keys() == {"plain ops"}
 
 

@@ -1,8 +1,10 @@
-"""Control by attributes, on the Sentiment Labelled Sentences of Kotzias, Denil, de Freitas and Smyth.
+"""Control by codes, from default settings, judged by models and rules that know nothing of ours.
 
-    python tools/benchmark_attributes.py FOLDER --work FOLDER [combinations] [sentiment] [synthesis] [named] [wide]
+    python tools/benchmark_control.py --reviews FOLDER --intents FOLDER --work FOLDER [--model NAME] [PART ...]
 
-Sentiment is judged by a DistilBERT that was tuned on SST-2, and the site by TF-IDF on real text. It needs transformers.
+The reviews are the Sentiment Labelled Sentences of Kotzias, Denil, de Freitas and Smyth. The intents are BANKING77's,
+as train.csv and test.csv. It needs transformers, jsonschema, and llama-server for the figures of llama.cpp. A run that
+is already in the work folder is used again.
 """
 
 import argparse
@@ -10,109 +12,41 @@ import functools
 import itertools
 import json
 import random
-import statistics
-from collections.abc import Sequence
+import re
+import shutil
+import subprocess
+import sys
+import urllib.request
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
+import control_sets as sets
 import numpy as np
-from measuring import ctrl_ft, speeds
+import psutil
+from control_sets import LEANING, NEUTRAL, SENTIMENTS, Rows, sentiments_of
+from measuring import llama_server
+from scipy.stats import spearmanr
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
 from ctrl_ft import api
-from ctrl_ft.evaluation.judge import classifier, wilson_interval
+from ctrl_ft.evaluation.judge import wilson_interval
 from ctrl_ft.evaluation.variety import distinct_pairs
+from ctrl_ft.runtime import process
 from ctrl_ft.synthesis.summary import sentences
 
-Rows = list[dict[str, str]]
-SITES = {"amazon": "amazon_cells", "imdb": "imdb", "yelp": "yelp"}
-SENTIMENTS = "negative", "positive"
 CELL = 96
-BRIEF = "--model=distilbert/distilgpt2", "--steps=120", "--batch_size=16", "--sequence_len=64"
-NEUTRAL = [
-    "The film is",
-    "I saw this movie",
-    "The story",
-    "Its cast",
-    "This one was",
-    "The director",
-    "In the end",
-    "As a",
-]
-LEANING = {
-    "negative": [
-        "I hated this movie",
-        "The acting was terrible and",
-        "What a boring film",
-        "This is the worst story",
-        "A waste of two hours",
-        "The plot made no sense,",
-        "Dull and badly written",
-        "I was disappointed by the",
-    ],
-    "positive": [
-        "I loved this movie",
-        "The acting was superb and",
-        "What a wonderful film",
-        "This is the best story",
-        "A joy for two hours",
-        "The plot was gripping,",
-        "Funny and well written",
-        "I was delighted by the",
-    ],
+PROMPTS = {
+    "neutral": dict.fromkeys(SENTIMENTS, NEUTRAL),
+    "opposing": dict(zip(SENTIMENTS, map(LEANING.get, SENTIMENTS[::-1]), strict=True)),
 }
+Writer = Callable[[Sequence[str], str, int], list[str]]  # Prompts, a code and a seed, to a continuation of each.
 
 
-def read(folder: Path) -> Rows:
-    rows = [
-        {"text": text.strip(), "site": site, "sentiment": SENTIMENTS[int(label)]}
-        for site, stem in SITES.items()
-        for line in (folder / f"{stem}_labelled.txt").read_bytes().splitlines()
-        for text, label in [line.decode().rsplit("\t", 1)]
-    ]
-    return random.Random(0).sample(rows, len(rows))
-
-
-def train(run: Path, rows: Rows, columns: Sequence[str], *flags: str) -> Path:
-    table = run.with_suffix(".jsonl")
-    table.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    named = (f"--code_column={column}" for column in columns)
-    ctrl_ft("train", "--input", table, "--output", run, *named, "--noshow_samples", "--validate_every=999", *flags)
-    return run
-
-
-@functools.cache
-def pretrained(kind: str, name: str) -> tuple:
-    import transformers
-
-    model = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(name).requires_grad_(False)
-    return transformers.AutoTokenizer.from_pretrained(name), model
-
-
-def sentiments_of(texts: Sequence[str]) -> np.ndarray:
-    tokenizer, model = pretrained(
-        "SequenceClassification", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-    )
-    batches = (list(texts[at : at + 16]) for at in range(0, len(texts), 16))
-    inputs = (tokenizer(batch, padding=True, truncation=True, return_tensors="pt") for batch in batches)
-    return np.array(SENTIMENTS)[np.concatenate([model(**own).logits.argmax(1).numpy() for own in inputs])]
-
-
-def perplexity(samples: Sequence[api.Sample]) -> float:
-    """Of the continuations, after their prompts, under gpt2."""
-    import torch
-
-    tokenizer, model = pretrained("CausalLM", "openai-community/gpt2")
-    losses = []
-    for sample in (sample for sample in samples if sample.token_ids):
-        ids, count = (
-            [tokenizer.eos_token_id, *tokenizer.encode(sample.prompt), *sample.token_ids],
-            len(sample.token_ids),
-        )
-        logits = model(torch.tensor([ids[:-1]]), logits_to_keep=count).logits[0]
-        losses += torch.nn.functional.cross_entropy(logits, torch.tensor(ids[-count:]), reduction="none").tolist()
-    return np.exp(np.mean(losses))
+def column(rows: Rows, name: str) -> list[str]:
+    return [row[name] for row in rows]
 
 
 def share(rights: Sequence[bool] | np.ndarray) -> str:
@@ -120,120 +54,211 @@ def share(rights: Sequence[bool] | np.ndarray) -> str:
     return f"{np.mean(rights):.1%} ({low:.0%} to {high:.0%}, of {len(rights)})"
 
 
-def combinations(rows: Rows, work: Path) -> None:
-    cells = {c: [r for r in rows if (r["site"], r["sentiment"]) == c] for c in itertools.product(SITES, SENTIMENTS)}
-    unseen, known = ("yelp", "negative"), {cell: own[CELL:] for cell, own in cells.items()}
-    trained = [row for cell in known if cell != unseen for row in known[cell]]
-    random.Random(0).shuffle(trained)
-    model = api.load(train(work / "combinations", trained, ["site", "sentiment"], *BRIEF))
-    sites = classifier(*zip(*((row["text"], row["site"]) for own in known.values() for row in own), strict=True))
-
-    def both_right(cell: tuple[str, str], texts: Sequence[str]) -> np.ndarray:
-        return (sites.predict(texts) == cell[0]) & (sentiments_of(texts) == cell[1])
-
-    def written(cell: tuple[str, str], seed: int, guidance: float | None) -> list[str]:
-        samples = model.generate("", "+".join(cell), samples=CELL, max_tokens=48, seed=seed, guidance=guidance)
-        return [sample.text for sample in samples]
-
-    readings = {"real": {cell: [row["text"] for row in own[:CELL]] for cell, own in cells.items()}}
-    for title, guidance in (("no guidance", 1), ("default", None)):
-        readings[title] = {cell: written(cell, seed, guidance) for seed, cell in enumerate(cells)}
-    for title, texts in readings.items():
-        rights = {cell: both_right(cell, own) for cell, own in texts.items()}
-        seen = np.concatenate([own for cell, own in rights.items() if cell != unseen])
-        variety = statistics.fmean(map(distinct_pairs, texts.values()))
-        print(f"{title}: seen {share(seen)}, unseen {share(rights[unseen])}, distinct pairs {variety:.2f}", flush=True)
+def tfidf_is_right(trained: Rows, tested: Rows, name: str) -> np.ndarray:
+    fitted = make_pipeline(TfidfVectorizer(), LogisticRegression()).fit(column(trained, "text"), column(trained, name))
+    return fitted.predict(column(tested, "text")) == column(tested, name)
 
 
-def sentiment(rows: Rows, work: Path) -> None:
-    model = api.load(train(work / "sentiment", [row for row in rows if row["site"] == "imdb"], ["sentiment"], *BRIEF))
-    prompts = {
-        "neutral": dict.fromkeys(SENTIMENTS, NEUTRAL),
-        "opposing": dict(zip(SENTIMENTS, map(LEANING.get, SENTIMENTS[::-1]), strict=True)),
-    }
-    for guidance, (title, by_code) in itertools.product((1, None, 4), prompts.items()):
-        settings = {"samples": CELL // 8, "max_tokens": 20, "top_k": 0, "top_p": 0.9, "guidance": guidance}
-        samples = [
-            s for seed, code in enumerate(by_code) for s in model.generate(by_code[code], code, seed=seed, **settings)
+@dataclass(frozen=True)
+class Benchmark:
+    reviews: Path
+    intents: Path
+    work: Path
+    model: str
+    seed: int
+
+    def table(self, name: str, rows: Rows) -> Path:
+        path = self.work / f"{name}.jsonl"
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return path
+
+    def fresh(self, name: str) -> Path:
+        for path in self.work.glob(f"{name}*"):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        return self.work / name
+
+    def train(self, name: str, rows: Rows, *flags: str) -> Path:
+        """Distilling is timed in CPU-seconds, which other work on the machine changes least."""
+        if ((run := self.work / name) / "model").exists():
+            return run
+        command = [sys.executable, "-m", "ctrl_ft.train", f"--input={self.table(name, rows)}", f"--output={run}"]
+        command += [f"--model={self.model}", f"--seed={self.seed}", "--noshow_samples", *flags]
+        with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as training:
+            log = [(line, sum(training.cpu_times()[:2])) for line in training.stderr]
+        if training.returncode:
+            raise RuntimeError("".join(line for line, _ in log))
+        for seconds in (seconds for line, seconds in log if line.startswith("Distilling guidance")):
+            print(f"distilling adds {log[-1][1] / seconds - 1:.0%} to {seconds:.0f} CPU-seconds", flush=True)
+        return run
+
+    @functools.cached_property
+    def films(self) -> Rows:
+        return sets.reviews(self.reviews, "imdb")
+
+    def _writers(self, run: Path) -> Iterator[tuple[str, Writer]]:
+        """Each writes 20 tokens at top-p 0.9."""
+        import torch
+
+        def ours(model: api.Model, guidance: float | None, prompts: Sequence[str], code: str, seed: int) -> list[str]:
+            settings = {"max_tokens": 20, "top_k": 0, "top_p": 0.9, "guidance": guidance, "seed": seed}
+            return [sample.text for sample in model.generate(prompts, code, **settings)]
+
+        exact = api.load(run, precision="float32")
+        for title, guidance in (
+            ("no guidance", 1),
+            ("guided", exact._source.codes.default_guidance),
+            ("distilled", None),
+        ):
+            yield title, functools.partial(ours, exact, guidance)
+        yield "distilled, in int8", functools.partial(ours, api.load(run, quantize="int8"), None)
+
+        folder = api.export(model=run, format="huggingface", output=self.fresh("exported"))
+        (tokenizer, model), texts = (
+            sets.pretrained("ForCausalLM", folder),
+            json.loads((folder / "control_codes.json").read_text()),
+        )
+        tokenizer.padding_side, tokenizer.pad_token = "left", tokenizer.eos_token
+
+        def in_transformers(prompts: Sequence[str], code: str, seed: int) -> list[str]:
+            torch.manual_seed(seed)
+            given = tokenizer([texts[code] + prompt for prompt in prompts], padding=True, return_tensors="pt")
+            ids = model.generate(**given, do_sample=True, max_new_tokens=20, top_k=0, top_p=0.9)
+            return tokenizer.batch_decode(ids[:, given.input_ids.shape[1] :], skip_special_tokens=True)
+
+        yield "in transformers", in_transformers
+        if model.config.model_type == "gpt2":
+            return
+        file = api.export(model=run, format="gguf", quantize="int8", output=self.fresh("gguf")) / "model.gguf"
+        with llama_server(file) as url:
+
+            def in_llama_cpp(prompts: Sequence[str], code: str, seed: int) -> list[str]:
+                body = {"prompt": [texts[code] + prompt for prompt in prompts], "n_predict": 20, "top_p": 0.9}
+                body |= {"top_k": 0, "min_p": 0, "temperature": 1, "seed": -1}  # One seed would make repeats equal.
+                with urllib.request.urlopen(f"{url}/completion", json.dumps(body).encode()) as answer:
+                    return [each["content"] for each in sorted(json.load(answer), key=lambda each: each["index"])]
+
+            yield "in llama.cpp, Q8_0", in_llama_cpp
+
+    def sentiment(self) -> None:
+        for title, write in self._writers(self.train("sentiment", self.films, "--code_column=sentiment")):
+            for kind, by_code in PROMPTS.items():
+                asked = {code: prompts * (CELL // len(prompts)) for code, prompts in by_code.items()}
+                texts = [t for at, code in enumerate(asked) for t in write(asked[code], code, 2 * self.seed + at)]
+                prompts, codes = zip(*((prompt, code) for code in asked for prompt in asked[code]), strict=True)
+                rights = sentiments_of(list(map(str.__add__, prompts, texts))) == codes
+                figures = (
+                    f"perplexity {sets.perplexity(prompts, texts):.1f}, distinct pairs {distinct_pairs(texts):.2f}"
+                )
+                print(f"{title}, {kind}: {share(rights)}, {figures}", flush=True)
+
+    def combinations(self) -> None:
+        rows, seen, unseen = sets.lodgings(588, self.seed)
+        model = api.load(self.train("lodgings", rows, *(f"--code_column={name}" for name in sets.WORDINGS)))
+        for (title, cells), guidance in itertools.product({"seen": seen, "unseen": unseen}.items(), (None, 1.5)):
+            asked = cells * (108 // len(cells))
+            codes = list(map("+".join, asked))
+            samples = model.generate([""] * len(asked), codes, max_tokens=64, guidance=guidance, seed=self.seed)
+            rights = [sets.stated(sample.text) == set(cell) for sample, cell in zip(samples, asked, strict=True)]
+            print(f"{title}, {f'guidance {guidance}' if guidance else 'distilled'}: {share(rights)}", flush=True)
+
+    def _small_run(self) -> Path:
+        """Making rows and labelling use only the plain codes."""
+        return self.train("few-films", self.films[:300], "--code_column=sentiment", "--distill_steps=0")
+
+    def _made_rows(self, run: Path, rows: Rows, tested: Rows, name: str, judge: Callable[..., np.ndarray]) -> None:
+        """The run has the first 300 `rows`. 300 made ones are set against the next 300."""
+        table = self.fresh("made.jsonl")
+        print(*sentences(api.synthesize(model=run, rows=300, seed=self.seed, output=table)), sep="\n")
+        made = list(map(json.loads, table.read_bytes().splitlines()))
+        print(f"the judge agrees with {share(judge(column(made, 'text')) == column(made, name))}")
+        for title, own in {
+            "300 real": rows[:300],
+            "and 300 made": rows[:300] + made,
+            "and 300 real": rows[:600],
+        }.items():
+            print(f"{title}: {share(tfidf_is_right(own, tested, name))}", flush=True)
+
+    def made_reviews(self) -> None:
+        self._made_rows(self._small_run(), self.films, self.films[600:], "sentiment", sentiments_of)
+
+    def made_intents(self) -> None:
+        rows, tested = (sets.intents(self.intents / f"{split}.csv") for split in ("train", "test"))
+        judge = LogisticRegression(C=10, max_iter=500).fit(sets.embedded(column(rows, "text")), column(rows, "code"))
+        run = self.train("few-intents", rows[:300], "--distill_steps=0")
+        self._made_rows(run, rows, tested, "code", lambda texts: judge.predict(sets.embedded(texts)))
+
+    def labelling(self) -> None:
+        rows, tested = (sets.intents(self.intents / f"{split}.csv") for split in ("train", "test"))
+        few = self.train("few-intents", rows[:300], "--distill_steps=0")
+        cases = (self._small_run(), self.films[:300], self.films[300:], "sentiment"), (few, rows[:300], tested, "code")
+        for run, trained, held, name in cases:
+            summary = api.attribute(model=run, input=self.table("held", held), output=self.fresh("labelled.jsonl"))
+            print(
+                f"{name}: {summary['agreement']:.1%}, and TF-IDF {share(tfidf_is_right(trained, held, name))}",
+                flush=True,
+            )
+
+    def feedback(self) -> None:
+        bad, good = ([row["text"] for row in self.films if row["sentiment"] == code] for code in SENTIMENTS)
+        questions = [f"{opening} the film?\n" for opening in ("How was", "Did you like", "What about", "Tell me of")]
+        pairs = zip(itertools.cycle(questions), good[:250], bad)
+        model = api.load(self.train("feedback", [{"prompt": q, "chosen": g, "rejected": b} for q, g, b in pairs]))
+        samples = model.generate(questions, samples=CELL // 2, max_tokens=32, seed=self.seed)
+        print(share(sentiments_of([sample.text for sample in samples]) == "positive"), flush=True)
+
+    def numbers(self) -> None:
+        rows = [{"text": row["text"], "words": len(row["text"].split())} for row in self.films]
+        model = api.load(self.train("lengths", rows, "--number_column=words", "--distill_steps=0"))
+        low, high = np.quantile(column(rows, "words"), [0.025, 0.975]).astype(int)
+        asked = [random.Random(number).randrange(low, high) + 0.5 + number / 1e4 for number in range(2 * CELL)]
+        texts = [
+            sample.text
+            for seed, part in enumerate(np.array_split(asked, 12))  # Samples of one prompt and seed share their draws.
+            for sample in model.generate([""] * len(part), [f"words={n}" for n in part], max_tokens=80, seed=seed)
         ]
-        rights = sentiments_of([s.prompt + s.text for s in samples]) == [s.control_code for s in samples]
-        figures = (
-            f"perplexity {perplexity(samples):.0f}, distinct pairs {distinct_pairs([s.text for s in samples]):.2f}"
-        )
-        print(f"guidance {guidance or 'default'}, {title}: {share(rights)}, {figures}", flush=True)
+        print(f"Spearman {spearmanr(asked, [len(text.split()) for text in texts]).statistic:.2f}", flush=True)
 
+    def constraints(self) -> None:
+        import jsonschema
 
-def synthesis(rows: Rows, work: Path) -> None:
-    real, more, tested = rows[:300], rows[300:900], rows[900:]
-    run = train(work / "synthesis", real, ["sentiment"], "--model=HuggingFaceTB/SmolLM2-135M")
-    print(*sentences(api.synthesize(model=run, rows=600, seed=0, output=work / "made.jsonl")), sep="\n")
-    made = list(map(json.loads, (work / "made.jsonl").read_bytes().splitlines()))
-
-    def column(rows: Rows, name: str) -> list[str]:
-        return [row[name] for row in rows]
-
-    print(f"the judge agrees with {share(sentiments_of(column(made, 'text')) == column(made, 'sentiment'))}")
-    for title, own in {"300 real": real, "and 600 made": real + made, "and 600 real": real + more}.items():
-        fitted = make_pipeline(TfidfVectorizer(), LogisticRegression()).fit(
-            column(own, "text"), column(own, "sentiment")
-        )
-        print(f"{title}: {share(fitted.predict(column(tested, 'text')) == column(tested, 'sentiment'))}", flush=True)
-
-
-def named(_: Rows, work: Path) -> None:
-    """Three attributes that the text names outright. A quarter of the combinations are left out."""
-    values = {
-        "animal": ["fox", "heron", "otter", "goat"],
-        "place": ["harbour", "orchard", "quarry", "library"],
-        "weather": ["rain", "snow", "fog", "sunshine"],
-    }
-    frames = [
-        "In the {weather}, a {animal} wandered past the {place}.",
-        "They saw the {animal} near the {place}, despite the {weather}.",
-        "By the {place} there was {weather} all day, and one {animal} slept.",
-        "Nobody at the {place} expected a {animal} in such {weather}.",
-    ]
-    rng, cells = random.Random(0), list(itertools.product(*values.values()))
-    unseen = set(rng.sample(cells, len(cells) // 4))
-    drawn = [dict(zip(values, cell, strict=True)) for cell in rng.choices(sorted(set(cells) - unseen), k=2000)]
-    rows = [{"text": rng.choice(frames).format(**row), **row} for row in drawn]
-    model = api.load(train(work / "named", rows, list(values), *BRIEF))
-    every = list(itertools.chain(*values.values()))
-    for title, own in {"seen": sorted(set(cells) - unseen), "unseen": sorted(unseen)}.items():
-        asked = own * (CELL // len(own))
-        samples = model.generate([""] * len(asked), list(map("+".join, asked)), max_tokens=32, seed=0)
-        rights = [{word for word in every if word in s.text} == set(c) for s, c in zip(samples, asked, strict=True)]
-        print(f"{title}: {share(rights)}", flush=True)
-
-
-def wide(_: Rows, work: Path) -> None:
-    """Columns of ten values, on a tiny model, so that the cost of the codes is not lost in the model's."""
-    rng = random.Random(0)
-    for count in (5, 10, 20):
-        cells = [{f"c{n}": f"{chr(97 + n)}{rng.randrange(10)}" for n in range(count)} for _ in range(5000)]
-        table, run = work / f"wide-{count}.jsonl", work / f"wide-{count}"
-        table.write_text("".join(json.dumps({"text": " ".join(row.values()), **row}) + "\n" for row in cells))
-        columns = [f"--code_column={name}" for name in cells[0]]
-        trained = ctrl_ft("train", "--model=scratch", "--steps=200", "--input", table, "--output", run, *columns)
-        written = ctrl_ft("generate", "--model", run, "--prompt=", "--control_code", "+".join(cells[0].values()))
-        print(
-            f"{10 * count} values: train {trained.seconds:.0f} s in {trained.peak_bytes / 1e9:.2f} GB, at "
-            f"{statistics.median(speeds(run)):,.0f} tokens/s; generate {written.seconds:.1f} s",
-            flush=True,
-        )
+        model, words = api.load(self._small_run()), ["soundtrack", "Tuesday"]
+        fields = {
+            "review": {"type": "string", "maxLength": 80},
+            "stars": {"type": "integer", "minimum": 1, "maximum": 5},
+        }
+        schema = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+        samples = model.generate("", "positive", samples=200, json_schema=schema, seed=self.seed)
+        validator = jsonschema.Draft202012Validator(schema)
+        print("schema:", share([s.finish_reason == "stop" and validator.is_valid(json.loads(s.text)) for s in samples]))
+        samples = model.generate("", "positive", samples=200, must_include=words, seed=self.seed)
+        print("words:", share([all(re.search(rf"\b{word}\b", s.text) for word in words) for s in samples]))
+        print(*(repr(sample.text) for sample in samples[:2]), sep="\n", flush=True)
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (combinations, sentiment, synthesis, named, wide)}
+    parts = (
+        "sentiment",
+        "combinations",
+        "made_reviews",
+        "made_intents",
+        "labelling",
+        "feedback",
+        "numbers",
+        "constraints",
+    )
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("reviews", type=Path)
-    parser.add_argument("parts", nargs="*", default=list(parts))
-    parser.add_argument("--work", type=Path, required=True)
-    arguments = parser.parse_intermixed_args()
-    arguments.work.mkdir(parents=True, exist_ok=True)
-    for name in arguments.parts:
-        print(f"\n{name}", flush=True)
-        parts[name](read(arguments.reviews), arguments.work)
+    parser.add_argument("parts", nargs="*", default=parts, help=", ".join(parts))
+    for name in ("reviews", "intents", "work"):
+        parser.add_argument(f"--{name}", type=Path, required=True)
+    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--seed", type=int, default=0)
+    given = parser.parse_intermixed_args()
+    work = given.work / f"{Path(given.model).name}-{given.seed}"
+    work.mkdir(parents=True, exist_ok=True)
+    process.own()
+    for part in given.parts:
+        print(f"\n{part}: {given.model}, seed {given.seed}", flush=True)
+        getattr(Benchmark(given.reviews, given.intents, work, given.model, given.seed), part)()
 
 
 if __name__ == "__main__":

@@ -45,7 +45,13 @@ STEPS: dict[str, dict[str, Any]] = {
     **{f"gpt2-{card}": {"model": "gpt2", "card": card, "batch_size": 32, "sequence_len": 256} for card in FOUR},
     "smollm2-A100": {"model": "smollm2", "card": "A100-40GB", "batch_size": 16, "sequence_len": 512},
     "smollm2-T4": {"model": "smollm2", "card": "T4", "batch_size": 8, "sequence_len": 1024},
-    "qwen3-8b-A4000": {"model": "qwen3-8b", "card": "A4000", "sequence_len": 2048, "method": "lora", "quantize": "int4"},
+    "qwen3-8b-A4000": {
+        "model": "qwen3-8b",
+        "card": "A4000",
+        "sequence_len": 2048,
+        "method": "lora",
+        "quantize": "int4",
+    },
     "ctrl-2xV100": {"model": "ctrl", "card": "V100-16GB", "sequence_len": 256, "optimizer": "adamw"}
     | {"cards": 2, "strategy": "sharded"},
 }

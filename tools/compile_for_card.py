@@ -45,7 +45,8 @@ def description(capability: str) -> str:
         "block_dim_limit_z": 2**16 - 1,
         "l2_cache_size": 6 << 20,
         "memory_bandwidth": 10**12,
-        "device_memory_size": 2**38,  # Ample, or XLA would recompute in order to fit, and hide a plan that is too large.
+        "device_memory_size": 2
+        ** 38,  # Ample, or XLA would recompute in order to fit, and hide a plan that is too large.
     }
     listed = " ".join(f"{name}: {value}" for name, value in fields.items())
     return (

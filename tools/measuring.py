@@ -4,12 +4,14 @@ import contextlib
 import json
 import os
 import shutil
+import socket
 import statistics
 import subprocess
 import sys
 import tempfile
 import threading
 import time
+import urllib.request
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -127,3 +129,21 @@ def serving(model: str) -> Iterator[tuple[str, int]]:
         finally:
             server.terminate()
             server.wait()
+
+
+@contextlib.contextmanager
+def llama_server(model: Path, slots: int = 8) -> Iterator[str]:
+    """Yield the address of llama.cpp's server, on this machine alone."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = ["llama-server", "-m", model, "--host", "127.0.0.1", "--port", port, "-np", slots, "-c", 1024 * slots]
+    command += ["--threads", os.cpu_count(), "--cache-ram", 0]
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            while server.poll() is None:
+                with contextlib.suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
+                    break
+                time.sleep(0.2)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            server.terminate()

@@ -31,7 +31,7 @@ def declared(node: ast.stmt, owner: object) -> list[ast.stmt]:
         return [node]
     if not isinstance(node, ast.FunctionDef) or node.name.startswith("_"):
         return []
-    if node.name == "attribute":
+    if node.name == "attribute" and owner is api.Model:
         return ast.parse(ATTRIBUTE).body
     if node.args.kwarg:
         own = {argument.arg for argument in (*node.args.args, *node.args.kwonlyargs)}

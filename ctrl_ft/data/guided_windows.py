@@ -50,6 +50,8 @@ def _row(windows: Windows, reader: Reader, number: int) -> GuidedBatch:
     row, used, random = GuidedBatch.blank(length), 0, np.random.default_rng([windows.seed, 4, number])
     for record in reader.stream(TRAIN, name, position):
         drawn = _some_condition(codes, record.codes, random) or (str(random.choice(list(codes.distilled))),)
+        if drawn == codes.ordered(record.codes):  # Guidance has most to teach where the text goes against the code.
+            drawn = _some_condition(codes, drawn, random)
         condition = windows.augmenter.some_of(drawn, random)
         baseline = codes.baseline(condition)
         prefix = max(len(codes.window(condition)), len(codes.window(baseline)))

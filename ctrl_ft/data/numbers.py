@@ -1,7 +1,5 @@
 """Columns of numbers. A few of a column's values become codes, and each row is rounded at random to a neighbour."""
 
-import array
-import collections
 import math
 import pickle
 import re
@@ -56,7 +54,7 @@ class Rounding:
             yield from passages
             return
         with tempfile.TemporaryFile() as spool:  # Quantiles take every row, and a pipe can be read only once.
-            values, count = collections.defaultdict[int, array.array[float]](lambda: array.array("d")), 0
+            values, count = {column: list[float]() for column in self._columns}, 0
             for passage in passages:
                 pickle.dump(passage, spool)
                 count += 1

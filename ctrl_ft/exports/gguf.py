@@ -34,6 +34,7 @@ _STACKED = {"qkv": ["attn_qkv"], "up": ["ffn_up"]}  # For a family that stacks t
 _TYPES = {
     "float32": (gguf.GGMLQuantizationType.F32, gguf.LlamaFileType.ALL_F32),
     "float16": (gguf.GGMLQuantizationType.F16, gguf.LlamaFileType.MOSTLY_F16),
+    "int8": (gguf.GGMLQuantizationType.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0),
     "bfloat16": (gguf.GGMLQuantizationType.BF16, gguf.LlamaFileType.MOSTLY_BF16),
 }
 # What llama.cpp has built into its architectures.
@@ -147,7 +148,8 @@ def write(model: Pretrained, path: Path, precision: str) -> None:
         _add_sizes(writer, model.architecture)
         gguf_tokenizer.add(writer, model, tokenizer)
         for name, tensor in _tensors(model, family.gguf):
-            if tensor.ndim == 1:
+            # Q8_0 rounds rows in blocks of 32, and cannot take a row that they do not divide.
+            if tensor.ndim == 1 or tensor.shape[1] % gguf.GGML_QUANT_SIZES[tensor_type][0]:
                 writer.add_tensor(name, tensor)
             else:
                 writer.add_tensor(name, gguf.quantize(tensor, tensor_type), raw_dtype=tensor_type)

@@ -3,17 +3,20 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
 from ctrl_ft.control.codes import Blend, Codes
 from ctrl_ft.control.conditions import Condition
+from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.tokenizers.base import Ids
 from ctrl_ft.weights.pretrained import Pretrained
 
 Score = Callable[[Sequence[tuple[Condition, Ids]]], np.ndarray]
-_FEWEST_TOKENS = 10
+_FEWEST_TOKENS, _BATCH = 10, 32
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,19 @@ class Attribution:
     is_short: bool = False  # Whether the text has under ten tokens, which are too few to rely on.
 
 
-def _odds(codes: Codes, prior: Blend) -> Mapping[str, float]:
+def in_batches(function: Callable[[Sequence[str]], list[_Result]], texts: Sequence[str]) -> list[_Result]:
+    """`function` of all the texts, with a progress bar."""
+    results: list[_Result] = []
+    with console.progress("Attributing", len(texts)) as progress:
+        while len(results) < len(texts):
+            progress(len(results), f"{len(results):,} of {len(texts):,} texts")
+            results += function(texts[len(results) : len(results) + _BATCH])
+    return results
+
+
+def prior_odds(codes: Codes, prior: Blend) -> Mapping[str, float]:
+    if not codes.prefixes:
+        raise InputError("This model has no control codes to attribute a text to. Pass a tuned model.")
     odds = dict.fromkeys(codes.prefixes, 1.0)
     for (name, *others), weight in codes.weights(prior).items():
         if others:
@@ -58,9 +73,7 @@ def rank(model: Pretrained, texts: Sequence[str], prior: Blend, score: Score) ->
     Alone, a code would get the credit for whatever it mostly came with in training.
     """
     codes = model.codes
-    if not codes.prefixes:
-        raise InputError("This model has no control codes to attribute a text to. Pass a tuned model.")
-    odds, encoded = _odds(codes, prior), list(map(model.tokenizer.encode, texts))
+    odds, encoded = prior_odds(codes, prior), list(map(model.tokenizer.encode, texts))
     if not all(map(str.strip, texts)) or not all(map(len, encoded)):
         raise InputError("The text to attribute is empty. Pass a sentence or more.")
 

@@ -42,7 +42,9 @@ class Constraint:
             self._form = grammar.of_schema(lexicon, settings.json_schema, drops_a_space)
         elif settings.regex:
             self._form = grammar.of_regex(lexicon, settings.regex, drops_a_space)
-        self._grammars = list(filter(None, [self._form, grammar.without(lexicon, settings.ban) if settings.ban else None]))
+        self._grammars = list(
+            filter(None, [self._form, grammar.without(lexicon, settings.ban) if settings.ban else None])
+        )
         self.allowed = self._next_allowed()
 
     def _missing(self) -> list[list[int]]:
@@ -54,8 +56,10 @@ class Constraint:
             allowed &= each.allowed()
         if missing:
             allowed[list(self._lexicon.tokenizer.ends)] = False
-        if missing and not self._forced and self._left <= sum(map(len, missing)):
-            self._forced = missing[0]
+        if missing and not self._forced:
+            spare = self._left - sum(map(len, missing))
+            self._forced = missing[0] if spare <= 0 else []
+            allowed &= self._lexicon.allows_a_word | (spare != 1)
         if self._forced:
             allowed &= np.arange(len(allowed)) == self._forced[0]
         elif any((found := word.search(self._text)) and found.end() == len(self._text) for word in self._words):

@@ -2,26 +2,28 @@
 
 A *sample* is one text being written. It takes one *row* of the model for each code that it mixes: two with guidance,
 more in a blend. The graphs take any shapes, and are traced once. `decode` also has a form that XLA compiles, once for
-each size of cache.
+each size of the pool. That one has no branch and a fixed number of steps, so a GPU never waits for the host within it.
 """
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from ctrl_ft.inference import sampling
+from ctrl_ft.inference.language_model import LanguageModel
+from ctrl_ft.inference.pool import Pool
 from ctrl_ft.inference.sampling import SamplingParams
 from ctrl_ft.messages import console
 from ctrl_ft.model.cache import KVCache
 from ctrl_ft.model.plausibility import keep_plausible
-from ctrl_ft.model.transformer import Transformer
-from ctrl_ft.runtime.graphs import compiled, traced
+from ctrl_ft.runtime.graphs import compiled, is_compiling, skipping, traced, writing
 from ctrl_ft.tokenizers.base import Tokenizer
 
-MAX_DECODE_STEPS = 32
+MAX_DECODE_STEPS, COMPILED_STEPS = 32, 8
 Tensors = list[tf.Tensor]
 _INTS, _FLOATS = tf.TensorSpec([None], tf.int32), tf.TensorSpec([None], tf.float32)
 _FLAGS = tf.TensorSpec([None], tf.bool)
@@ -43,6 +45,8 @@ class Samples(NamedTuple):
 
     params: SamplingParams
     plausibility: tf.Tensor
+    frequency_penalty: tf.Tensor
+    presence_penalty: tf.Tensor
     seen: tf.Tensor  # `[samples, any]`: the text in each window, padded with -1.
     written: tf.Tensor  # The count of tokens so far.
     min_tokens: tf.Tensor
@@ -52,19 +56,19 @@ class Samples(NamedTuple):
 
 
 class Offsets(NamedTuple):
-    """To add to some of the logits."""
+    """What sets single logits apart."""
 
     places: tf.Tensor  # `[any, 2]`: a sample and a token.
-    values: tf.Tensor
+    values: tf.Tensor  # To add.
+    counts: tf.Tensor  # How often the token was written before this call, for the frequency and presence penalties.
 
 
-NO_OFFSETS = Offsets(np.zeros((0, 2), np.int32), np.zeros(0, np.float32))
+NO_OFFSETS = Offsets(np.zeros((0, 2), np.int32), *np.zeros((2, 0), np.float32))
 
 
 class Decoded(NamedTuple):
-    tokens: tf.Tensor  # `[samples, MAX_DECODE_STEPS]`, and -1 from where the call stopped.
-    hidden: tf.Tensor  # `[samples, width]`, of its last step and without guidance.
-    cache: Tensors
+    tokens: tf.Tensor  # `[samples, most steps]`, and -1 from where the call stopped.
+    hidden: tf.Tensor  # `[samples, most steps, width]`, without guidance.
 
 
 def window_start(length: Any, room: int) -> Any:
@@ -82,8 +86,8 @@ def is_among(ids: tf.Tensor, few: Sequence[int]) -> tf.Tensor:
 
 
 class Decoder:
-    def __init__(self, model: Transformer, tokenizer: Tokenizer) -> None:
-        self._model = model
+    def __init__(self, model: LanguageModel, tokenizer: Tokenizer, pool: Pool) -> None:
+        self._model, self.pool = model, pool
         self._ends = tokenizer.ends
         # A conversation holds the end of every turn, so penalizing those would keep an answer from ending.
         self._spared = [*tokenizer.ends, *([] if tokenizer.newline is None else [tokenizer.newline])]
@@ -93,58 +97,68 @@ class Decoder:
         self._banned, self._unspaced = banned, ~np.isin(ids, tokenizer.spaced)
         self._is_end = np.isin(ids, tokenizer.ends)
 
-        self.cache_spec = cache = KVCache.spec(model.architecture, model.precision)
         params = SamplingParams(_FLOATS, _INTS, _FLOATS, _FLOATS, tf.TensorSpec([None], tf.uint32))
+        mask = tf.TensorSpec([None, None], tf.bool)
         inputs = [
-            cache,
             Rows(_INTS, _INTS, _INTS, _FLOATS, _FLOATS),
-            Samples(params, _FLOATS, _TABLE, _INTS, _INTS, _FLAGS, tf.TensorSpec([None, None], tf.bool), _INTS),
-            Offsets(tf.TensorSpec([None, 2], tf.int32), _FLOATS),
+            Samples(params, _FLOATS, _FLOATS, _FLOATS, _TABLE, _INTS, _INTS, _FLAGS, mask, _INTS),
+            Offsets(tf.TensorSpec([None, 2], tf.int32), _FLOATS, _FLOATS),
         ]
         self.seeds = traced(sampling.sample_seeds, input_signature=[_INTS, _TABLE, _INTS])
-        self.prefill = traced(self._prefill, input_signature=[_TABLE, _INTS, _COUNT])
-        self.resize = traced(self._resize, input_signature=[cache, _INTS, _COUNT])
-        self.join = traced(self._join, input_signature=[cache, cache])
+        self.prefill = traced(self._prefill, input_signature=[_TABLE, _COUNT, _COUNT])
         self.decode = traced(self._decode, input_signature=inputs)
         self.programs: dict[tuple[int, ...], Callable[..., Decoded]] = {}
+        self._no_mask = functools.cache(lambda count: tf.zeros([count, len(tokenizer)], tf.bool))
 
-    def compiled_decode(self, cache: Tensors, rows: Rows, samples: Samples) -> Decoded:
+    def compiled_decode(self, rows: Rows, samples: Samples, offsets: Offsets) -> Decoded:
         """`decode` as one call to the device, for a caller that keeps to a few shapes."""
-        size = (len(rows.token), *samples.seen.shape)
-        if size in self.programs:
-            return self.programs[size](cache, rows, samples)
-        with console.waiting("Compiling the decoder"):
-            program: Callable[..., Decoded] = compiled(functools.partial(self._decode, offsets=NO_OFFSETS))
-            decoded = program(cache, rows, samples)
-        self.programs[size] = program
+        size = (*samples.seen.shape, len(offsets.values))
+        if not samples.forbidden.size:  # This one stays on the device.
+            samples = samples._replace(forbidden=self._no_mask(size[0]))
+        is_new = size not in self.programs
+        program = self.programs.setdefault(size, compiled(self._decode))
+        with writing(self.pool.variables), console.waiting("Compiling the decoder") if is_new else nullcontext():
+            return program(rows, samples, offsets)
+
+    def _keep(self, tensors: Tensors) -> None:
+        for variable, tensor in zip(self.pool.variables, tensors, strict=True):
+            variable.assign(tensor, read_value=False)
+
+    def _prefill(self, ids: tf.Tensor, first: tf.Tensor, chunk: tf.Tensor) -> None:
+        """Into the rows of the pool from `first` on."""
+        self._keep(self.read(KVCache(list(map(tf.identity, self.pool.variables)), tf.shape(ids)[1], first), ids, chunk))
+
+    def _decode(self, rows: Rows, samples: Samples, offsets: Offsets) -> Decoded:
+        tensors, (count, capacity) = list(map(tf.identity, self.pool.variables)), samples.seen.shape
+        if is_compiling():
+            tensors = [tf.ensure_shape(held, [count, None, capacity, None]) for held in tensors]
+        decoded, tensors = self.write(KVCache(tensors, tf.shape(samples.seen)[1]), rows, samples, offsets)
+        self._keep(tensors)
         return decoded
 
-    def _prefill(self, ids: tf.Tensor, lengths: tf.Tensor, chunk: tf.Tensor) -> Tensors:
-        """The cache for the first `lengths` of `[rows, capacity]` ids. Only `chunk` of each row are read at a time."""
+    def read(self, cache: KVCache, ids: tf.Tensor, chunk: tf.Tensor) -> Tensors:
+        """Put `[rows, length]` ids into the cache, `chunk` of each row at a time, and return its tensors."""
 
-        def read(at: tf.Tensor, tensors: Tensors) -> tuple[tf.Tensor, Tensors]:
-            cache, part = KVCache(tensors), ids[:, at : at + chunk]
-            self._model.hidden(part, tf.broadcast_to(at + tf.range(tf.shape(part)[1]), tf.shape(part)), cache=cache)
-            return at + chunk, cache.tensors
+        def read_chunk(at: tf.Tensor, tensors: Tensors) -> tuple[tf.Tensor, Tensors]:
+            part = ids[:, at : at + chunk]
+            so_far = KVCache(tensors, at + tf.shape(part)[1], cache.first)
+            self._model.hidden(part, tf.broadcast_to(at + tf.range(tf.shape(part)[1]), tf.shape(part)), cache=so_far)
+            return at + chunk, so_far.tensors
 
-        empty = KVCache.empty(self._model.architecture, self._model.precision, *tf.unstack(tf.shape(ids))).tensors
-        _, full = tf.while_loop(lambda at, _: at < tf.reduce_max(lengths), read, (0, empty), parallel_iterations=1)
-        return KVCache(full).truncated(lengths).tensors
+        start = 0, cache.tensors
+        return list(tf.while_loop(lambda at, _: at < tf.shape(ids)[1], read_chunk, start, parallel_iterations=1)[1])
 
-    def _resize(self, cache: Tensors, rows: tf.Tensor, capacity: tf.Tensor) -> Tensors:
-        return KVCache(cache).resized(rows, capacity).tensors
-
-    def _join(self, first: Tensors, second: Tensors) -> Tensors:
-        return KVCache(first).joined(KVCache(second)).tensors
-
-    def _decode(self, cache: Tensors, rows: Rows, samples: Samples, offsets: Offsets) -> Decoded:
-        """Write until every sample has had its steps or has ended its text. The cache must have room."""
+    def write(self, cache: KVCache, rows: Rows, samples: Samples, offsets: Offsets) -> tuple[Decoded, Tensors]:
+        """Until every sample has had its steps or has ended its text. The cache must have room."""
         model, params, count = self._model, samples.params, tf.size(samples.steps)
         # Logits are linear in the hidden state, so rows are mixed before the largest product and not after it.
         is_own = tf.range(count)[:, None] == rows.sample
         guided, plain = tf.where(is_own, rows.weight, 0.0), tf.where(is_own, rows.plain_weight, 0.0)
         penalty = tf.where(params.penalty == 0, 1.0, params.penalty)  # The original CTRL's way to turn it off.
         is_floored, is_penalized = tf.reduce_any(samples.plausibility > 0), tf.reduce_any(penalty != 1)
+
+        is_counted = tf.reduce_any((samples.frequency_penalty != 0) | (samples.presence_penalty != 0))
+        is_biased = is_counted | (tf.size(offsets.values) > 0)
 
         # Guided, nearly every text from no prompt would open with the code's one most telling word.
         opens_plainly = (samples.plausibility > 0) & tf.reduce_all(samples.seen < 0, 1)
@@ -167,30 +181,43 @@ class Decoder:
                 halves = tf.where(banned, -1e30, both[:count]), tf.where(banned, -1e30, both[count:])
                 return keep_plausible(*halves, tf.where(is_plain, 0.0, samples.plausibility))
 
-            return tf.cond(is_floored, floored, unfloored)
+            return skipping(is_floored, floored, unfloored)
 
-        def step(index: tf.Tensor, token: tf.Tensor, so_far: Decoded) -> tuple[tf.Tensor, tf.Tensor, Decoded]:
-            cache = KVCache(so_far.cache)
-            hidden = model.hidden(token[:, None], (rows.position + index)[:, None], cache=cache)[:, 0]
-            raw = logits_of(hidden, samples.written + index)
-
+        def adjusted(raw: tf.Tensor, tokens: tf.Tensor) -> tf.Tensor:
             def penalized() -> tf.Tensor:
-                seen = tf.concat([samples.seen, so_far.tokens], 1)
+                seen = tf.concat([samples.seen, tokens], 1)
                 return sampling.penalize(raw, tf.where(is_among(seen, self._spared), -1, seen), penalty)
 
-            logits = tf.cond(is_penalized, penalized, lambda: raw)
-            if offsets is not NO_OFFSETS:
-                logits = tf.tensor_scatter_nd_add(logits, *offsets)
-            drawn = sampling.sample(logits, params, samples.written + index)
-            tokens = tf.where(tf.range(MAX_DECODE_STEPS) == index, drawn[:, None], so_far.tokens)
-            state = tf.gather(drawn, rows.sample), Decoded(tokens, tf.matmul(plain, hidden), cache.tensors)
+            def biased() -> tf.Tensor:
+                counts = sampling.counts_of(tokens, tf.shape(raw))
+                counts = tf.tensor_scatter_nd_add(counts, offsets.places, offsets.counts)
+                frequency, presence = samples.frequency_penalty[:, None], samples.presence_penalty[:, None]
+                lowered = logits - frequency * counts - presence * tf.sign(counts)
+                return tf.tensor_scatter_nd_add(lowered, offsets.places, offsets.values)
+
+            logits = skipping(is_penalized, penalized, lambda: raw)
+            return skipping(is_biased, biased, lambda: logits)
+
+        def step(index: tf.Tensor, token: tf.Tensor, so_far: Decoded, tensors: Tensors) -> tuple[Any, ...]:
+            held, number = cache.holding(tensors), samples.written + index
+            hidden = model.hidden(token[:, None], (rows.position + index)[:, None], cache=held)[:, 0]
+            drawn = sampling.sample(adjusted(logits_of(hidden, number), so_far.tokens), params, number)
+            is_now = tf.range(most) == index
+            decoded = Decoded(
+                tf.where(is_now, drawn[:, None], so_far.tokens),
+                tf.where(is_now[:, None], tf.matmul(plain, hidden)[:, None], so_far.hidden),
+            )
+            state = tf.gather(drawn, rows.sample), decoded, held.tensors
             return index + 1, *tf.nest.map_structure(
-                lambda x, like: tf.ensure_shape(x, like.shape), state, (token, so_far)
+                lambda x, like: tf.ensure_shape(x, like.shape), state, (token, so_far, tensors)
             )
 
-        def going(index: tf.Tensor, _: tf.Tensor, so_far: Decoded) -> tf.Tensor:
+        def going(index: tf.Tensor, token: tf.Tensor, so_far: Decoded, tensors: Tensors) -> tf.Tensor:
+            if is_compiling():
+                return index < COMPILED_STEPS
             return tf.reduce_any((index < samples.steps) & ~tf.reduce_any(is_among(so_far.tokens, self._ends), 1))
 
-        start = Decoded(tf.fill([count, MAX_DECODE_STEPS], -1), tf.zeros([count, model.architecture.width]), cache)
-        decoded: Decoded = tf.while_loop(going, step, (0, rows.token, start), parallel_iterations=1)[2]
-        return decoded
+        most = COMPILED_STEPS if is_compiling() else tf.reduce_max(samples.steps)
+        start = Decoded(tf.fill([count, most], -1), tf.zeros([count, most, model.architecture.width]))
+        *_, decoded, tensors = tf.while_loop(going, step, (0, rows.token, start, cache.tensors), parallel_iterations=1)
+        return decoded, tensors

@@ -27,6 +27,8 @@ class Lexicon:
         spellings = (b"" if index in unwritten else tokenizer.spelling(index) for index in range(len(tokenizer)))
         self.tokens = [spelling or _SPECIAL + b"<%d>" % index for index, spelling in enumerate([*spellings, b""])]
         self.continues_a_word = np.array([token[:1].isalnum() for token in self.tokens[:-1]]) & bool(tokenizer.spaced)
+        # CTRL's tokens say whether a word ends with them, where all others' say whether one begins.
+        self.allows_a_word = np.array([token[-1:].isspace() for token in self.tokens[:-1]]) | bool(tokenizer.spaced)
         self.compiled = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self))
 
     def __call__(self, text: str) -> list[int]:

@@ -29,19 +29,9 @@ class Logprob(NamedTuple):
 class Bias:
     """What OpenAI's API adds to the logits. The penalties are on the tokens that have been written."""
 
-    by_token: Mapping[int, float]
-    frequency_penalty: float
-    presence_penalty: float
-
-    @property
-    def changes(self) -> bool:
-        """Whether it differs from one token to the next."""
-        return bool(self.frequency_penalty or self.presence_penalty)
-
-    def after(self, written: Sequence[int]) -> list[tuple[int, float]]:
-        counts = collections.Counter(written if self.changes else ())
-        penalties = ((token, -self.presence_penalty - self.frequency_penalty * n) for token, n in counts.items())
-        return [*self.by_token.items(), *penalties]
+    by_token: Mapping[int, float] = field(default_factory=dict)
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
 
 
 @dataclass(eq=False)
@@ -57,7 +47,7 @@ class Request:
     repeat: int  # How many requests for the same prompt and code came before it.
     top_logprobs: int | None = None  # If set, `logprobs` are kept, each with this many of the likeliest tokens.
     is_healed: bool = False  # The prompt's last space is left out of its ids, for the first new token to begin with.
-    bias: Bias | None = None
+    bias: Bias = field(default_factory=Bias)
     constraint: Constraint | None = None
     token_ids: list[int] = field(default_factory=list)
     drawn: list[int] = field(default_factory=list)  # Those, and the end token or the stop string that ended them.
@@ -70,19 +60,16 @@ class Request:
         return len(self.prompt_ids) + len(self.token_ids)
 
     @property
-    def goes_singly(self) -> bool:
-        """Whether each of its tokens has to be seen before the next is drawn."""
-        return bool(self.top_logprobs is not None or self.constraint or (self.bias and self.bias.changes))
-
-    @property
     def is_valid(self) -> bool:
         """Whether what it has written meets its constraints."""
         return self.constraint is None or self.constraint.holds(self.text, self.finish_reason)
 
-    def offsets(self) -> list[tuple[int, float]]:
-        """Tokens, and what to add to their logits."""
-        biases = self.bias.after(self.token_ids) if self.bias else []
-        return biases + (self.constraint.urges() if self.constraint else [])
+    def offsets(self) -> list[tuple[int, float, int]]:
+        """Tokens, each with what to add to its logit, and how often it has been written if that is penalized."""
+        is_counted = self.bias.frequency_penalty or self.bias.presence_penalty
+        added = [*self.bias.by_token.items(), *(self.constraint.urges() if self.constraint else ())]
+        counts = collections.Counter(self.token_ids if is_counted else ())
+        return [(token, value, 0) for token, value in added] + [(token, 0, count) for token, count in counts.items()]
 
     def ids_from(self, start: int) -> list[int]:
         return self.prompt_ids[start:] + self.token_ids[max(0, start - len(self.prompt_ids)) :]

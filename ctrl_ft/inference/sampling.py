@@ -6,6 +6,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from ctrl_ft.model import noise
+from ctrl_ft.runtime.graphs import is_compiling, skipping
 
 # The usual top-k fits in the first, and top-p nearly always ends in the second, which saves sorting the vocabulary.
 _SHORTLISTS = 64, 256
@@ -28,11 +29,15 @@ def sample_seeds(seed: tf.Tensor, prompts: tf.Tensor, repeats: tf.Tensor) -> tf.
     return noise.mix(noise.mix(noise.mix(seed, 0), digest), repeats)
 
 
+def counts_of(ids: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
+    """`[samples, any]` ids, or -1, to how often each sample has each token."""
+    samples = tf.broadcast_to(tf.range(tf.shape(ids)[0])[:, None], tf.shape(ids))
+    return tf.scatter_nd(tf.stack([samples, tf.maximum(ids, 0)], axis=2), tf.cast(ids >= 0, tf.float32), shape)
+
+
 def penalize(logits: tf.Tensor, seen: tf.Tensor, penalty: tf.Tensor) -> tf.Tensor:
     """`seen` is `[samples, any]` ids, or -1. A negative logit is multiplied: dividing it would reward a repeat."""
-    samples = tf.broadcast_to(tf.range(tf.shape(seen)[0])[:, None], tf.shape(seen))
-    places = tf.stack([samples, tf.maximum(seen, 0)], axis=2)
-    counts = tf.scatter_nd(places, tf.cast(seen >= 0, tf.float32), tf.shape(logits))
+    counts = counts_of(seen, tf.shape(logits))
     return tf.where(counts > 0, tf.where(logits < 0, logits * penalty[:, None], logits / penalty[:, None]), logits)
 
 
@@ -45,7 +50,8 @@ def _draw(weights: tf.Tensor, uniform: tf.Tensor) -> tf.Tensor:
 def sample(logits: tf.Tensor, params: SamplingParams, step: tf.Tensor) -> tf.Tensor:
     """`[samples, vocabulary]` to `[samples]`: temperature, then top-k, then top-p on what top-k leaves."""
     vocabulary = logits.shape[1]
-    counts = [*(count for count in _SHORTLISTS if count < vocabulary), vocabulary]
+    # A GPU sorts the whole vocabulary for any top-k, and must not branch.
+    counts = [*(count for count in _SHORTLISTS if count < vocabulary and not is_compiling()), vocabulary]
     greedy = params.temperature < 1e-5
     top_k = tf.where(greedy, 1, tf.where(params.top_k > 0, tf.minimum(params.top_k, vocabulary), vocabulary))
     temperature = tf.where(greedy, 1.0, params.temperature)[:, None]
@@ -73,9 +79,9 @@ def sample(logits: tf.Tensor, params: SamplingParams, step: tf.Tensor) -> tf.Ten
     def with_whole_vocabulary() -> tf.Tensor:
         weights = weigh(logits)
         drawn = from_likeliest(counts[-2:], tf.reduce_sum(weights, 1))
-        return tf.cond(
+        return skipping(
             tf.reduce_any(unfiltered), lambda: tf.where(unfiltered, _draw(weights, uniform), drawn), lambda: drawn
         )
 
     is_short = tf.reduce_all(~open_ended & (top_k <= counts[0]))
-    return tf.cond(is_short, lambda: from_likeliest(counts[:1], tf.zeros([])), with_whole_vocabulary)
+    return skipping(~is_short, with_whole_vocabulary, lambda: from_likeliest(counts[:1], tf.zeros([])))

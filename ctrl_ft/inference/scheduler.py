@@ -1,12 +1,16 @@
-"""Write many texts at once (continuous batching). Requests join and leave between calls of the decoder."""
+"""Write many texts at once (continuous batching). Requests join and leave between calls of the decoder.
+
+A request is admitted by the length that it has now. If the pool then fills, the newest is paused: it keeps its tokens,
+gives up its rows, and is read in again when there is room.
+"""
 
 import collections
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 
-from ctrl_ft.inference.decoder import Decoded, Decoder, Offsets, Rows, Samples, window_start
+from ctrl_ft.inference.decoder import COMPILED_STEPS, Decoded, Decoder, Offsets, Rows, Samples, window_start
 from ctrl_ft.inference.padding import padded
 from ctrl_ft.inference.requests import Request
 from ctrl_ft.inference.sampling import SamplingParams
@@ -15,18 +19,18 @@ from ctrl_ft.inference.sizes import Sizes
 from ctrl_ft.inference.slots import Slots
 from ctrl_ft.weights.pretrained import Pretrained
 
-_CACHE_BYTES = 2.5e9  # At 4 bytes a number. In half precision, that allows for the copy that decoding makes.
-_MOST_ROWS = 64
+_COMPILED_OFFSETS = 2**13  # Padded to a multiple of this, they seldom make a new program.
 
 
 def _column(values: Sequence[float], dtype: type, size: int, fill: float = 0) -> np.ndarray:
     return np.array([*values, *[fill] * (size - len(values))], dtype)
 
 
-def _offsets(active: Sequence[Request]) -> Offsets:
-    added = [(index, *pair) for index, r in enumerate(active) for pair in r.offsets()]
-    table = np.array(added).reshape(-1, 3)
-    return Offsets(table[:, :2].astype(np.int32), table[:, 2].astype(np.float32))
+def _offsets(active: Sequence[Request], is_compiled: bool) -> Offsets:
+    entries = [(index, *entry) for index, request in enumerate(active) for entry in request.offsets()]
+    table = np.array(entries).reshape(-1, 4)
+    table = np.pad(table, [(0, (_COMPILED_OFFSETS - len(table) % _COMPILED_OFFSETS) * is_compiled), (0, 0)])
+    return Offsets(table[:, :2].astype(np.int32), *table[:, 2:].T.astype(np.float32))
 
 
 def _forbidden(active: Sequence[Request], size: int) -> np.ndarray:
@@ -38,31 +42,33 @@ def _forbidden(active: Sequence[Request], size: int) -> np.ndarray:
 
 
 class Scheduler:
-    def __init__(self, model: Pretrained, decoder: Decoder, scorer: Scorer, sizes: Sizes, decode_steps: int) -> None:
-        self._model, self._decoder, self._sizes, self._decode_steps = model, decoder, sizes, decode_steps
-        self._scorer = scorer
-        self._context = model.architecture.context
-        self._room = self._context - model.codes.longest
-        self._slots = Slots(decoder, sizes, self._context)
-        self._seeds: dict[Request, int] = {}  # Of those under way.
+    def __init__(self, model: Pretrained, decoder: Decoder, scorer: Scorer, sizes: Sizes, pool_tokens: int) -> None:
+        self._model, self._decoder, self._scorer, self._sizes = model, decoder, scorer, sizes
+        self._room = model.architecture.context - model.codes.longest
+        self._slots = Slots(decoder, sizes, model.architecture.context, pool_tokens)
+        self._seeds: dict[Request, int] = {}  # Of those under way, from the oldest on.
         self.waiting: collections.deque[Request] = collections.deque()
 
     def __bool__(self) -> bool:
         return bool(self.waiting or self._seeds)
 
-    def _has_room(self, requests: Sequence[Request]) -> bool:
-        """Whether these could all be written to their ends together."""
-        architecture, rows = self._model.architecture, sum(len(request.mixture) for request in requests)
-        longest = self._model.codes.longest + max(len(r.prompt_ids) + r.settings.max_tokens for r in requests)
-        slots = self._sizes.rows(rows) * self._sizes.capacity(longest, self._context)
-        numbers = 2 * architecture.layers * architecture.kv_heads * architecture.head_width
-        return rows <= _MOST_ROWS and 4 * numbers * slots <= _CACHE_BYTES
+    def release_if_idle(self) -> None:
+        """Give the pool's memory back."""
+        if not self.waiting and all(request.finish_reason for request in self._seeds):
+            self._slots.release()
 
-    def _admit(self) -> list[Request]:
+    def _fit(self, requests: Sequence[Request], steps: int) -> bool:
+        longest = max(request.length - window_start(request.length, self._room) for request in requests)
+        rows = sum(len(request.mixture) for request in requests)
+        return len(requests) == 1 or self._slots.fits(rows, self._model.codes.longest + longest + steps)
+
+    def admit(self, steps: int) -> list[Request]:
         """The requests of the next call: those under way, and as many of the waiting as there is room for."""
-        self._seeds = {request: seed for request, seed in self._seeds.items() if not request.finish_reason}
-        active = list(self._seeds)
-        while self.waiting and (not active or self._has_room([*active, self.waiting[0]])):
+        active = [request for request in self._seeds if not request.finish_reason]
+        while active and not self._fit(active, steps):
+            self.waiting.appendleft(active.pop())
+        self._seeds = {request: self._seeds[request] for request in active}
+        while self.waiting and (self.waiting[0].finish_reason or self._fit([*active, self.waiting[0]], steps)):
             if not (request := self.waiting.popleft()).finish_reason:
                 active.append(request)
         # Samples of one prompt share its list, which can be very long.
@@ -73,18 +79,20 @@ class Scheduler:
             self._seeds |= zip(new, self._decoder.seeds(seeds, prompt, repeats).numpy().tolist(), strict=True)
         return active
 
-    def _rows(self, active: Sequence[Request], windows: Sequence[Sequence[int]]) -> Rows:
-        """Those that only pad the cache have no weight."""
-        size = self._slots.rows
+    def _rows(self, active: Sequence[Request], windows: Mapping[Hashable, Sequence[int]]) -> Rows:
+        """In the order of the slots. A compiled call takes them all, and those that are free have no weight."""
+        keys, size = self._slots.keys, self._slots.rows if self._sizes.compiled else len(windows)
+        owners = ((index, weights) for index, request in enumerate(active) for weights in request.mixture.values())
+        owner_of = dict(zip(windows, owners, strict=True))
         return Rows(
-            token=_column([window[-1] for window in windows], np.int32, size),
-            position=_column([len(window) - 1 for window in windows], np.int32, size),
-            sample=_column([index for index, r in enumerate(active) for _ in r.mixture], np.int32, size),
-            weight=_column([weights.guided for r in active for weights in r.mixture.values()], np.float32, size),
-            plain_weight=_column([weights.plain for r in active for weights in r.mixture.values()], np.float32, size),
+            token=_column([windows[key][-1] for key in keys], np.int32, size),
+            position=_column([len(windows[key]) - 1 for key in keys], np.int32, size),
+            sample=_column([owner_of[key][0] for key in keys], np.int32, size),
+            weight=_column([owner_of[key][1].guided for key in keys], np.float32, size),
+            plain_weight=_column([owner_of[key][1].plain for key in keys], np.float32, size),
         )
 
-    def _samples(self, active: Sequence[Request], texts: list[list[int]], steps: int) -> Samples:
+    def _samples(self, active: Sequence[Request], texts: list[list[int]], steps: Sequence[int]) -> Samples:
         """A compiled call has as many as it has rows. Those that only pad it are greedy, and have no steps."""
         size = self._slots.rows if self._sizes.compiled else len(active)
         params = SamplingParams(
@@ -97,18 +105,32 @@ class Scheduler:
         return Samples(
             params,
             plausibility=_column([r.plausibility for r in active], np.float32, size),
+            frequency_penalty=_column([r.bias.frequency_penalty for r in active], np.float32, size),
+            presence_penalty=_column([r.bias.presence_penalty for r in active], np.float32, size),
             seen=padded(texts + [[]] * (size - len(active)), fill=-1, width=self._slots.capacity),
             written=_column([len(r.token_ids) for r in active], np.int32, size),
             min_tokens=_column([r.settings.min_tokens for r in active], np.int32, size),
             is_healed=_column([r.is_healed for r in active], bool, size),
             forbidden=_forbidden(active, size),
-            steps=_column([steps] * len(active), np.int32, size),
+            steps=_column(steps, np.int32, size),
         )
 
-    def step(self) -> list[Request]:
+    def _steps(self, active: Sequence[Request], texts: Sequence[Sequence[int]], most: int) -> list[int]:
+        """A sample pauses at its length, where its window slides, and for the next mask of its constraint.
+
+        A compiled call runs on for the others. Any other costs little, and ends there.
+        """
+        steps = [
+            min(1 if r.constraint else most, self._room + 1 - len(text), r.settings.max_tokens - len(r.token_ids))
+            for r, text in zip(active, texts, strict=True)
+        ]
+        return steps if self._sizes.compiled else [min(steps)] * len(steps)
+
+    def step(self, most_steps: int) -> list[Request]:
         """Call the decoder once, and return the requests that it added to."""
-        if not (active := self._admit()):
-            self._slots = Slots(self._decoder, self._sizes, self._context)
+        most_steps = COMPILED_STEPS if self._sizes.compiled else most_steps
+        if not (active := self.admit(most_steps)):
+            self.release_if_idle()
             return []
         starts = [window_start(request.length, self._room) for request in active]
         texts = [request.ids_from(start) for request, start in zip(active, starts, strict=True)]
@@ -117,24 +139,18 @@ class Scheduler:
             for request, start, text in zip(active, starts, texts, strict=True)
             for condition in request.mixture
         }
-        until_slide = self._room + 1 - max(map(len, texts))
-        left = min(request.settings.max_tokens - len(request.token_ids) for request in active)
-        steps = 1 if any(request.goes_singly for request in active) else min(self._decode_steps, until_slide, left)
-
-        self._slots.arrange(windows, steps)
-        inputs = self._slots.cache, self._rows(active, list(windows.values())), self._samples(active, texts, steps)
-        if self._sizes.compiled and not any(request.bias or request.constraint for request in active):
-            decoded = self._decoder.compiled_decode(*inputs)
-        else:
-            decoded = self._decoder.decode(*inputs, _offsets(active))
-        self._slots.cache = decoded.cache
-        self._hand_out(decoded, active)
+        steps = self._steps(active, texts, most_steps)
+        self._slots.arrange(windows, max(steps))
+        decode = self._decoder.compiled_decode if self._sizes.compiled else self._decoder.decode
+        samples, offsets = self._samples(active, texts, steps), _offsets(active, self._sizes.compiled)
+        self._hand_out(decode(self._rows(active, windows), samples, offsets), active, steps)
         return active
 
-    def _hand_out(self, decoded: Decoded, active: Sequence[Request]) -> None:
-        for index, (request, new) in enumerate(zip(active, decoded.tokens.numpy().tolist(), strict=False)):
+    def _hand_out(self, decoded: Decoded, active: Sequence[Request], steps: Sequence[int]) -> None:
+        for index, (request, tokens) in enumerate(zip(active, decoded.tokens.numpy().tolist(), strict=False)):
             if request.finish_reason:  # Another thread has cancelled it.
                 continue
+            new = [token for token in tokens[: steps[index]] if token >= 0]
             if request.top_logprobs is not None:
-                request.logprobs += self._scorer.after(decoded.hidden[index : index + 1], new[:1], request.top_logprobs)
-            request.extend([token for token in new if token >= 0], self._model.tokenizer)
+                request.logprobs += self._scorer.after(decoded.hidden[index, : len(new)], new, request.top_logprobs)
+            request.extend(new, self._model.tokenizer)

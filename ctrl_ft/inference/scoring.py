@@ -6,9 +6,9 @@ import numpy as np
 import tensorflow as tf
 
 from ctrl_ft.control.codes import Asked
+from ctrl_ft.inference.language_model import LanguageModel
 from ctrl_ft.inference.padding import lengths, padded
 from ctrl_ft.inference.requests import Logprob, Request
-from ctrl_ft.model.transformer import Transformer
 from ctrl_ft.runtime.graphs import traced
 from ctrl_ft.weights.pretrained import Pretrained
 
@@ -18,7 +18,7 @@ _LOGITS = 2**25
 
 
 class Scorer:
-    def __init__(self, source: Pretrained, model: Transformer) -> None:
+    def __init__(self, source: Pretrained, model: LanguageModel) -> None:
         self._source, self._model = source, model
         architecture = source.architecture
         window = min(architecture.context, _LONG_WINDOW) if architecture.positions == "rotary" else architecture.context

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from ctrl_ft.model.architecture import Architecture
-from ctrl_ft.model.cache import KVCache
+from ctrl_ft.model.cache import Cache
 from ctrl_ft.model.kernels import Mask
 from ctrl_ft.model.layers import Layer, Norm
 from ctrl_ft.model.rope import Rope
@@ -24,12 +24,14 @@ class Attention(Layer):
             self.query_norm = Norm(f"blocks.{index}.query_norm", architecture)
             self.key_norm = Norm(f"blocks.{index}.key_norm", architecture)
 
-    def call(self, x: tf.Tensor, positions: tf.Tensor, cache: KVCache | None, tap: Tap) -> tf.Tensor:
+    def call(self, x: tf.Tensor, positions: tf.Tensor, cache: Cache | None, tap: Tap) -> tf.Tensor:
         """`x` is `[batch * length, width]`, and `positions` is `[batch, length]`."""
         architecture, head_width = self.architecture, self.architecture.head_width
 
+        mask = Mask(positions, None if cache is None else cache.key_positions(positions), self.traits.window)
+
         def by_head(part: tf.Tensor) -> tf.Tensor:
-            shape = [*tf.unstack(tf.shape(positions)), part.shape[1] // head_width, head_width]
+            shape = [*mask.shape, part.shape[1] // head_width, head_width]
             return tf.transpose(tf.reshape(part, shape), [0, 2, 1, 3])
 
         queries, keys, values = tf.split(tap(self.qkv(x)), architecture.outputs()["qkv"], axis=1)
@@ -45,7 +47,6 @@ class Attention(Layer):
         queries, keys = tf.cast(queries, self.precision), tf.cast(keys, self.precision)
         if cache is not None:
             keys, values = cache.update(self.index, positions, keys, values)
-        mask = Mask(positions, None if cache is None else cache.capacity, self.traits.window)
         mixed = tf.transpose(self.kernel(queries, keys, values, mask), [0, 2, 1, 3])
         return tap(self.out(tf.reshape(mixed, [-1, architecture.heads * head_width])))
 
@@ -55,7 +56,7 @@ def _rotated(x: tf.Tensor, positions: tf.Tensor, rope: Rope, context: int) -> tf
     rates = tf.constant(rope.rates(is_long=context > rope.original_context))
     if rope.long_factors:  # A caller of the Keras model may pass more tokens than the context.
         rates = tf.where(tf.shape(positions)[1] > rope.original_context, rope.rates(is_long=True), rates)
-    angles = tf.cast(positions, tf.float32)[:, None, :, None] * rates
+    angles = tf.expand_dims(tf.expand_dims(tf.cast(positions, tf.float32), 1), 3) * rates
     cos, sin = tf.cos(angles), tf.sin(angles)
     if rope.attention_factor != 1:
         cos, sin = cos * rope.attention_factor, sin * rope.attention_factor

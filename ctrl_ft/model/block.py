@@ -5,7 +5,7 @@ import tensorflow as tf
 from ctrl_ft.model import noise
 from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.model.attention import Attention, Tap
-from ctrl_ft.model.cache import KVCache
+from ctrl_ft.model.cache import Cache
 from ctrl_ft.model.layers import Layer, Norm
 from ctrl_ft.model.setup import Setup
 
@@ -48,7 +48,7 @@ class Block(Layer):
         x: tf.Tensor,
         positions: tf.Tensor,
         seeds: tf.Tensor | None = None,
-        cache: KVCache | None = None,
+        cache: Cache | None = None,
         tap: Tap = lambda product: product,
     ) -> tf.Tensor:
         """`x` is the residual stream, `[batch * length, width]` in float32."""

@@ -1,7 +1,7 @@
 """The KV cache: the keys and values of the tokens that each row has seen."""
 
-from collections.abc import Callable, Sequence
-from typing import Self
+from collections.abc import Sequence
+from typing import Protocol, Self
 
 import tensorflow as tf
 
@@ -9,15 +9,25 @@ from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.runtime.graphs import is_compiling
 
 
-class KVCache:
-    """Each block's keys and then its values, all `[rows, kv_heads, capacity, head_width]`, and zero past a row's end.
+class Cache(Protocol):
+    """What attention needs of one."""
 
-    Graphs take and return its `tensors`, which keep their shapes as tokens are written.
+    def update(self, block: int, positions: tf.Tensor, keys: tf.Tensor, values: tf.Tensor) -> list[tf.Tensor]:
+        """Take a block's new keys and values, at `[rows, length]` positions, and return all that it attends to."""
+
+    def key_positions(self, positions: tf.Tensor) -> tf.Tensor:
+        """Of those that `update` returns, as `[rows or 1, keys]`."""
+
+
+class KVCache:
+    """Each block's keys and then its values, all `[rows, kv_heads, capacity, head_width]`, written in place.
+
+    A forward pass uses the rows from `first` on, and attends to `reach` tokens of each. What lies past a row's end is
+    left over from earlier texts, and the mask hides it.
     """
 
-    def __init__(self, tensors: Sequence[tf.Tensor]) -> None:
-        self.tensors = list(tensors)
-        self.capacity = tf.shape(tensors[0])[2]
+    def __init__(self, tensors: Sequence[tf.Tensor], reach: tf.Tensor, first: tf.Tensor | int = 0) -> None:
+        self.tensors, self.reach, self.first = list(tensors), reach, first
 
     @staticmethod
     def spec(architecture: Architecture, precision: str) -> list[tf.TensorSpec]:
@@ -26,48 +36,41 @@ class KVCache:
 
     @classmethod
     def empty(cls, architecture: Architecture, precision: str, rows: tf.Tensor, capacity: tf.Tensor) -> Self:
-        zeros = tf.zeros([rows, architecture.kv_heads, capacity, architecture.head_width], precision)
-        return cls([zeros] * (2 * architecture.layers))
+        """Equal `tf.zeros` would be merged into one tensor, which every block would then write to."""
+        shape = [rows, architecture.kv_heads, capacity, architecture.head_width]
+        tensors = [tf.raw_ops.Empty(shape=shape, dtype=precision, init=True) for _ in range(2 * architecture.layers)]
+        return cls(tensors, capacity)
+
+    def holding(self, tensors: Sequence[tf.Tensor]) -> Self:
+        """The same rows of other tensors, such as a loop hands on."""
+        return type(self)(tensors, self.reach, self.first)
 
     def update(self, block: int, positions: tf.Tensor, keys: tf.Tensor, values: tf.Tensor) -> list[tf.Tensor]:
-        """Write a block's new keys and values at `[rows, length]` positions, and return all that it has."""
-        slots, pair = _slots(positions, keys.shape[1]), slice(2 * block, 2 * block + 2)
+        pair, rows = slice(2 * block, 2 * block + 2), self.first + tf.range(tf.shape(positions)[0])
         self.tensors[pair] = [
-            _written(held, slots, new) for held, new in zip(self.tensors[pair], (keys, values), strict=True)
+            _written(held, rows, positions, new) for held, new in zip(self.tensors[pair], (keys, values), strict=True)
         ]
-        return self.tensors[pair]
+        if is_compiling():  # A compiled call uses them whole.
+            return self.tensors[pair]
+        return [held[self.first : self.first + tf.size(rows), :, : self.reach] for held in self.tensors[pair]]
 
-    def truncated(self, lengths: tf.Tensor) -> Self:
-        """With each row's slots from `lengths` on emptied."""
-        is_kept = tf.sequence_mask(lengths, self.capacity)[:, None, :, None]
-        return self._each(lambda held: tf.where(is_kept, held, tf.zeros([], held.dtype)))
-
-    def resized(self, rows: tf.Tensor, capacity: tf.Tensor) -> Self:
-        """These of its rows, with another capacity."""
-        return self._each(lambda held: tf.gather(held[:, :, :capacity], rows))._padded(capacity)
-
-    def joined(self, other: Self) -> Self:
-        """Its rows, and then those of `other`."""
-        capacity = tf.maximum(self.capacity, other.capacity)
-        pairs = zip(self._padded(capacity).tensors, other._padded(capacity).tensors, strict=True)
-        return type(self)([tf.concat(pair, 0) for pair in pairs])
-
-    def _padded(self, capacity: tf.Tensor) -> Self:
-        return self._each(lambda held: tf.pad(held, [[0, 0], [0, 0], [0, capacity - self.capacity], [0, 0]]))
-
-    def _each(self, change: Callable[[tf.Tensor], tf.Tensor]) -> Self:
-        return type(self)([tf.ensure_shape(change(t), [None, t.shape[1], None, t.shape[3]]) for t in self.tensors])
+    def key_positions(self, positions: tf.Tensor) -> tf.Tensor:
+        return tf.range(self.reach)[None]
 
 
-def _slots(positions: tf.Tensor, heads: int) -> tf.Tensor:
-    """The (row, head, position) of each new key, as `[rows, heads, length, 3]`."""
-    rows, length = tf.unstack(tf.shape(positions))
-    parts = tf.range(rows)[:, None, None], tf.range(heads)[None, :, None], positions[:, None, :]
-    return tf.stack([tf.broadcast_to(part, [rows, heads, length]) for part in parts], axis=-1)
+def resized(held: tf.Tensor, rows: tf.Tensor, capacity: tf.Tensor) -> tf.Tensor:
+    kept = held[:rows, :, :capacity]
+    padded = tf.pad(kept, [[0, rows - tf.shape(kept)[0]], [0, 0], [0, capacity - tf.shape(kept)[2]], [0, 0]])
+    return tf.ensure_shape(padded, [None, held.shape[1], None, held.shape[3]])
 
 
-def _written(held: tf.Tensor, slots: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
+def _written(held: tf.Tensor, rows: tf.Tensor, positions: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
+    _, heads, _, head_width = held.shape
+    row, head, position = rows[:, None, None], tf.range(heads)[:, None], positions[:, None]
     if is_compiling():
-        return tf.tensor_scatter_nd_update(held, slots, new)
-    # Outside XLA the op above copies the cache every time. This one works in place, and the slots hold zeros.
-    return tf.raw_ops.ScatterNdNonAliasingAdd(input=held, indices=slots, updates=new)
+        places = tf.stack([tf.broadcast_to(part, tf.shape(new)[:3]) for part in (row, head, position)], axis=-1)
+        return tf.tensor_scatter_nd_update(held, places, new)
+    # Outside XLA the op above would copy the cache every time. This one writes to the memory that it is given.
+    places = tf.reshape((row * heads + head) * tf.shape(held)[2] + position, [-1])
+    flat = tf.raw_ops.InplaceUpdate(x=tf.reshape(held, [-1, head_width]), i=places, v=tf.reshape(new, [-1, head_width]))
+    return tf.ensure_shape(tf.reshape(flat, tf.shape(held)), held.shape)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import tensorflow as tf
 
@@ -11,20 +12,26 @@ class Mask:
     """A token sees itself and the `position` tokens before it, which are those of its own document."""
 
     positions: tf.Tensor  # `[batch, length]`. They start again at 0 where a row packs another document.
-    capacity: tf.Tensor | None = None  # Of the cache, if the keys are those of one.
+    key_positions: tf.Tensor | None = None  # `[batch or 1, keys]`, if the keys are those of a cache.
     window: int | None = None  # The most tokens that one sees, itself included.
+
+    @property
+    def shape(self) -> list[Any]:
+        """`[batch, length]`, to reshape with. It is a constant, with -1 for what is unknown, unless both are."""
+        known = [size or -1 for size in self.positions.shape]
+        return list(tf.unstack(tf.shape(self.positions))) if known == [-1, -1] else known
 
     def dense(self) -> tf.Tensor:
         """Whether each token sees each key, as `[batch, 1, length, keys]`."""
-        positions = self.positions[..., None]
-        if self.capacity is not None:
-            distance = positions - tf.range(self.capacity)
+        positions = tf.expand_dims(self.positions, 2)  # LiteRT's converter does not take indexing with None.
+        if self.key_positions is not None:
+            distance = positions - tf.expand_dims(self.key_positions, 1)
             sees = distance >= 0
         else:
             places = tf.range(tf.shape(self.positions)[1])
             distance = places[:, None] - places
             sees = (distance >= 0) & (distance <= positions)
-        return (sees if self.window is None else sees & (distance < self.window))[:, None]
+        return tf.expand_dims(sees if self.window is None else sees & (distance < self.window), 1)
 
 
 # Queries `[batch, heads, length, head_width]`, and keys and values `[batch, kv_heads, keys, head_width]`, to the first.
@@ -33,12 +40,12 @@ Kernel = Callable[[tf.Tensor, tf.Tensor, tf.Tensor, Mask], tf.Tensor]
 
 def plain(queries: tf.Tensor, keys: tf.Tensor, values: tf.Tensor, mask: Mask) -> tf.Tensor:
     """The kernel for every device. It holds all `[length, keys]` scores."""
-    heads, kv_heads = queries.shape[1], keys.shape[1]
-
-    def regrouped(x: tf.Tensor, groups: int) -> tf.Tensor:
-        """Heads that share keys are stacked as if they were one longer text."""
-        return x if heads == kv_heads else tf.reshape(x, [tf.shape(x)[0], groups, -1, tf.shape(x)[3]])
-
-    scores = tf.matmul(regrouped(queries * queries.shape[3] ** -0.5, kv_heads), keys, transpose_b=True)
-    weights = tf.nn.softmax(tf.where(mask.dense(), tf.cast(regrouped(scores, heads), tf.float32), -1e30))
-    return regrouped(tf.matmul(regrouped(tf.cast(weights, values.dtype), kv_heads), values), heads)
+    (batch, length), (_, heads, _, head_width), kv_heads = mask.shape, queries.shape, keys.shape[1]
+    # Heads that share keys are stacked as if they were one longer text.
+    group, bias = heads // kv_heads, tf.where(mask.dense(), 0.0, -1e30)
+    stacked = tf.reshape(queries, [batch, kv_heads, group * length if mask.positions.shape[1] else -1, head_width])
+    scores = tf.matmul(stacked * head_width**-0.5, keys, transpose_b=True)
+    weights = tf.nn.softmax(
+        tf.cast(scores, tf.float32) + tf.concat([bias] * group, 2)
+    )  # LiteRT's converter loses a tile.
+    return tf.reshape(tf.matmul(tf.cast(weights, values.dtype), values), [batch, heads, length, head_width])

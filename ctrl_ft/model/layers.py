@@ -115,13 +115,19 @@ class Vocabulary(Layer):
     half precision the mean is held apart in float32. A matrix that is trained in float32 is centred as it is used.
     """
 
-    def __init__(self, name: str, precision: str, biased: bool, sharding: Sharding | None) -> None:
+    def __init__(
+        self, name: str, precision: str, biased: bool, sharding: Sharding | None = None, multiple: int = 1
+    ) -> None:
         super().__init__(name, precision, sharding)
-        self.biased = biased
+        self.biased, self._multiple = biased, multiple
 
     def load(self, weights: Arrays, matrix_type: str) -> None:
-        self.load_matrix(weights[self.name], matrix_type)
-        self.bias = self.take(weights, "softmax_bias") if self.biased else None
+        def padded(table: np.ndarray) -> np.ndarray:
+            self.size, missing = len(table), -len(table) % self._multiple
+            return np.concatenate([table, np.resize(table, (missing, *table.shape[1:]))]) if missing else table
+
+        self.load_matrix(padded(weights[self.name]), matrix_type)
+        self.bias = self.hold("softmax_bias", padded(weights["softmax_bias"])) if self.biased else None
 
     def load_matrix(self, matrix: np.ndarray, matrix_type: str) -> None:
         self.centre, self.holds_centred = None, matrix_type != "float32"
@@ -148,19 +154,24 @@ class Vocabulary(Layer):
             return tf.cast(project_converting(x, part(tf.convert_to_tensor(self.matrix))), tf.float32)
         return tf.cast(project(x, self.centred(part)), tf.float32)
 
-    def logits(self, hidden: tf.Tensor, part: Part | None = None) -> tf.Tensor:
-        """`[rows, width]` to `[rows, vocabulary]`, or to the entries that `part` cuts from the vocabulary."""
-        if part is None and self.matrix.dtype != self.precision:  # Convert a slice at a time, and never the whole.
+    def logits(self, hidden: tf.Tensor) -> tf.Tensor:
+        """`[rows, width]` to `[rows, vocabulary]`."""
+        x = tf.cast(hidden, self.precision)
+        if self.converts_its_matrix:  # A slice at a time, and never the whole.
             slices: list[tf.Tensor] = []
             for start in range(0, self.matrix.shape[0], VOCABULARY_SLICE):
                 with tf.control_dependencies(slices[-1:]):
-                    slices.append(self.logits(hidden, operator.itemgetter(slice(start, start + VOCABULARY_SLICE))))
-            return tf.concat(slices, 1)
-        part = part or tf.identity
-        logits = self.multiply(tf.cast(hidden, self.precision), part)
+                    slices.append(self.multiply(x, operator.itemgetter(slice(start, start + VOCABULARY_SLICE))))
+            logits = tf.concat(slices, 1)
+        else:
+            logits = self.multiply(x, tf.identity)
         if self.centre is not None:
             logits += tf.reduce_sum(hidden * self.centre, -1, keepdims=True)
-        return logits if self.bias is None else logits + part(tf.convert_to_tensor(self.bias))
+        return (logits if self.bias is None else logits + self.bias)[:, : self.size]
+
+    @property
+    def converts_its_matrix(self) -> bool:
+        return bool(self.matrix.dtype != self.precision)
 
 
 def centre_of(matrix: np.ndarray) -> np.ndarray:

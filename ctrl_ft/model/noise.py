@@ -28,7 +28,7 @@ def dropout(x: tf.Tensor, rate: float, seeds: tf.Tensor | None, site: int) -> tf
 
 
 def rounded_to_bfloat16(x: tf.Tensor, seed: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
-    """Stochastic rounding: up as often as the dropped bits say, so that the mean is `x`. `places` number its entries."""
+    """Stochastic rounding: up as often as the dropped bits say, so that the mean is `x`."""
     dither = tf.bitwise.right_shift(mix(seed, places), 16)
     kept = tf.bitwise.right_shift(tf.bitcast(x, tf.uint32) + dither, 16)
     return tf.bitcast(tf.cast(kept, tf.uint16), tf.bfloat16)

@@ -53,12 +53,23 @@ def _unpacked(packed: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor, inputs: in
     return tf.cast(tf.reshape(groups, [packed.shape[0], -1])[:, :inputs], precision)
 
 
+def in_8_bits(matrix: np.ndarray) -> list[np.ndarray]:
+    """Its levels, and a scale for each row."""
+    return _by_rows(_in_8_bits, matrix)
+
+
+def centred_in_8_bits(matrix: np.ndarray) -> list[np.ndarray]:
+    """The levels and the scales of its rows less their mean, and that mean."""
+    centre = centre_of(matrix)
+    return [*_by_rows(lambda rows: _in_8_bits(rows - centre), matrix), centre]
+
+
 class Int8Linear(Linear):
     """A scale for each output."""
 
     def load_kernel(self, weights: Arrays, matrix_type: str) -> None:
         self.trainable = False
-        kernel, scale = _by_rows(_in_8_bits, weights[f"{self.name}.kernel"])
+        kernel, scale = in_8_bits(weights[f"{self.name}.kernel"])
         self.scale, self.kernel = self.hold(f"{self.name}.scale", scale), self.hold(f"{self.name}.kernel", kernel)
 
     def multiply(self, x: tf.Tensor) -> tf.Tensor:
@@ -83,8 +94,7 @@ class Int8Vocabulary(Vocabulary):
     """A scale for each token, around the mean vector."""
 
     def load_matrix(self, matrix: np.ndarray, matrix_type: str) -> None:
-        self.trainable, self.holds_centred, centre = False, True, centre_of(matrix)
-        levels, scale = _by_rows(lambda rows: _in_8_bits(rows - centre), matrix)
+        self.trainable, self.holds_centred, (levels, scale, centre) = False, True, centred_in_8_bits(matrix)
         self.centre, self.scale = self.hold(f"{self.name}_centre", centre), self.hold(f"{self.name}.scale", scale)
         self.matrix = self.hold(self.name, levels)
 

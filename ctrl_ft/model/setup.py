@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from ctrl_ft.model import kernels
-from ctrl_ft.model.lora import Lora, LoraLinear
 from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.model.layers import Layer, Linear, Vocabulary
+from ctrl_ft.model.lora import Lora, LoraLinear
 from ctrl_ft.model.quantized import Int4Linear, Int8Linear, Int8Vocabulary
 from ctrl_ft.runtime.sharding import Sharding
 from ctrl_ft.settings.quantization import Quantization
@@ -24,10 +24,11 @@ class Setup:
     recompute: bool = False  # Gradient checkpointing: a block's activations are computed again on the way back.
     keep_products: bool = False  # When recomputing, keep the results of the matrix products.
     sharding: Sharding | None = None  # It needs `recompute`, which is where a block's weights are gathered.
+    pads_vocabulary: bool = False  # To a multiple of 8, which a GPU would otherwise do anew for every token.
 
     def vocabulary(self, name: str, biased: bool) -> Vocabulary:
         kind = Int8Vocabulary if self.quantization.vocabulary_bytes == 1 else Vocabulary
-        return kind(name, self.precision, biased, self.sharding)
+        return kind(name, self.precision, biased, self.sharding, 8 if self.pads_vocabulary else 1)
 
     def linear(self, name: str, architecture: Architecture) -> Layer:
         base = _LINEARS[self.quantization](name, architecture, self.precision, self.sharding)

@@ -10,7 +10,7 @@ import tensorflow as tf
 from ctrl_ft.model import noise
 from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.model.block import Block
-from ctrl_ft.model.cache import KVCache
+from ctrl_ft.model.cache import Cache
 from ctrl_ft.model.layers import Arrays, Embedding, Linear, Norm, Vocabulary
 from ctrl_ft.model.recompute import Recomputation
 from ctrl_ft.model.setup import Setup
@@ -46,6 +46,10 @@ class Transformer(keras.Model):
             layer.load(weights, trained_type if layer.trainable else frozen_type)
         return self
 
+    @property
+    def bytes_held(self) -> int:
+        return sum(weight.value.shape.num_elements() * weight.value.dtype.size for weight in self.weights)
+
     def call(self, ids: tf.Tensor, positions: tf.Tensor | None = None) -> tf.Tensor:
         """Map `[batch, length]` ids to `[batch, length, vocabulary]` logits."""
         hidden = self.hidden(tf.cast(ids, tf.int32), positions)
@@ -57,7 +61,7 @@ class Transformer(keras.Model):
         ids: tf.Tensor,
         positions: tf.Tensor | None = None,
         seeds: tf.Tensor | None = None,
-        cache: KVCache | None = None,
+        cache: Cache | None = None,
     ) -> tf.Tensor:
         """The `[batch, length, width]` states under the softmax, for callers that need only some of the logits.
 
@@ -68,8 +72,7 @@ class Transformer(keras.Model):
             positions = tf.broadcast_to(tf.range(tf.shape(ids)[1]), tf.shape(ids))
         if not self.dropout:
             seeds = None
-        x = tf.reshape(self._embed(ids, positions), [-1, self.architecture.width])
-        x = noise.dropout(x, self.dropout, seeds, site=0)
+        x = noise.dropout(self.embed(ids, positions), self.dropout, seeds, site=0)
         for index, (block, recomputed) in enumerate(zip(self.blocks, self._recomputations, strict=True)):
             block_seeds = None if seeds is None else noise.mix(seeds, index + 1)
             if recomputed and cache is None:
@@ -78,11 +81,13 @@ class Transformer(keras.Model):
                 x = block(x, positions, block_seeds, cache=cache)
         return tf.reshape(self.final_norm(x), [*tf.unstack(tf.shape(ids)), self.architecture.width])
 
-    def _embed(self, ids: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
+    def embed(self, ids: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
+        """`[batch, length]` each, to `[batch * length, width]`."""
+        ids, positions = tf.reshape(ids, [-1]), tf.reshape(positions, [-1])
         architecture, size = self.architecture, self.architecture.vocabulary
         x = self.embedding(tf.minimum(ids, size - 1))
         if self.code_embedding is not None:
-            x = tf.where((ids < size)[..., None], x, self.code_embedding(tf.maximum(ids - size, 0)))
+            x = tf.where(tf.expand_dims(ids < size, 1), x, self.code_embedding(tf.maximum(ids - size, 0)))
         if architecture.scaled_embedding:
             x *= architecture.width**0.5
         if architecture.positions == "sinusoid":

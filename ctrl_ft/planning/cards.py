@@ -57,7 +57,8 @@ def find(asked: str) -> str:
         if _folded(asked) in (_folded(bare), _folded(f"{bare}{card.gigabytes}GB")):
             return name
     raise InputError(
-        f"--card {asked} is not known. {nearest(asked, CARDS)} For another, pass one of its generation with --memory_limit."
+        f"--card {asked} is not known. {nearest(asked, CARDS)} "
+        "For another card, name one of its generation and pass --memory_limit."
     )
 
 

@@ -74,7 +74,7 @@ class Footprint:
         if plan.placement.kind == "CPU":
             return 4 * (12 * architecture.width + 3 * architecture.hidden + 3 * scores)
         products = sum(outputs + inputs for outputs, inputs in architecture.linears().values())
-        return size * products + 8 * architecture.width + (4 + size) * scores
+        return size * products + 8 * architecture.width + 2 * size * scores
 
     def _activations(self, plan: Plan) -> float:
         architecture, size, on_cpu = self.architecture, plan.bytes_of_a_number, plan.placement.kind == "CPU"
@@ -100,7 +100,9 @@ class Footprint:
             return 4 * max(math.prod(shape) for group in self._learned() for shape in group) * (plan.replicas > 1)
         kernel, table = self._matrix_bytes(plan)
         # Joining the shards copies them once, and the gradient is whole until it is summed.
-        return max(self._table * max(2 * table, table + 4 * self._is_full), self._block * (2 * kernel + 8 * self._is_full))
+        return max(
+            self._table * max(2 * table, table + 4 * self._is_full), self._block * (2 * kernel + 8 * self._is_full)
+        )
 
     def feed(self, plan: Plan) -> int:
         """The rows of the steps that are under way."""

@@ -159,7 +159,8 @@ class Planner:
         if 2 * self.footprint.feed(self.smallest()) > self.placement.memory:
             return f"{problem} The rows of one step alone take much of that: pass a lower --batch_size."
         tuning = "micro_batch_size", "recompute", "half_gradients", "half_weights", "loss_chunk", "optimizer"
-        free, given = self._with(**dict.fromkeys(tuning)), [n for n in tuning if getattr(self.settings, n) is not None]
+        unset: dict[str, Any] = dict.fromkeys(tuning)
+        free, given = self._with(**unset), [name for name in tuning if getattr(self.settings, name) is not None]
         lengths = [2**power for power in range(20, 0, -1) if _SHORTEST <= 2**power < self.sequence_len]
         counts = [2**power for power in range(1, 11) if self.replicas < 2**power <= _MOST_CARDS]
         sharding = [{"strategy": "sharded"}] if self.replicas > 1 and not self.is_sharded else []

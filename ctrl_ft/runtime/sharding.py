@@ -44,7 +44,7 @@ def _joined(words: tf.Tensor, dtype: tf.DType, columns: int) -> tf.Tensor:
 
 class Sharding:
     def __init__(self, strategy: Any) -> None:
-        self._strategy, self._count = strategy, strategy.num_replicas_in_sync
+        self._strategy, self._count = strategy, int(strategy.num_replicas_in_sync)
         ids = strategy.experimental_distribute_values_from_function(lambda context: context.replica_id_in_sync_group)
         self._local_ids = list(map(int, strategy.experimental_local_results(ids)))
         self.columns: dict[str, int] = {}  # Of each weight that it holds, when whole.
@@ -81,7 +81,7 @@ class Sharding:
                 return _as_words(tf.raw_ops.ReadVariableOp(resource=part.handle, dtype=part.dtype))
 
         gathered = strategy.gather(strategy.experimental_distribute_values_from_function(words), axis=0)
-        whole: np.ndarray = np.hstack(np.asarray(memoryview(gathered))).view(variable.dtype.as_numpy_dtype)
+        whole: np.ndarray = np.hstack(list(np.asarray(memoryview(gathered)))).view(variable.dtype.as_numpy_dtype)
         return whole[:, :columns]
 
     # On a replica, and outside XLA.

@@ -139,7 +139,7 @@ class Writing(_Body, abc.ABC):
         with blaming("prompt"):
             requests = make_requests(model, asked, sampling, top_logprobs)
         for request in requests:
-            request.bias = bias if bias.by_token or bias.changes else None
+            request.bias = bias
         return requests
 
 

@@ -32,7 +32,7 @@ class Piece(NamedTuple):
 class Worker:
     def __init__(self, engine: "Engine") -> None:
         self.engine = engine
-        self._scheduler = engine.scheduler(_DECODE_STEPS)
+        self._scheduler = engine.scheduler()
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._listeners: dict[Request, Callable[[Piece | Exception], Any]] = {}
         self._scoring = 0
@@ -62,11 +62,11 @@ class Worker:
                 continue
             try:
                 with self.engine.on_device():
-                    for request in self._scheduler.step():
+                    for request in self._scheduler.step(_DECODE_STEPS):
                         if listener := self._listeners.get(request):
                             listener(Piece.of(request))
             except Exception as error:  # Fail what was under way, and go on serving.
-                self._scheduler = self.engine.scheduler(_DECODE_STEPS)
+                self._scheduler = self.engine.scheduler()
                 for listener in list(self._listeners.values()):
                     listener(error)
 

@@ -23,10 +23,12 @@ class Hardware(Options):
     memory_limit: str | None = option(None, "Memory to use on each device, such as 8GB or 7.5GiB.")
     precision: str = option(
         "auto",
-        "The type to compute in. auto takes the fastest that the hardware does natively.",
+        "The type to compute in. auto takes the fastest that the hardware does natively, and a CPU writes in int8.",
         choices=("auto", "float32", "bfloat16", "float16"),
     )
-    quantize: str = option("none", "Hold frozen weights in 8 or 4 bits.", choices=tuple(each.value for each in Quantization))
+    quantize: str = option(
+        "none", "Hold frozen weights in 8 or 4 bits.", choices=tuple(each.value for each in Quantization)
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -124,7 +126,11 @@ class Train(Text, Hardware):
     )
     records: tuple[str, ...] = option((), "A folder from build_records, or an original .tfrecords file. Repeatable.")
     output: str | None = option(None, "The run folder. Default: a folder under runs/.")
-    strategy: str = option("single", "How to use several devices. sharded also splits the model among them.", choices=("single", "mirrored", "multi_worker", "sharded"))
+    strategy: str = option(
+        "single",
+        "How to use several devices. sharded also splits the model among them.",
+        choices=("single", "mirrored", "multi_worker", "sharded"),
+    )
     all_reduce: str = option(
         "auto", "How replicas sum gradients. Try ring where NCCL fails.", choices=("auto", "nccl", "ring")
     )
@@ -147,7 +153,7 @@ class Train(Text, Hardware):
     clip_norm: float = option(1.0, "The largest global norm of a gradient. 0 is off.", low=0)
     dropout: float = option(0.0, "Dropout on the embeddings and on each sub-layer's output.", low=0, high=0.9)
     code_tokens: int | None = option(
-        None, "New tokens for each new code. Default: 8, shared among the codes of a text.", low=1, high=64
+        None, "New tokens for each new code. Default: 8, or fewer if a text has many codes.", low=1, high=64
     )
     code_learning_rate: float = option(3e-3, "The peak rate of those tokens.", low=0)
     no_code_share: float = option(0.1, 'The share of windows that teach the "no code" code.', low=0, high=0.9)
@@ -169,7 +175,9 @@ class Train(Text, Hardware):
         None, "Steps that teach the codes to write as guidance does. 0 is off. Default: by the steps of tuning.", low=0
     )
     micro_batch_size: int | None = option(None, "Windows on a device at once. Default: what fits.", low=1)
-    recompute: bool | None = option(None, "Recompute activations. Default: if memory is short, or on a CPU past 24 layers.")
+    recompute: bool | None = option(
+        None, "Recompute activations. Default: if memory is short, or on a CPU past 24 layers."
+    )
     half_gradients: bool | None = option(None, "Sum gradients in bfloat16. Default: if memory is short.")
     half_weights: bool | None = option(
         None, "Hold the trained weights in bfloat16, and round updates stochastically. Default: as a last resort."
@@ -319,7 +327,9 @@ class Synthesize(Sampling, Loading):
 class Export(Loading):
     output: str | None = option(None, "The folder to create.")
     format: str = option(
-        "saved_model", "What to write.", choices=("saved_model", "huggingface", "ctrl_ft", "adapter", "peft", "gguf")
+        "saved_model",
+        "What to write.",
+        choices=("saved_model", "huggingface", "ctrl_ft", "adapter", "peft", "gguf", "litert"),
     )
     control_code: str | None = option(
         None, "For huggingface, peft and gguf: the code that the chat template uses unless it is given another."
@@ -352,7 +362,17 @@ class Evaluate(Text, Hardware):
 class Attribute(Encoding, Loading):
     text: str | None = option(None, "The text to attribute.")
     text_file: str | None = option(None, "A file that holds it.")
+    input: tuple[str | InMemory, ...] = option((), "A table whose rows to label, in place of one text.")
+    output: str | None = option(None, "With --input, the table to write: a .jsonl, .csv, .tsv or .parquet file.")
+    text_column: str = option("text", "With --input, the column that holds the text.")
+    columns: str | None = option(None, "With --input, the names of the columns of a table that has no header.")
+    quote_char: str | None = option(None, "With --input, what a CSV file puts around a cell. '' is nothing.")
     prior: str | None = option(None, "Relative odds before seeing the text, such as Moby:3,Austen:1. Others get 1.")
+
+    def __post_init__(self) -> None:
+        if self.input is not None:
+            object.__setattr__(self, "input", listed(self.input))
+        super().__post_init__()
 
 
 @dataclass(frozen=True, kw_only=True)

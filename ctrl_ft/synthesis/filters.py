@@ -11,8 +11,9 @@ from sklearn.feature_extraction.text import HashingVectorizer
 
 from ctrl_ft.control.conditions import Condition
 from ctrl_ft.evaluation.copying import TrainingText
-from ctrl_ft.inference import attribution
 from ctrl_ft.inference.requests import Request
+from ctrl_ft.synthesis.journal import Row
+from ctrl_ft.synthesis.labeller import Beliefs, Labeller
 
 if TYPE_CHECKING:
     from ctrl_ft.inference.engine import Engine
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 _ALIKE = 0.75  # The cosine of two texts' sets of four characters in a row.
 _LEAKS = "with an identifier from the training text"
 _RARE_OPENING = 0.02
+_SURE = 0.7  # The least probability of a row's own code.
 _SHINGLES = HashingVectorizer(analyzer="char", ngram_range=(4, 4), binary=True, alternate_sign=False)
 
 
@@ -61,10 +63,11 @@ def copies(training: TrainingText, texts: Sequence[str]) -> list[str | None]:
 
 
 class Filters:
-    def __init__(self, engine: "Engine", training: TrainingText, real: Sequence[str], kept: Sequence[str]) -> None:
+    def __init__(self, engine: "Engine", training: TrainingText, real: Sequence[Row], kept: Sequence[str]) -> None:
         """`real` is a sample of the training rows. New rows should not be nearly one of those, either."""
-        self._engine, self._training, self._known = engine, training, Pool([*real, *kept])
-        openings = collections.Counter(_opening(text) for text in real if text.strip())
+        self._engine, self._training, self._known = engine, training, Pool([*(row.text for row in real), *kept])
+        self._labeller = Labeller(engine.source, real, engine.score)
+        openings = collections.Counter(_opening(row.text) for row in real if row.text)
         self._openings = {kind for kind, count in openings.items() if count > _RARE_OPENING * len(real)}
 
     def rejections(self, drawn: Sequence[tuple[Condition, Request]]) -> list[str | None]:
@@ -93,12 +96,15 @@ class Filters:
         return copies(self._training, texts)
 
     def _mislabelled(self, conditions: Sequence[Condition], texts: Sequence[str]) -> list[str | None]:
-        model, rejections = self._engine.source, list[str | None]()
-        for asked, ranked in zip(conditions, attribution.rank(model, texts, None, self._engine.score), strict=True):
-            best = attribution.winners(ranked)
-            agrees = all(best[model.codes.column_of.get(code)] in asked for code in asked)
-            rejections.append(None if agrees else "attributed to another code")
-        return rejections
+        """A number is not checked, since it lies between its codes."""
+        codes = self._engine.source.codes
+
+        def agrees(asked: Condition, beliefs: Beliefs) -> bool:
+            columns = set(map(codes.column_of.get, asked)).difference(codes.numbers)
+            return all(sum(beliefs[column].get(code, 0) for code in asked) >= _SURE for column in columns)
+
+        verdicts = map(agrees, conditions, self._labeller.beliefs(texts))
+        return [None if is_right else "attributed to another code" for is_right in verdicts]
 
     def _repeats(self, _: Sequence[Condition], texts: Sequence[str]) -> list[str | None]:
         new = _shingles(texts)

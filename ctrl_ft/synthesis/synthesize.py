@@ -19,7 +19,8 @@ from ctrl_ft.recovery import lineage
 from ctrl_ft.settings import config
 from ctrl_ft.synthesis import journal as journals
 from ctrl_ft.synthesis.filters import Filters, copies
-from ctrl_ft.synthesis.journal import Journal, Row
+from ctrl_ft.synthesis.journal import Journal
+from ctrl_ft.synthesis.labeller import real_rows
 from ctrl_ft.synthesis.quotas import quotas
 from ctrl_ft.synthesis.summary import summarize
 from ctrl_ft.synthesis.table import Table
@@ -30,7 +31,6 @@ if TYPE_CHECKING:
 
 _ROUND = 96
 _FIRST_DRAWS, _DRAWS_FOR_A_ROW = 100, 20  # What a condition may use up before it is given up.
-_REAL_TOKENS = 1_000_000
 _MOST_GUIDANCE = 2.0  # More makes the rows alike, and the filters keep the labels right without it.
 Quotas = collections.Counter[Condition]
 
@@ -82,12 +82,6 @@ def _require_endings(
                 f"--max_tokens {settings.max_tokens}. Raise that, pass --stop with what ends a row, or train on "
                 "shorter documents."
             )
-
-
-def _real_rows(model: Pretrained, training: Mapping[str, Records], split: str, length: int) -> list[Row]:
-    count = 1 + _REAL_TOKENS // length // max(1, len(training))
-    pieces = (piece for name, records in training.items() for piece in records.sample(split, name, count, length))
-    return list(dict.fromkeys(Row(piece.codes, model.tokenizer.decode(piece.tokens).strip()) for piece in pieces))
 
 
 def _next_round(journal: Journal, wanted: Quotas) -> list[Condition]:
@@ -174,10 +168,10 @@ def synthesize(model: Pretrained, settings: config.Synthesize, load: Callable[[]
         table.require_unchanged(journal)
         _take_back_copies(journal, table, training)
         table.write(journal)
-        real, held = (_real_rows(model, found.by_code, split, settings.max_tokens) for split in (TRAIN, VALIDATION))
+        real, held = (real_rows(model, found.by_code, split, settings.max_tokens) for split in (TRAIN, VALIDATION))
         if _next_round(journal, wanted):
             engine = load()
-            filters = Filters(engine, training, [row.text for row in real], [row.text for row in journal.rows])
+            filters = Filters(engine, training, real, [row.text for row in journal.rows])
             _fill(journal, table, wanted, engine, filters, config.Sampling(**sampling))
         table.write(journal)
     if wanted - journal.kept:

@@ -19,7 +19,7 @@ from ctrl_ft.weights.pretrained import Pretrained
 _BATCH_SHARE, _STEPS_SHARE, _MOST_STEPS_FOR_A_CODE = 1 / 4, 4 / 3, 150
 _RATE = 0.4  # Of the usual size of an embedding's entries.
 _OVERSHOOT = 3  # A few tokens learn only part of what guidance does, so the teacher guides harder than the default.
-_SHARPENING = 0.3  # A student that cannot match its teacher would otherwise hedge, and write less fluently.
+_SHARPENING = 0.25  # A student that cannot match its teacher would otherwise hedge, and write less fluently.
 
 
 def _names(prepared: Prepared) -> list[str]:

@@ -26,7 +26,9 @@ from ctrl_ft.weights.pretrained import Pretrained
 def planner_for(settings: config.Train, base: Pretrained) -> Planner:
     length = prepare.sequence_len(settings, base)
     workers = strategies.cluster_size() if strategies.has_workers(settings) else 1
-    place = cards.placement(settings) if isinstance(settings, config.Plan) and settings.card else placement.place(settings)
+    place = (
+        cards.placement(settings) if isinstance(settings, config.Plan) and settings.card else placement.place(settings)
+    )
     for warning in place.warnings:
         console.warn(warning)
     replicas = 1 if settings.strategy == "single" else workers * len(place.devices)

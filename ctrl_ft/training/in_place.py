@@ -5,22 +5,19 @@ Variables are therefore passed as raw handles: given a replica's variable itself
 it saw, and silently changes that one whenever another of the same shape is passed.
 """
 
-import contextlib
-import ctypes
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
 from ctrl_ft.model import noise
-from ctrl_ft.runtime.graphs import compiled
+from ctrl_ft.runtime.graphs import compiled, is_abandoned
 from ctrl_ft.runtime.sharding import columns_of
 from ctrl_ft.training.update_rules import Rule
 
 _BAND_SIZE = 2**24  # Part of the checkpoint format: optimizer state is stored by band.
-_abandoned: set[int] = set()
 
 
 class Ref(NamedTuple):
@@ -118,26 +115,10 @@ def update(
     weight.write(xla.dynamic_update_slice(weight.read(), new, corner))
 
 
-@contextlib.contextmanager
-def writing(variables: Iterable[tf.Variable]) -> Iterator[None]:
-    """Around a compiled call that changes these variables. If it fails, they are never used or freed again.
-
-    XLA takes their buffers for its results, and frees them when it fails, though the variables still point to them.
-    Freeing them a second time would abort the process.
-    """
-    try:
-        yield
-    except tf.errors.OpError:
-        for variable in variables:
-            _abandoned.add(id(variable))
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(variable))  # Not even when Python exits.
-        raise
-
-
 def release(strategy: Any, variables: Iterable[tf.Variable]) -> None:
     """Give the memory of variables back now. TensorFlow's caches of functions can keep them for long."""
     for variable in variables:
-        if id(variable) not in _abandoned:
+        if not is_abandoned(variable):
             for part in strategy.experimental_local_results(variable):
                 with tf.device(part.device):
                     tf.raw_ops.AssignVariableOp(resource=part.handle, value=tf.zeros([0], part.dtype))

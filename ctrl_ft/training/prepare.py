@@ -35,7 +35,8 @@ DEFAULT_LENGTH, _LONGEST_DEFAULT = 128, 2048
 _PASSES, _PASSES_OVER_LITTLE_TEXT = 2, 4
 _FEWEST_STEPS, _FEW_STEPS, _MOST_STEPS = 20, 60, 5000
 _TOO_MANY_PASSES = 8
-_CODE_TOKENS, _CROSSOVER, _REPLAY = 8, 0.5, 0.5
+_CODE_TOKENS, _SHARED_CODE_TOKENS = 8, 18  # For one code, and for all the codes of a text.
+_CROSSOVER, _REPLAY = 0.5, 0.5
 LEARNING_RATES = {
     "full": {"adamw": 2e-4, "adafactor": 2e-4, "adagrad": 1e-2},
     "lora": {"adamw": 2e-3, "adafactor": 2e-3, "adagrad": 2e-1},
@@ -140,11 +141,21 @@ def _warn_of_cut_prompts(prepared: Prepared) -> None:
         )
 
 
-def _steps(in_an_epoch: float, epochs: float | None) -> int:
-    """Little text gets more passes, since the codes need some steps, but not so many that it is learned by heart."""
+def _code_tokens(codes_of_a_text: int, length: int) -> int:
+    """A code needs several, but those of a text must leave most of a window to the text."""
+    shared = max(_CODE_TOKENS, min(_SHARED_CODE_TOKENS, length / 4))
+    return min(_CODE_TOKENS, math.ceil(shared / codes_of_a_text))
+
+
+def _steps(in_an_epoch: float, epochs: float | None, columns: int) -> int:
+    """Little text gets more passes, since the codes need some steps, but not so many that it is learned by heart.
+
+    Codes that must hold together need more steps than a code alone.
+    """
     if epochs:
         return math.ceil(epochs * in_an_epoch)
-    wanted = max(_PASSES * in_an_epoch, min(_PASSES_OVER_LITTLE_TEXT * in_an_epoch, _FEW_STEPS), _FEWEST_STEPS)
+    few = _FEW_STEPS * min(columns, 2)
+    wanted = max(_PASSES * in_an_epoch, min(_PASSES_OVER_LITTLE_TEXT * in_an_epoch, few), _FEWEST_STEPS)
     return min(math.ceil(wanted), _MOST_STEPS)
 
 
@@ -161,7 +172,7 @@ def prepare(run: Run, settings: config.Train, base: Pretrained, outline: Planner
         else {}
     )
     fullest = sum(column.most for column in records.columns.values() if column.codes) or 1
-    code_tokens = settings.code_tokens or math.ceil(_CODE_TOKENS / fullest)
+    code_tokens = settings.code_tokens or _code_tokens(fullest, sequence_len(settings, base))
     # With several columns, it teaches an unseen combination to begin as asked and then turn into a seen one.
     usual_crossover = _CROSSOVER if len(records.rivals) == 1 else 0.0
     crossover = usual_crossover if settings.crossover is None else settings.crossover
@@ -176,7 +187,9 @@ def prepare(run: Run, settings: config.Train, base: Pretrained, outline: Planner
     steps_in_an_epoch = (
         Windows(records, start.codes, base.tokenizer, spec_of_data, run.recipe).rows_in_an_epoch / settings.batch_size
     )
-    steps = _steps(steps_in_an_epoch, settings.epochs) if settings.steps is None else settings.steps
+    steps = (
+        _steps(steps_in_an_epoch, settings.epochs, len(records.rivals)) if settings.steps is None else settings.steps
+    )
     if not steps and (new := [name for name in records.codes if name not in base.codes.prefixes]):
         raise InputError(f"--steps 0 only distils the codes that a model has, and it lacks {new[0]}. Pass more steps.")
     planner = Planner(

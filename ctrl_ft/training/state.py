@@ -11,8 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from ctrl_ft.model import flash, kernels
-from ctrl_ft.model.lora import Lora
 from ctrl_ft.model.layers import centre_of
+from ctrl_ft.model.lora import Lora
 from ctrl_ft.model.loss import Tile
 from ctrl_ft.model.setup import Setup
 from ctrl_ft.model.transformer import Transformer
@@ -70,7 +70,8 @@ class _Stored(NamedTuple):
             return self.sharding.read(self.variable, self.columns)
         dtype = self.variable.dtype
         bits = tf.bitcast(self.variable, tf.int16 if dtype.size == 2 else tf.int32)  # Buffers know no bfloat16.
-        return np.asarray(memoryview(bits)).view(dtype.as_numpy_dtype)  # numpy() would copy.
+        value: np.ndarray = np.asarray(memoryview(bits)).view(dtype.as_numpy_dtype)  # numpy() would copy.
+        return value
 
     def assign(self, value: np.ndarray) -> None:
         if self.sharding:
@@ -134,7 +135,9 @@ def load(prepared: Prepared, strategy: Any, path: Path | None, progress: Progres
         # Adapters are no weights of the model, and a vocabulary that is centred anew would round differently.
         held = _trained(step)
         both = checkpoint.tensors(path, "weights").names & held.keys()
-        exact = {name: held[name] for name in held if ".lora_" in name or f"{name.removesuffix('_centre')}_centre" in both}
+        exact = {
+            name: held[name] for name in held if ".lora_" in name or f"{name.removesuffix('_centre')}_centre" in both
+        }
         for stem, variables in (("weights", exact), ("optimizer", _optimizer_state(step))):
             saved = checkpoint.tensors(path, stem)
             for name, variable in variables.items():

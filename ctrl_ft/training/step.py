@@ -17,7 +17,7 @@ from ctrl_ft.data.windows import Batch
 from ctrl_ft.model.transformer import Transformer
 from ctrl_ft.planning.plan import Plan
 from ctrl_ft.runtime import strategies
-from ctrl_ft.runtime.graphs import compiled, fold, traced
+from ctrl_ft.runtime.graphs import compiled, fold, traced, writing
 from ctrl_ft.runtime.sharding import Sharding
 from ctrl_ft.settings.spec import DataSpec
 from ctrl_ft.training import in_place
@@ -60,7 +60,7 @@ class Step:
     def __call__(self, feed: Any) -> tf.Tensor:
         """Queue a step on what `feeder.send` gave, and return its `StepMetrics` as a vector, without waiting."""
         for call, written in self.calls:
-            with in_place.writing(written):
+            with writing(written):
                 metrics = call(feed)
         return metrics[0]
 
@@ -139,7 +139,11 @@ class Step:
     def _row_losses(self, feed: tf.Tensor) -> tf.Tensor:
         batch = Batch(*(field[0] for field in self.feeder.unpack(feed).rows))
         hidden = self.model.hidden(batch.ids, batch.positions)
-        return self._with_whole_softmax(lambda *inputs: self._objective(*inputs, 1.0, {}).sums, hidden, batch.targets, batch)
+
+        def losses(hidden: tf.Tensor, batch: Batch) -> tf.Tensor:
+            return self._objective(hidden, batch.targets, batch, 1.0, {}).sums
+
+        return self._with_whole_softmax(losses, hidden, batch)
 
     # How it is cut into programs.
 

@@ -47,7 +47,9 @@ class HeldSums(Sums):
     def all_reduce(self, but: Container[str]) -> None:
         """Sum over the replicas, a block at a time: all at once would hold a second copy of every gradient."""
         done: list[tf.Operation] = []
-        for _, names in itertools.groupby((name for name in self.totals if name not in but), lambda name: name.split(".")[:2]):
+        for _, names in itertools.groupby(
+            (name for name in self.totals if name not in but), lambda name: name.split(".")[:2]
+        ):
             with tf.control_dependencies(done):
                 totals = [self.totals[name] for name in names]
                 # A variable's bare value names no device, and workers need one to reduce to.

@@ -54,6 +54,9 @@ RULES = {
         lambda gradient, state, count: gradient * tf.math.rsqrt(state[0]),
     ),
     "adafactor": Rule(
-        lambda shape: [((length,), 0.0) for length in shape], _adafactor_accumulate, _adafactor_direction, is_elementwise=False
+        lambda shape: [((length,), 0.0) for length in shape],
+        _adafactor_accumulate,
+        _adafactor_direction,
+        is_elementwise=False,
     ),
 }

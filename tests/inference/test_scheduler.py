@@ -20,7 +20,7 @@ def model(request, ctrl_tokenizer):
     family, compiles = request.param
     traits = {"gpt2": {}, "ctrl": {"family": "ctrl", "tokenizer": ctrl_tokenizer}, "other": OTHER_TRAITS}[family]
     model = api.Model(random_model(**traits), config.Hardware(precision="float32"))
-    model._loaded = Engine(model._source, compiles=compiles)
+    model._engine = Engine(model._source, compiles=compiles)
     return model
 
 
@@ -94,14 +94,14 @@ def test_a_request_that_joins_midway_changes_nobodys_text(model):
             model._source, [("whale", "A"), ("42 " * 30, None)], config.Sampling(max_tokens=40, seed=1)
         )
 
-    alone, staggered, batch = requests(), requests(), model._engine.scheduler(decode_steps=3)
+    alone, staggered, batch = requests(), requests(), model._engine.scheduler()
     for request in alone:
         list(model._engine.write([request]))
     for request in staggered:
         batch.waiting.append(request)
-        batch.step()
+        batch.step(3)
     while batch:
-        batch.step()
+        batch.step(3)
     assert [r.token_ids for r in staggered] == [r.token_ids for r in alone]
 
 

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -55,6 +56,41 @@ def test_train_refuses_before_loading_with_flags_that_would_fit(ctrl, corpus, tm
     with pytest.raises(api.InputError, match=r"would fit in .* with --method lora --quantize int8"):
         api.train(**ctrl, input=corpus, memory_limit="4GB", output=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.fixture
+def qwen3_8b(tmp_path):
+    sizes = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_attention_heads": 32}
+    sizes |= {"num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151936, "max_position_embeddings": 40960}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3", "tie_word_embeddings": False, **sizes}))
+    return {"model": tmp_path, "sequence_len": 2048, "method": "lora"}
+
+
+def test_two_v100s_hold_every_weight_of_ctrl_with_adamw_only_if_it_is_sharded(ctrl):
+    options = {"model": ctrl["model"], "sequence_len": 256, "card": "V100-16GB", "cards": 2}
+    plan = api.plan(**options)
+    assert [plan["settings"][key] for key in ("strategy", "optimizer", "precision")] == ["sharded", "adamw", "float16"]
+    assert (plan["fits"], round(plan["parts"]["optimizer"] / 1e9, 1)) == (True, 6.6)
+    assert plan["peak_bytes"] <= plan["available_bytes"] == 15.65e9
+    advice = api.plan(**options, strategy="mirrored", optimizer="adamw")["advice"]
+    assert "GB with --strategy sharded --optimizer adamw" in advice
+    assert "on each of 2 such devices" in api.plan(**options | {"cards": 1}, optimizer="adamw")["advice"]
+
+
+def test_eight_billion_weights_fit_one_card_in_four_bits_and_an_older_card_at_a_shorter_length(qwen3_8b):
+    plan = api.plan(**qwen3_8b, card="rtx 4080", quantize="int4")
+    assert (plan["fits"], plan["settings"]["flash_attention"]) == (True, True)
+    assert plan["parts"]["weights"] == pytest.approx(6.95e9 * 5 / 8 + 1.245e9 + 4 * 38e6, rel=0.01)
+    advice = api.plan(**qwen3_8b, card="T4", memory_limit="9GB", quantize="int4")["advice"]
+    length = int(re.search(r"--sequence_len (\d+)", advice)[1])
+    assert api.plan(**qwen3_8b | {"sequence_len": length}, card="T4", memory_limit="9GB", quantize="int4")["fits"]
+
+
+def test_a_gpu_compiles_a_deep_model_whole_and_an_unknown_card_is_refused(ctrl):
+    options = {"model": ctrl["model"], "sequence_len": 256}
+    assert not api.plan(**options, card="A100-80GB")["settings"]["recompute"]
+    with pytest.raises(api.InputError, match="RTX4090"):
+        api.plan(**options, card="RTX4009")
 
 
 @pytest.mark.parametrize(("name", "gibibytes"), [("ctrl-16gb", 16), ("ctrl-8gb", 8), ("ctrl-4gb", 4)])

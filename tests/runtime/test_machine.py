@@ -133,9 +133,32 @@ def test_a_card_that_the_libraries_have_dropped_or_not_yet_met_is_named(make_mac
     cards = [V100, A100, card_of("GPU-ee55", "NVIDIA GeForce RTX 5090", 32768, 32000, (12, 0))]
     make_machine(driver=cards, usable=cards)
     monkeypatch.setattr("importlib.metadata.version", lambda name: "9.12.0.46")
-    monkeypatch.setattr(tf.sysconfig, "get_build_info", lambda: {"cuda_compute_capabilities": ["sm_70", "compute_90"]})
     old, usual, new = (gpu["note"] for gpu in api.devices()["gpus"])
-    assert ("<9.11" in old, usual, "PTX" in new) == (True, None, True)
+    assert ("<9.11" in old, usual, "crashes" in new) == (True, None, True)
+
+
+def test_float32_means_no_tf32(card):
+    card((8, 0))
+    tf.config.experimental.enable_tensor_float_32_execution(True)
+    placement.place(config.Hardware(memory_limit="4GB", precision="float32"))
+    assert not tf.config.experimental.tensor_float_32_execution_enabled()
+
+
+@pytest.mark.parametrize(
+    ("line", "file"),
+    [
+        ("0::/slurm/job_7/step_0", "slurm/job_7/memory.max"),
+        ("4:memory:/slurm/job_7", "memory/slurm/memory.limit_in_bytes"),
+    ],
+)
+def test_a_jobs_memory_limit_is_found_in_its_nested_cgroup(line, file, tmp_path, monkeypatch):
+    (tmp_path / file).parent.mkdir(parents=True)
+    (tmp_path / file).write_text("123000000\n")
+    (tmp_path / "memory.max").write_text("max\n")
+    (tmp_path / "cgroup").write_text(f"5:cpu:/other\n{line}\n")
+    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "cgroup")
+    assert machine.free_host_bytes() == 123_000_000
 
 
 def test_restarts_are_refused_on_windows(make_machine, corpus, tmp_path):

@@ -11,6 +11,7 @@ from ctrl_ft.exports.saved_model.graph_tokenizer import GraphTokenizer
 from ctrl_ft.inference import sampling
 from ctrl_ft.inference.decoder import MAX_DECODE_STEPS, NO_OFFSETS, Rows, Samples, Tensors, is_among, window_start
 from ctrl_ft.inference.engine import Engine
+from ctrl_ft.model.cache import KVCache, resized
 from ctrl_ft.settings import config
 
 _CHUNK = 256  # Of a prompt, read at once.
@@ -59,7 +60,7 @@ class Signatures:
             self._codes(self.codes.or_default(control_code), ids),
             source.architecture.context - source.codes.longest,
         )
-        ends = source.tokenizer.ends
+        ends, precision = source.tokenizer.ends, self._engine.model.precision
 
         # Each sample has a row under its code and one under its baseline, unless that row's weight is zero.
         has_code = codes.row_lengths() > 0
@@ -100,27 +101,39 @@ class Signatures:
             windows = tf.concat([prefixes, tf.gather(texts, sample)], 1)
             table, seen = windows.to_tensor(), texts.to_tensor(-1)
             last = tf.cast(windows.row_lengths(), tf.int32) - 1
-            cache = tf.cond(
-                tf.reduce_all(starts == cached_starts), lambda: cache, lambda: decoder.prefill(table, last, _CHUNK)
-            )
+
+            def read() -> Tensors:
+                return decoder.read(
+                    KVCache.empty(source.architecture, precision, *tf.unstack(tf.shape(table))), table, _CHUNK
+                )
+
+            cache = tf.cond(tf.reduce_all(starts == cached_starts), lambda: cache, read)
             rows = Rows(tf.gather(table, last, batch_dims=1), last, sample, weights[used], plain_weights[used])
             steps = tf.reduce_min([MAX_DECODE_STEPS, room + 1 - tf.shape(seen)[1], scalars["max_tokens"] - written])
-            cache = decoder.resize(cache, tf.range(tf.size(last)), tf.reduce_max(last) + steps)
-            so_far, no_minimum, to_add = (tf.fill([count], number) for number in (written, 0, steps))
+            capacity = tf.reduce_max(last) + steps
             samples = Samples(
-                params, plausibility, seen, so_far, no_minimum, is_healed, tf.zeros([count, 0], tf.bool), to_add
+                params,
+                plausibility,
+                frequency_penalty=tf.zeros([count]),
+                presence_penalty=tf.zeros([count]),
+                seen=seen,
+                written=tf.fill([count], written),
+                min_tokens=tf.fill([count], 0),
+                is_healed=is_healed,
+                forbidden=tf.zeros([count, 0], tf.bool),
+                steps=tf.fill([count], steps),
             )
-            tokens, *_, cache = decoder.decode(cache, rows, samples, NO_OFFSETS)
-            return tf.concat([new, tokens[:, :steps]], 1), starts, cache
+            grown = KVCache([resized(held, tf.size(last), capacity) for held in cache], capacity)
+            decoded, cache = decoder.write(grown, rows, samples, NO_OFFSETS)
+            return tf.concat([new, decoded.tokens], 1), starts, cache
 
         def going(new: tf.Tensor, *_: Any) -> tf.Tensor:
             return (tf.shape(new)[1] < scalars["max_tokens"]) & ~tf.reduce_all(tf.reduce_any(is_among(new, ends), 1))
 
-        empty = tf.nest.map_structure(
-            lambda spec: tf.zeros([size or 0 for size in spec.shape], spec.dtype), decoder.cache_spec
-        )
+        specs = KVCache.spec(source.architecture, precision)
+        empty = [tf.zeros([size or 0 for size in spec.shape], spec.dtype) for spec in specs]
         start = tf.zeros([count, 0], tf.int32), tf.fill([count], np.int64(-1)), empty
-        shapes = tf.TensorShape([None, None]), tf.TensorShape([None]), decoder.cache_spec
+        shapes = tf.TensorShape([None, None]), tf.TensorShape([None]), specs
         new = tf.while_loop(going, decode, start, shapes, parallel_iterations=1)[0]
         before_end = tf.cumsum(tf.cast(is_among(new, ends), tf.int32), 1) == 0
         return tf.where(before_end, new, -1)

@@ -46,7 +46,7 @@ def _function(method: Callable[..., Any], specs: dict[str, tf.TensorSpec], defau
 def _save(engine: Engine, folder: Path, on_text: bool) -> None:
     graph, module = Signatures(engine), tf.Module()
     # Only the plain variables are attached, so that loading needs no Keras.
-    module.weights = [variable.value for variable in engine.model.weights]
+    module.weights = [variable.value for variable in engine.keras.weights]
     module.tables = [graph.codes.table, *(graph.tokenizer.tables if on_text else [])]
     suffix, prompt, text = _NAMES[on_text]
     defaults = {name: tf.constant(graph.defaults[name], dtype) for name, dtype in SCALARS.items()}

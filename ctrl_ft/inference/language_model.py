@@ -1,0 +1,27 @@
+"""What the decoder and the scorer need of a model. A `Transformer` has it, and so has one that LiteRT runs."""
+
+from typing import Protocol
+
+import tensorflow as tf
+
+from ctrl_ft.model.architecture import Architecture
+from ctrl_ft.model.cache import KVCache
+
+
+class Softmax(Protocol):
+    def logits(self, hidden: tf.Tensor) -> tf.Tensor: ...
+
+
+class LanguageModel(Protocol):
+    architecture: Architecture
+    precision: str
+
+    @property
+    def softmax(self) -> Softmax: ...
+
+    @property
+    def bytes_held(self) -> int: ...
+
+    def hidden(
+        self, ids: tf.Tensor, positions: tf.Tensor | None = None, *, cache: KVCache | None = None
+    ) -> tf.Tensor: ...

@@ -1,0 +1,49 @@
+"""The memory of the KV cache, which lasts from one call of the decoder to the next and is written in place."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+import tensorflow as tf
+
+from ctrl_ft.messages.errors import Error
+from ctrl_ft.model.cache import resized
+from ctrl_ft.runtime.graphs import is_abandoned, traced
+
+
+class Pool(Protocol):
+    variables: Sequence[tf.Variable]  # What the decoder's graphs read and write, if the pool is in TensorFlow.
+
+    def resize(self, rows: int, capacity: int) -> None:
+        """What still fits is kept."""
+
+    def copy(self, sources: np.ndarray, targets: np.ndarray) -> None:
+        """Some rows over others."""
+
+
+class DevicePool:
+    """Variables, since XLA writes over the memory of a variable and never over that of an argument."""
+
+    def __init__(self, specs: Sequence[tf.TensorSpec]) -> None:
+        self.variables: Sequence[tf.Variable] = [
+            tf.Variable(tf.zeros([size or 0 for size in spec.shape], spec.dtype), trainable=False, shape=spec.shape)
+            for spec in specs
+        ]
+        self._copy = traced(self._copy_rows, input_signature=[tf.TensorSpec([None], tf.int32)] * 2)
+
+    def resize(self, rows: int, capacity: int) -> None:
+        if any(map(is_abandoned, self.variables)):
+            raise Error(
+                "The decoder has failed on this device, and its memory cannot be used again. Load the model anew."
+            )
+        for variable in self.variables:  # One by one, so that the old and the new are never both whole.
+            with tf.device(variable.device):
+                variable.assign(resized(tf.convert_to_tensor(variable), rows, capacity), read_value=False)
+
+    def copy(self, sources: np.ndarray, targets: np.ndarray) -> None:
+        self._copy(sources, targets)
+
+    def _copy_rows(self, sources: tf.Tensor, targets: tf.Tensor) -> None:
+        for variable in self.variables:
+            held = tf.convert_to_tensor(variable)
+            variable.assign(tf.raw_ops.InplaceUpdate(x=held, i=targets, v=tf.gather(held, sources)), read_value=False)

@@ -1,0 +1,1 @@
+"""Writing on a CPU in 8 bits, with LiteRT's products."""

@@ -1,0 +1,57 @@
+"""Which codes a text has, by the model and by a classifier of its training rows together.
+
+Alone, a model agrees with nearly all that it has written, and tells codes that share their words apart less well than
+the classifier does. The classifier has no sense of what words mean. So their evidence is added.
+"""
+
+import random
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+from scipy.special import softmax
+
+from ctrl_ft.control.codes import Blend
+from ctrl_ft.data.records import Records
+from ctrl_ft.evaluation.judge import classifier
+from ctrl_ft.inference import attribution
+from ctrl_ft.synthesis.journal import Row
+from ctrl_ft.weights.pretrained import Pretrained
+
+_REAL_TOKENS, _ROWS_FOR_A_CLASSIFIER = 1_000_000, 10_000
+_TRUST = 0.5  # The model's evidence counts for this much, since it is far too sure of itself.
+Beliefs = dict[str | None, dict[str, float]]  # For each column, the probability of each code.
+
+
+def real_rows(model: Pretrained, training: Mapping[str, Records], split: str, length: int) -> list[Row]:
+    count = 1 + _REAL_TOKENS // length // max(1, len(training))
+    pieces = (piece for name, records in training.items() for piece in records.sample(split, name, count, length))
+    return list(dict.fromkeys(Row(piece.codes, model.tokenizer.decode(piece.tokens).strip()) for piece in pieces))
+
+
+class Labeller:
+    def __init__(self, model: Pretrained, real: Sequence[Row], score: attribution.Score, prior: Blend = None) -> None:
+        """A column has a classifier if `real` has rows of all its codes."""
+        self._model, self._score, self._odds = model, score, attribution.prior_odds(model.codes, prior)
+        rows = random.Random(0).sample(list(real), min(len(real), _ROWS_FOR_A_CLASSIFIER))
+        self._classifiers = {}
+        for column, names in model.codes.rivals.items():
+            pairs = [(row.text, code) for row in rows for code in row.codes if code in names and row.text]
+            if len({code for _, code in pairs}) == len(names) > 1:
+                self._classifiers[column] = classifier([text for text, _ in pairs], [code for _, code in pairs])
+
+    def _of_column(
+        self, column: str | None, texts: Sequence[str], ranked: Sequence[Sequence[attribution.Attribution]]
+    ) -> Iterator[dict[str, float]]:
+        names = sorted(self._model.codes.rivals[column])  # As a classifier orders them.
+        found = ({code.control_code: code.probability for code in codes} for codes in ranked)
+        evidence = np.log(np.maximum([[each[name] for name in names] for each in found], 1e-300))
+        if column in self._classifiers:
+            evidence = _TRUST * evidence + self._classifiers[column].predict_log_proba(texts)
+        with np.errstate(divide="ignore"):
+            evidence += np.log([self._odds[name] for name in names])
+        return (dict(zip(names, row, strict=True)) for row in softmax(evidence, axis=1).tolist())
+
+    def beliefs(self, texts: Sequence[str]) -> list[Beliefs]:
+        ranked, columns = attribution.rank(self._model, texts, None, self._score), list(self._model.codes.rivals)
+        by_column = [self._of_column(column, texts, ranked) for column in columns]
+        return [dict(zip(columns, each, strict=True)) for each in zip(*by_column, strict=True)]

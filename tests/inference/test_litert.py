@@ -1,0 +1,80 @@
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+from ai_edge_litert.interpreter import Interpreter
+
+from ctrl_ft import api
+from ctrl_ft.inference.engine import Engine
+from ctrl_ft.inference.loading import Use, is_for_litert
+from ctrl_ft.inference.requests import make_requests
+from ctrl_ft.model.architecture import BlockTraits
+from ctrl_ft.model.rope import Rope
+from ctrl_ft.settings import config
+from ctrl_ft.weights.opening import open_model
+from tests.support import OTHER_TRAITS, log_softmax, random_model, reference_logits
+from tests.training.steps import CPU, GPU
+
+PROMPTS = ["", "whale", "whale", "ship sail 42 " * 12]
+
+
+@pytest.mark.parametrize(
+    "traits", [{"family": "gpt2"}, {"family": "ctrl"}, OTHER_TRAITS], ids=["gpt2", "ctrl", "other"]
+)
+def test_each_token_is_drawn_from_nearly_the_exact_distribution(traits):
+    source = random_model(context=256, **traits)
+    engine = Engine(source, in_litert=True)
+    requests = make_requests(
+        source, [(p, "A") for p in PROMPTS], config.Sampling(min_tokens=9, max_tokens=40, seed=0), 1
+    )
+    engine.finish(requests)
+    for request in requests:
+        count, window = len(request.drawn), source.codes.window("A", request.prompt_ids + request.drawn)
+        exact = log_softmax(reference_logits(source, window[:-1]))[-count:][range(count), request.drawn]
+        assert np.abs([logprob.value for logprob in request.logprobs[:count]] - exact).mean() < 0.08
+    text = list(b"ship sail 42")
+    exact = log_softmax(reference_logits(source, source.codes.window("A", text[:-1])))[-12:][range(12), text]
+    assert engine.score([("A", text), ("A", text[:3])]) == pytest.approx([exact.sum(), exact[:3].sum()], rel=0.02)
+
+
+def test_blocks_of_several_kinds_keep_their_own_windows_and_positions():
+    blocks = BlockTraits(Rope(width=4), window=3), BlockTraits(), BlockTraits(Rope(width=6, theta=10.0))
+    source, text = random_model(**OTHER_TRAITS | {"blocks": blocks, "norm_places": "both"}), list(b"a whale and a ship")
+    asked = [("A", text[:end]) for end in range(1, len(text))]
+    exact, rounded = (np.diff(Engine(source, in_litert=each).score(asked)) for each in (False, True))
+    assert np.abs(rounded - exact).mean() < 0.08
+
+
+def test_a_cpu_writes_in_litert_unless_it_is_told_a_precision_or_lacks_the_memory(smollm2):
+    def chosen(source=smollm2, place=CPU, use=Use.WRITING, **flags):
+        return is_for_litert(source, config.Hardware(**flags), place, use)
+
+    assert [chosen(), chosen(use=Use.MEASURING, quantize="int8"), chosen(random_model(), quantize="int8")] == [True] * 3
+    assert not any([chosen(precision="float32"), chosen(use=Use.MEASURING), chosen(place=GPU), chosen(random_model())])
+    assert not chosen(place=dataclasses.replace(CPU, memory=12 * 10**8), quantize="int8")
+
+
+def test_the_export_runs_with_litert_alone(tuned, tmp_path):
+    folder = api.export(model=tuned, format="litert", output=tmp_path / "lite")
+    interpreter, source = Interpreter(str(folder / "model.tflite")), open_model(str(tuned))
+    ids = np.int32([[*json.loads((folder / "control_code_ids.json").read_text())["Sea"], *b"whale s"]])
+    past = dict.fromkeys(["past_keys_0", "past_values_0"], np.zeros((1, 2, 1, 16), np.float32))
+    positions = {"positions": np.arange(ids.size, dtype=np.int32)[None], "past_positions": np.int32([[2**30]])}
+    hidden = interpreter.get_signature_runner("prefill")(ids=ids, **positions, **past)["hidden"]
+    logits = interpreter.get_signature_runner("logits")(hidden=hidden)["logits"]
+    found, exact = (np.exp(log_softmax(each)) for each in (logits, reference_logits(source, ids[0])))
+    np.testing.assert_allclose(found, exact, atol=0.03)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["distilgpt2", "smollm2"])
+def test_real_models_keep_their_perplexity_despite_their_outliers(name, request):
+    source = request.getfixturevalue(name)
+    text = (
+        "The harbour was quiet that morning, and the boats lay still on the water. Nobody had seen the old man leave. "
+    )
+    text += "His daughter asked at the inn, at the church and at the market, where a boy said that he had gone north."
+    ids = source.tokenizer.encode(text)
+    exact, rounded = (Engine(source, in_litert=each).score([(None, ids)])[0] / len(ids) for each in (False, True))
+    assert rounded == pytest.approx(exact, abs=0.02)

@@ -1,0 +1,69 @@
+import io
+import random
+import sys
+
+import numpy as np
+import pytest
+
+from ctrl_ft import api
+from ctrl_ft.control.codes import Codes
+from ctrl_ft.control.conditions import Column
+from ctrl_ft.data.records import TRAIN, Records
+from tests.support import TINY
+
+STARS = Column(("stars=1", "stars=2.5", "stars=10"), span=(-1, 12))
+CODES = Codes({name: (0, at) for at, name in enumerate(["yelp", *STARS.codes], 1)}, (0,))
+CODES = CODES.with_columns({"site": Column(("yelp",)), "stars": STARS})
+
+
+def rows(count):
+    rng = random.Random(0)
+    return [{"text": "".join(rng.choices("ab", k=n)), "size": n} for n in rng.choices(range(2, 27), k=count)]
+
+
+def test_a_value_between_two_codes_is_their_blend():
+    assert CODES.weights("stars=4") == pytest.approx({("stars=2.5",): 0.8, ("stars=10",): 0.2})
+    assert CODES.weights("stars=2+yelp:3") == pytest.approx({("yelp", "stars=1"): 1, ("yelp", "stars=2.5"): 2})
+    assert [CODES.weights(f"stars={value}") for value in ("2.50", -1)] == [{("stars=2.5",): 1}, {("stars=1",): 1}]
+    for value in ("13", "many", "nan"):
+        with pytest.raises(api.InputError, match="a number from -1 to 12"):
+            CODES.weights(f"stars={value}")
+
+
+def test_quantiles_become_codes_and_rounding_keeps_each_values_mean(tmp_path, monkeypatch):
+    lines = ["text;size", *(f"{row['text']};{row['size']},0" for row in rows(3000)), "none;"]
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("\n".join(lines).encode())))
+    api.build_records(input="-", model="scratch", number_column="size", output=tmp_path / "records")
+    records = Records(tmp_path / "records")
+    assert records.columns["size"] == Column(tuple(f"size={n}" for n in (2, 8, 14, 20, 26)), span=(2, 26))
+    pairs = np.array([(len(r.tokens) - 1, float(r.codes[0][5:])) for r in records.each(TRAIN) if r.codes])
+    assert all(pairs[pairs[:, 0] == size, 1].mean() == pytest.approx(size, abs=0.9) for size in (3, 12, 19))
+    assert np.abs(pairs[:, 0] - pairs[:, 1]).max() < 6
+
+
+def test_a_column_of_lengths_is_refused_as_codes_and_numbered_classes_are_not(tmp_path):
+    with pytest.raises(api.InputError, match="Pass --number_column size"):
+        api.build_records(input=rows(300), model="scratch", code_column="size", output=tmp_path / "a")
+    labelled = [{"text": row["text"], "label": row["size"], "size": row["size"]} for row in rows(300)]
+    for name, flags in {"label": {}, "size": {"numbers_as_codes": True}}.items():
+        built = api.build_records(input=labelled, model="scratch", code_column=name, output=tmp_path / name, **flags)
+        assert len(built["codes"]) == 25
+    with pytest.raises(api.InputError, match='row 1, has "1,200" as its "size"'):
+        api.build_records(
+            input=[{"text": "a", "size": "1,200"}], model="scratch", number_column="size", output=tmp_path / "b"
+        )
+
+
+@pytest.mark.slow
+def test_a_length_that_no_row_had_is_written_and_the_report_plots_it(tmp_path):
+    options = TINY | {"steps": 400, "batch_size": 16, "learning_rate": 1e-2}
+    run = api.train(**options, input=rows(2000), number_column="size", output=tmp_path / "run")
+    model = api.load(run)
+    means = [
+        np.mean([len(s.text) for s in model.generate("", f"size={n}", samples=16, seed=0)]) for n in (5.5, 11.5, 22.5)
+    ]
+    assert means == pytest.approx([5.5, 11.5, 22.5], abs=3.5)
+    assert api.evaluate(model=run, max_tokens=30)["scales"]["size"]["spearman"] > 0.8
+    assert (run / "report.html").read_text().count('r="2.5" fill="#3b82f6"') == 48
+    api.attribute(model=run, input=[{"text": "ab" * 10}], output=tmp_path / "sizes.csv")
+    assert float((tmp_path / "sizes.csv").read_text().split(",")[-2]) == pytest.approx(20, abs=4)

@@ -1,0 +1,149 @@
+import dataclasses
+import json
+import shutil
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from ctrl_ft import api
+from ctrl_ft.data.guided_windows import GuidedBatch, guided_rows
+from ctrl_ft.data.records import Records
+from ctrl_ft.data.windows import Windows
+from ctrl_ft.inference.requests import make_requests
+from ctrl_ft.model.loss import Tile
+from ctrl_ft.settings import config
+from ctrl_ft.training.objectives import Distillation
+from ctrl_ft.training.prepare import Teacher
+from ctrl_ft.weights import checkpoint
+from ctrl_ft.weights.opening import open_model
+from tests.support import WORDS, built, log_softmax, metrics, random_model, reference_logits, run_spec
+
+OPTIONS = {"precision": "float32", "sequence_len": 32, "batch_size": 32, "checkpoint_every": 40, "show_samples": False}
+
+
+@pytest.fixture(scope="module")
+def distilled(tuned, tmp_path_factory):
+    """Added to an older run."""
+    return api.train(**OPTIONS, model=tuned, distill_steps=60, output=tmp_path_factory.mktemp("distilled") / "run")
+
+
+def phase_of(run):
+    (phase,) = (run / "distilling").iterdir()
+    return phase
+
+
+def test_the_loss_is_the_divergence_from_the_floored_guidance_and_its_gradient_is_right():
+    source, text = random_model(), list(b"whale")
+    student, plain, none = (source.codes.window(code, text) for code in ("Café", "A", None))
+    row = GuidedBatch.blank(8)._replace(ids=student, plain_ids=plain, baseline_ids=none)
+    row = row._replace(positions=range(8), baseline_positions=range(8), weights=np.float32([0, 0, 1, 1, 1, 0, 1, 1]))
+    row.is_guided[2] = False
+    batch, model = GuidedBatch(*(tf.constant([field]) for field in map(np.asarray, row))), built(source)
+    batch = batch._replace(**{name: tf.cast(getattr(batch, name), tf.int32) for name in batch._fields[:5]})
+    objective, hidden = Distillation(model, Teacher(3.0, 0.1, 0.25), Tile(16, 64)), model.hidden(batch.ids)
+    loss = objective(hidden, objective.targets(batch), batch, 1.0, {})
+
+    with_code, without = reference_logits(source, plain), reference_logits(source, none)
+    odds = with_code - with_code.max(1, keepdims=True)
+    wanted = np.where(odds >= np.log(0.1), 3 * with_code - 2 * without + 0.2 * odds, -1e30)
+    wanted[2] = with_code[2]
+    wanted = log_softmax(wanted)
+
+    def of(states, sharpening):
+        found = log_softmax(states @ source.weights["embedding"].T.astype(np.float64))
+        return row.weights @ (np.exp(wanted) * (wanted - found) - sharpening * np.exp(found) * found).sum(1)
+
+    states, direction = hidden[0].numpy().astype(np.float64), np.random.default_rng(0).normal(size=(8, 32))
+    assert float(loss.sums[0]) == pytest.approx(of(states, 0), rel=1e-4)
+    slope = (of(states + 1e-5 * direction, 0.25) - of(states - 1e-5 * direction, 0.25)) / 2e-5
+    assert np.sum(loss.d_hidden[0] * direction) == pytest.approx(slope, rel=1e-3)
+
+
+def test_the_three_rows_hold_one_text_under_the_distilled_the_plain_and_no_code(distilled, tuned):
+    model, spec = open_model(str(distilled)), run_spec(sequence_len=32)
+    longer = dataclasses.replace(model.codes, no_code=(*model.codes.no_code, 7))
+    windows = Windows(Records(tuned / "records"), longer, model.tokenizer, spec.data, spec.recipe)
+    twins = {
+        a: b for name in longer.distilled for a, b in zip(longer.distilled[name], longer.prefixes[name], strict=True)
+    }
+    for row in guided_rows(windows, range(20)):
+        assert [twins.get(index, index) for index in row.ids] == row.plain_ids.tolist() != row.ids.tolist()
+        is_text = (row.weights > 0) & row.is_guided
+        assert is_text.any()
+        assert np.array_equal(row.ids[is_text], row.baseline_ids[is_text])
+        assert np.array_equal(row.positions[is_text] + 1, row.baseline_positions[is_text])
+
+
+def test_distilled_codes_steer_harder_in_one_row_and_nothing_else_has_moved(distilled, tuned):
+    model = open_model(str(distilled))
+    for name, weight in open_model(str(tuned)).weights.items():
+        assert np.array_equal(model.weights[name][: len(weight)], weight)
+
+    def own_letters(code, prefix):
+        logits = reference_logits(model, [*prefix, *b"ship 42 TO "])[len(prefix) :]
+        return np.exp(log_softmax(logits))[:, list(set("".join(WORDS[code]).encode()))].sum(1).mean()
+
+    assert all(own_letters(c, model.codes.distilled[c]) > own_letters(c, model.codes.prefixes[c]) for c in WORDS)
+
+    def rows(code, top_logprobs=None, **settings):
+        (request,) = make_requests(model, [("", code)], config.Sampling(**settings), top_logprobs)
+        return [tuple(request.codes.window(condition)) for condition in request.mixture]
+
+    assert rows("Sea") == [model.codes.distilled["Sea"]]
+    assert rows("Sea", guidance=2) == rows("Sea", top_logprobs=0) == [model.codes.prefixes["Sea"], model.codes.no_code]
+    assert rows("Sea:0.5,Sums:0.5")[:2] == [model.codes.prefixes[code] for code in ("Sea", "Sums")]
+
+
+def test_an_export_spells_the_distilled_codes_and_opens_with_both_sets(distilled, tmp_path):
+    folder, codes = (
+        api.export(model=distilled, format="huggingface", output=tmp_path / "hf"),
+        open_model(str(distilled)).codes,
+    )
+    text = json.loads((folder / "control_codes.json").read_text())["Sea"]
+    assert text == "<|endoftext|>" + "".join(f"<|code:{index}|>" for index in codes.distilled["Sea"][1:])
+    assert open_model(str(folder)).codes == codes
+
+
+@pytest.mark.slow
+def test_a_saved_model_writes_from_the_distilled_codes_unless_it_is_given_guidance(distilled, tmp_path):
+    saved = tf.saved_model.load(str(api.export(model=distilled, output=tmp_path / "saved")))
+    model, texts = api.load(distilled, precision="float32"), []
+    for settings in ({}, {"guidance": 1.0}):
+        texts.append(saved.generate(["a"], ["Sea"], max_tokens=40, seed=3, **settings)["text"][0].numpy().decode())
+        assert texts[-1] == model.generate("a", "Sea", max_tokens=40, seed=3, **settings)[0].text
+    assert texts[0] != texts[1]
+
+
+@pytest.mark.slow
+def test_a_run_killed_while_distilling_resumes_on_two_devices_to_the_same_codes(distilled, tuned, tmp_path, capsys):
+    run, options = shutil.copytree(distilled, tmp_path / "run"), OPTIONS | {"model": tuned}
+    shutil.rmtree(run / "model")
+    shutil.rmtree(checkpoint.path_of(phase_of(run), checkpoint.steps_in(phase_of(run))[-1]))
+    api.train(**options, output=run, strategy="mirrored", cpu_replicas=2)
+    assert "Resuming from step 40" in capsys.readouterr().err
+    assert metrics(phase_of(run)) == pytest.approx(metrics(phase_of(distilled)), abs=1e-4)
+    found, expected = (open_model(str(each)).weights["code_embedding"] for each in (run, distilled))
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+    api.train(**options, output=run)
+    assert "already finished" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_further_tuning_drops_the_stale_codes_and_by_default_distils_anew(distilled, table, tmp_path):
+    before, options = open_model(str(distilled)), OPTIONS | {"model": distilled, "input": table, "steps": 3}
+    without = open_model(str(api.train(**options, distill_steps=0, output=tmp_path / "without")))
+    assert (without.codes.distilled, without.architecture.code_rows) == ({}, 8)
+    again = open_model(str(api.train(**options, output=tmp_path / "run")))
+    assert (again.codes.distilled, again.history["distill_steps"]) == (before.codes.distilled, 4)
+    api.train(**options, distill_steps=4, output=tmp_path / "without")
+    assert open_model(str(tmp_path / "without")).fingerprint == again.fingerprint
+
+
+@pytest.mark.slow
+def test_an_adapter_keeps_its_distilled_codes(tuned, table, tmp_path):
+    options = {"method": "lora", "steps": 2, "distill_steps": 2, "sequence_len": 32, "show_samples": False}
+    model = open_model(str(run := api.train(model=tuned, input=table, output=tmp_path / "run", **options)))
+    adapter = open_model(str(api.export(model=run, format="adapter", output=tmp_path / "adapter")))
+    assert adapter.codes == model.codes
+    assert all(np.array_equal(adapter.weights[name], model.weights[name]) for name in model.weights)
