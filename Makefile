@@ -35,8 +35,11 @@ generated: $(VENV)/.lint
 	$(BIN)/python tools/write_flag_reference.py > docs/flags.md
 	$(BIN)/python tools/write_api_stub.py > ctrl_ft/api.pyi
 
-bench: install .venv-peers/.installed
-	$(BIN)/python tools/benchmark_speed.py --peers .venv-peers/bin/python
+# llama.cpp is one of the peers. Where it is not installed, micromamba fetches conda-forge's build.
+bench: $(VENV)/.test .venv-peers/.installed
+	command -v llama-server || test -d .venv-llama \
+		|| micromamba create --yes --quiet --prefix $(CURDIR)/.venv-llama --channel conda-forge llama.cpp
+	PATH="$$PATH:$(CURDIR)/.venv-llama/bin" $(BIN)/python tools/benchmark_speed.py --peers .venv-peers/bin/python
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -271,10 +271,8 @@ def _with_defaults(settings: config.Train) -> Iterator[config.Train]:
         yield settings
         return
     with demo.inputs(indent=Run(Path(settings.output or "")).recipe.demo_indent) as inputs:
-        steps, length = (
-            settings.steps or (None if settings.epochs else _DEMO_STEPS),
-            settings.sequence_len or _DEMO_LENGTH,
-        )
+        steps = _DEMO_STEPS if settings.steps is None and not settings.epochs else settings.steps
+        length = settings.sequence_len or _DEMO_LENGTH
         yield dataclasses.replace(settings, input=tuple(inputs), steps=steps, sequence_len=length)
 
 

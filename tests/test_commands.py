@@ -40,7 +40,7 @@ def folder(tmp_path_factory, ctrl_tokenizer, tuned):
         (f"{TRAIN} --input a.txt", "--input CODE=PATH"),
         (f"{TRAIN} --stepz 3", "Did you mean --steps"),
         (f"{TRAIN} --steps many", "--steps=many"),
-        (f"{TRAIN} --steps 0", "at least 1"),
+        (f"{TRAIN} --steps -1", "at least 0"),
         (f"{TRAIN} --strategy mirror", "Did you mean mirrored"),
         (f"{TRAIN} --memory_limit 8", "such as 8GB"),
         (f"{TRAIN} --sequence_len 999", "Pass 256 or less"),
@@ -155,7 +155,7 @@ def test_the_originals_scripts_run_from_anywhere(folder, tuned, tmp_path):
 
 
 def test_a_hint_offers_only_flags_that_are_alike(capsys):
-    for flag in ("--input=a", "--txet=a"):
+    for flag in ("--rows=a", "--txet=a"):
         assert __main__.command("attribute")([flag]) == 2
     unlike, alike = capsys.readouterr().err.splitlines()
-    assert (unlike, "Did you mean --text?" in alike) == ("Error: There is no flag --input. See --help.", True)
+    assert (unlike, "Did you mean --text?" in alike) == ("Error: There is no flag --rows. See --help.", True)

@@ -151,6 +151,7 @@ def test_many_decode_steps_are_one_call_and_new_lengths_and_settings_compile_not
     assert list(engine.decoder.programs) == [size]
     assert program.experimental_get_tracing_count() == 1
 
+    engine.decoder.pool.resize(*size[:2])
     hlo = program.experimental_get_compiler_ir(*tf.nest.map_structure(tf.convert_to_tensor, calls[0]))(stage="hlo")
     assert " conditional(" not in hlo
     assert hlo.partition("\n")[0].count("-alias") == len(engine.decoder.pool.variables)

@@ -6,8 +6,10 @@ CTRL has its full shape and random weights, in a float32 Hugging Face folder. FO
 """
 
 import argparse
+import concurrent.futures
 import json
 import shutil
+import socket
 import statistics
 import sys
 from pathlib import Path
@@ -15,6 +17,7 @@ from pathlib import Path
 from measuring import Contender, ctrl_ft, measure, race, ratio, speeds
 
 CTRL = "--batch_size 1 --sequence_len 256"
+SHARDED = "--model HuggingFaceTB/SmolLM2-360M --optimizer adamw --batch_size 2 --sequence_len 128 --micro_batch_size 1"
 CASES = {
     "full": f"{CTRL} --memory_limit 15.65GB",
     "full-half": f"{CTRL} --memory_limit 11.4GB",
@@ -22,6 +25,7 @@ CASES = {
     "lora": f"{CTRL} --method lora --memory_limit 5.5GB",
     "lora-float32": f"{CTRL} --method lora --memory_limit 5.5GB --precision float32",
     "int8": f"{CTRL} --method lora --quantize int8 --memory_limit 4GB",
+    "int4": f"{CTRL} --method lora --quantize int4 --memory_limit 3GB",
     "int8-float32": f"{CTRL} --method lora --quantize int8 --memory_limit 4GB --precision float32",
     **{
         f"{model.split('/')[1]}-{batch}x{length}": f"--model {model} --batch_size {batch} --sequence_len {length}"
@@ -71,18 +75,42 @@ def train(name: str, flags: list[object], run: Path) -> None:
     shutil.rmtree(run)
 
 
+def sharded(flags: list[object], run: Path) -> None:
+    """Two workers on this machine, over loopback, against one process that also goes block by block."""
+    flags = ["train", *flags, *SHARDED.split(), "--output", run]
+    shutil.rmtree(run, ignore_errors=True)
+    alone = ctrl_ft(*flags).peak_bytes
+    shutil.rmtree(run)
+    with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
+        cluster = {"worker": [f"127.0.0.1:{held.getsockname()[1]}" for held in (first, second)]}
+
+    def work(index: int) -> int:
+        described = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
+        return measure(
+            "env", f"TF_CONFIG={described}", sys.executable, "-m", "ctrl_ft", *flags, "--strategy=sharded"
+        ).peak_bytes
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        peaks = ", ".join(f"{peak / 1e9:.2f} GB ({peak / alone:.2f})" for peak in pool.map(work, range(2)))
+    print(f"sharded: one process {alone / 1e9:.2f} GB, two workers {peaks}", flush=True)
+    shutil.rmtree(run)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="*", default=[*CASES, "peft", "peft-float32", "export"])
+    parser.add_argument("cases", nargs="*", default=[*CASES, "sharded", "peft", "peft-float32", "export"])
     parser.add_argument("--vocabulary")
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--peers", default=sys.executable)
     arguments = parser.parse_args()
     arguments.work.mkdir(exist_ok=True)
     ctrl, text = arguments.work / "ctrl", arguments.work / "text.txt"
-    if not ctrl.exists() and any("--model" not in CASES.get(name, "") for name in arguments.cases):
+    if not ctrl.exists() and any(
+        "--model" not in CASES.get(name, SHARDED * (name == "sharded")) for name in arguments.cases
+    ):
         measure(sys.executable, "-c", MAKE_CTRL, arguments.vocabulary, ctrl)
     text.write_text(Path(argparse.__file__).read_text()[:8000])
+    flags = ["--input", f"Text={text}", "--device=cpu", "--steps=2", "--validate_every=9"]
 
     for name in arguments.cases:
         if name in ("peft", "peft-float32"):
@@ -94,6 +122,8 @@ def main() -> None:
             ]
             race(pair, turns=5)
             print(ratio(*pair), flush=True)
+        elif name == "sharded":
+            sharded(flags, arguments.work / "benchmark-run")
         elif name == "export":
             saved = arguments.work / "saved_model"
             result = ctrl_ft("export", "--model", ctrl, "--output", saved)
@@ -101,8 +131,7 @@ def main() -> None:
             print(measure(sys.executable, "-c", USE_SAVED_MODEL, saved).output)
             shutil.rmtree(saved)
         else:
-            flags = ["--model", ctrl, "--input", f"Text={text}", "--device=cpu", "--steps=2", "--validate_every=9"]
-            train(name, [*flags, *CASES[name].split()], arguments.work / "benchmark-run")
+            train(name, ["--model", ctrl, *flags, *CASES[name].split()], arguments.work / "benchmark-run")
 
 
 if __name__ == "__main__":

@@ -2,41 +2,46 @@
 
     python tools/benchmark_speed.py --peers PYTHON [--turns 15] [--gpt2 NAME] [--llama NAME] [--ctrl FOLDER] [RACE ...]
 
-By default it runs gpt2's and SmolLM2's races, which are sized for a GPU, and on a CPU also distilgpt2's. A CPU gets an
-eighth of each batch that was meant for a GPU. CTRL's need --ctrl, such as the folder that benchmark_memory.py makes.
+On a CPU it runs the races against llama.cpp, which needs llama-server, the server's, and that of training distilgpt2.
+On a GPU it runs gpt2's and SmolLM2's, of which a CPU that is asked for them gets an eighth of each batch. CTRL's need
+--ctrl, such as the folder that benchmark_memory.py makes.
 """
 
 import argparse
 import concurrent.futures
 import json
-import statistics
 import sys
 import tempfile
 from pathlib import Path
 
 from measuring import Contender, ctrl_ft, race, ratio
 
-DISTILGPT2 = "distilbert/distilgpt2"
-MATRIX_WEIGHTS = 81e6  # Of distilgpt2: each is multiplied 3 times to train on a token, and read once to write one.
+DISTILGPT2, SMOLLM2 = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"
+MATRIX_WEIGHTS = 81e6  # Of distilgpt2. Training on a token takes six operations for each.
 Race = tuple[list[str], list[str]]  # Each of the first contenders is compared with each of the second.
 
 
-def cpu_races() -> dict[str, Race]:
-    def both(name: str) -> list[str]:
-        return [f"{name} onednn=1", f"{name} onednn=0"]
+def cpu_races() -> dict[str, tuple[str, Race]]:
+    """Each with its model."""
 
-    def sampling(batch: int) -> list[str]:
-        peers = [f"sample_transformers batch={batch}", f"sample_ctranslate2 batch={batch}"]
-        return peers + both(f"sample_saved_model batch={batch}")
+    def against_llama_cpp(size: str, *others: str) -> tuple[str, Race]:
+        return SMOLLM2, ([f'sample_ctrl_ft precision="auto" {size}'], [f"sample_llama_cpp {size}", *others])
 
-    trainers = ["train_transformers compiled=true", "train_transformers", "train_keras_hub", "matmul_rate"]
+    def exact(size: str) -> tuple[str, Race]:
+        peers = "sample_transformers", "sample_ctranslate2", "sample_saved_model"
+        return DISTILGPT2, ([f"sample_ctrl_ft {size}"], [f"{peer} {size}" for peer in peers])
+
     return {
-        "training": (both("train_ctrl_ft"), trainers),
-        "batch-1": (both("sample_ctrl_ft"), [*sampling(1), "memory_bandwidth"]),
-        "batch-8": (both("sample_ctrl_ft batch=8"), sampling(8)),
-        "guidance": (both("sample_ctrl_ft"), both("sample_ctrl_ft guidance=1.5")),
-        "int8": (['sample_ctrl_ft quantize="int8"'], ["sample_ctrl_ft"]),
-        "sliding": (["sample_ctrl_ft"], ["sample_ctrl_ft words=1014 max_tokens=512"]),
+        "one-sample": against_llama_cpp("batch=1", 'sample_ctrl_ft precision="float32"'),
+        "eight-samples": against_llama_cpp("batch=8 tokens=64"),
+        "long-prompt": against_llama_cpp("prompt=512 tokens=1"),
+        "chats": (f"{SMOLLM2}-Instruct", (["chat_ctrl_ft chats=16"], ["chat_ctrl_ft"])),
+        "training": (
+            DISTILGPT2,
+            (["train_ctrl_ft"], ["train_keras_hub", "train_transformers compiled=true", "matmul_rate"]),
+        ),
+        "exact-1": exact("batch=1"),
+        "exact-8": exact("batch=8"),
     }
 
 
@@ -64,11 +69,14 @@ def gpu_races(on_gpu: bool) -> dict[str, Race]:
     }
 
 
-def prepare(tuned: Path, precision: str) -> None:
-    """A model with a code to sample from, and its SavedModel."""
+def prepare(model: str, tuned: Path, precision: str) -> None:
+    """A model with a code to sample from, and its export for the peer."""
     flags = "--steps 1 --learning_rate 0 --batch_size 1 --validation_fraction 0 --noshow_samples".split()  # noqa: SIM905
-    ctrl_ft("train", *flags, "--model", DISTILGPT2, f"--input=Text={argparse.__file__}", "--output", tuned)
-    ctrl_ft("export", "--model", tuned, "--precision", precision, "--output", tuned / "saved_model")
+    ctrl_ft("train", *flags, "--model", model, f"--input=Text={argparse.__file__}", "--output", tuned)
+    if model == SMOLLM2:
+        ctrl_ft("export", "--model", tuned, "--format=gguf", "--quantize=int8", "--output", tuned / "gguf")
+    else:
+        ctrl_ft("export", "--model", tuned, "--precision", precision, "--output", tuned / "saved_model")
 
 
 def main() -> None:
@@ -78,30 +86,30 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=15)
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--gpt2", default="openai-community/gpt2")
-    parser.add_argument("--llama", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--llama", default=SMOLLM2)
     parser.add_argument("--ctrl")
     parser.add_argument("--together", action="store_true", help="start all contenders at once, on a large machine")
     arguments = parser.parse_args()
     plan = json.loads(ctrl_ft("plan", "--json", "--model=scratch", "--precision", arguments.precision).output)
     device, precision = plan["settings"]["device"], plan["settings"]["precision"]
-    races = cpu_races() | gpu_races(device == "GPU")
-    models = dict.fromkeys(cpu_races(), DISTILGPT2 if device == "CPU" or arguments.races else None)
+    races = {title: pair for title, (_, pair) in cpu_races().items()} | gpu_races(device == "GPU")
+    models = {title: model for title, (model, _) in cpu_races().items()}
     models |= {title: getattr(arguments, title.split("-")[0]) for title in gpu_races(True)}
-    titles = arguments.races or [title for title in races if models[title]]
-    costs = {"matmul_rate": 6, "memory_bandwidth": 4 if precision == "float32" else 2}
-    print(f"On the {device}, in {precision}. Rates are tokens a second, or the machine's operations or bytes.")
+    usual = gpu_races(True) if device == "GPU" else [title for title in cpu_races() if not title.startswith("exact")]
+    titles = arguments.races or [title for title in usual if models[title]]
+    print(f"On the {device}, in {precision}. Rates are tokens a second, or the machine's operations.")
 
     with (
         tempfile.TemporaryDirectory() as folder,
         concurrent.futures.ThreadPoolExecutor(32 if arguments.together else 1) as pool,
     ):
-        tuned = Path(folder, "tuned")
 
         def start(title: str, name: str) -> Contender:
-            is_ours = "ctrl_ft" in name or "saved_model" in name
-            needs_code = is_ours and name.startswith("sample") and models[title] == DISTILGPT2
+            tuned = Path(folder, Path(models[title]).name)
+            is_ours = any(part in name for part in ("ctrl_ft", "saved_model", "llama_cpp"))
+            needs_code = is_ours and name.startswith("sample") and title in cpu_races()
             if needs_code and not tuned.exists():
-                prepare(tuned, precision)
+                prepare(models[title], tuned, precision)
             python = sys.executable if is_ours else arguments.peers
             return Contender(python, name, tuned if needs_code else models[title], precision)
 
@@ -119,13 +127,15 @@ def main() -> None:
                 race(contenders, arguments.turns)
                 for ours in contenders[:count]:
                     for other in contenders[count:]:
-                        factor = costs[other.name] * MATRIX_WEIGHTS if other.name in costs else 1
+                        factor = 6 * MATRIX_WEIGHTS if other.name == "matmul_rate" else 1
                         print(ratio(ours, other, factor), flush=True)
 
-    if device == "CPU":
-        for command in (["generate", "--model", DISTILGPT2, "--prompt=It", "--max_tokens=1"], ["train", "--help"]):
-            seconds = statistics.median(ctrl_ft(*command).seconds for _ in range(3))
-            print(f"ctrl-ft {' '.join(command)}: {seconds:.2f} s")
+    if "one-sample" in titles:
+        for flags in ([], ["--precision=float32"]):
+            runs = [ctrl_ft("generate", "--model", SMOLLM2, "--prompt=It", "--max_tokens=16", *flags) for _ in range(2)]
+            print(
+                f"a second {' '.join(['generate', *flags])}: {runs[1].seconds:.1f} s, {runs[1].peak_bytes / 1e9:.2f} GB"
+            )
 
 
 if __name__ == "__main__":

@@ -109,7 +109,7 @@ class Runtimes:
         model = api.load(self._export(format) if format else self._run, precision="float32", device="cpu")
 
         def ask(code: str, question: str) -> Answer:
-            (sample,) = model.generate(question, code, chat=self.is_chat, temperature=0, guidance=1, max_tokens=TOKENS)
+            (sample,) = model.generate(question, code, chat=self.is_chat, temperature=0, max_tokens=TOKENS)
             return sample.text, sample.finish_reason
 
         yield ask
@@ -118,7 +118,7 @@ class Runtimes:
     def server(self) -> Iterator[Ask]:
         flags = [f"--model={self._run}", f"--port={(port := free_port())}", "--precision=float32", "--device=cpu"]
         with running([sys.executable, "-m", "ctrl_ft", "serve", *flags], port, "/health") as client:
-            yield lambda code, question: self._over_http(client, question, control_code=code, guidance=1)
+            yield lambda code, question: self._over_http(client, question, control_code=code)
 
     @contextlib.contextmanager
     def pytorch(self, format: str) -> Iterator[Ask]:

@@ -214,20 +214,36 @@ class Checks:
         self._train("moved", *TINY, FLOAT32, env=ON_CPU)
         return self._near_the_cpu("moved", 1e-3)
 
-    def lora_in_8_bits(self) -> str:
-        self._train("lora", *TINY, "--layers=25", "--method=lora", "--quantize=int8", "--show_samples")
-        first, *_, last, _ = self._losses("lora")
+    def _lora(self, quantize: str) -> str:
+        flags = "--layers=25", "--method=lora", f"--quantize={quantize}", "--show_samples", "--distill_steps=4"
+        self._train(quantize, *TINY, *flags)
+        first, *_, last, _ = self._losses(quantize)
         require(last < first, f"the loss went from {first:.2f} to {last:.2f}")
-        return f"block by block, the loss went from {first:.2f} to {last:.2f}"
+        return f"the loss went from {first:.2f} to {last:.2f}"
 
-    def _mirrored(self, all_reduce: str, **how: object) -> Ended:
-        flags = [*TINY, FLOAT32, "--strategy=mirrored", f"--all_reduce={all_reduce}"]
+    def lora_in_8_bits(self) -> str:
+        return self._lora("int8")
+
+    def lora_in_4_bits(self) -> str:
+        return self._lora("int4")
+
+    def _mirrored(self, all_reduce: str, strategy: str = "mirrored", **how: object) -> Ended:
+        flags = [*TINY, FLOAT32, f"--strategy={strategy}", f"--all_reduce={all_reduce}"]
         flags += [] if self._gpus else ["--cpu_replicas=2"]
-        return self._train(all_reduce, *flags, prelude=HALVED_CARD if self._gpus == 1 else "", **how)
+        return self._train(
+            all_reduce if strategy == "mirrored" else strategy,
+            *flags,
+            prelude=HALVED_CARD if self._gpus == 1 else "",
+            **how,
+        )
 
     def two_replicas(self) -> str:
         self._mirrored("ring")
         return self._near_the_cpu("ring", 1e-3)
+
+    def sharded(self) -> str:
+        self._mirrored("auto" if self._gpus > 1 else "ring", "sharded")
+        return self._near_the_cpu("sharded", 1e-3)
 
     def nccl(self) -> str:
         self._needs_a_gpu()

@@ -10,10 +10,12 @@ if a program does not compile, or if the plan is more than 15% off.
 import argparse
 import dataclasses
 import json
+import re
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -30,6 +32,8 @@ from ctrl_ft.recovery.progress import Progress
 from ctrl_ft.runtime import process
 from ctrl_ft.settings import config
 from ctrl_ft.settings.spec import Recipe, RunSpec
+from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer
+from ctrl_ft.weights.pretrained import Pretrained
 
 TOLERANCE = 0.15
 SIZES = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
@@ -55,7 +59,8 @@ STEPS: dict[str, dict[str, Any]] = {
     "ctrl-2xV100": {"model": "ctrl", "card": "V100-16GB", "sequence_len": 256, "optimizer": "adamw"}
     | {"cards": 2, "strategy": "sharded"},
 }
-Compile = Callable[[str, Sequence[str]], list[dict[str, int]]]
+DECODERS = {f"decoder-{card}": card for card in FOUR}
+Compile = Callable[[str, Sequence[str]], list[dict[str, Any]]]
 
 
 def architecture_of(model: str) -> Architecture:
@@ -63,7 +68,7 @@ def architecture_of(model: str) -> Architecture:
     return dataclasses.replace(FAMILIES[family].read(Config(family, sizes)), code_rows=24)
 
 
-def built(architecture: Architecture, setup: Any, is_trained: bool = True, half_weights: bool = False) -> Any:
+def built(architecture: Architecture, setup: Any, half_weights: bool) -> Any:
     from ctrl_ft.model import quantized
     from ctrl_ft.model.transformer import Transformer
 
@@ -71,8 +76,6 @@ def built(architecture: Architecture, setup: Any, is_trained: bool = True, half_
         return [np.zeros((len(matrix), *part.shape[1:]), part.dtype) for part in rounded(matrix[:1])]
 
     model = Transformer(architecture, setup)
-    if not is_trained:
-        model.trainable = False
     zeros = {name: np.broadcast_to(np.float32(0), shape) for name, shape in architecture.shapes().items()}
     with mock.patch.object(quantized, "_by_rows", as_zeros):
         return model.load(zeros, trained_type="bfloat16" if half_weights else "float32")
@@ -89,7 +92,7 @@ def step_of(architecture: Architecture, settings: config.Plan, plan: Plan) -> An
 
     settled = {"optimizer": plan.optimizer, "learning_rate": 1e-3, "warmup_steps": 0}
     spec = RunSpec.of(vars(settings) | settled, "", Recipe())
-    model = built(architecture, state.setup_for(spec, plan), half_weights=plan.half_weights)
+    model = built(architecture, state.setup_for(spec, plan), plan.half_weights)
     strategy = process.import_tensorflow().distribute.OneDeviceStrategy("/CPU:0")
     with mock.patch.object(step.Step, "_distributed", lambda self, function: function):
         return state.step_for(model, strategy, spec, plan, Progress())
@@ -144,27 +147,72 @@ def check_step(options: dict[str, Any], compile_: Compile) -> tuple[str, int, in
     return plan.describe(), planned, (block_by_block if plan.by_block else as_one_program)(planner, plan, compile_)
 
 
+def check_decoder(card: str, compile_: Compile) -> tuple[str, int, int]:
+    """gpt2, for 32 rows of 1,024 tokens. The plan is the weights and the pool. It also reads the compiled program."""
+    from ctrl_ft.inference.engine import Engine
+    from ctrl_ft.inference.requests import make_requests
+    from ctrl_ft.runtime.graphs import compiled
+
+    tf, architecture = process.import_tensorflow(), architecture_of("gpt2")
+    zeros, precision = architecture.shapes(), cards.placement(config.Plan(card=card)).precision
+    source = Pretrained("gpt2", architecture, HuggingFaceTokenizer.of_bytes, lambda: lambda n: np.zeros(zeros[n], "f"))
+    engine, programs = Engine(source, precision, compiles=True), []
+
+    def lower(*inputs: Any) -> None:
+        rows, samples, offsets = inputs
+        given = rows, samples._replace(forbidden=np.zeros((len(rows.token), 257), bool)), offsets
+        programs.append(lowered(compiled(engine.decoder._decode), *tf.nest.map_structure(tf.constant, given)))
+        raise StopIteration
+
+    scheduler = engine.scheduler()
+    scheduler.waiting.extend(make_requests(source, [("a" * 300, None)] * 32, config.Sampling()))
+    with mock.patch.multiple(engine.decoder, compiled_decode=lower, prefill=mock.Mock()), suppress(StopIteration):
+        scheduler.step(1)
+    (sizes,), pool = (
+        compile_(card, programs),
+        sum(int(tf.size(v)) * v.dtype.size for v in engine.decoder.pool.variables),
+    )
+    lines = sizes["program"].splitlines()
+    counts = {
+        "branches": sum(" conditional(" in line for line in lines),
+        "loops of unknown length": sum(" while(" in line and "known_trip_count" not in line for line in lines),
+        "copies of the cache": sum(
+            bool(re.search(r"= \w+\[32,12,1024,64\]\S* (copy|transpose)\(", line)) for line in lines
+        ),
+        "paddings of the embedding": sum(bool(re.search(r"= \w+\[502\d\d,768\]\S* pad\(", line)) for line in lines),
+    }
+    found = sizes["argument"] + sizes["temp"] + sizes["output"] - sizes["alias"]
+    how = ", ".join(f"{count} {name}" for name, count in counts.items())
+    if any(counts.values()):
+        sys.exit(f"The decoder for {card} has {how}.")
+    return how, engine.model.bytes_held + pool, found
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="*", default=list(STEPS), help=", ".join(STEPS))
+    parser.add_argument("cases", nargs="*", default=[*STEPS, *DECODERS], help=", ".join([*STEPS, *DECODERS]))
     parser.add_argument("--compiler", required=True)
     parser.add_argument("--set", default="{}", help="options of plan to lay over each case, as JSON")
     arguments = parser.parse_intermixed_args()
     process.own()
     process.import_tensorflow()
 
-    def compile_(card: str, programs: Sequence[str]) -> list[dict[str, int]]:
+    def compile_(card: str, programs: Sequence[str]) -> list[dict[str, Any]]:
         with tempfile.TemporaryDirectory() as folder:
             paths = [Path(folder, f"{index}.mlir") for index in range(len(programs))]
             for path, program in zip(paths, programs, strict=True):
                 path.write_text(program)
             script, capability = Path(__file__).with_name("compile_for_card.py"), cards.CARDS[card].capability
             output = subprocess.check_output([arguments.compiler, script, str(capability), *paths], text=True)
-        return list(map(json.loads, output.splitlines()))
+            texts = (path.with_suffix(".hlo").read_text() for path in paths)
+            return [json.loads(line) | {"program": text} for line, text in zip(output.splitlines(), texts, strict=True)]
 
     is_off = False
     for case in arguments.cases:
-        how, planned, found = check_step(STEPS[case] | json.loads(arguments.set), compile_)
+        if case in DECODERS:
+            how, planned, found = check_decoder(DECODERS[case], compile_)
+        else:
+            how, planned, found = check_step(STEPS[case] | json.loads(arguments.set), compile_)
         is_off |= abs(planned / found - 1) > TOLERANCE
         print(f"{case}: plan {planned / 1e9:.2f} GB, compiler {found / 1e9:.2f} GB, {how}", flush=True)
     sys.exit(is_off)

@@ -6,6 +6,7 @@ Peers need no ctrl-ft, and get their best settings.
 """
 
 import argparse
+import concurrent.futures
 import itertools
 import json
 import os
@@ -14,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
@@ -152,20 +154,56 @@ def sample_ctranslate2(model: str, precision: str, batch: int = 1) -> Rounds:
         )
 
 
-def sample_ctrl_ft(
-    model: str, precision: str, batch: int = 1, words: int = 0, quantize: str = "none", **settings: Any
-) -> Rounds:
+def sample_ctrl_ft(model: str, precision: str, batch: int = 1, prompt: int = 0, **settings: Any) -> Rounds:
+    """As the peers, it is kept from ending early. With a `prompt` of so many tokens, those are what is counted."""
     from ctrl_ft import api
+    from ctrl_ft.runtime import process
 
-    loaded, prompt = api.load(model, precision=precision, quantize=quantize), " and" * words or PROMPT
-    code, settings = next(iter(loaded.codes), None), {"guidance": 1, "max_tokens": NEW_TOKENS} | settings
-    seed = 0
+    process.own()
+    loaded, count = api.load(model, precision=precision), settings.pop("tokens", NEW_TOKENS)
+    settings |= {"max_tokens": count, "min_tokens": count, "seed": 0}
     while True:
-        samples = loaded.generate(prompt, code, samples=batch, seed=seed, **settings)
-        if batch <= 8 and any(sample.finish_reason == "stop" for sample in samples):
-            seed += 1  # The peers are kept from ending early. A few rows that did would leave this batch part empty.
-            continue
-        yield sum(len(sample.token_ids) for sample in samples)
+        loaded.generate(" and" * prompt or PROMPT, next(iter(loaded.codes), None), samples=batch, **settings)
+        yield prompt or batch * count
+
+
+def sample_llama_cpp(model: str, precision: str, batch: int = 1, prompt: int = 0, tokens: int = NEW_TOKENS) -> Rounds:
+    """Its server, on our export in Q8_0, under the same code."""
+    from measuring import llama_server
+
+    (code,) = json.loads(Path(model, "gguf", "control_codes.json").read_text()).values()
+    body = {"prompt": [code + (" and" * prompt or PROMPT)] * batch, "n_predict": tokens, "ignore_eos": True}
+    body |= {"top_k": 40, "top_p": 1, "min_p": 0, "cache_prompt": False}
+    with llama_server(Path(model, "gguf", "model.gguf"), slots=batch) as url:
+        while True:
+            urllib.request.urlopen(f"{url}/completion", json.dumps(body).encode()).read()
+            yield prompt or batch * tokens
+
+
+def chat_ctrl_ft(model: str, precision: str, chats: int = 1, seconds: float = 8) -> Rounds:
+    """So many clients each start a chat with no settings as soon as their last one ends."""
+    from measuring import serving
+
+    from ctrl_ft.weights.opening import open_tokenizer
+
+    def client(url: str, number: int, deadline: float) -> str:
+        messages, text = [{"role": "user", "content": f"Tell me a story about {number + 2} sailors."}], ""
+        body, headers = (
+            json.dumps({"messages": messages, "stream": True}).encode(),
+            {"Content-Type": "application/json"},
+        )
+        while time.perf_counter() < deadline:
+            with urllib.request.urlopen(urllib.request.Request(f"{url}/v1/chat/completions", body, headers)) as events:
+                for line in itertools.takewhile(lambda _: time.perf_counter() < deadline, events):
+                    if line.startswith(b"data: {"):
+                        text += json.loads(line[6:])["choices"][0]["delta"].get("content", "")
+        return text
+
+    tokenizer = open_tokenizer(model)
+    with serving(model) as (url, _), concurrent.futures.ThreadPoolExecutor(chats) as pool:
+        while True:
+            texts = pool.map(client, [url] * chats, range(chats), [time.perf_counter() + seconds] * chats)
+            yield sum(len(tokenizer.encode(text)) for text in texts), seconds
 
 
 def sample_saved_model(model: str, precision: str, batch: int = 1) -> Rounds:
@@ -196,15 +234,6 @@ def matmul_rate(_: str, precision: str) -> Rounds:
         yield 64 * 2 * 1024 * 3072 * 768
 
 
-def memory_bandwidth(*_: str) -> Rounds:
-    """Yields the bytes that a sum has read."""
-    torch, device = _torch()
-    values = torch.randn(2**27, device=device)
-    while True:
-        sum(values.sum() for _ in range(16)).item()
-        yield 16 * values.nbytes
-
-
 def tokenize_fastbpe(text: str, vocabulary: str) -> Rounds:
     import fastBPE
 
@@ -228,6 +257,7 @@ def tokenize_transformers(text: str, vocabulary: str) -> Rounds:
 def main() -> None:
     name, *pairs, model, precision = sys.argv[1:]
     options = {key: json.loads(value) for key, value in (pair.split("=") for pair in pairs)}
+    precision = options.pop("precision", precision)
     if "onednn" in options:
         os.environ["TF_ENABLE_ONEDNN_OPTS"] = str(options.pop("onednn"))
     with os.fdopen(os.dup(1), "w") as results:

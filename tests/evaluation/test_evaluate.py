@@ -94,7 +94,7 @@ def judged(confusion, empty=0):
     reading = Reading(verdict, None, None, 0, 0, empty, [None] * (count + empty))
     code = CodeFigures(50_000, 9.0, None, None, None, 0, 0, False, None, None)
     real = Reading(None, None, None, 0, 0, 0, [])
-    return Figures("m", None, 1.0, 0, {"A": code, "B": code}, real, reading, reading, {}, None)
+    return Figures("m", None, 1.0, False, 0, {"A": code, "B": code}, real, reading, reading, {}, {}, None)
 
 
 @given(st.integers(0, 20), st.integers(0, 20), st.integers(1, 20), st.integers(0, 9))

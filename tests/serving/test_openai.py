@@ -47,6 +47,29 @@ def ids_of(choice):
     return [spelling(name)[0] for name in choice.logprobs.tokens]
 
 
+def test_a_response_format_holds_or_the_answer_says_that_it_was_cut(client):
+    schema = {
+        "type": "object",
+        "properties": {"ok": {"type": "boolean"}},
+        "required": ["ok"],
+        "additionalProperties": False,
+    }
+
+    def ask(schema, **settings):
+        form = {"type": "json_schema", "json_schema": {"name": "verdict", "strict": True, "schema": schema}}
+        return client.chat.completions.create(model="random:A", messages=MESSAGES, response_format=form, **settings)
+
+    for choice in ask(schema, n=3).choices:
+        assert (json.loads(choice.message.content) in ({"ok": True}, {"ok": False}), choice.finish_reason) == (
+            True,
+            "stop",
+        )
+    assert ask(schema, max_tokens=4).choices[0].finish_reason == "length"
+    for wrong in ({"type": "nothing"}, "pyproject.toml"):
+        with pytest.raises(openai.BadRequestError):
+            ask(wrong)
+
+
 def test_a_models_name_can_carry_a_code_and_other_names_are_refused(client):
     def text(model, **extra):
         return client.completions.create(model=model, prompt="a", seed=1, extra_body=extra).choices[0].text
@@ -102,7 +125,14 @@ def test_biases_and_penalties_are_added_as_openai_describes(client):
 
 
 def test_the_tokens_of_a_stop_string_are_never_streamed(client):
-    asked = {"prompt": "a", "logit_bias": {"66": 100}, "stop": "BBB", "logprobs": 0, "stream": True}
+    asked = {
+        "prompt": "a",
+        "logit_bias": {"66": 100},
+        "stop": "B" * 20,
+        "max_tokens": 30,
+        "logprobs": 0,
+        "stream": True,
+    }
     chunks = [chunk.choices[0] for chunk in client.completions.create(**PLAIN, **asked)]
     assert [(chunk.text, chunk.logprobs.tokens) for chunk in chunks] == [("", [])] * 3
 

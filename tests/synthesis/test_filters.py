@@ -7,6 +7,7 @@ from ctrl_ft.inference.engine import Engine
 from ctrl_ft.inference.requests import make_requests
 from ctrl_ft.settings import config
 from ctrl_ft.synthesis.filters import Filters
+from ctrl_ft.synthesis.journal import Row
 from ctrl_ft.weights.opening import open_model
 
 
@@ -36,5 +37,7 @@ def test_each_kind_of_bad_row_is_named(tuned, tmp_path):
     for request, (text, rejection) in zip(requests, expected.items(), strict=True):
         request.text, request.finish_reason = text, "length" if rejection == "cut off" else "stop"
     with training_text([Records(tmp_path / "r")], model.tokenizer) as training:
-        filters = Filters(Engine(model), training, real, kept=["swell swell lash whelp"])
+        filters = Filters(
+            Engine(model), training, [Row(("Sea",), text) for text in real], kept=["swell swell lash whelp"]
+        )
         assert filters.rejections([(("Sea",), request) for request in requests]) == list(expected.values())

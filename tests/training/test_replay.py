@@ -16,7 +16,7 @@ from ctrl_ft.weights.opening import open_model
 from tests.support import TINY, WORDS, as_flags, metrics, prose, run_spec
 
 NEW = "qqq zzz xxx".split()
-OPTIONS = {key: TINY[key] for key in ("precision", "show_samples", "sequence_len", "code_tokens")}
+OPTIONS = {key: TINY[key] for key in ("precision", "show_samples", "sequence_len", "code_tokens", "distill_steps")}
 OPTIONS |= {"input": {"New": api.Texts([prose(NEW, 40)])}, "steps": 300, "batch_size": 16, "learning_rate": 1e-2}
 
 

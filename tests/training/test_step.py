@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 from ctrl_ft.recovery.progress import Progress
+from ctrl_ft.runtime.graphs import writing
 from ctrl_ft.training import in_place
 from tests.support import OTHER_TRAITS, built, log_softmax, random_model, reference_logits
 from tests.training.steps import GPU, first_gradients, random_rows, step_of, take
@@ -106,7 +107,7 @@ def test_float16_overflow_on_one_replica_skips_the_step_on_all_and_the_scale_gro
 
 def test_variables_that_a_failed_call_could_write_are_never_touched_again():
     written, other = tf.Variable([1.0]), tf.Variable([1.0])
-    with pytest.raises(tf.errors.ResourceExhaustedError), in_place.writing([written]):
+    with pytest.raises(tf.errors.ResourceExhaustedError), writing([written]):
         raise tf.errors.ResourceExhaustedError(None, None, "OOM")
     in_place.release(tf.distribute.get_strategy(), [written, other])
     assert (written.numpy().size, other.numpy().size) == (1, 0)
