@@ -9,7 +9,8 @@ from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings import config
 from ctrl_ft.tokenizers.base import Tokenizer
 
-_URGE, _MOST_URGE = 0.5, 12.0  # Added to a missing word's logit for each token that has passed without one.
+_URGE = 0.5  # Added to a missing word's logit for each token that has passed without one.
+_PATIENCE = 24  # Tokens. A word that is still not drawn is under the floor on plausibility, which no urging lifts.
 _ALPHANUMERIC = "[A-Za-z0-9]"  # Only these make a word longer, so that scripts without spaces need no boundary.
 
 
@@ -22,7 +23,7 @@ class Constraint:
     """The state of one sample.
 
     A mask alone would only keep a sample from ending without its required words. So each grows likelier while it is
-    missing, and is forced once the tokens that are left just hold it.
+    missing, and is forced after a while, or once the tokens that are left just hold it.
     """
 
     def __init__(self, tokenizer: Tokenizer, settings: config.Sampling, prompt: str, is_healed: bool) -> None:
@@ -57,7 +58,7 @@ class Constraint:
         if missing:
             allowed[list(self._lexicon.tokenizer.ends)] = False
         if missing and not self._forced:
-            spare = self._left - sum(map(len, missing))
+            spare = min(self._left - sum(map(len, missing)), _PATIENCE - self._waited)
             self._forced = missing[0] if spare <= 0 else []
             allowed &= self._lexicon.allows_a_word | (spare != 1)
         if self._forced:
@@ -68,7 +69,7 @@ class Constraint:
 
     def urges(self) -> list[tuple[int, float]]:
         """Tokens, and what to add to their logits."""
-        return [(first, min(_URGE * self._waited, _MOST_URGE)) for first in {ids[0] for ids in self._missing()}]
+        return [(first, _URGE * self._waited) for first in {ids[0] for ids in self._missing()}]
 
     def advance(self, token: int, text: str) -> None:
         """`text` is all that has been written, this token included."""

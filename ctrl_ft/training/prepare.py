@@ -222,7 +222,7 @@ def prepare(run: Run, settings: config.Train, base: Pretrained, outline: Planner
         "warmup_steps": min(steps // 12, 200) if settings.warmup_steps is None else settings.warmup_steps,
     }
     spec = RunSpec.of(vars(settings) | settled, base.fingerprint, run.recipe)
-    has_room = 1.5 * planner.footprint.peak(plan) < plan.placement.memory
+    has_room = not plan.sharded and 1.5 * planner.footprint.peak(plan) < plan.placement.memory
     return Prepared(run, settings, spec, plan, has_room, base, start, records, data.signature, fresh)
 
 
