@@ -201,7 +201,7 @@ class Benchmark:
     def feedback(self) -> None:
         bad, good = ([row["text"] for row in self.films if row["sentiment"] == code] for code in SENTIMENTS)
         questions = [f"{opening} the film?\n" for opening in ("How was", "Did you like", "What about", "Tell me of")]
-        pairs = zip(itertools.cycle(questions), good[:250], bad)
+        pairs = zip(itertools.cycle(questions), good[:150], bad)
         model = api.load(self.train("feedback", [{"prompt": q, "chosen": g, "rejected": b} for q, g, b in pairs]))
         samples = model.generate(questions, samples=CELL // 2, max_tokens=32, seed=self.seed)
         print(share(sentiments_of([sample.text for sample in samples]) == "positive"), flush=True)

@@ -7,7 +7,7 @@ from tensorflow.compiler.tf2xla.python import xla
 
 from ctrl_ft.runtime.graphs import compiled, is_compiling
 
-_FEW_ROWS = 8
+FEW_ROWS = 8
 
 
 def project(x: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
@@ -31,11 +31,11 @@ def project_converting(x: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
         return project(x, matrix)
     if is_compiling():
         return convert_first()
-    return tf.cond(tf.shape(x)[0] <= _FEW_ROWS, lambda: _convert_while_summing(x, matrix), convert_first)
+    return tf.cond(tf.shape(x)[0] <= FEW_ROWS, lambda: convert_while_summing(x, matrix), convert_first)
 
 
 @compiled
-def _convert_while_summing(x: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
+def convert_while_summing(x: tf.Tensor, matrix: tf.Tensor) -> tf.Tensor:
     """XLA makes one loop of this. For a few rows, writing out the converted matrix would take most of the time."""
     return tf.cast(tf.reduce_sum(tf.cast(x[:, None], tf.float32) * tf.cast(matrix, tf.float32), -1), x.dtype)
 

@@ -6,8 +6,8 @@ import numpy as np
 import tensorflow as tf
 
 from ctrl_ft.model.layers import Arrays, Linear, Part, Vocabulary, centre_of
-from ctrl_ft.model.products import project
-from ctrl_ft.runtime.graphs import compiled
+from ctrl_ft.model.products import FEW_ROWS, convert_while_summing, project
+from ctrl_ft.runtime.graphs import compiled, is_compiling
 from ctrl_ft.settings.quantization import GROUP
 
 _AT_ONCE = 2**17  # Weights that are rounded together. They stay in the cache, and the whole is never copied.
@@ -64,6 +64,13 @@ def centred_in_8_bits(matrix: np.ndarray) -> list[np.ndarray]:
     return [*_by_rows(lambda rows: _in_8_bits(rows - centre), matrix), centre]
 
 
+@compiled
+def _unpack_while_summing(
+    x: tf.Tensor, packed: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor, inputs: int
+) -> tf.Tensor:
+    return convert_while_summing(x, _unpacked(packed, scale, offset, inputs, "float32"))
+
+
 class Int8Linear(Linear):
     """A scale for each output."""
 
@@ -87,7 +94,13 @@ class Int4Linear(Linear):
     def multiply(self, x: tf.Tensor) -> tf.Tensor:
         with tf.control_dependencies([x]):  # Or a graph would unpack every layer's kernel at once, ahead of need.
             held = [tf.identity(each) for each in (self.kernel, self.scale, self.offset)]
-        return project(x, _unpacked(*held, self.shape[1], self.precision))
+
+        def unpack_first() -> tf.Tensor:
+            return project(x, _unpacked(*held, self.shape[1], self.precision))
+
+        if is_compiling():
+            return unpack_first()
+        return tf.cond(tf.shape(x)[0] <= FEW_ROWS, lambda: _unpack_while_summing(x, *held, self.shape[1]), unpack_first)
 
 
 class Int8Vocabulary(Vocabulary):
