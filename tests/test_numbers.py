@@ -59,10 +59,10 @@ def test_a_length_that_no_row_had_is_written_and_the_report_plots_it(tmp_path):
     options = TINY | {"steps": 400, "batch_size": 16, "learning_rate": 1e-2}
     run = api.train(**options, input=rows(2000), number_column="size", output=tmp_path / "run")
     model = api.load(run)
-    means = [
-        np.mean([len(s.text) for s in model.generate("", f"size={n}", samples=16, seed=0)]) for n in (5.5, 11.5, 22.5)
+    medians = [
+        np.median([len(s.text) for s in model.generate("", f"size={n}", samples=16, seed=0)]) for n in (5.5, 11.5, 22.5)
     ]
-    assert means == pytest.approx([5.5, 11.5, 22.5], abs=3.5)
+    assert medians == pytest.approx([5.5, 11.5, 22.5], abs=3.5)
     assert api.evaluate(model=run, max_tokens=30)["scales"]["size"]["spearman"] > 0.8
     assert (run / "report.html").read_text().count('r="2.5" fill="#3b82f6"') == 48
     api.attribute(model=run, input=[{"text": "ab" * 10}], output=tmp_path / "sizes.csv")

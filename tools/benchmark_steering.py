@@ -21,7 +21,6 @@ from ctrl_ft.data.records import TRAIN, VALIDATION, Records
 from ctrl_ft.evaluation import variety
 from ctrl_ft.runtime import placement, process
 from ctrl_ft.settings import config
-from ctrl_ft.settings.quantization import Quantization
 from ctrl_ft.tokenizers.base import Tokenizer
 from ctrl_ft.training import new_codes
 from ctrl_ft.weights.opening import open_model
@@ -81,7 +80,7 @@ def judge(run: Path, guidances: list[float], with_int8: bool, with_attribution: 
         results["attribution"] = np.mean(scores.argmax(0) == [names.index(name) for name, _ in held])
     engines = {
         "perplexity": tuned,
-        **({"int8_perplexity": Engine(model, precision, Quantization.INT8)} if with_int8 else {}),
+        **({"int8_perplexity": Engine(model, in_litert=True)} if with_int8 else {}),
     }
     size = sum(len(model.tokenizer.decode(ids).encode()) for _, ids in held)
     results["perplexity_per_byte"] = np.exp(-tuned.score(held).sum() / size)

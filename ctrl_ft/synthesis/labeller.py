@@ -11,8 +11,9 @@ import numpy as np
 from scipy.special import softmax
 
 from ctrl_ft.control.codes import Blend
+from ctrl_ft.control.conditions import neighbours
 from ctrl_ft.data.records import Records
-from ctrl_ft.evaluation.judge import classifier
+from ctrl_ft.evaluation.judge import classifier, regressor
 from ctrl_ft.inference import attribution
 from ctrl_ft.synthesis.journal import Row
 from ctrl_ft.weights.pretrained import Pretrained
@@ -30,18 +31,26 @@ def real_rows(model: Pretrained, training: Mapping[str, Records], split: str, le
 
 class Labeller:
     def __init__(self, model: Pretrained, real: Sequence[Row], score: attribution.Score, prior: Blend = None) -> None:
-        """A column has a classifier if `real` has rows of all its codes."""
+        """A column has a classifier if `real` has rows of all its codes. A column of numbers goes by a regression alone."""
         self._model, self._score, self._odds = model, score, attribution.prior_odds(model.codes, prior)
         rows = random.Random(0).sample(list(real), min(len(real), _ROWS_FOR_A_CLASSIFIER))
-        self._classifiers = {}
+        self._classifiers, self._regressors = {}, {}
         for column, names in model.codes.rivals.items():
             pairs = [(row.text, code) for row in rows for code in row.codes if code in names and row.text]
-            if len({code for _, code in pairs}) == len(names) > 1:
-                self._classifiers[column] = classifier([text for text, _ in pairs], [code for _, code in pairs])
+            texts, labels = [text for text, _ in pairs], [code for _, code in pairs]
+            if column in model.codes.numbers and texts:
+                values = {code: value for value, code in model.codes.numbers[column].items()}
+                self._regressors[column] = regressor(texts, [values[code] for code in labels])
+            elif len(set(labels)) == len(names) > 1:
+                self._classifiers[column] = classifier(texts, labels)
 
     def _of_column(
         self, column: str | None, texts: Sequence[str], ranked: Sequence[Sequence[attribution.Attribution]]
     ) -> Iterator[dict[str, float]]:
+        if column in self._regressors:
+            codes = self._model.codes.numbers[column]
+            shares = (neighbours(list(codes), estimate) for estimate in self._regressors[column].predict(texts))
+            return ({code: float(near.get(value, 0)) for value, code in codes.items()} for near in shares)
         names = sorted(self._model.codes.rivals[column])  # As a classifier orders them.
         found = ({code.control_code: code.probability for code in codes} for codes in ranked)
         evidence = np.log(np.maximum([[each[name] for name in names] for each in found], 1e-300))

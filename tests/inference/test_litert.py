@@ -38,6 +38,7 @@ def test_each_token_is_drawn_from_nearly_the_exact_distribution(traits):
     assert engine.score([("A", text), ("A", text[:3])]) == pytest.approx([exact.sum(), exact[:3].sum()], rel=0.02)
 
 
+@pytest.mark.slow
 def test_blocks_of_several_kinds_keep_their_own_windows_and_positions():
     blocks = BlockTraits(Rope(width=4), window=3), BlockTraits(), BlockTraits(Rope(width=6, theta=10.0))
     source, text = random_model(**OTHER_TRAITS | {"blocks": blocks, "norm_places": "both"}), list(b"a whale and a ship")

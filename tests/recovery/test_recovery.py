@@ -178,8 +178,8 @@ def test_overfitting_is_warned_of_and_patience_keeps_the_best(options, tmp_path,
 def test_a_long_run_neither_grows_nor_traces_again(options, tmp_path, monkeypatch):
     seen, save = [], state.save
 
-    def watched(job, step, progress):
-        save(job, step, progress)
+    def watched(job, step, *others):
+        save(job, step, *others)
         graphs = [*(call for call, _ in step.calls), step._validate]
         seen.append((psutil.Process().memory_info().rss, [graph.experimental_get_tracing_count() for graph in graphs]))
 

@@ -109,9 +109,11 @@ def test_an_export_spells_the_distilled_codes_and_opens_with_both_sets(distilled
 def test_a_saved_model_writes_from_the_distilled_codes_unless_it_is_given_guidance(distilled, tmp_path):
     saved = tf.saved_model.load(str(api.export(model=distilled, output=tmp_path / "saved")))
     model, texts = api.load(distilled, precision="float32"), []
+    prompts = ["a", "42 1024 3", "BORN TO", ""]
     for settings in ({}, {"guidance": 1.0}):
-        texts.append(saved.generate(["a"], ["Sea"], max_tokens=40, seed=3, **settings)["text"][0].numpy().decode())
-        assert texts[-1] == model.generate("a", "Sea", max_tokens=40, seed=3, **settings)[0].text
+        settings |= {"max_tokens": 40, "seed": 3, "temperature": 2.0}
+        texts.append([text.decode() for text in saved.generate(prompts, ["Sea"] * 4, **settings)["text"].numpy()])
+        assert texts[-1] == [sample.text for sample in model.generate(prompts, "Sea", **settings)]
     assert texts[0] != texts[1]
 
 

@@ -1,7 +1,8 @@
-"""What 4 bits cost in held-out perplexity, and what a model of Qwen3-8B's shape needs in memory.
+"""What 8 and 4 bits cost in perplexity, and what a model of Qwen3-8B's shape needs in memory.
 
-    python tools/benchmark_int4.py perplexity BOOK.txt --work FOLDER
-    python tools/benchmark_int4.py memory
+    python tools/benchmark_quantization.py int8 BOOK.txt
+    python tools/benchmark_quantization.py int4 BOOK.txt --work FOLDER
+    python tools/benchmark_quantization.py memory
 
 `memory` loads random weights as `train` does, tensor by tensor, and takes one step. It reads and writes no file.
 """
@@ -29,7 +30,17 @@ from ctrl_ft.weights.pretrained import Weights
 TRAINING = "--model=HuggingFaceTB/SmolLM2-360M", "--method=lora", "--steps=16", "--batch_size=2", "--validate_every=99"
 
 
-def perplexity(book: Path, work: Path) -> None:
+def int8(book: Path) -> None:
+    """As a CPU writes by default, on 12 passages of 128 tokens from the middle of the book."""
+    text = book.read_text(encoding="utf-8")
+    for model in map(open_model, ("HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2")):
+        passages = [(None, ids) for ids in model.tokenizer.encode(text[len(text) // 2 :])[:1536].reshape(12, 128)]
+        engines = (load_engine(model, config.Hardware(precision=kind), Use.WRITING) for kind in ("float32", "auto"))
+        exact, rounded = (np.exp(-engine.score(passages).sum() / 1536) for engine in engines)
+        print(f"{model.name}: {exact:.2f} in float32, {rounded:.2f} in int8 ({rounded / exact - 1:+.1%})", flush=True)
+
+
+def int4(book: Path, work: Path) -> None:
     """As it was trained, and as it is saved: with the adapters merged into the weights that were never rounded."""
     for quantize in ("none", "int4"):
         run = work / quantize
@@ -63,15 +74,17 @@ def memory() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=["perplexity", "memory"])
+    parser.add_argument("part", choices=["int8", "int4", "memory"])
     parser.add_argument("book", type=Path, nargs="?")
     parser.add_argument("--work", type=Path)
     arguments = parser.parse_args()
     process.own()
     if arguments.part == "memory":
         memory()
+    elif arguments.part == "int8":
+        int8(arguments.book)
     else:
-        perplexity(arguments.book, arguments.work)
+        int4(arguments.book, arguments.work)
 
 
 if __name__ == "__main__":
