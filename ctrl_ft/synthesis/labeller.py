@@ -31,7 +31,7 @@ def real_rows(model: Pretrained, training: Mapping[str, Records], split: str, le
 
 class Labeller:
     def __init__(self, model: Pretrained, real: Sequence[Row], score: attribution.Score, prior: Blend = None) -> None:
-        """A column has a classifier if `real` has rows of all its codes. A column of numbers goes by a regression alone."""
+        """A column has a classifier if `real` has rows of all its codes. Numbers go by a regression alone."""
         self._model, self._score, self._odds = model, score, attribution.prior_odds(model.codes, prior)
         rows = random.Random(0).sample(list(real), min(len(real), _ROWS_FOR_A_CLASSIFIER))
         self._classifiers, self._regressors = {}, {}

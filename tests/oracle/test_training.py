@@ -62,7 +62,9 @@ def test_twenty_steps_of_adamw_in_several_bands(family, plan, table, tmp_path, m
     folder.write(base, tmp_path / "base")
     huggingface.write(base, tmp_path / "theirs", "float32")
     quiet = {"precision": "float32", "device": "cpu", "show_samples": False, "validation_fraction": 0}
-    run = api.train(**OPTIONS | plan | quiet, model=tmp_path / "base", input=table, output=tmp_path / "run")
+    run = api.train(
+        **OPTIONS | plan | quiet, distill_steps=0, model=tmp_path / "base", input=table, output=tmp_path / "run"
+    )
 
     records = Records(run / "records")
     start = new_codes.with_codes(base, records, 2, {}, Recipe())
