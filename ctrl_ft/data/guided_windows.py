@@ -29,11 +29,16 @@ class GuidedBatch(NamedTuple):
         return cls._make([*integers, np.ones(length, bool), weights, np.zeros((), np.uint32)])
 
 
-def _some_condition(codes: Codes, like: Condition, random: np.random.Generator) -> Condition:
-    """A distilled code of each column of `like`, so that combinations which no text has are taught too."""
-    columns = (codes.rivals[codes.column_of.get(name)] for name in like)
-    choices = [[name for name in rivals if name in codes.distilled] for rivals in columns]
-    return codes.ordered([names[random.integers(len(names))] for names in choices if names])
+def _condition_for(codes: Codes, own: Condition, random: np.random.Generator) -> Condition:
+    """Guidance has most to teach where a text goes against its code, so a draw of its own is made once more.
+
+    Joined codes keep their own text. On others, they would learn to state an attribute and then its opposite.
+    """
+    if own and codes.columns and all(name in codes.distilled for name in own):
+        return own
+    names = list(codes.distilled)
+    first, second = ((names[index],) for index in random.integers(len(names), size=2))
+    return second if first == own else first
 
 
 def _place(ids: np.ndarray, positions: np.ndarray, window: list[int], end: int) -> None:
@@ -49,10 +54,7 @@ def _row(windows: Windows, reader: Reader, number: int) -> GuidedBatch:
     codes, length, (name, position) = windows.codes, windows.length, windows.place_of(number)
     row, used, random = GuidedBatch.blank(length), 0, np.random.default_rng([windows.seed, 4, number])
     for record in reader.stream(TRAIN, name, position):
-        drawn = _some_condition(codes, record.codes, random) or (str(random.choice(list(codes.distilled))),)
-        if drawn == codes.ordered(record.codes):  # Guidance has most to teach where the text goes against the code.
-            drawn = _some_condition(codes, drawn, random)
-        condition = windows.augmenter.some_of(drawn, random)
+        condition = windows.augmenter.some_of(_condition_for(codes, codes.ordered(record.codes), random), random)
         baseline = codes.baseline(condition)
         prefix = max(len(codes.window(condition)), len(codes.window(baseline)))
         if (room := length + 1 - used - prefix) < 1:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ctrl_ft.control.codes import Codes
 from ctrl_ft.recovery.run import Run
 from ctrl_ft.training.prepare import Prepared, Teacher
 from ctrl_ft.weights import checkpoint
@@ -63,11 +64,18 @@ def _student(tuned: Pretrained, names: list[str]) -> Pretrained:
     return dataclasses.replace(student, stored_codes=dataclasses.replace(codes, distilled=distilled))
 
 
+def _teacher(codes: Codes) -> Teacher:
+    """Joined codes are guided as they are by default. Any harder, they repeat one attribute and leave out another."""
+    if codes.columns:
+        return Teacher(codes.default_guidance, codes.default_plausibility, sharpening=0)
+    return Teacher(1 + _OVERSHOOT * (codes.default_guidance - 1), codes.default_plausibility, _SHARPENING)
+
+
 def prepare(tuning: Prepared, tuned: Pretrained) -> Prepared | None:
     """The phase that follows `tuning`, whose result is `tuned`. It keeps that plan, with smaller batches."""
     if not (steps := steps_after(tuning, tuned.history["steps"])):
         return None
-    spec, student, codes = tuning.spec, _student(tuned, _names(tuning)), tuned.codes
+    spec, student = tuning.spec, _student(tuned, _names(tuning))
     data = dataclasses.replace(spec.data, batch_size=math.ceil(spec.data.batch_size * _BATCH_SHARE))
     rate = _RATE * float(student.weights["code_embedding"].std())
     optimization = dataclasses.replace(
@@ -81,7 +89,7 @@ def prepare(tuning: Prepared, tuned: Pretrained) -> Prepared | None:
         plan=dataclasses.replace(tuning.plan, micro_batch_size=micro_batch_size, half_gradients=False),
         start=student,
         fresh_rows={},
-        teacher=Teacher(1 + _OVERSHOOT * (codes.default_guidance - 1), codes.default_plausibility, _SHARPENING),
+        teacher=_teacher(tuned.codes),
     )
 
 
