@@ -71,9 +71,7 @@ def _chunk(
     def matrix(index: tf.Tensor) -> tf.Tensor:
         return softmax.centred(functools.partial(slices.cut, index))
 
-    def logits_of(index: tf.Tensor, product: tf.Tensor) -> tf.Tensor:
-        bias = 0.0 if softmax.bias is None else slices.cut(index, tf.convert_to_tensor(softmax.bias))
-        return tf.where(slices.fresh(index), tf.cast(product, tf.float32) + bias, -1e30)
+    logits_of = functools.partial(_logits, softmax, slices)
 
     def forward(index: tf.Tensor, products: tf.TensorArray, peak: tf.Tensor, mass: tf.Tensor, chosen: tf.Tensor) -> Any:
         product = project(narrow, matrix(index))
@@ -101,6 +99,37 @@ def _chunk(
         return d_hidden + tf.cast(tf.matmul(d_logits, matrix(index)), tf.float32), totals
 
     return normalizer - chosen, *fold(slices.count, backward, tf.zeros_like(hidden), totals)
+
+
+def _logits(softmax: Vocabulary, slices: _Slices, index: tf.Tensor, product: tf.Tensor) -> tf.Tensor:
+    bias = 0.0 if softmax.bias is None else slices.cut(index, tf.convert_to_tensor(softmax.bias))
+    return tf.where(slices.fresh(index), tf.cast(product, tf.float32) + bias, -1e30)
+
+
+def sliced_logits(softmax: Vocabulary, entries: int, hidden: tf.Tensor) -> tf.Tensor:
+    """`[tokens, width]` to all the logits, slice after slice, for a softmax over them.
+
+    `Vocabulary.logits` would let XLA convert the whole of a matrix that is held in another type.
+    """
+    slices, narrow = _Slices(softmax.matrix.shape[0], entries), tf.cast(hidden, softmax.precision)
+
+    def add_slice(index: tf.Tensor, parts: tf.TensorArray) -> Any:
+        product = project(narrow, softmax.centred(functools.partial(slices.cut, index)))
+        return (parts.write(index, _logits(softmax, slices, index, product)),)
+
+    (parts,) = fold(slices.count, add_slice, tf.TensorArray(tf.float32, slices.count))
+    return tf.reshape(tf.transpose(parts.stack(), [1, 0, 2]), [hidden.shape[0], slices.count * slices.size])
+
+
+def sliced_gradient(softmax: Vocabulary, entries: int, d_logits: tf.Tensor) -> tf.Tensor:
+    """The gradient of `hidden`, from that of `sliced_logits`."""
+    slices, (tokens, _) = _Slices(softmax.matrix.shape[0], entries), d_logits.shape
+
+    def add_slice(index: tf.Tensor, d_hidden: tf.Tensor) -> Any:
+        part = tf.cast(tf.slice(d_logits, [0, index * slices.size], [tokens, slices.size]), softmax.precision)
+        return (d_hidden + tf.cast(tf.matmul(part, softmax.centred(functools.partial(slices.cut, index))), tf.float32),)
+
+    return fold(slices.count, add_slice, tf.zeros([tokens, softmax.matrix.shape[1]]))[0]
 
 
 def cross_entropy(

@@ -7,12 +7,12 @@ import tensorflow as tf
 from ctrl_ft.data.guided_windows import GuidedBatch
 from ctrl_ft.data.windows import Batch, blank_row
 from ctrl_ft.model.layers import Vocabulary
-from ctrl_ft.model.loss import Tile, Totals, cross_entropy
+from ctrl_ft.model.loss import Tile, Totals, cross_entropy, sliced_gradient, sliced_logits
 from ctrl_ft.model.plausibility import keep_plausible
 from ctrl_ft.model.transformer import Transformer
 from ctrl_ft.training.prepare import Teacher
 
-_LOGITS_FOR_A_TOKEN = 8  # Distilling holds so many float32 tensors of logits, where the tuning holds one.
+_LOGITS_FOR_A_TOKEN = 8  # Distilling holds about so many tensors of logits, where the tuning holds one.
 
 
 class Loss(NamedTuple):
@@ -63,6 +63,7 @@ class Distillation:
 
     def __init__(self, model: Transformer, teacher: Teacher, tile: Tile) -> None:
         self._model, self._teacher, self._chunk = model, teacher, max(1, tile.tokens // _LOGITS_FOR_A_TOKEN)
+        self._entries = tile.entries
 
     def blank(self, length: int) -> GuidedBatch:
         return GuidedBatch.blank(length)
@@ -76,17 +77,15 @@ class Distillation:
         return tf.stack([plain + extra * (plain - baseline), plain], 2)
 
     def _divergence(self, hidden: tf.Tensor, taught: tf.Tensor, is_guided: tf.Tensor) -> list[tf.Tensor]:
-        """For `[tokens, width]`: the loss of each token, and its gradient."""
+        """For `[tokens, width]`: the divergence of each token, and the gradient of that plus the entropy's penalty."""
         softmax = self._model.softmax
-        guided, plain = tf.split(softmax.logits(tf.concat(tf.unstack(taught, axis=1), 0)), 2)
+        states = tf.concat([*tf.unstack(taught, axis=1), hidden], 0)
+        guided, plain, logits = tf.split(sliced_logits(softmax, self._entries, states), 3)
         wanted = tf.nn.log_softmax(keep_plausible(guided, plain, tf.where(is_guided, self._teacher.floor, 0.0)))
-        with tf.GradientTape() as tape:
-            tape.watch(hidden)
-            logits = softmax.logits(hidden)
         found = tf.nn.log_softmax(logits)
         entropy = -tf.reduce_sum(tf.exp(found) * found, 1, keepdims=True)
         d_logits = tf.exp(found) * (1 - self._teacher.sharpening * (found + entropy)) - tf.exp(wanted)
-        d_hidden = tape.gradient(logits, hidden, d_logits)
+        d_hidden = sliced_gradient(softmax, self._entries, d_logits)
         return [tf.reduce_sum(tf.exp(wanted) * (wanted - found), 1), d_hidden]
 
     def __call__(
