@@ -74,7 +74,7 @@ class Footprint:
         if plan.placement.kind == "CPU":
             return 4 * (12 * architecture.width + 3 * architecture.hidden + 3 * scores)
         products = sum(outputs + inputs for outputs, inputs in architecture.linears().values())
-        return size * products + 8 * architecture.width + 2 * size * scores
+        return size * products + 8 * architecture.width + 2.5 * size * scores  # A V100 needs less, and a T4 more.
 
     def _activations(self, plan: Plan) -> float:
         architecture, size, on_cpu = self.architecture, plan.bytes_of_a_number, plan.placement.kind == "CPU"
