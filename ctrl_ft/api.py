@@ -388,7 +388,7 @@ def attribute(**options: Any) -> dict[str, Any]:
     if not settings.input or settings.text is not None or settings.text_file:
         raise InputError("Pass --input, the table to label. For one text, use load(...).attribute.")
     source = _open(settings)
-    engine = functools.cache(lambda: load_engine(source, settings, Use.WRITING))
+    engine = functools.cache(lambda: load_engine(source, settings, Use.MEASURING))
     return label(source, settings, lambda asked: engine().score(asked))
 
 

@@ -9,7 +9,10 @@ from ctrl_ft import api
 from ctrl_ft.control.codes import Codes
 from ctrl_ft.control.conditions import Column
 from ctrl_ft.data.records import TRAIN, Records
-from tests.support import TINY
+from ctrl_ft.data.windows import Windows
+from ctrl_ft.settings.spec import Recipe
+from ctrl_ft.training import defaults, new_codes
+from tests.support import TINY, random_model, run_spec
 
 STARS = Column(("stars=1", "stars=2.5", "stars=10"), span=(-1, 12))
 CODES = Codes({name: (0, at) for at, name in enumerate(["yelp", *STARS.codes], 1)}, (0,))
@@ -35,10 +38,27 @@ def test_quantiles_become_codes_and_rounding_keeps_each_values_mean(tmp_path, mo
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("\n".join(lines).encode())))
     api.build_records(input="-", model="scratch", number_column="size", output=tmp_path / "records")
     records = Records(tmp_path / "records")
-    assert records.columns["size"] == Column(tuple(f"size={n}" for n in (2, 8, 14, 20, 26)), span=(2, 26))
+    sizes = sorted(row["size"] for row in rows(3000))
+    quantiles = [sizes[at] for at in (75, *range(375, 3000, 375), -75)]
+    assert records.columns["size"] == Column(tuple(f"size={n}" for n in quantiles), span=(2, 26))
     pairs = np.array([(len(r.tokens) - 1, float(r.codes[0][5:])) for r in records.each(TRAIN) if r.codes])
     assert all(pairs[pairs[:, 0] == size, 1].mean() == pytest.approx(size, abs=0.9) for size in (3, 12, 19))
-    assert np.abs(pairs[:, 0] - pairs[:, 1]).max() < 6
+    assert np.abs(pairs[:, 0] - pairs[:, 1]).max() < max(np.diff(quantiles))
+
+
+def test_the_codes_of_a_number_start_in_order_and_each_text_is_taught_at_its_own_length(tmp_path):
+    table = [{"text": "a" * n + "b" * (n > 12) * 4 + ".", "size": n} for n in range(2, 20) for _ in range(9)]
+    api.build_records(input=table, model="scratch", number_column="size", output=tmp_path / "records")
+    records, base = Records(tmp_path / "records"), random_model(context=64, with_codes=False)
+    model = new_codes.with_codes(base, records, 2, {}, Recipe())
+    ids = np.array([model.codes.own_ids(code) for code in model.codes.numbers["size"].values()])
+    starts = model.weights["code_embedding"][ids - len(model.tokenizer)].reshape(len(ids), -1)
+    assert (np.diff(np.linalg.norm(starts - starts[0], axis=1)) > 0).all()
+
+    spec = run_spec(sequence_len=64, crossover=defaults.crossover(records)).data
+    for row in Windows(records, model.codes, model.tokenizer, spec, Recipe()).training_rows(range(20)):
+        first_targets = row.weights[row.positions == len(model.codes.no_code) - 1]
+        assert first_targets.all()  # After a rival's sentence, which is not scored, a text would be that much longer.
 
 
 def test_a_column_of_lengths_is_refused_as_codes_and_numbered_classes_are_not(tmp_path):

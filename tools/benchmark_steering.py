@@ -36,7 +36,9 @@ TRAINING |= {"show_samples": False, "validate_every": 10_000}
 def usual_recipe(options: dict[str, Any]) -> Iterator[None]:
     """One new token at position 0, set to the mean embedding, and learning at the rate of the rest."""
 
-    def mean_rows(base: Pretrained, frequencies: object, names: list[str | None], count: int) -> np.ndarray:
+    def mean_rows(
+        base: Pretrained, frequencies: object, codes: object, names: list[str | None], count: int
+    ) -> np.ndarray:
         return np.tile(base.weights["embedding"].mean(axis=0), (len(names), 1))
 
     options |= {"code_tokens": 1, "code_learning_rate": 2e-4, "crossover": 0}

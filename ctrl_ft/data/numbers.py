@@ -17,7 +17,7 @@ from ctrl_ft.settings import config
 if TYPE_CHECKING:
     from ctrl_ft.data.passages import Passage
 
-_QUANTILES = 0.025, 0.25, 0.5, 0.75, 0.975  # Not the very ends, where an outlier would be a code with one text.
+_QUANTILES = np.linspace(0, 1, 9).clip(0.025, 0.975)  # Not the very ends, where an outlier would be a code of one text.
 _DECIMAL_COMMA = re.compile(r"[-+]?(0,\d+|\d+,(?!\d{3}$)\d+)")  # 1,200 could be either, and is refused.
 
 

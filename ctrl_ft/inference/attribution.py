@@ -1,7 +1,7 @@
 """Rank a model's codes by how well each explains a text, within each column."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -67,12 +67,15 @@ def winners(ranked: Sequence[Attribution]) -> dict[str | None, str]:
     return {code.column: code.control_code for code in reversed(ranked)}
 
 
-def rank(model: Pretrained, texts: Sequence[str], prior: Blend, score: Score) -> list[list[Attribution]]:
+def rank(
+    model: Pretrained, texts: Sequence[str], prior: Blend, score: Score, shortlists: Sequence[Container[str]] = ()
+) -> list[list[Attribution]]:
     """With several columns, each code is scored alone, and then again beside the winners of the other columns.
 
-    Alone, a code would get the credit for whatever it mostly came with in training.
+    Alone, a code would get the credit for whatever it mostly came with in training. With `shortlists`, one for each
+    text, only the codes on them are scored, and any other ties with the worst of those in its column.
     """
-    codes = model.codes
+    codes, shortlists = model.codes, shortlists or [model.codes.prefixes] * len(texts)
     odds, encoded = prior_odds(codes, prior), list(map(model.tokenizer.encode, texts))
     if not all(map(str.strip, texts)) or not all(map(len, encoded)):
         raise InputError("The text to attribute is empty. Pass a sentence or more.")
@@ -80,12 +83,12 @@ def rank(model: Pretrained, texts: Sequence[str], prior: Blend, score: Score) ->
     def in_column(column: str | None, best: Sequence[Mapping[str | None, str]]) -> list[list[Attribution]]:
         column_odds = {name: odds[name] for name in codes.rivals[column]}
         others = [[code for at, code in each.items() if column and at not in (column, None)] for each in best]
-        asked = [
-            (codes.ordered([name, *rest]), ids)
-            for ids, rest in zip(encoded, others, strict=True)
-            for name in column_odds
-        ]
-        scores = score(asked).reshape(-1, len(column_odds))
+        is_scored = np.array([[name in shortlist for name in column_odds] for shortlist in shortlists])
+        names, scores = list(column_odds), np.full(is_scored.shape, np.inf)
+        scores[is_scored] = score(
+            [(codes.ordered([names[code], *others[text]]), encoded[text]) for text, code in np.argwhere(is_scored)]
+        )
+        scores = np.where(is_scored, scores, scores.min(axis=1, keepdims=True))
         return [_ranked(column, column_odds, row, len(ids)) for row, ids in zip(scores, encoded, strict=True)]
 
     ranked: list[list[Attribution]] = [[] for _ in texts]

@@ -106,7 +106,7 @@ class Footprint:
 
     def feed(self, plan: Plan) -> int:
         """The rows of the steps that are under way."""
-        return _FEED_BYTES * self.sequence_len * math.ceil(self.settings.batch_size / plan.replicas)
+        return _FEED_BYTES * self.sequence_len * math.ceil(self.settings.global_batch_size / plan.replicas)
 
     def parts(self, plan: Plan) -> dict[str, int]:
         """Bytes on one device at the peak."""

@@ -67,7 +67,7 @@ class Planner:
         return recomputed if self.settings.recompute else whole
 
     def _micro_batch_sizes(self) -> list[int]:
-        share = math.ceil(self.settings.batch_size / self.replicas)
+        share = math.ceil(self.settings.global_batch_size / self.replicas)
         if self.settings.micro_batch_size:
             return [min(self.settings.micro_batch_size, share)]
         largest = max(1, _MICRO_BATCH_TOKENS[self.placement.kind] // self.sequence_len)

@@ -136,7 +136,11 @@ class Train(Text, Hardware):
     )
     steps: int | None = option(None, "Optimizer steps. Default: about two passes over the text.", low=0)
     epochs: float | None = option(None, "Passes over the text, in place of --steps.", low=0.001, high=1e6)
-    batch_size: int = option(8, "Windows in a step, over all devices together.", low=1)
+    batch_size: int | None = option(
+        None,
+        "Windows in a step, over all devices. Default: 8, or 4 for a small table of several attributes or numbers.",
+        low=1,
+    )
     sequence_len: int | None = option(
         None, "Tokens in a window, its code included. Default: 128, or what holds prompts and answers.", low=2
     )
@@ -155,12 +159,14 @@ class Train(Text, Hardware):
     code_tokens: int | None = option(
         None, "New tokens for each new code. Default: 8, or fewer if a text has many codes.", low=1, high=64
     )
-    code_learning_rate: float = option(3e-3, "The peak rate of those tokens.", low=0)
+    code_learning_rate: float | None = option(
+        None, "The peak rate of those tokens. Default: 0.003, or more where the default batch is 4.", low=0
+    )
     no_code_share: float = option(0.1, 'The share of windows that teach the "no code" code.', low=0, high=0.9)
     contrast: float = option(0.25, "How much more a code's own tokens weigh in its gradient. 0 is off.", low=0, high=1)
     crossover: float | None = option(
         None,
-        "The share of texts that follow a beginning from a rival code. Default: 0.5, or 0 with several code columns.",
+        "The share of texts that follow a rival code's beginning. Default: 0.5, or 0 with several columns or numbers.",
         low=0,
         high=0.9,
     )
@@ -214,6 +220,11 @@ class Train(Text, Hardware):
             raise InputError("--method lora already holds the model in 16 bits. Drop --half_weights.")
         if self.width % self.heads or self.width % 2:
             raise InputError(f"--width {self.width} must be even, and a multiple of --heads {self.heads}.")
+
+    @property
+    def global_batch_size(self) -> int:
+        """The most that `batch_size` can turn out to be."""
+        return self.batch_size or 8
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _ALIKE = 0.75  # The cosine of two texts' sets of four characters in a row.
 _LEAKS = "with an identifier from the training text"
+_MISLABELLED = "attributed to another code"
 _RARE_OPENING = 0.02
 _SURE = 0.7  # The least probability of a row's own code.
 _SHINGLES = HashingVectorizer(analyzer="char", ngram_range=(4, 4), binary=True, alternate_sign=False)
@@ -73,7 +74,7 @@ class Filters:
     def rejections(self, drawn: Sequence[tuple[Condition, Request]]) -> list[str | None]:
         """Why each is rejected, or None. The dearer tests see only what passed the others."""
         rejections = [self._form(request) for _, request in drawn]
-        for test in (self._copies, self._mislabelled, self._repeats):
+        for test in (self._copies, self._unsupported, self._mislabelled, self._repeats):
             if passed := [index for index, rejection in enumerate(rejections) if rejection is None]:
                 conditions, texts = [drawn[i][0] for i in passed], [drawn[i][1].text.strip() for i in passed]
                 for index, rejection in zip(passed, test(conditions, texts), strict=True):
@@ -95,6 +96,10 @@ class Filters:
     def _copies(self, _: Sequence[Condition], texts: Sequence[str]) -> list[str | None]:
         return copies(self._training, texts)
 
+    def _unsupported(self, conditions: Sequence[Condition], texts: Sequence[str]) -> list[str | None]:
+        """The model is sure of nearly all that it writes, and would outvote the classifier. So that has a veto."""
+        return [None if is_right else _MISLABELLED for is_right in self._labeller.supports(conditions, texts)]
+
     def _mislabelled(self, conditions: Sequence[Condition], texts: Sequence[str]) -> list[str | None]:
         """A number is not checked, since it lies between its codes."""
         codes = self._engine.source.codes
@@ -104,7 +109,7 @@ class Filters:
             return all(sum(beliefs[column].get(code, 0) for code in asked) >= _SURE for column in columns)
 
         verdicts = map(agrees, conditions, self._labeller.beliefs(texts))
-        return [None if is_right else "attributed to another code" for is_right in verdicts]
+        return [None if is_right else _MISLABELLED for is_right in verdicts]
 
     def _repeats(self, _: Sequence[Condition], texts: Sequence[str]) -> list[str | None]:
         new = _shingles(texts)

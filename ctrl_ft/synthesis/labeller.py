@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import softmax
 
 from ctrl_ft.control.codes import Blend
-from ctrl_ft.control.conditions import neighbours
+from ctrl_ft.control.conditions import Condition, neighbours
 from ctrl_ft.data.records import Records
 from ctrl_ft.evaluation.judge import classifier, regressor
 from ctrl_ft.inference import attribution
@@ -20,6 +20,8 @@ from ctrl_ft.weights.pretrained import Pretrained
 
 _REAL_TOKENS, _ROWS_FOR_A_CLASSIFIER = 1_000_000, 10_000
 _TRUST = 0.5  # The model's evidence counts for this much, since it is far too sure of itself.
+_SHORTLIST = 3  # The model reads a text once for each code, so it gets only the classifier's likeliest of a column.
+_SUPPORT = 0.5  # Of the probability that the classifier gives to the label of a typical real row.
 Beliefs = dict[str | None, dict[str, float]]  # For each column, the probability of each code.
 
 
@@ -34,7 +36,7 @@ class Labeller:
         """A column has a classifier if `real` has rows of all its codes. Numbers go by a regression alone."""
         self._model, self._score, self._odds = model, score, attribution.prior_odds(model.codes, prior)
         rows = random.Random(0).sample(list(real), min(len(real), _ROWS_FOR_A_CLASSIFIER))
-        self._classifiers, self._regressors = {}, {}
+        self._classifiers, self._regressors, self._least_support = {}, {}, {}
         for column, names in model.codes.rivals.items():
             pairs = [(row.text, code) for row in rows for code in row.codes if code in names and row.text]
             texts, labels = [text for text, _ in pairs], [code for _, code in pairs]
@@ -42,7 +44,26 @@ class Labeller:
                 values = {code: value for value, code in model.codes.numbers[column].items()}
                 self._regressors[column] = regressor(texts, [values[code] for code in labels])
             elif len(set(labels)) == len(names) > 1:
-                self._classifiers[column] = classifier(texts, labels)
+                self._classifiers[column] = fitted = classifier(texts, labels)
+                of_labels = fitted.predict_proba(texts)[fitted.classes_ == np.array(labels)[:, None]]
+                self._least_support[column] = _SUPPORT * np.median(of_labels)
+
+    def supports(self, conditions: Sequence[Condition], texts: Sequence[str]) -> np.ndarray:
+        """Whether the classifiers, with no help from the model, find that each text has the codes of its condition."""
+        agreed = np.ones(len(texts), bool)
+        for column, fitted in self._classifiers.items():
+            is_asked = np.array([np.isin(fitted.classes_, condition) for condition in conditions])
+            support = fitted.predict_proba(texts).sum(axis=1, where=is_asked)
+            agreed &= ~is_asked.any(axis=1) | (support >= self._least_support[column])
+        return agreed
+
+    def _shortlists(self, texts: Sequence[str]) -> list[set[str]]:
+        shortlists = [set(self._model.codes.prefixes) for _ in texts]
+        for fitted in self._classifiers.values():
+            odds = fitted.predict_proba(texts) * [self._odds[name] for name in fitted.classes_]
+            for shortlist, order in zip(shortlists, np.argsort(-odds), strict=True):
+                shortlist.difference_update(fitted.classes_[order[_SHORTLIST:]])
+        return shortlists
 
     def _of_column(
         self, column: str | None, texts: Sequence[str], ranked: Sequence[Sequence[attribution.Attribution]]
@@ -61,6 +82,7 @@ class Labeller:
         return (dict(zip(names, row, strict=True)) for row in softmax(evidence, axis=1).tolist())
 
     def beliefs(self, texts: Sequence[str]) -> list[Beliefs]:
-        ranked, columns = attribution.rank(self._model, texts, None, self._score), list(self._model.codes.rivals)
+        ranked = attribution.rank(self._model, texts, None, self._score, self._shortlists(texts))
+        columns = list(self._model.codes.rivals)
         by_column = [self._of_column(column, texts, ranked) for column in columns]
         return [dict(zip(columns, each, strict=True)) for each in zip(*by_column, strict=True)]

@@ -4,11 +4,12 @@ A new code is several new tokens, which start as copies of the tokens that best 
 """
 
 import dataclasses
+import math
 from collections.abc import Mapping
 
 import numpy as np
 
-from ctrl_ft.control.codes import DEFAULT_CODE, FEEDBACK, PREFERRED, REJECTED
+from ctrl_ft.control.codes import DEFAULT_CODE, FEEDBACK, PREFERRED, REJECTED, Codes
 from ctrl_ft.data.frequencies import Frequencies
 from ctrl_ft.data.records import VALIDATION, Records
 from ctrl_ft.messages.errors import InputError
@@ -46,9 +47,18 @@ def telling_tokens(frequencies: Frequencies, tokenizer: Tokenizer, count: int) -
     return telling
 
 
-def starting_rows(base: Pretrained, frequencies: Frequencies, names: list[str | None], count: int) -> np.ndarray:
-    telling = telling_tokens(frequencies, base.tokenizer, count)
-    return base.weights["embedding"][[index for name in names for index in telling[name]]]
+def starting_rows(
+    base: Pretrained, frequencies: Frequencies, codes: Codes, names: list[str | None], count: int
+) -> np.ndarray:
+    """The codes of a number lie on an arc from its least to its greatest, so each learns from its neighbours' text."""
+    telling, embedding = telling_tokens(frequencies, base.tokenizer, count), base.weights["embedding"]
+    rows = {name: embedding[telling[name]] for name in names}
+    for by_value in codes.numbers.values():
+        if scale := [name for name in by_value.values() if name in rows]:
+            least, greatest = rows[scale[0]], rows[scale[-1]]
+            for name, angle in zip(scale, np.linspace(0, math.pi / 2, len(scale)), strict=True):
+                rows[name] = math.cos(angle) * least + math.sin(angle) * greatest
+    return np.concatenate(list(rows.values()))
 
 
 def guidance_for(records: Records, frequencies: Frequencies) -> float:
@@ -101,7 +111,7 @@ def with_codes(
             if name != "code_embedding":
                 return checkpoint.with_rows(base.weights[name], name, fresh)
             kept = [base.weights[name][: architecture.code_rows]] if architecture.code_rows else []
-            return np.concatenate([*kept, starting_rows(base, frequencies, new, count)] if new else kept)
+            return np.concatenate([*kept, starting_rows(base, frequencies, codes, new, count)] if new else kept)
 
         return read
 

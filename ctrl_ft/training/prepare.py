@@ -28,20 +28,12 @@ from ctrl_ft.runtime.process import import_tensorflow
 from ctrl_ft.settings import config
 from ctrl_ft.settings.spec import DataSpec, RunSpec
 from ctrl_ft.storage import files
-from ctrl_ft.training import new_codes, untrained
+from ctrl_ft.training import defaults, new_codes, untrained
 from ctrl_ft.weights.pretrained import Pretrained
 
 DEFAULT_LENGTH, _LONGEST_DEFAULT = 128, 2048
-_PASSES, _PASSES_OVER_LITTLE_TEXT = 2, 4
-_FEWEST_STEPS, _FEW_STEPS, _MOST_STEPS = 20, 60, 5000
 _TOO_MANY_PASSES = 8
-_CODE_TOKENS, _SHARED_CODE_TOKENS = 8, 18  # For one code, and for all the codes of a text.
-_CROSSOVER, _REPLAY = 0.5, 0.5
-LEARNING_RATES = {
-    "full": {"adamw": 2e-4, "adafactor": 2e-4, "adagrad": 1e-2},
-    "lora": {"adamw": 2e-3, "adafactor": 2e-3, "adagrad": 2e-1},
-    config.SCRATCH: {"adamw": 2e-3, "adafactor": 2e-3, "adagrad": 1e-1},
-}
+_REPLAY = 0.5
 
 
 class Teacher(NamedTuple):
@@ -141,24 +133,6 @@ def _warn_of_cut_prompts(prepared: Prepared) -> None:
         )
 
 
-def _code_tokens(codes_of_a_text: int, length: int) -> int:
-    """A code needs several, but those of a text must leave most of a window to the text."""
-    shared = max(_CODE_TOKENS, min(_SHARED_CODE_TOKENS, length / 4))
-    return min(_CODE_TOKENS, math.ceil(shared / codes_of_a_text))
-
-
-def _steps(in_an_epoch: float, epochs: float | None, columns: int) -> int:
-    """Little text gets more passes, since the codes need some steps, but not so many that it is learned by heart.
-
-    Codes that must hold together need more steps than a code alone.
-    """
-    if epochs:
-        return math.ceil(epochs * in_an_epoch)
-    few = _FEW_STEPS * min(columns, 2)
-    wanted = max(_PASSES * in_an_epoch, min(_PASSES_OVER_LITTLE_TEXT * in_an_epoch, few), _FEWEST_STEPS)
-    return min(math.ceil(wanted), _MOST_STEPS)
-
-
 def prepare(run: Run, settings: config.Train, base: Pretrained, outline: Planner, data: RunData) -> Prepared:
     """`outline` is the planner for `base`, from before the text was read."""
     records = Records(data.folder)
@@ -171,11 +145,7 @@ def prepare(run: Run, settings: config.Train, base: Pretrained, outline: Planner
         if run.recipe.renews_untrained_tokens
         else {}
     )
-    fullest = sum(column.most for column in records.columns.values() if column.codes) or 1
-    code_tokens = settings.code_tokens or _code_tokens(fullest, sequence_len(settings, base))
-    # With several columns, it teaches an unseen combination to begin as asked and then turn into a seen one.
-    usual_crossover = _CROSSOVER if len(records.rivals) == 1 else 0.0
-    crossover = usual_crossover if settings.crossover is None else settings.crossover
+    code_tokens = settings.code_tokens or defaults.code_tokens(records, sequence_len(settings, base))
     start = new_codes.with_codes(base, records, code_tokens, fresh, run.recipe)
     length = sequence_len(settings, base, _preferred_length(records, start))
     if length <= start.codes.longest:
@@ -184,17 +154,13 @@ def prepare(run: Run, settings: config.Train, base: Pretrained, outline: Planner
             "Pass a greater length, or fewer --code_tokens."
         )
     spec_of_data = DataSpec.of(vars(settings) | {"sequence_len": length, "replay": replay})
-    steps_in_an_epoch = (
-        Windows(records, start.codes, base.tokenizer, spec_of_data, run.recipe).rows_in_an_epoch / settings.batch_size
-    )
-    steps = (
-        _steps(steps_in_an_epoch, settings.epochs, len(records.rivals)) if settings.steps is None else settings.steps
-    )
+    windows = Windows(records, start.codes, base.tokenizer, spec_of_data, run.recipe)
+    steps, batch_size, code_rate = defaults.pace(settings, records, start, windows.rows_in_an_epoch)
     if not steps and (new := [name for name in records.codes if name not in base.codes.prefixes]):
         raise InputError(f"--steps 0 only distils the codes that a model has, and it lacks {new[0]}. Pass more steps.")
     planner = Planner(
         start.architecture,
-        dataclasses.replace(settings, steps=steps, epochs=None),
+        dataclasses.replace(settings, steps=steps, epochs=None, batch_size=batch_size),
         outline.placement,
         length,
         outline.replicas,
@@ -210,12 +176,14 @@ def prepare(run: Run, settings: config.Train, base: Pretrained, outline: Planner
     if settings.half_weights is None and plan.half_weights:
         console.say("Nothing else fits in memory, so the weights are held in bfloat16, as with --half_weights.")
 
-    rate = LEARNING_RATES[config.SCRATCH if base.name == config.SCRATCH else settings.method][plan.optimizer]
+    rate = defaults.LEARNING_RATES[config.SCRATCH if base.name == config.SCRATCH else settings.method][plan.optimizer]
     settled = {
         "steps": steps,
         "sequence_len": length,
         "code_tokens": code_tokens,
-        "crossover": crossover,
+        "batch_size": batch_size,
+        "code_learning_rate": code_rate,
+        "crossover": defaults.crossover(records) if settings.crossover is None else settings.crossover,
         "replay": replay,
         "optimizer": plan.optimizer,
         "learning_rate": rate if settings.learning_rate is None else settings.learning_rate,

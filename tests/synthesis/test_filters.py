@@ -1,5 +1,8 @@
 import json
 
+import numpy as np
+import pytest
+
 from ctrl_ft import api
 from ctrl_ft.data.records import Records
 from ctrl_ft.evaluation.copying import training_text
@@ -8,7 +11,9 @@ from ctrl_ft.inference.requests import make_requests
 from ctrl_ft.settings import config
 from ctrl_ft.synthesis.filters import Filters
 from ctrl_ft.synthesis.journal import Row
+from ctrl_ft.synthesis.labeller import Labeller
 from ctrl_ft.weights.opening import open_model
+from tests.support import random_model
 
 
 def test_each_kind_of_bad_row_is_named(tuned, tmp_path):
@@ -41,3 +46,36 @@ def test_each_kind_of_bad_row_is_named(tuned, tmp_path):
             Engine(model), training, [Row(("Sea",), text) for text in real], kept=["swell swell lash whelp"]
         )
         assert filters.rejections([(("Sea",), request) for request in requests]) == list(expected.values())
+
+
+FRUITS = "apple", "cherry", "lemon", "mango", "plum"
+REAL = [Row((name,), f"{before} {name}") for name in FRUITS for before in ("a", "one", "the ripe", "my")]
+
+
+def test_a_model_that_is_sure_of_a_wrong_label_cannot_outvote_the_classifier():
+    engine = Engine(random_model(names=FRUITS))
+    engine.score = lambda asked: np.array([0 if codes == ("plum",) else -100 for codes, _ in asked])
+    texts = ["that old plum", "that old lemon or plum or lemon"]
+    requests = make_requests(engine.source, [("", "plum")] * 2, config.Sampling())
+    for request, text in zip(requests, texts, strict=True):
+        request.text, request.finish_reason = text, "stop"
+    assert Labeller(engine.source, REAL, engine.score).beliefs(texts)[1][None]["plum"] > 0.99
+    with training_text([], engine.source.tokenizer) as training:
+        rejections = Filters(engine, training, REAL, kept=[]).rejections([(("plum",), each) for each in requests])
+    assert rejections == [None, "attributed to another code"]
+
+
+@pytest.mark.parametrize(
+    ("prior", "shortlist"), [(None, {"apple", "lemon", "plum"}), ("apple:0,mango:9", {"lemon", "mango", "plum"})]
+)
+def test_the_model_reads_a_text_only_under_the_codes_that_the_classifier_and_the_prior_favour(prior, shortlist):
+    read = []
+
+    def score(asked):
+        read.extend(code for (code,), _ in asked)
+        return np.array([-10.0 if codes == ("lemon",) else -30.0 for codes, _ in asked])
+
+    (beliefs,) = Labeller(random_model(names=FRUITS), REAL, score, prior).beliefs(["apple, plum and lemon"])
+    assert sorted(read) == sorted(shortlist)
+    assert beliefs[None]["lemon"] > 0.99
+    assert 0 < beliefs[None]["cherry"] < beliefs[None]["plum"]
