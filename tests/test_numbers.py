@@ -8,6 +8,7 @@ import pytest
 from ctrl_ft import api
 from ctrl_ft.control.codes import Codes
 from ctrl_ft.control.conditions import Column
+from ctrl_ft.data import numbers
 from ctrl_ft.data.records import TRAIN, Records
 from ctrl_ft.data.windows import Windows
 from ctrl_ft.settings.spec import Recipe
@@ -59,6 +60,25 @@ def test_the_codes_of_a_number_start_in_order_and_each_text_is_taught_at_its_own
     for row in Windows(records, model.codes, model.tokenizer, spec, Recipe()).training_rows(range(20)):
         first_targets = row.weights[row.positions == len(model.codes.no_code) - 1]
         assert first_targets.all()  # After a rival's sentence, which is not scored, a text would be that much longer.
+
+
+def test_numbers_are_read_as_people_write_them_and_an_ambiguous_one_is_not():
+    for cell in ("-1,200.5", "-1.200,5", "-1\xa0200,5", "-1'200.50", "\u22121200,5"):
+        assert numbers.parse(cell) == -1200.5
+    assert list(map(numbers.parse, ["1,200,000", "1.200.000", "1 200", "1.200", "0,125"])) == [
+        1.2e6,
+        1.2e6,
+        1200,
+        1.2,
+        0.125,
+    ]
+    assert set(map(numbers.parse, ["1,200", "1,200,5", "1.2.3", "12 34", "inf"])) == {None}
+
+
+def test_a_gap_as_r_or_pandas_writes_it_leaves_the_column_open(tmp_path):
+    table = [{"text": f"row {at}", "size": cell} for at, cell in enumerate(["1", "2", "NA", "NaN", " n/a"])]
+    api.build_records(input=table, model="scratch", number_column="size", validation_fraction=0, output=tmp_path / "r")
+    assert sorted(row.codes for row in Records(tmp_path / "r").each(TRAIN)) == [(), (), (), ("size=1",), ("size=2",)]
 
 
 def test_a_column_of_lengths_is_refused_as_codes_and_numbered_classes_are_not(tmp_path):

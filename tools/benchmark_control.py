@@ -216,7 +216,10 @@ class Benchmark:
             for seed, part in enumerate(np.array_split(asked, 12))  # Samples of one prompt and seed share their draws.
             for sample in model.generate([""] * len(part), [f"words={n}" for n in part], max_tokens=80, seed=seed)
         ]
-        print(f"Spearman {spearmanr(asked, [len(text.split()) for text in texts]).statistic:.2f}", flush=True)
+        written = np.array([len(text.split()) for text in texts])
+        thirds = np.array_split(np.argsort(asked), 3)
+        means = (f"{np.take(asked, third).mean():.0f} asked, {written[third].mean():.0f} written" for third in thirds)
+        print(f"Spearman {spearmanr(asked, written).statistic:.2f}", *means, sep="; ", flush=True)
 
     def constraints(self) -> None:
         import jsonschema

@@ -46,7 +46,7 @@ class Labels:
         return tuple(keys)
 
     def _number(self, column: int, cell: Cell) -> list[str]:
-        if isinstance(cell, str) and not cell.strip():
+        if isinstance(cell, str) and numbers.is_missing(cell):
             return []
         if (number := numbers.parse(str(cell))) is None:
             raise ValueError(

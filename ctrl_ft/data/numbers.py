@@ -19,10 +19,19 @@ if TYPE_CHECKING:
 
 _QUANTILES = np.linspace(0, 1, 9).clip(0.025, 0.975)  # Not the very ends, where an outlier would be a code of one text.
 _DECIMAL_COMMA = re.compile(r"[-+]?(0,\d+|\d+,(?!\d{3}$)\d+)")  # 1,200 could be either, and is refused.
+_GROUPED = re.compile(r"([-+]?[1-9]\d{0,2}([,. '])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,](\d+))?")
+_MISSING = frozenset(["", "na", "n/a", "nan", "null"])  # As R, pandas and databases write a gap.
+
+
+def is_missing(cell: str) -> bool:
+    return cell.strip().lower() in _MISSING
 
 
 def parse(cell: str) -> float | None:
-    text = cell.strip().replace("\u2212", "-")
+    text = " ".join(cell.split()).replace("\u2212", "-")
+    if (grouped := _GROUPED.fullmatch(text)) and not re.fullmatch(r"[-+]?\d+[.,]\d+", text):
+        whole, separator, fraction = grouped.groups("0")
+        text = f"{whole.replace(separator, '')}.{fraction}"
     try:
         number = float(text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text)
     except ValueError:

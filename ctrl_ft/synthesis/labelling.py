@@ -46,16 +46,16 @@ def _read(settings: config.Attribute, text_column: str) -> list[Line]:
     layout = {name: getattr(settings, name) for name in ("input", "encoding", "columns", "quote_char")}
     reading, lines = config.Text(**layout, text_column=text_column), list[Line]()
     for source in sources.find(reading.input, reading):
+        first = len(lines)
         for row in read_rows(source, reading):
             if row.error:
                 raise InputError(f"{source}, line {row.line}, {row.error}.")
-            line = Line(row.line, dict(zip(_distinct(row.header, len(row.cells)), row.cells, strict=False)))
-            if not lines and line.cell(text_column) is None:
-                raise InputError(
-                    f'{source} has no column "{text_column}" (it has: {console.listing(row.header, 12)}). '
-                    "Pass --text_column, or --columns if it has no header."
-                )
-            lines.append(line)
+            lines.append(Line(row.line, dict(zip(_distinct(row.header, len(row.cells)), row.cells, strict=False))))
+        if lines[first:] and all(line.cell(text_column) is None for line in lines[first:]):
+            raise InputError(
+                f'{source} has no column "{text_column}" (it has: {console.listing(list(lines[first].cells), 12)}). '
+                "Pass --text_column, or --columns if it has no header."
+            )
     if not lines:
         raise InputError("The table to label has no rows. Check --input.")
     return lines

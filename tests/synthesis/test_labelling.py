@@ -51,6 +51,14 @@ def test_typed_cells_keep_their_types(tuned, tmp_path, suffix):
     assert (list(first["tags"]), first["n"], first["predicted_code"]) == (["a"], 2.5, "Sea")
 
 
+def test_a_first_row_without_the_key_of_the_text_is_kept_unlabelled(tuned, tmp_path):
+    api.attribute(model=tuned, input=[{"id": 1}, {"id": 2, "text": "whale ship"}], output=tmp_path / "out.jsonl")
+    assert [json.loads(line)["predicted_code"] for line in (tmp_path / "out.jsonl").read_text().splitlines()] == [
+        None,
+        "Sea",
+    ]
+
+
 def test_nothing_is_overwritten_and_a_missing_column_is_named(tuned, table, tmp_path):
     output = tmp_path / "out.csv"
     for options, message in (
