@@ -15,26 +15,6 @@ from ctrl_ft.recovery.progress import Callback
 from ctrl_ft.settings.inputs import Texts
 from ctrl_ft.settings.keywords import Inputs, PathLike
 
-__all__ = [
-    "Attribution",
-    "Diverged",
-    "Error",
-    "InputError",
-    "Interrupted",
-    "Model",
-    "Sample",
-    "Texts",
-    "attribute",
-    "build_records",
-    "devices",
-    "evaluate",
-    "export",
-    "load",
-    "plan",
-    "serve",
-    "synthesize",
-    "train",
-]
 Messages = Sequence[Mapping[str, Any]]
 
 @dataclass(frozen=True)
@@ -111,6 +91,27 @@ class Model:
     def attribute(self, text: str, prior: Blend = None) -> list[Attribution]: ...
     @overload
     def attribute(self, text: Iterable[str], prior: Blend = None) -> list[list[Attribution]]: ...
+
+__all__ = [
+    "Attribution",
+    "Diverged",
+    "Error",
+    "InputError",
+    "Interrupted",
+    "Model",
+    "Sample",
+    "Texts",
+    "attribute",
+    "build_records",
+    "devices",
+    "evaluate",
+    "export",
+    "load",
+    "plan",
+    "serve",
+    "synthesize",
+    "train",
+]
 
 def load(
     model: PathLike,

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from ctrl_ft import api
 from ctrl_ft.control.conditions import Column
 from ctrl_ft.data.records import TRAIN, Records
+from ctrl_ft.inference import loaded
 from ctrl_ft.serving import schemas
 from ctrl_ft.settings import config
 from ctrl_ft.tokenizers import loading
@@ -57,7 +58,7 @@ def check(kind, form, path, open_export):
         *_, record = Records(path / "records").stream(TRAIN, "A")
         trained = source.codes.window(code, record.exchange()[0].tolist())
 
-        (chat,) = api._conversations(before, "")
+        (chat,) = loaded._conversations(before, "")
         (served,) = schemas.ChatCompletion(messages=before).requests(source)
         assert asked(model, chat, code) == asked(back, chat, code) == trained
         assert source.codes.window(code, served.prompt_ids) == trained

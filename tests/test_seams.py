@@ -9,6 +9,7 @@ import pytest
 import tensorflow as tf
 
 from ctrl_ft import __main__, api
+from ctrl_ft.inference import loaded
 from ctrl_ft.tokenizers import loading
 from ctrl_ft.tokenizers.huggingface import _library
 from ctrl_ft.weights import folder
@@ -103,7 +104,7 @@ def test_exports_end_on_every_end_token_and_suppress_none_that_was_taught(run, t
 @pytest.mark.slow
 def test_a_saved_model_ends_at_the_end_of_a_turn(run, tmp_path):
     saved = tf.saved_model.load(str(api.export(model=run, output=tmp_path / "saved")))
-    ids = open_model(str(run)).layout.prompt(api._conversations("Hi", "")[0]).ids
+    ids = open_model(str(run)).layout.prompt(loaded._conversations("Hi", "")[0]).ids
     written = saved.generate([ids], ["A"], temperature=0.0, guidance=1.0, max_tokens=24)["ids"].numpy()[0]
     assert bytes(written[written >= 0][-4:].tolist()) == b"Aye."
 
@@ -119,7 +120,7 @@ def test_the_end_tokens_of_a_generation_config_survive_every_folder(tmp_path):
 
 def test_the_penalty_spares_the_end_of_a_turn(tmp_path):
     source = random_model("llama", loading.load(write_chatml(tmp_path)), context=64, tied=False)
-    ids = source.codes.window("A", source.layout.prompt(api._conversations("Hi", "")[0]).ids)
+    ids = source.codes.window("A", source.layout.prompt(loaded._conversations("Hi", "")[0]).ids)
     logits = reference_logits(source, ids)[-1]
     logits[[*source.tokenizer.banned, *ids[3:]]] = 0
     softmax = source.open_weights()("softmax")

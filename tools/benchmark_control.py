@@ -167,7 +167,7 @@ class Benchmark:
 
     def _made_rows(self, run: Path, rows: Rows, tested: Rows, name: str, judge: Callable[..., np.ndarray]) -> None:
         """The run has the first 300 `rows`. 300 made ones are set against the next 300."""
-        table = self.fresh("made.jsonl")
+        table = self.fresh(f"made-{name}.jsonl")
         print(*sentences(api.synthesize(model=run, rows=300, seed=self.seed, output=table)), sep="\n")
         made = list(map(json.loads, table.read_bytes().splitlines()))
         print(f"the judge agrees with {share(judge(column(made, 'text')) == column(made, name))}")
@@ -204,7 +204,8 @@ class Benchmark:
         pairs = zip(itertools.cycle(questions), good[:150], bad)
         model = api.load(self.train("feedback", [{"prompt": q, "chosen": g, "rejected": b} for q, g, b in pairs]))
         samples = model.generate(questions, samples=CELL // 2, max_tokens=32, seed=self.seed)
-        print(share(sentiments_of([sample.text for sample in samples]) == "positive"), flush=True)
+        texts = [sample.text for sample in samples]
+        print(f"{share(sentiments_of(texts) == 'positive')}, distinct pairs {distinct_pairs(texts):.2f}", flush=True)
 
     def numbers(self) -> None:
         rows = [{"text": row["text"], "words": len(row["text"].split())} for row in self.films]

@@ -4,8 +4,10 @@ import ast
 import inspect
 import subprocess
 import sys
+from types import ModuleType
 
 from ctrl_ft import api
+from ctrl_ft.inference import loaded
 
 IMPORTS = """
 from typing import Literal, overload
@@ -22,6 +24,8 @@ def attribute(self, text: Iterable[str], prior: Blend = None) -> list[list[Attri
 
 def declared(node: ast.stmt, owner: object) -> list[ast.stmt]:
     """What stands for one statement of the source."""
+    if isinstance(node, ast.ImportFrom) and node.module == loaded.__name__:
+        return declarations(loaded)
     if isinstance(node, ast.Import | ast.ImportFrom | ast.AnnAssign | ast.Expr):
         return [node]
     if isinstance(node, ast.Assign) and ast.unparse(node).startswith(("__all__", "Messages")):
@@ -44,8 +48,12 @@ def declared(node: ast.stmt, owner: object) -> list[ast.stmt]:
     return [node]
 
 
+def declarations(module: ModuleType) -> list[ast.stmt]:
+    return [each for node in ast.parse(inspect.getsource(module)).body[1:] for each in declared(node, module)]
+
+
 def main() -> None:
-    body = [each for node in ast.parse(inspect.getsource(api)).body[1:] for each in declared(node, api)]
+    body = sorted(declarations(api), key=lambda node: not isinstance(node, ast.Import | ast.ImportFrom))
     text = (
         f"# Written by tools/write_api_stub.py.\n# mypy: disable-error-code=overload-overlap\n{IMPORTS}\n"
         + "\n".join(map(ast.unparse, body))

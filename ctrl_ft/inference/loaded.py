@@ -1,0 +1,179 @@
+"""The model that `api.load` returns, and the samples that it writes."""
+
+import functools
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from ctrl_ft.control.codes import Blend
+from ctrl_ft.inference import attribution
+from ctrl_ft.inference.attribution import Attribution
+from ctrl_ft.inference.loading import Use, is_for_litert, load_engine
+from ctrl_ft.inference.requests import Given, Request, make_requests
+from ctrl_ft.messages import console
+from ctrl_ft.messages.errors import Error, InputError
+from ctrl_ft.runtime import placement
+from ctrl_ft.settings import config
+from ctrl_ft.settings.keywords import takes
+from ctrl_ft.tokenizers import conversation
+from ctrl_ft.weights.pretrained import Pretrained
+
+if TYPE_CHECKING:
+    import keras
+
+    from ctrl_ft.inference.engine import Engine
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """`text` and `token_ids` hold the continuation alone."""
+
+    control_code: Blend
+    prompt: str
+    text: str
+    token_ids: list[int]
+    finish_reason: str | None
+    likeliest: list[list[str]]  # With `topn`, the likeliest tokens at each step.
+    is_valid: bool = True  # False if it ended before it met its schema, its regex or its required words.
+
+
+class Model:
+    """What `load` returns. The weights are read when they are first needed."""
+
+    def __init__(self, source: Pretrained, hardware: config.Hardware) -> None:
+        self._source, self._hardware = source, hardware
+
+    @functools.cached_property
+    def _engine(self) -> "Engine":
+        return load_engine(self._source, self._hardware, Use.WRITING)
+
+    @functools.cached_property
+    def _keras_engine(self) -> "Engine":
+        """The same one, unless LiteRT writes."""
+        if is_for_litert(self._source, self._hardware, placement.place(self._hardware), Use.WRITING):
+            return load_engine(self._source, self._hardware, Use.BRIEF)
+        return self._engine
+
+    @property
+    def keras(self) -> "keras.Model":
+        """The Keras model, frozen. It maps `[batch, length]` ids, such as `encode` gives, to logits."""
+        return self._keras_engine.keras
+
+    @property
+    def codes(self) -> list[str]:
+        return list(self._source.codes.prefixes)
+
+    @property
+    def columns(self) -> dict[str, list[str]]:
+        """The codes that `+` can join, by the column that they came from. Empty if each text had one code."""
+        return {name: list(column.codes) for name, column in self._source.codes.columns.items()}
+
+    def check_code(self, control_code: Blend) -> None:
+        """Raise `InputError`, with the nearest names, unless the model has this code or every code of this blend."""
+        self._source.codes.weights(control_code)
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of a text, without any code."""
+        return list(map(int, self._source.tokenizer.encode(_texts([text], "text")[0])))
+
+    def code_ids(self, control_code: str | None = None) -> list[int]:
+        """The ids that go before a text's own. Without a code, those of "no code"."""
+        return self._source.codes.window(control_code)
+
+    def _requests(
+        self, asked: Sequence[tuple[Given, Blend]], settings: config.Sampling, topn: int = 0
+    ) -> list[Request]:
+        source = self._source
+        requests = make_requests(source, asked, settings, topn or None)
+        for request, (given, _) in zip(requests, asked, strict=True):
+            if isinstance(given, conversation.Conversation):
+                request.prompt = given.messages[-1]["content"]
+        room = source.architecture.context - source.codes.longest
+        if (longest := max((len(request.prompt_ids) for request in requests), default=0)) > room:
+            console.warn(f"A prompt of {longest:,} tokens is cut: the model holds {room:,}, and sees only its end.")
+        return requests
+
+    def _sample(self, request: Request) -> Sample:
+        steps = [logprob.likeliest for logprob in request.logprobs[: len(request.token_ids)]]
+        likeliest = [[self._source.tokenizer.decode([index]) for index in ids] for ids in steps]
+        return Sample(
+            request.control_code,
+            request.prompt,
+            request.text,
+            request.token_ids,
+            request.finish_reason,
+            likeliest,
+            request.is_valid,
+        )
+
+    @takes(config.Sampling)
+    def generate(
+        self,
+        prompts: str | Sequence[str] | Sequence[Messages] = "",
+        control_code: Blend | Sequence[Blend] = None,
+        *,
+        samples: int = 1,
+        topn: int = 0,
+        chat: bool = False,
+        system: str | None = None,
+        **sampling: Any,
+    ) -> list[Sample]:
+        """Continue each prompt `samples` times, under one code or blend, or under a list with one for each prompt.
+
+        With `chat`, each prompt is a user's message or a list of messages, and the sample is the assistant's answer.
+        """
+        settings = config.Sampling.of(**sampling)
+        config.Generate.check(samples=samples, topn=topn, chat=chat, system=system)
+        given: Sequence[Given] = _conversations(prompts, system or "") if chat else _texts(prompts, "prompts")
+        codes: Sequence[Any] = control_code if isinstance(control_code, list | tuple) else [control_code] * len(given)
+        if len(codes) != len(given):
+            raise InputError(f"There are {len(given)} prompts and {len(codes)} codes. Pass one code, or one for each.")
+        asked = [pair for pair in zip(given, codes, strict=True) for _ in range(samples)]
+        requests = self._requests(asked, settings, topn)
+        self._engine.finish(requests)
+        return list(map(self._sample, requests))
+
+    @takes(config.Sampling)
+    def stream(self, prompt: str = "", control_code: Blend = None, **sampling: Any) -> Iterator[str]:
+        """Yield the text of one sample in pieces, as it is written."""
+        sent = 0
+        requests = self._requests([(_texts([prompt], "prompt")[0], control_code)], config.Sampling.of(**sampling))
+        for request in self._engine.write(requests, decode_steps=4):
+            if piece := request.text[sent:]:
+                sent += len(piece)
+                yield piece
+        if not requests[0].is_valid:
+            raise Error("The sample ended before it met its constraints. Raise max_tokens, or loosen them.")
+
+    def attribute(self, text: str | Iterable[str], prior: Blend = None) -> list[Attribution] | list[list[Attribution]]:
+        """The codes, likeliest first within each column. For several texts, such a list for each."""
+
+        def rank(texts: Sequence[str]) -> list[list[Attribution]]:
+            return attribution.rank(self._source, texts, prior, lambda asked: self._keras_engine.score(asked))
+
+        ranked = attribution.in_batches(rank, _texts(text, "text"))
+        return ranked[0] if isinstance(text, str) else ranked
+
+
+def _texts(given: object, name: str) -> list[str]:
+    texts = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping) else [given]
+    for wrong in (text for text in texts if not isinstance(text, str)):
+        raise InputError(f"{name} takes text, not {reprlib.repr(wrong)}.")
+    return list(map(str, texts))
+
+
+def _conversations(given: Any, system: str) -> list[conversation.Conversation]:
+    is_one = not isinstance(given, Iterable) or isinstance(given, str) or conversation.is_conversation(given)
+    chats = (
+        each if conversation.is_conversation(each) else [{"role": "user", "content": _texts([each], "prompts")[0]}]
+        for each in ([given] if is_one else given)
+    )
+    try:
+        return [conversation.read(messages, system=system) for messages in chats]
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"A conversation {error}.") from None
