@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from scipy.stats import binomtest
 
 from ctrl_ft.control.codes import Codes
 from ctrl_ft.control.conditions import JOIN
@@ -34,6 +35,12 @@ def _variety(sets: Mapping[str, Sequence[Row]]) -> dict[str, Any]:
     }
 
 
+def differ_clearly(before: np.ndarray, after: np.ndarray) -> bool:
+    """McNemar's test at 5%, on which rows were right. It is the exact one, since a small table holds out few rows."""
+    changed = after[before != after]
+    return len(changed) > 0 and bool(binomtest(int(changed.sum()), len(changed)).pvalue < 0.05)
+
+
 def _usefulness(
     names: Sequence[str], made: Sequence[Row], real: Sequence[Row], held: Sequence[Row]
 ) -> dict[str, Any] | None:
@@ -49,12 +56,11 @@ def _usefulness(
         guesses = classifier(texts, labels).predict([row.text for row in tested])
         rights.append(np.array([guess in row.codes for guess, row in zip(guesses, tested, strict=True)]))
     before, after = rights
-    is_clear = abs(int(after.sum() - before.sum())) > 1.96 * (before != after).sum() ** 0.5  # McNemar's test.
     return {
         "rows": len(tested),
         "real": before.mean().item(),
         "real_and_made": after.mean().item(),
-        "is_clear": bool(is_clear),
+        "is_clear": differ_clearly(before, after),
     }
 
 
