@@ -154,12 +154,11 @@ class Benchmark:
     def combinations(self) -> None:
         rows, seen, unseen = sets.lodgings(588, self.seed)
         model = api.load(self.train("lodgings", rows, *(f"--code_column={name}" for name in sets.WORDINGS)))
-        for (title, cells), guidance in itertools.product({"seen": seen, "unseen": unseen}.items(), (None, 1.5)):
+        for title, cells in {"seen": seen, "unseen": unseen}.items():
             asked = cells * (108 // len(cells))
-            codes = list(map("+".join, asked))
-            samples = model.generate([""] * len(asked), codes, max_tokens=64, guidance=guidance, seed=self.seed)
+            samples = model.generate([""] * len(asked), list(map("+".join, asked)), max_tokens=64, seed=self.seed)
             rights = [sets.stated(sample.text) == set(cell) for sample, cell in zip(samples, asked, strict=True)]
-            print(f"{title}, {f'guidance {guidance}' if guidance else 'distilled'}: {share(rights)}", flush=True)
+            print(f"{title}: {share(rights)}", flush=True)
 
     def _small_run(self) -> Path:
         """Making rows and labelling use only the plain codes."""

@@ -18,9 +18,9 @@ from ctrl_ft.weights.pretrained import Pretrained
 
 # Small steps, and a few more than the tuning took, add up to a third of its tokens.
 _BATCH_SHARE, _STEPS_SHARE, _MOST_STEPS_FOR_A_CODE = 1 / 4, 4 / 3, 150
-_RATE = 0.4  # Of the usual size of an embedding's entries.
+_RATE, _RATE_FOR_JOINED_CODES = 0.4, 0.15  # Of the usual size of an embedding's entries.
+_FLOOR_FOR_JOINED_CODES = 0.1
 _OVERSHOOT = 3  # A few tokens learn only part of what guidance does, so the teacher guides harder than the default.
-_SHARPENING = 0.25  # A student that cannot match its teacher would otherwise hedge, and write less fluently.
 
 
 def _names(prepared: Prepared) -> list[str]:
@@ -65,10 +65,10 @@ def _student(tuned: Pretrained, names: list[str]) -> Pretrained:
 
 
 def _teacher(codes: Codes) -> Teacher:
-    """Joined codes are guided as they are by default. Any harder, they repeat one attribute and leave out another."""
+    """Guided harder, joined codes repeat one attribute and leave out another. So a higher floor steers them."""
     if codes.columns:
-        return Teacher(codes.default_guidance, codes.default_plausibility, sharpening=0)
-    return Teacher(1 + _OVERSHOOT * (codes.default_guidance - 1), codes.default_plausibility, _SHARPENING)
+        return Teacher(codes.default_guidance, _FLOOR_FOR_JOINED_CODES)
+    return Teacher(1 + _OVERSHOOT * (codes.default_guidance - 1), codes.default_plausibility)
 
 
 def prepare(tuning: Prepared, tuned: Pretrained) -> Prepared | None:
@@ -77,7 +77,7 @@ def prepare(tuning: Prepared, tuned: Pretrained) -> Prepared | None:
         return None
     spec, student = tuning.spec, _student(tuned, _names(tuning))
     data = dataclasses.replace(spec.data, batch_size=math.ceil(spec.data.batch_size * _BATCH_SHARE))
-    rate = _RATE * float(student.weights["code_embedding"].std())
+    rate = (_RATE_FOR_JOINED_CODES if tuned.codes.columns else _RATE) * float(student.weights["code_embedding"].std())
     optimization = dataclasses.replace(
         spec.optimization, learning_rate=rate, code_learning_rate=rate, warmup_steps=steps // 20, schedule="linear"
     )

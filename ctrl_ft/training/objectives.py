@@ -13,6 +13,7 @@ from ctrl_ft.model.transformer import Transformer
 from ctrl_ft.training.prepare import Teacher
 
 _LOGITS_FOR_A_TOKEN = 8  # Distilling holds about so many tensors of logits, where the tuning holds one.
+_SHARPENING = 0.25  # A penalty on the student's entropy. One that cannot match its teacher would otherwise hedge.
 
 
 class Loss(NamedTuple):
@@ -84,7 +85,7 @@ class Distillation:
         wanted = tf.nn.log_softmax(keep_plausible(guided, plain, tf.where(is_guided, self._teacher.floor, 0.0)))
         found = tf.nn.log_softmax(logits)
         entropy = -tf.reduce_sum(tf.exp(found) * found, 1, keepdims=True)
-        d_logits = tf.exp(found) * (1 - self._teacher.sharpening * (found + entropy)) - tf.exp(wanted)
+        d_logits = tf.exp(found) * (1 - _SHARPENING * (found + entropy)) - tf.exp(wanted)
         d_hidden = sliced_gradient(softmax, self._entries, d_logits)
         return [tf.reduce_sum(tf.exp(wanted) * (wanted - found), 1), d_hidden]
 

@@ -41,7 +41,6 @@ class Teacher(NamedTuple):
 
     guidance: float
     floor: float
-    sharpening: float  # The weight of a penalty on the student's entropy.
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ def test_the_loss_is_the_divergence_from_the_floored_guidance_and_its_gradient_i
     row.is_guided[2] = False
     batch, model = GuidedBatch(*(tf.constant([field]) for field in map(np.asarray, row))), built(source)
     batch = batch._replace(**{name: tf.cast(getattr(batch, name), tf.int32) for name in batch._fields[:5]})
-    objective, hidden = Distillation(model, Teacher(3.0, 0.1, 0.25), Tile(16, 64)), model.hidden(batch.ids)
+    objective, hidden = Distillation(model, Teacher(3.0, 0.1), Tile(16, 64)), model.hidden(batch.ids)
     loss = objective(hidden, objective.targets(batch), batch, 1.0, {})
 
     with_code, without = reference_logits(source, plain), reference_logits(source, none)
