@@ -107,7 +107,8 @@ def test_evaluate_scores_all_of_its_input_and_does_not_take_it_for_training_text
 
 
 def test_the_functions_have_real_signatures():
-    assert inspect.signature(api.train).parameters["batch_size"].default == 8
+    assert inspect.signature(api.train).parameters["clip_norm"].default == 1.0
+    assert inspect.signature(api.train).parameters["batch_size"].default is None
     assert "top_k" in inspect.signature(api.Model.generate).parameters
     assert "Windows in a step" in api.train.__doc__
     for function in (api.build_records, api.evaluate, api.export, api.load, api.plan, api.serve, api.Model.stream):
