@@ -9,6 +9,7 @@ from ctrl_ft import api
 from ctrl_ft.control.codes import Codes
 from ctrl_ft.control.conditions import Column
 from ctrl_ft.data import numbers
+from ctrl_ft.data.augmentation import Augmenter
 from ctrl_ft.data.records import TRAIN, Records
 from ctrl_ft.data.windows import Windows
 from ctrl_ft.settings.spec import Recipe
@@ -34,17 +35,15 @@ def test_a_value_between_two_codes_is_their_blend():
             CODES.weights(f"stars={value}")
 
 
-def test_quantiles_become_codes_and_rounding_keeps_each_values_mean(tmp_path, monkeypatch):
+def test_nine_values_become_codes_and_rounding_keeps_each_values_mean(tmp_path, monkeypatch):
     lines = ["text;size", *(f"{row['text']};{row['size']},0" for row in rows(3000)), "none;"]
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("\n".join(lines).encode())))
     api.build_records(input="-", model="scratch", number_column="size", output=tmp_path / "records")
     records = Records(tmp_path / "records")
-    sizes = sorted(row["size"] for row in rows(3000))
-    quantiles = [sizes[at] for at in (75, *range(375, 3000, 375), -75)]
-    assert records.columns["size"] == Column(tuple(f"size={n}" for n in quantiles), span=(2, 26))
+    assert records.columns["size"] == Column(tuple(f"size={n}" for n in range(2, 27, 3)), span=(2, 26))
     pairs = np.array([(len(r.tokens) - 1, float(r.codes[0][5:])) for r in records.each(TRAIN) if r.codes])
     assert all(pairs[pairs[:, 0] == size, 1].mean() == pytest.approx(size, abs=0.9) for size in (3, 12, 19))
-    assert np.abs(pairs[:, 0] - pairs[:, 1]).max() < max(np.diff(quantiles))
+    assert np.abs(pairs[:, 0] - pairs[:, 1]).max() < 3
 
 
 def test_the_codes_of_a_number_start_in_order_and_each_text_is_taught_at_its_own_length(tmp_path):
@@ -60,6 +59,26 @@ def test_the_codes_of_a_number_start_in_order_and_each_text_is_taught_at_its_own
     for row in Windows(records, model.codes, model.tokenizer, spec, Recipe()).training_rows(range(20)):
         first_targets = row.weights[row.positions == len(model.codes.no_code) - 1]
         assert first_targets.all()  # After a rival's sentence, which is not scored, a text would be that much longer.
+
+
+@pytest.mark.parametrize(("column", "weight"), [("size", 5), ("stars", 1)])
+def test_the_ending_of_a_text_weighs_more_only_where_a_number_tells_its_length(tmp_path, column, weight):
+    table = [row | {"stars": at % 5} for at, row in enumerate(rows(1000))]
+    api.build_records(input=table, model="scratch", number_column=column, output=tmp_path / "records")
+    tokenizer, spec = random_model().tokenizer, run_spec(sequence_len=64).data
+    augmenter = Augmenter(Records(tmp_path / "records"), tokenizer, spec, Recipe())
+    text = np.array([*b"ab.", *tokenizer.ends])
+    assert augmenter.contrast((), text) == pytest.approx([1, 1, weight, weight], abs=0.2)
+    assert augmenter.contrast((), text[:-1]) == pytest.approx([1, 1, 1])  # The window cut it, so it has no ending.
+
+
+def test_neither_a_long_tail_nor_a_crowd_of_values_is_left_to_one_code(tmp_path):
+    prices = np.array([round(1.01**at) for at in range(700)])
+    table = [{"text": "a", "price": int(price)} for price in prices]
+    api.build_records(input=table, model="scratch", number_column="price", output=tmp_path / "records")
+    codes = np.array([int(code[6:]) for code in Records(tmp_path / "records").columns["price"].codes])
+    assert np.diff(codes).max() <= np.ptp(codes) / 4  # Of nine quantiles, the last two lie half the range apart.
+    assert np.histogram(prices, codes)[0].max() <= len(prices) / 4  # Of nine even steps, the first holds two thirds.
 
 
 def test_numbers_are_read_as_people_write_them_and_an_ambiguous_one_is_not():

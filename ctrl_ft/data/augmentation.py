@@ -5,13 +5,15 @@ import itertools
 
 import numpy as np
 
-from ctrl_ft.control.conditions import Condition
+from ctrl_ft.control.conditions import Condition, value_of
 from ctrl_ft.data.frequencies import Frequencies
 from ctrl_ft.data.records import TRAIN, Reader, Records
 from ctrl_ft.settings.spec import DataSpec, Recipe
 from ctrl_ft.tokenizers.base import Ids, Tokenizer
 
 _MOST_CONTRAST = 4
+_MOST_ENDING_WEIGHT = 5  # With more, a model ends every text early, whatever was asked.
+_ENDING = 2  # Tokens: the end token, and the full stop before it.
 _WHOLE_SHARE = 0.5  # Of the texts with several codes, those that keep them all.
 _LONGEST_BEGINNING, _RECORDS_SEARCHED, _TOKENS_SEARCHED = 16, 3, 64
 _STOPS = tuple(".!?\n\u3002\uff01\uff1f")
@@ -25,6 +27,23 @@ class Augmenter:
     @functools.cached_property
     def _frequencies(self) -> Frequencies:
         return Frequencies(self._records, self._recipe)
+
+    @functools.cached_property
+    def _ending_weight(self) -> float:
+        """It grows with the share of the variance in the texts' lengths that a column of numbers explains.
+
+        Such a column shows in one choice of each text, which all its other tokens would drown out.
+        """
+        explained = [0.0]
+        for name, column in self._records.columns.items():
+            pairs = [
+                (float(value_of(name, code)), record.scored().sum())
+                for code in (column.codes if column.span else ())
+                for record in self._records.sample(TRAIN, code, 4, 4 * self._spec.sequence_len)
+            ]
+            if pairs and np.ptp(pairs, axis=0).all():
+                explained.append(np.corrcoef(pairs, rowvar=False)[0, 1] ** 2)
+        return 1 + (_MOST_ENDING_WEIGHT - 1) * max(explained)
 
     def some_of(self, codes: Condition, random: np.random.Generator) -> Condition:
         """Any number of them is as likely as any other, so that one column of twenty can be asked for alone."""
@@ -80,4 +99,7 @@ class Augmenter:
     def contrast(self, codes: Condition, targets: np.ndarray) -> np.ndarray:
         """Contrast with the other codes, at no cost: what sets these apart counts for more in the gradient."""
         ratio = np.prod([self._frequencies.ratio(code, targets) for code in codes], axis=0)
-        return np.asarray(np.clip(ratio, 1 / _MOST_CONTRAST, _MOST_CONTRAST) ** self._spec.contrast)
+        weights = np.clip(ratio * np.ones(len(targets)), 1 / _MOST_CONTRAST, _MOST_CONTRAST) ** self._spec.contrast
+        if self._spec.contrast and targets[-1] in self._tokenizer.ends:
+            weights[-_ENDING:] *= self._ending_weight
+        return np.asarray(weights)

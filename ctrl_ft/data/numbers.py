@@ -17,7 +17,8 @@ from ctrl_ft.settings import config
 if TYPE_CHECKING:
     from ctrl_ft.data.passages import Passage
 
-_QUANTILES = np.linspace(0, 1, 9).clip(0.025, 0.975)  # Not the very ends, where an outlier would be a code of one text.
+_CODES = 9
+_OUTLIERS = 0.025  # The share of rows, at either end, that get no code of their own.
 _DECIMAL_COMMA = re.compile(r"[-+]?(0,\d+|\d+,(?!\d{3}$)\d+)")  # 1,200 could be either, and is refused.
 _GROUPED = re.compile(r"([-+]?[1-9]\d{0,2}([,. '])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,](\d+))?")
 _MISSING = frozenset(["", "na", "n/a", "nan", "null"])  # As R, pandas and databases write a gap.
@@ -40,13 +41,17 @@ def parse(cell: str) -> float | None:
 
 
 def _chosen(name: str, values: np.ndarray) -> list[float]:
+    """Quantiles alone would leave a long tail to one code, and even steps would leave the crowded part to one."""
     distinct = np.unique(values)
     if len(distinct) < 2:
         raise InputError(f"--number_column {name} needs rows with two values or more, and has {len(distinct)}.")
-    if len(distinct) > len(_QUANTILES):
-        quantiles = np.unique(np.quantile(values, _QUANTILES, method="nearest"))
-        distinct = quantiles if len(quantiles) > 1 else distinct[[0, -1]]
-    return list(map(float, distinct))
+    if len(distinct) <= _CODES:
+        return list(map(float, distinct))
+    low, high = np.quantile(values, [_OUTLIERS, 1 - _OUTLIERS], method="nearest")
+    ascending = np.sort(values if low == high else values[(low <= values) & (values <= high)])
+    places = np.linspace(0, 1, len(ascending)) + (ascending - ascending[0]) / np.ptp(ascending)
+    chosen = (ascending[np.abs(places - place).argmin()] for place in np.linspace(0, 2, _CODES))
+    return sorted(set(map(float, chosen)))
 
 
 class Rounding:
