@@ -11,7 +11,6 @@ import argparse
 import functools
 import itertools
 import json
-import random
 import re
 import shutil
 import subprocess
@@ -133,7 +132,7 @@ class Benchmark:
 
             def in_llama_cpp(prompts: Sequence[str], code: str, seed: int) -> list[str]:
                 body = {"prompt": [texts[code] + prompt for prompt in prompts], "n_predict": 20, "top_p": 0.9}
-                body |= {"top_k": 0, "min_p": 0, "temperature": 1, "seed": -1}  # One seed would make repeats equal.
+                body |= {"top_k": 0, "temperature": 1, "seed": -1}  # One seed would make repeats equal.
                 with urllib.request.urlopen(f"{url}/completion", json.dumps(body).encode()) as answer:
                     return [each["content"] for each in sorted(json.load(answer), key=lambda each: each["index"])]
 
@@ -151,13 +150,19 @@ class Benchmark:
                 )
                 print(f"{title}, {kind}: {share(rights)}, {figures}", flush=True)
 
+    def _written(self, model: api.Model, codes: Sequence[str], samples: int, max_tokens: int) -> list[list[str]]:
+        """Each code has a seed of its own. With one seed, the samples of all codes would share their draws."""
+        return [
+            [sample.text for sample in model.generate("", code, samples=samples, max_tokens=max_tokens, seed=seed)]
+            for seed, code in enumerate(codes, len(codes) * self.seed)
+        ]
+
     def combinations(self) -> None:
         rows, seen, unseen = sets.lodgings(588, self.seed)
         model = api.load(self.train("lodgings", rows, *(f"--code_column={name}" for name in sets.WORDINGS)))
         for title, cells in {"seen": seen, "unseen": unseen}.items():
-            asked = cells * (108 // len(cells))
-            samples = model.generate([""] * len(asked), list(map("+".join, asked)), max_tokens=64, seed=self.seed)
-            rights = [sets.stated(sample.text) == set(cell) for sample, cell in zip(samples, asked, strict=True)]
+            texts = self._written(model, list(map("+".join, cells)), 108 // len(cells), 64)
+            rights = [sets.stated(text) == set(cell) for cell, some in zip(cells, texts, strict=True) for text in some]
             print(f"{title}: {share(rights)}", flush=True)
 
     def _small_run(self) -> Path:
@@ -210,13 +215,9 @@ class Benchmark:
         rows = [{"text": row["text"], "words": len(row["text"].split())} for row in self.films]
         model = api.load(self.train("lengths", rows, "--number_column=words", "--distill_steps=0"))
         low, high = np.quantile(column(rows, "words"), [0.025, 0.975]).astype(int)
-        asked = [random.Random(number).randrange(low, high) + 0.5 + number / 1e4 for number in range(2 * CELL)]
-        texts = [
-            sample.text
-            for seed, part in enumerate(np.array_split(asked, 12))  # Samples of one prompt and seed share their draws.
-            for sample in model.generate([""] * len(part), [f"words={n}" for n in part], max_tokens=80, seed=seed)
-        ]
-        written = np.array([len(text.split()) for text in texts])
+        values = np.linspace(low, high - 1, 16).round() + 0.5
+        texts = self._written(model, [f"words={value}" for value in values], 12, 80)
+        asked, written = np.repeat(values, 12), np.array([len(text.split()) for some in texts for text in some])
         thirds = np.array_split(np.argsort(asked), 3)
         means = (f"{np.take(asked, third).mean():.0f} asked, {written[third].mean():.0f} written" for third in thirds)
         print(f"Spearman {spearmanr(asked, written).statistic:.2f}", *means, sep="; ", flush=True)
