@@ -61,6 +61,7 @@ class Codes:
     default: Condition = ()  # What to write under when no code is given.
     opposites: Mapping[str, str] = field(default_factory=dict)  # Guidance leans away from these, not from "no code".
     distilled: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # Prefixes that write as guidance does.
+    distilled_min_p: float = 0.0  # Their teacher's floor, which a few tokens cannot learn, and any sampler can apply.
 
     @functools.cached_property
     def for_writing(self) -> "Codes":
@@ -68,8 +69,8 @@ class Codes:
         return dataclasses.replace(self, prefixes={**self.prefixes, **self.distilled})
 
     def is_distilled(self, blend: Mapping[Condition, float]) -> bool:
-        """Whether it is one condition, all of whose codes are."""
-        return list(blend.values()) == [1] and all(name in self.distilled for name in next(iter(blend)))
+        """Whether it can be written in one plain pass: it is no code, or one condition whose codes are distilled."""
+        return list(blend.values()) in ([], [1]) and all(name in self.distilled for name in itertools.chain(*blend))
 
     @functools.cached_property
     def column_of(self) -> dict[str, str]:

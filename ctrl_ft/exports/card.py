@@ -47,6 +47,7 @@ def write(model: Pretrained, folder: Path, layout: str, base_folder: str = "") -
         commit=history.get("base_commit"),
         licence=_licence(model),
         is_distilled=bool(model.codes.distilled),
+        min_p=model.codes.distilled_min_p,
         steps=history.get("steps"),
         settings={name: settings[name] for name in _SETTINGS if name in settings},
         lora_rank=settings["lora_rank"] if settings.get("method") == "lora" else None,

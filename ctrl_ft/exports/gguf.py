@@ -146,6 +146,8 @@ def write(model: Pretrained, path: Path, precision: str) -> None:
         writer = gguf.GGUFWriter(folder / "model.gguf", family.gguf, use_temp_file=True)
         writer.add_file_type(file_type)
         _add_sizes(writer, model.architecture)
+        if model.codes.distilled_min_p:
+            writer.add_float32("general.sampling.min_p", model.codes.distilled_min_p)
         gguf_tokenizer.add(writer, model, tokenizer)
         for name, tensor in _tensors(model, family.gguf):
             # Q8_0 rounds rows in blocks of 32, and cannot take a row that they do not divide.

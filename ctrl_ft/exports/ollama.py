@@ -58,6 +58,8 @@ def modelfile(model: Pretrained, gap: str) -> str:
     """The code is part of the template, so that a client's system message cannot take its place."""
     code = codes.text_of(model, model.codes.default) + gap
     template = code + (_with_roles(model) if has_roles(model) else _bare(model))
-    stops = [f'PARAMETER stop "{model.tokenizer.pieces[index]}"' for index in model.tokenizer.ends]
-    # Ollama's default penalty would count against the end of each earlier turn.
-    return "\n".join(["FROM ./model.gguf", f'TEMPLATE """{template}"""', *stops, "PARAMETER repeat_penalty 1", ""])
+    parameters = [f'stop "{model.tokenizer.pieces[index]}"' for index in model.tokenizer.ends]
+    parameters.append("repeat_penalty 1")  # Ollama's default penalty would count against the end of each earlier turn.
+    if model.codes.distilled_min_p:
+        parameters.append(f"min_p {model.codes.distilled_min_p:g}")
+    return f'FROM ./model.gguf\nTEMPLATE """{template}"""\n' + "".join(f"PARAMETER {each}\n" for each in parameters)

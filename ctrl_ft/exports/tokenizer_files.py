@@ -1,6 +1,7 @@
 """The tokenizer of an export as transformers reads it: with the codes' tokens, the chat template and the end tokens."""
 
 from pathlib import Path
+from typing import Any
 
 from ctrl_ft.exports import chat_template, codes
 from ctrl_ft.storage import files
@@ -34,6 +35,16 @@ def _description(model: Pretrained, tokenizer: HuggingFaceTokenizer) -> Json:
     return description
 
 
+def _generation_config(model: Pretrained) -> dict[str, Any]:
+    tokenizer, min_p = model.tokenizer, model.codes.distilled_min_p
+    return {
+        "suppress_tokens": [*codes.added_tokens(model), *tokenizer.banned] or None,
+        "eos_token_id": end_ids(model),
+        "pad_token_id": next(iter(tokenizer.ends), None),
+        **({"do_sample": True, "min_p": min_p} if min_p else {}),  # transformers will not save one without the other.
+    }
+
+
 def write(model: Pretrained, folder: Path) -> None:
     tokenizer, added = model.tokenizer, codes.added_tokens(model)
     settings = {
@@ -48,7 +59,4 @@ def write(model: Pretrained, folder: Path) -> None:
         tokens = {index: {"content": text, "special": True, "normalized": False} for index, text in added.items()}
         settings |= {"tokenizer_class": "CTRLTokenizer", "added_tokens_decoder": tokens}
         files.write_json(folder / "tokenizer_config.json", settings)
-    ends = {"eos_token_id": end_ids(model), "pad_token_id": next(iter(tokenizer.ends), None)}
-    files.write_json(
-        folder / "generation_config.json", {"suppress_tokens": [*added, *tokenizer.banned] or None, **ends}
-    )
+    files.write_json(folder / "generation_config.json", _generation_config(model))

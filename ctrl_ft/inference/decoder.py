@@ -97,7 +97,7 @@ class Decoder:
         self._banned, self._unspaced = banned, ~np.isin(ids, tokenizer.spaced)
         self._is_end = np.isin(ids, tokenizer.ends)
 
-        params = SamplingParams(_FLOATS, _INTS, _FLOATS, _FLOATS, tf.TensorSpec([None], tf.uint32))
+        params = SamplingParams(_FLOATS, _INTS, _FLOATS, _FLOATS, _FLOATS, tf.TensorSpec([None], tf.uint32))
         mask = tf.TensorSpec([None, None], tf.bool)
         inputs = [
             Rows(_INTS, _INTS, _INTS, _FLOATS, _FLOATS),

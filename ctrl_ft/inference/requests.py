@@ -43,6 +43,7 @@ class Request:
     codes: Codes  # The plain ones, or the distilled ones.
     mixture: dict[Condition, RowWeights]
     plausibility: float
+    min_p: float
     seed: int
     repeat: int  # How many requests for the same prompt and code came before it.
     top_logprobs: int | None = None  # If set, `logprobs` are kept, each with this many of the likeliest tokens.
@@ -133,7 +134,7 @@ def make_requests(
     for given, code in asked:
         (prompt, ids, is_healed, stops), blend = prompts[given], codes.weights(code)
         is_distilled = may_be_distilled and codes.is_distilled(blend)
-        strength = 1 if is_distilled else guidance
+        strength, min_p = (1, codes.distilled_min_p) if is_distilled else (guidance, 0.0)
         rows, plausibility = mixture(blend, strength, codes.baseline), floor if blend and strength > 1 else 0.0
         if not ids and not all(map(codes.window, rows)):
             ids = [model.tokenizer.opening]
@@ -147,6 +148,7 @@ def make_requests(
             codes=codes.for_writing if is_distilled else codes,
             mixture=rows,
             plausibility=plausibility,
+            min_p=min_p if settings.min_p is None else settings.min_p,
             seed=seed,
             repeat=repeats[prompt, str(code)],
             top_logprobs=top_logprobs,

@@ -18,6 +18,7 @@ class SamplingParams(NamedTuple):
     temperature: tf.Tensor
     top_k: tf.Tensor
     top_p: tf.Tensor
+    min_p: tf.Tensor
     penalty: tf.Tensor
     seed: tf.Tensor
 
@@ -48,7 +49,7 @@ def _draw(weights: tf.Tensor, uniform: tf.Tensor) -> tf.Tensor:
 
 
 def sample(logits: tf.Tensor, params: SamplingParams, step: tf.Tensor) -> tf.Tensor:
-    """`[samples, vocabulary]` to `[samples]`: temperature, then top-k, then top-p on what top-k leaves."""
+    """`[samples, vocabulary]` to `[samples]`: temperature, top-k, top-p on what top-k leaves, then min-p."""
     vocabulary = logits.shape[1]
     # A GPU sorts the whole vocabulary for any top-k, and must not branch.
     counts = [*(count for count in _SHORTLISTS if count < vocabulary and not is_compiling()), vocabulary]
@@ -62,6 +63,9 @@ def sample(logits: tf.Tensor, params: SamplingParams, step: tf.Tensor) -> tf.Ten
     def weigh(values: tf.Tensor) -> tf.Tensor:
         return tf.exp((values - tf.reduce_max(values, 1, keepdims=True)) / temperature)
 
+    def over_min_p(weights: tf.Tensor) -> tf.Tensor:
+        return tf.where(weights >= params.min_p[:, None], weights, 0.0)  # The likeliest token weighs 1.
+
     def from_likeliest(counts: Sequence[int], whole: tf.Tensor) -> tf.Tensor:
         """A draw among the likeliest, taking the first of `counts` that holds all that every sample needs."""
         values, ids = tf.math.top_k(logits, counts[0])
@@ -70,7 +74,7 @@ def sample(logits: tf.Tensor, params: SamplingParams, step: tf.Tensor) -> tf.Ten
         held = tf.reduce_sum(weights, 1)
         wanted = params.top_p * tf.where(open_ended, whole, held)
         is_kept = (tf.cumsum(weights, axis=1, exclusive=True) < wanted[:, None]) | (ranks == 0)
-        drawn = tf.gather(ids, _draw(tf.where(is_kept, weights, 0.0), uniform), batch_dims=1)
+        drawn = tf.gather(ids, _draw(tf.where(is_kept, over_min_p(weights), 0.0), uniform), batch_dims=1)
         if len(counts) == 1:
             return drawn
         is_enough = unfiltered | tf.where(open_ended, held >= wanted, top_k <= counts[0])
@@ -80,7 +84,9 @@ def sample(logits: tf.Tensor, params: SamplingParams, step: tf.Tensor) -> tf.Ten
         weights = weigh(logits)
         drawn = from_likeliest(counts[-2:], tf.reduce_sum(weights, 1))
         return skipping(
-            tf.reduce_any(unfiltered), lambda: tf.where(unfiltered, _draw(weights, uniform), drawn), lambda: drawn
+            tf.reduce_any(unfiltered),
+            lambda: tf.where(unfiltered, _draw(over_min_p(weights), uniform), drawn),
+            lambda: drawn,
         )
 
     is_short = tf.reduce_all(~open_ended & (top_k <= counts[0]))

@@ -99,6 +99,7 @@ class Scheduler:
             temperature=_column([r.settings.temperature for r in active], np.float32, size),
             top_k=_column([r.settings.top_k for r in active], np.int32, size),
             top_p=_column([r.settings.top_p for r in active], np.float32, size),
+            min_p=_column([r.min_p for r in active], np.float32, size),
             penalty=_column([r.settings.penalty for r in active], np.float32, size, fill=1),
             seed=_column([self._seeds[r] for r in active], np.uint32, size),
         )

@@ -94,6 +94,7 @@ class Writing(_Body, abc.ABC):
     guidance: float | None = None
     plausibility: float | None = None
     top_k: int | None = None
+    min_p: float | None = None
     penalty: float | None = None
     repetition_penalty: float | None = None  # vLLM's name for it.
     min_tokens: _Length | None = None

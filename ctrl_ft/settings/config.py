@@ -247,6 +247,12 @@ class Sampling(Options):
     top_p: float = option(
         1.0, "Draw from the likeliest tokens that hold this much probability. 1 is off.", low=0, high=1
     )
+    min_p: float | None = option(
+        None,
+        "Draw only tokens at least this share as likely as the likeliest. Default: that of the distilled codes, or 0.",
+        low=0,
+        high=1,
+    )
     penalty: float = option(
         1.0, "Discourage tokens that are already in the window. 1 is off, and so is 0.", low=0, high=100
     )

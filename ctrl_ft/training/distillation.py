@@ -48,7 +48,7 @@ def _with_code_rows(model: Pretrained, count: int, rows: Callable[[], np.ndarray
     )
 
 
-def _student(tuned: Pretrained, names: list[str]) -> Pretrained:
+def _student(tuned: Pretrained, names: list[str], floor: float) -> Pretrained:
     """Each distilled token starts as a copy of the plain one."""
     architecture, codes = tuned.architecture, tuned.codes
     plain = [index for name in names for index in codes.own_ids(name)]
@@ -61,7 +61,8 @@ def _student(tuned: Pretrained, names: list[str]) -> Pretrained:
         return np.vstack([known, *(words[index] if index < size else known[index - size] for index in plain)])
 
     student = _with_code_rows(tuned, architecture.code_rows + len(plain), rows)
-    return dataclasses.replace(student, stored_codes=dataclasses.replace(codes, distilled=distilled))
+    codes = dataclasses.replace(codes, distilled=distilled, distilled_min_p=floor)
+    return dataclasses.replace(student, stored_codes=codes)
 
 
 def _teacher(codes: Codes) -> Teacher:
@@ -75,7 +76,8 @@ def prepare(tuning: Prepared, tuned: Pretrained) -> Prepared | None:
     """The phase that follows `tuning`, whose result is `tuned`. It keeps that plan, with smaller batches."""
     if not (steps := steps_after(tuning, tuned.history["steps"])):
         return None
-    spec, student = tuning.spec, _student(tuned, _names(tuning))
+    teacher = _teacher(tuned.codes)
+    spec, student = tuning.spec, _student(tuned, _names(tuning), teacher.floor)
     data = dataclasses.replace(spec.data, batch_size=math.ceil(spec.data.batch_size * _BATCH_SHARE))
     rate = (_RATE_FOR_JOINED_CODES if tuned.codes.columns else _RATE) * float(student.weights["code_embedding"].std())
     optimization = dataclasses.replace(
@@ -89,7 +91,7 @@ def prepare(tuning: Prepared, tuned: Pretrained) -> Prepared | None:
         plan=dataclasses.replace(tuning.plan, micro_batch_size=micro_batch_size, half_gradients=False),
         start=student,
         fresh_rows={},
-        teacher=_teacher(tuned.codes),
+        teacher=teacher,
     )
 
 

@@ -87,7 +87,9 @@ def with_codes(
     stale = {index for name in base.codes.distilled for index in base.codes.for_writing.own_ids(name)}
     architecture = dataclasses.replace(architecture, code_rows=architecture.code_rows - len(stale))
     words = {name: (counts.token,) for name, counts in records.codes.items() if counts.token is not None}
-    known = dataclasses.replace(base.codes, prefixes={**words, **base.codes.prefixes}, distilled={})
+    known = dataclasses.replace(
+        base.codes, prefixes={**words, **base.codes.prefixes}, distilled={}, distilled_min_p=0.0
+    )
     first_id = architecture.vocabulary + architecture.code_rows
     if list(records.codes) == [DEFAULT_CODE] and not known.no_code_is_learned and recipe.adapts_to_the_codes:
         known = known.adding([], tokenizer.start, first_id, count)

@@ -7,11 +7,11 @@ from ctrl_ft.inference import sampling
 DRAWS = 6000
 
 
-def draw(probabilities, temperature=1.0, top_k=0, top_p=1.0):
+def draw(probabilities, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
     logits = tf.constant(np.tile(np.log(probabilities) - 50, (DRAWS, 1)), tf.float32)
     values = (
         np.resize(np.array(value, dtype), DRAWS)
-        for value, dtype in zip((temperature, top_k, top_p, 1), "fiff", strict=True)
+        for value, dtype in zip((temperature, top_k, top_p, min_p, 1), "fifff", strict=True)
     )
     return sampling.sample(logits, sampling.SamplingParams(*values, tf.cast(tf.range(DRAWS), tf.uint32)), 0).numpy()
 
@@ -27,6 +27,11 @@ def draw(probabilities, temperature=1.0, top_k=0, top_p=1.0):
         ({"top_p": 0.75}, [0, 4, 2, 3]),
         ({"top_p": 0}, [0, 1, 0, 0]),
         ({"top_k": 3, "top_p": 0.75}, [0, 4, 0, 3]),
+        ({"min_p": 0.4}, [0, 4, 2, 3]),
+        ({"min_p": 0.4, "temperature": 0.5}, [0, 16, 0, 9]),
+        ({"min_p": 0.6, "top_k": 3}, [0, 4, 0, 3]),
+        ({"min_p": 0.4, "top_p": 0.75}, [0, 4, 2, 3]),  # Min-p first would leave top-p only two.
+        ({"min_p": 1}, [0, 1, 0, 0]),
     ],
     ids=str,
 )

@@ -1,6 +1,7 @@
 """Each family is decoded, tuned and exported, and then run by transformers, PEFT and llama.cpp."""
 
 import contextlib
+import dataclasses
 import json
 import shutil
 
@@ -12,6 +13,7 @@ from ctrl_ft.exports import gguf_tokenizer
 from ctrl_ft.inference.engine import Engine
 from ctrl_ft.inference.requests import Bias, make_requests
 from ctrl_ft.settings import config
+from ctrl_ft.weights import folder
 from ctrl_ft.weights.opening import open_model
 from tests import families
 from tests.families import IDS
@@ -110,3 +112,19 @@ def test_llama_cpp_splits_text_as_the_familys_tokenizer_does(name, tmp_path):
     text = "It whale's  shipWhale 12345.\n\n café 🐋"
     with llama_server(api.export(model=base, format="gguf", output=tmp_path / "out") / "model.gguf") as client:
         assert client.post("/tokenize", json={"content": text}).json()["tokens"] == api.load(base).encode(text)
+
+
+def test_each_runtime_takes_the_min_p_of_distilled_codes_from_the_export(tmp_path):
+    source = open_model(str(families.write_stored(tmp_path / "base", "smollm3")))
+    codes = dataclasses.replace(source.codes, distilled_min_p=0.125)
+    folder.write(dataclasses.replace(source, stored_codes=codes), model := tmp_path / "model")
+
+    out = api.export(model=model, format="huggingface", output=tmp_path / "hf")
+    settings = their_model(out).generation_config
+    settings.save_pretrained(tmp_path / "again")
+    assert (settings.do_sample, settings.min_p) == (True, 0.125)
+
+    out = api.export(model=model, format="gguf", precision="float32", output=tmp_path / "out")
+    assert "PARAMETER min_p 0.125" in (out / "Modelfile").read_text().splitlines()
+    with llama_server(out / "model.gguf") as client:
+        assert client.get("/props").json()["default_generation_settings"]["params"]["min_p"] == 0.125

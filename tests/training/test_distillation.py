@@ -95,6 +95,21 @@ def test_distilled_codes_steer_harder_in_one_row_and_nothing_else_has_moved(dist
     assert rows("Sea:0.5,Sums:0.5")[:2] == [model.codes.prefixes[code] for code in ("Sea", "Sums")]
 
 
+def test_distilled_codes_write_nothing_under_their_teachers_floor_unless_min_p_is_turned_off(distilled):
+    source, model = open_model(str(distilled)), api.load(distilled, precision="float32")
+    prefix = [*source.codes.distilled["Sea"], *b"ship "]
+
+    def least_odds(**settings):
+        samples = model.generate("ship ", "Sea", samples=32, max_tokens=16, top_k=0, seed=0, **settings)
+        odds = []
+        for ids in (sample.token_ids for sample in samples):
+            logits = reference_logits(source, [*prefix, *ids])[len(prefix) - 1 : -1]
+            odds += list(np.exp(logits[np.arange(len(ids)), ids] - logits.max(1)))
+        return min(odds)
+
+    assert least_odds(min_p=0) < 0.02 <= least_odds()
+
+
 def test_an_export_spells_the_distilled_codes_and_opens_with_both_sets(distilled, tmp_path):
     folder, codes = (
         api.export(model=distilled, format="huggingface", output=tmp_path / "hf"),
@@ -103,6 +118,10 @@ def test_an_export_spells_the_distilled_codes_and_opens_with_both_sets(distilled
     text = json.loads((folder / "control_codes.json").read_text())["Sea"]
     assert text == "<|endoftext|>" + "".join(f"<|code:{index}|>" for index in codes.distilled["Sea"][1:])
     assert open_model(str(folder)).codes == codes
+    assert (
+        json.loads((folder / "generation_config.json").read_text()).items()
+        >= {"min_p": 0.02, "do_sample": True}.items()
+    )
 
 
 @pytest.mark.slow

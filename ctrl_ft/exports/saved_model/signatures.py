@@ -91,7 +91,8 @@ class Signatures:
         )
         seeds = sampling.sample_seeds(scalars["seed"], prompts.to_tensor(-1), tf.reduce_sum(tf.cast(same, tf.int32), 1))
         each = {name: tf.fill([count], scalars[name]) for name in ("temperature", "top_k", "top_p", "penalty")}
-        params = sampling.SamplingParams(**each, seed=seeds)
+        min_p = tf.where(is_distilled, source.codes.distilled_min_p, 0.0)
+        params = sampling.SamplingParams(**each, min_p=min_p, seed=seeds)
         plausibility = tf.where(guidance > 1, source.codes.default_plausibility, 0.0)
 
         def decode(new: tf.Tensor, cached_starts: tf.Tensor, cache: Tensors) -> tuple[Any, ...]:
