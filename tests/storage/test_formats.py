@@ -51,6 +51,7 @@ def unfinished(version, folder, monkeypatch):
         (2, "full", 1e-4),
         (2, "lora", 1e-4),
         (2, "half", 5e-3),
+        (3, "tuning", 1e-4),
     ],
 )
 def test_a_half_done_run_ends_as_it_would_have(version, name, tolerance, tmp_path, monkeypatch, capsys):
@@ -64,8 +65,16 @@ def test_a_half_done_run_ends_as_it_would_have(version, name, tolerance, tmp_pat
         assert metrics(run, key) == pytest.approx(expected[key], rel=tolerance)
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_stored_model_writes_the_same_seeded_samples(version, tmp_path, monkeypatch):
-    for case in unfinished(version, tmp_path, monkeypatch)["samples"]:
+def test_a_run_that_was_killed_while_distilling_goes_on_from_that_step(tmp_path, monkeypatch, capsys):
+    expected = unfinished(3, tmp_path, monkeypatch)["runs"]["distilling"]
+    (phase,) = (api.train(**expected["options"]) / "distilling").iterdir()
+    assert "Resuming from step 6" in capsys.readouterr().err
+    assert metrics(phase) == pytest.approx(expected["distilling_loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["v1-unfinished", "v2-unfinished", "v3-unfinished", "v3"])
+def test_a_stored_model_and_its_exports_write_the_same_seeded_samples(name, monkeypatch):
+    monkeypatch.chdir(ROOT / "tests/fixtures" / name)
+    for case in json.loads(Path("expected.json").read_text())["samples"]:
         model = api.load(case.get("model", "adafactor"), precision="float32", device="cpu")
         assert [" ".join(map(str, s.token_ids)) for s in model.generate(**case["asked"])] == case["token_ids"]
