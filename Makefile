@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
-PIP = $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PIP = $(BIN)/python -m pip install --quiet --disable-pip-version-check --prefer-binary
 PYTEST = PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 .PHONY: install demo test test-slow test-oracle lint generated bench
@@ -43,7 +43,7 @@ bench: $(VENV)/.test .venv-peers/.installed
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(PIP) --editable .
+	$(PIP) --editable '.[constraints]'
 	@($(PIP) cython setuptools wheel && $(PIP) --no-build-isolation fastBPE) > $(VENV)/fastbpe.log 2>&1 \
 		|| echo "fastBPE did not build (see $(VENV)/fastbpe.log). CTRL's tokenizer gives the same ids without it."
 	touch $@

@@ -28,6 +28,7 @@ class Sample:
     finish_reason: str | None
     likeliest: list[list[str]]
     is_valid: bool = True
+    fault: str | None = None
 
 class Model:
     """What `load` returns. The weights are read when they are first needed."""

@@ -43,7 +43,11 @@ def _prompt_batches(settings: config.Generate) -> Iterator[list[str]]:
 
 def _show(sample: "api.Sample", as_json: bool, settings: config.Generate, last: bool) -> None:
     if as_json:
-        is_shown = {"likeliest": bool(sample.likeliest), "is_valid": settings.is_constrained}
+        is_shown = {
+            "likeliest": bool(sample.likeliest),
+            "is_valid": settings.is_constrained,
+            "fault": bool(sample.fault),
+        }
         print_json({key: value for key, value in dataclasses.asdict(sample).items() if is_shown.get(key, True)})
         return
     text = sample.text.strip() if settings.chat else sample.prompt + sample.text
@@ -51,7 +55,7 @@ def _show(sample: "api.Sample", as_json: bool, settings: config.Generate, last: 
     for step, tokens in enumerate(sample.likeliest, 1):
         print(f"{step:>4}: {', '.join(map(repr, tokens))}")
     if not sample.is_valid:
-        console.warn("That sample ended before it met its constraints, and is not valid.")
+        console.warn(f"That sample is not valid: {sample.fault}.")
     if not last:
         print("---")
 
@@ -63,7 +67,7 @@ def _run(given: Values) -> None:
     settings = config.Generate.of(**original.for_generation(given))
     model = api.load(**settings.only(config.Loading))
     model.check_code(settings.control_code)
-    invalid = 0
+    invalid: list[api.Sample] = []
     for batch in _prompt_batches(settings):
         code = settings.control_code
         asked = [original.split_code(prompt, model.codes) if code is None else (prompt, code) for prompt in batch]
@@ -93,9 +97,10 @@ def _run(given: Values) -> None:
         )
         for sample in samples:
             _show(sample, as_json, settings, sample is samples[-1])
-        invalid += sum(not sample.is_valid for sample in samples)
+        invalid += [sample for sample in samples if not sample.is_valid]
     if invalid:
-        raise Error(f"{invalid:,} of the samples ran out of tokens and are not valid. Raise --max_tokens.")
+        fix = " Raise --max_tokens." if invalid[0].finish_reason == "length" else ""
+        raise Error(f"{len(invalid):,} of the samples are not valid. In the first, {invalid[0].fault}.{fix}")
 
 
 main = Command(

@@ -37,7 +37,8 @@ class Sample:
     token_ids: list[int]
     finish_reason: str | None
     likeliest: list[list[str]]  # With `topn`, the likeliest tokens at each step.
-    is_valid: bool = True  # False if it ended before it met its schema, its regex or its required words.
+    is_valid: bool = True  # Whether the finished text meets its constraints.
+    fault: str | None = None  # If it does not, why.
 
 
 class Model:
@@ -107,6 +108,7 @@ class Model:
             request.finish_reason,
             likeliest,
             request.is_valid,
+            request.fault,
         )
 
     @takes(config.Sampling)
@@ -146,7 +148,7 @@ class Model:
                 sent += len(piece)
                 yield piece
         if not requests[0].is_valid:
-            raise Error("The sample ended before it met its constraints. Raise max_tokens, or loosen them.")
+            raise Error(f"The sample is not valid: {requests[0].fault}.")
 
     def attribute(self, text: str | Iterable[str], prior: Blend = None) -> list[Attribution] | list[list[Attribution]]:
         """The codes, likeliest first within each column. For several texts, such a list for each."""

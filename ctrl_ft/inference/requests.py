@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ctrl_ft.control.codes import Blend, Codes
 from ctrl_ft.control.conditions import Condition
 from ctrl_ft.control.guidance import RowWeights, mixture
-from ctrl_ft.inference.constraints import Constraint
+from ctrl_ft.inference.constraints.constraint import Constraint
 from ctrl_ft.settings import config
 from ctrl_ft.tokenizers.base import Tokenizer
 from ctrl_ft.tokenizers.conversation import Conversation
@@ -55,6 +55,7 @@ class Request:
     logprobs: list[Logprob] = field(default_factory=list)
     text: str = ""  # Only what is certain to stay, so it can be streamed.
     finish_reason: str | None = None
+    fault: str | None = None  # Once it is finished: why it does not meet its constraints.
 
     @property
     def length(self) -> int:
@@ -62,56 +63,67 @@ class Request:
 
     @property
     def is_valid(self) -> bool:
-        """Whether what it has written meets its constraints."""
-        return self.constraint is None or self.constraint.holds(self.text, self.finish_reason)
+        return self.fault is None
 
     def offsets(self) -> list[tuple[int, float, int]]:
         """Tokens, each with what to add to its logit, and how often it has been written if that is penalized."""
         is_counted = self.bias.frequency_penalty or self.bias.presence_penalty
-        added = [*self.bias.by_token.items(), *(self.constraint.urges() if self.constraint else ())]
+        added = [*self.bias.by_token.items(), *(self.constraint.biases() if self.constraint else ())]
         counts = collections.Counter(self.token_ids if is_counted else ())
         return [(token, value, 0) for token, value in added] + [(token, 0, count) for token, count in counts.items()]
 
     def ids_from(self, start: int) -> list[int]:
         return self.prompt_ids[start:] + self.token_ids[max(0, start - len(self.prompt_ids)) :]
 
+    def _text_of(self, ids: list[int], tokenizer: Tokenizer) -> str:
+        return tokenizer.decode(ids, self.prompt)[self.is_healed :]
+
+    def finish(self, text: str, reason: str) -> None:
+        """The reason is set last, since other threads watch it. An invalid sample never has the reason "stop"."""
+        self.text, self.fault = text, self.constraint.fault(text, reason) if self.constraint else None
+        self.finish_reason = "content_filter" if self.fault and reason == "stop" else reason
+
     def extend(self, tokens: list[int], tokenizer: Tokenizer) -> None:
-        if self.constraint and not (tokens[0] < len(tokenizer) and self.constraint.allowed[tokens[0]]):
-            self.finish_reason, tokens = "content_filter", []  # The constraints left no token to draw.
-        before = len(self.token_ids)
+        before, constraint = len(self.token_ids), self.constraint
+        if constraint:
+            tokens = constraint.accept(tokens, lambda new: self._text_of(self.token_ids + new, tokenizer))
         end = next((at for at, token in enumerate(tokens) if token in tokenizer.ends), len(tokens))
         self.drawn += tokens[: end + 1]
         self.token_ids += tokens[:end]
+        del self.logprobs[len(self.drawn) :]
+        if (stopped := self._cut_at_a_stop_string(before, tokenizer)) is not None:
+            return self.finish(stopped, "stop")
+        text = self._text_of(self.token_ids, tokenizer).rstrip("\ufffd")  # Without part of a character.
+        if end < len(tokens) or (constraint and (constraint.is_complete or constraint.is_stuck)):
+            return self.finish(text, "stop")
+        if len(self.token_ids) >= self.settings.max_tokens:
+            return self.finish(text, "length")
+        begun = [n for stop in self.settings.stop for n in range(1, len(stop)) if text.endswith(stop[:n])]
+        self.text = text[: len(text) - max(begun, default=0)]
+
+    def _cut_at_a_stop_string(self, first_new: int, tokenizer: Tokenizer) -> str | None:
+        """If the text holds one: drop its tokens, and return the text before it."""
+        if not (stops := self.settings.stop):
+            return None
 
         def decode(count: int | None = None) -> str:
-            return tokenizer.decode(self.token_ids[:count], self.prompt)[self.is_healed :]
+            return self._text_of(self.token_ids[:count], tokenizer)
 
-        text, stops = decode(), self.settings.stop
-        if self.constraint and end:
-            self.constraint.advance(tokens[0], text)
-        if end < len(tokens) or (self.constraint and self.constraint.is_complete):
-            self.finish_reason = "stop"
-        if len(self.token_ids) >= self.settings.max_tokens:
-            self.finish_reason = self.finish_reason or "length"
-
-        earliest = len(decode(self.settings.min_tokens)) if stops else 0  # Where a stop string may begin.
-        earliest = max(earliest, self.constraint.uncut(text)) if self.constraint else earliest
-        if any(stop in text[earliest:] for stop in stops):
-            # Token by token, so that the result does not depend on how many came at once.
-            for count in range(before + 1, len(self.token_ids) + 1):
-                text = decode(count)
-                if places := [text.index(stop, earliest) for stop in stops if stop in text[earliest:]]:
-                    text, self.finish_reason = text[: min(places)], "stop"
-                    break
-            del self.drawn[count:]
-            while count > self.settings.min_tokens and decode(count - 1).startswith(text):
-                count -= 1
-            del self.token_ids[count:]
-        else:  # Leave out half a character, and for now what may yet become a stop string.
-            text = text.rstrip("\ufffd")
-            held = [n for stop in stops for n in range(1, len(stop)) if text.endswith(stop[:n])]
-            text = text if self.finish_reason else text[: len(text) - max(held, default=0)]
-        self.text = text
+        text = decode()
+        earliest = max(len(decode(self.settings.min_tokens)), self.constraint.uncut(text) if self.constraint else 0)
+        if not any(stop in text[earliest:] for stop in stops):
+            return None
+        # Token by token, so that the result does not depend on how many came at once.
+        for count in range(first_new, len(self.token_ids) + 1):
+            text = decode(count)
+            if places := [text.index(stop, earliest) for stop in stops if stop in text[earliest:]]:
+                text = text[: min(places)]
+                break
+        del self.drawn[count:]
+        while count > self.settings.min_tokens and decode(count - 1).startswith(text):
+            count -= 1
+        del self.token_ids[count:]
+        return text
 
 
 def _laid_out(model: Pretrained, given: Given, heals: bool) -> Prompt:
@@ -130,7 +142,7 @@ def make_requests(
     prompts = {given: _laid_out(model, given, settings.max_tokens > 0) for given in {given for given, _ in asked}}
     guidance = codes.default_guidance if settings.guidance is None else settings.guidance
     floor = codes.default_plausibility if settings.plausibility is None else settings.plausibility
-    may_be_distilled = settings.guidance is None and not settings.plausibility and top_logprobs is None
+    may_be_distilled = settings.guidance is None and settings.plausibility is None and top_logprobs is None
     for given, code in asked:
         (prompt, ids, is_healed, stops), blend = prompts[given], codes.weights(code)
         is_distilled = may_be_distilled and codes.is_distilled(blend)
@@ -155,7 +167,8 @@ def make_requests(
             is_healed=is_healed,
             constraint=Constraint(model.tokenizer, settings, prompt, is_healed) if settings.is_constrained else None,
         )
-        request.finish_reason = None if settings.max_tokens else "length"
+        if not settings.max_tokens:
+            request.finish("", "length")
         repeats[prompt, str(code)] += 1
         requests.append(request)
     return requests

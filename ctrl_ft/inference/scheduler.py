@@ -92,6 +92,10 @@ class Scheduler:
             plain_weight=_column([owner_of[key][1].plain for key in keys], np.float32, size),
         )
 
+    def _seed(self, request: Request) -> int:
+        """A token that is drawn again needs a new random number, or its neighbour in rank would always replace it."""
+        return (self._seeds[request] + (request.constraint.redraws if request.constraint else 0)) % 2**32
+
     def _samples(self, active: Sequence[Request], texts: list[list[int]], steps: Sequence[int]) -> Samples:
         """A compiled call has as many as it has rows. Those that only pad it are greedy, and have no steps."""
         size = self._slots.rows if self._sizes.compiled else len(active)
@@ -101,7 +105,7 @@ class Scheduler:
             top_p=_column([r.settings.top_p for r in active], np.float32, size),
             min_p=_column([r.min_p for r in active], np.float32, size),
             penalty=_column([r.settings.penalty for r in active], np.float32, size, fill=1),
-            seed=_column([self._seeds[r] for r in active], np.uint32, size),
+            seed=_column([self._seed(r) for r in active], np.uint32, size),
         )
         return Samples(
             params,
@@ -122,7 +126,11 @@ class Scheduler:
         A compiled call runs on for the others. Any other costs little, and ends there.
         """
         steps = [
-            min(1 if r.constraint else most, self._room + 1 - len(text), r.settings.max_tokens - len(r.token_ids))
+            min(
+                r.constraint.steps(most) if r.constraint else most,
+                self._room + 1 - len(text),
+                r.settings.max_tokens - len(r.token_ids),
+            )
             for r, text in zip(active, texts, strict=True)
         ]
         return steps if self._sizes.compiled else [min(steps)] * len(steps)

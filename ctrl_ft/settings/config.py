@@ -7,9 +7,11 @@ from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings.inputs import InMemory, listed, schema_text
 from ctrl_ft.settings.options import Options, option, parse_bytes
 from ctrl_ft.settings.quantization import Quantization
+from ctrl_ft.text import words
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 SCRATCH = "scratch"
+_MOST_REQUIRED, _MOST_BANNED, _LONGEST_PHRASE = 100, 10_000, 1000
 _MODEL = "A hub name (NAME[@REVISION]), a Hugging Face or PEFT folder, a CTRL checkpoint, or our own export or run."
 _BASE_MODEL = "For an adapter or a checkpoint: where its base model is, if not where it was."
 
@@ -287,7 +289,11 @@ class Sampling(Options):
             raise InputError("Pass --json_schema or --regex, not both.")
         if (self.json_schema or self.regex) and (self.must_include or self.stop):
             raise InputError("A schema or a regex says all that a sample holds. Drop --must_include and --stop.")
-        if both := [word for word in self.must_include if any(text.lower() in word.lower() for text in self.ban)]:
+        for name, most in (("must_include", _MOST_REQUIRED), ("ban", _MOST_BANNED)):
+            if len(phrases := getattr(self, name)) > most or max(map(len, phrases), default=0) > _LONGEST_PHRASE:
+                raise InputError(f"--{name} takes up to {most:,} phrases of {_LONGEST_PHRASE:,} characters each.")
+        required = {word: words.folded(word) for word in self.must_include}
+        if both := [word for text in map(words.folded, self.ban) for word in required if text in required[word]]:
             raise InputError(f"--must_include {both[0]!r} holds text that --ban rules out. Drop one of them.")
         if self.min_tokens > self.max_tokens:
             raise InputError(f"--min_tokens {self.min_tokens} is over max_tokens, {self.max_tokens}. Raise that too.")

@@ -1,0 +1,72 @@
+"""Whether a finished text meets its constraints, judged apart from the matchers that enforced them."""
+
+import functools
+import json
+import re
+from collections.abc import Callable
+
+import regex
+
+from ctrl_ft.inference.constraints import schemas
+from ctrl_ft.messages import console
+from ctrl_ft.messages.errors import InputError
+from ctrl_ft.settings import config
+from ctrl_ft.text import words
+
+Check = Callable[[str], str | None]  # What is wrong with a text, if anything.
+_MOST_SECONDS = 2
+
+
+@functools.lru_cache(8)
+def _schema_check(schema: str) -> Check:
+    import jsonschema_rs
+
+    try:
+        validator = jsonschema_rs.validator_for(json.loads(schema), validate_formats=True, offline=True)
+    except ValueError as error:
+        raise InputError(f"--json_schema cannot be checked: {str(error).splitlines()[0][:300]}. Fix it.") from None
+
+    def check(text: str) -> str | None:
+        try:
+            validator.validate(json.loads(text))
+        except (ValueError, RecursionError) as error:
+            return f"it does not fit the schema ({console.excerpt(str(error).splitlines()[0], 200)})"
+        return None
+
+    return check
+
+
+@functools.lru_cache(8)
+def _regex_check(pattern: str) -> Check:
+    def in_python(escape: re.Match[str]) -> str:
+        return f"\\U{escape[1]:0>8}" if escape[1] else escape[0]
+
+    try:
+        respelled = re.sub(r"\\[xuU]\{(\w+)\}|\\.", in_python, schemas.with_ascii_digits(pattern))
+        compiled = regex.compile(respelled, regex.VERSION1)
+    except regex.error as error:
+        raise InputError(f"--regex cannot be checked: {error}. Fix or simplify it.") from None
+
+    def check(text: str) -> str | None:
+        try:
+            return None if compiled.fullmatch(text, timeout=_MOST_SECONDS) else "it does not match the regex"
+        except TimeoutError:
+            return f"the regex took over {_MOST_SECONDS} seconds to check. Simplify it"
+
+    return check
+
+
+def checker(settings: config.Sampling) -> Check:
+    """Raises if the schema or the regex is one that cannot be checked."""
+    form = _schema_check(settings.json_schema) if settings.json_schema else None
+    form = _regex_check(settings.regex) if settings.regex else form
+
+    def check(text: str) -> str | None:
+        folded = words.folded(text)
+        for phrase in (phrase for phrase in settings.ban if words.folded(phrase) in folded):
+            return f"it holds the banned {phrase!r}"
+        for phrase in (phrase for phrase in settings.must_include if not words.alone(phrase).search(text)):
+            return f"it lacks {phrase!r}"
+        return form(text) if form else None
+
+    return check

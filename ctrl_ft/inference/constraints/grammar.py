@@ -1,0 +1,82 @@
+"""Which tokens a JSON schema or a regular expression allows next, as llguidance works out."""
+
+import functools
+import json
+import re
+
+import llguidance
+import numpy as np
+
+from ctrl_ft.inference.constraints import schemas
+from ctrl_ft.inference.constraints.spellings import spellings
+from ctrl_ft.messages.errors import InputError
+from ctrl_ft.settings import config
+from ctrl_ft.tokenizers.base import Tokenizer
+
+_SPECIAL = b"\xff"  # llguidance's mark for a token that no text can match.
+# With free white space, a small model can go on writing it for ever.
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# Ten times its defaults, which keep a mask under 15 ms and refuse ordinary schemas for that.
+_LIMITS = llguidance.LLParserLimits(
+    max_items_in_row=20_000, step_lexer_fuel=2_000_000, step_max_items=500_000, verbose_errors=False
+)
+
+
+class _Lexicon:
+    """A tokenizer as llguidance reads one. An extra token stands for the end, since a model has several or none."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self.eos_token_id = tokenizer, len(tokenizer)
+        self.tokens = [token or _SPECIAL + b"<%d>" % index for index, token in enumerate([*spellings(tokenizer), b""])]
+
+    def __call__(self, text: str) -> list[int]:
+        if not isinstance(text, str):  # That is how llguidance asks whether bytes are taken.
+            raise TypeError
+        return list(map(int, self._tokenizer.encode(text, continues=True)))
+
+
+@functools.lru_cache(2)
+def _compiled(tokenizer: Tokenizer) -> llguidance.LLTokenizer:
+    return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Lexicon(tokenizer)))
+
+
+def _lark(settings: config.Sampling, after_a_space: bool) -> str:
+    space = '" " ' * after_a_space
+    if settings.regex:
+        return f"start: TEXT\nTEXT: {space}/{llguidance.regex_to_lark(schemas.with_ascii_digits(settings.regex))}/"
+    schema = {"x-guidance": _ONE_LINE} | schemas.closed(json.loads(settings.json_schema or ""))
+    return f"start: {space}body\nbody: %json {json.dumps(schema)}"
+
+
+class Grammar:
+    """The state of one sample. `after_a_space` is for a first space that is in the tokens and not in the text."""
+
+    def __init__(self, tokenizer: Tokenizer, settings: config.Sampling, after_a_space: bool) -> None:
+        if not tokenizer.spaced:
+            raise InputError("This model's tokenizer does not keep white space, so it cannot follow a schema or regex.")
+        lark, self._ends = _lark(settings, after_a_space), list(tokenizer.ends)
+        self._matcher = llguidance.LLMatcher(_compiled(tokenizer), lark, log_level=0, limits=_LIMITS)
+        self.allowed()
+        if self.failure:
+            flag = "--regex" if settings.regex else "--json_schema"
+            raise InputError(f"{flag} cannot be enforced: {self.failure}. Fix or simplify it.")
+
+    @property
+    def failure(self) -> str:
+        """llguidance never raises. At a limit it stays in an error state, in which it allows only the end token."""
+        return " ".join(re.sub(r"^at \d+\(\d+\): |\n +\d+ \|.*", "", self._matcher.get_error()).split())[:300]
+
+    def allowed(self) -> np.ndarray:
+        mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) > 0
+        mask[self._ends] = mask[-1]
+        return mask[:-1] & (not self._matcher.is_error())
+
+    def advance(self, token: int, text: str) -> None:
+        self._matcher.consume_token(token)
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the text matches, and nothing more could."""
+        return self._matcher.is_stopped() and not self._matcher.is_error()
