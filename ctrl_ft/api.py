@@ -21,7 +21,7 @@ from ctrl_ft.inference.attribution import Attribution
 from ctrl_ft.inference.loaded import Model, Sample
 from ctrl_ft.inference.loading import Use, load_engine
 from ctrl_ft.inference.showing import show_samples
-from ctrl_ft.messages.errors import Diverged, Error, InputError, Interrupted
+from ctrl_ft.messages.errors import DiskError, Diverged, Error, InputError, Interrupted
 from ctrl_ft.recovery import identity, lineage, signals, supervisor
 from ctrl_ft.recovery.progress import Callback
 from ctrl_ft.recovery.run import Run
@@ -37,6 +37,7 @@ from ctrl_ft.weights.pretrained import Pretrained
 
 __all__ = [
     "Attribution",
+    "DiskError",
     "Diverged",
     "Error",
     "InputError",

@@ -10,7 +10,7 @@ import keras
 
 from ctrl_ft.control.codes import Blend
 from ctrl_ft.inference.attribution import Attribution
-from ctrl_ft.messages.errors import Diverged, Error, InputError, Interrupted
+from ctrl_ft.messages.errors import DiskError, Diverged, Error, InputError, Interrupted
 from ctrl_ft.recovery.progress import Callback
 from ctrl_ft.settings.inputs import Texts
 from ctrl_ft.settings.keywords import Inputs, PathLike
@@ -97,6 +97,7 @@ class Model:
 
 __all__ = [
     "Attribution",
+    "DiskError",
     "Diverged",
     "Error",
     "InputError",
@@ -136,6 +137,7 @@ def build_records(
     documents: Literal["file", "lines", "paragraphs"] = "file",
     document_separator: str | None = None,
     columns: str | None = None,
+    delimiter: str | None = None,
     quote_char: str | None = None,
     split: str | None = None,
     template: str | None = None,
@@ -147,6 +149,7 @@ def build_records(
     number_column: str | Sequence[str] = (),
     numbers_as_codes: bool = False,
     label_columns: str | None = None,
+    label_names: str | None = None,
     code_separator: str | None = None,
     prompt_column: str | None = None,
     code_case: Literal["refuse", "merge", "keep"] = "refuse",
@@ -171,6 +174,7 @@ def train(
     documents: Literal["file", "lines", "paragraphs"] = "file",
     document_separator: str | None = None,
     columns: str | None = None,
+    delimiter: str | None = None,
     quote_char: str | None = None,
     split: str | None = None,
     template: str | None = None,
@@ -182,6 +186,7 @@ def train(
     number_column: str | Sequence[str] = (),
     numbers_as_codes: bool = False,
     label_columns: str | None = None,
+    label_names: str | None = None,
     code_separator: str | None = None,
     prompt_column: str | None = None,
     code_case: Literal["refuse", "merge", "keep"] = "refuse",
@@ -251,6 +256,7 @@ def plan(
     documents: Literal["file", "lines", "paragraphs"] = "file",
     document_separator: str | None = None,
     columns: str | None = None,
+    delimiter: str | None = None,
     quote_char: str | None = None,
     split: str | None = None,
     template: str | None = None,
@@ -262,6 +268,7 @@ def plan(
     number_column: str | Sequence[str] = (),
     numbers_as_codes: bool = False,
     label_columns: str | None = None,
+    label_names: str | None = None,
     code_separator: str | None = None,
     prompt_column: str | None = None,
     code_case: Literal["refuse", "merge", "keep"] = "refuse",
@@ -349,6 +356,7 @@ def evaluate(
     documents: Literal["file", "lines", "paragraphs"] = "file",
     document_separator: str | None = None,
     columns: str | None = None,
+    delimiter: str | None = None,
     quote_char: str | None = None,
     split: str | None = None,
     template: str | None = None,
@@ -360,6 +368,7 @@ def evaluate(
     number_column: str | Sequence[str] = (),
     numbers_as_codes: bool = False,
     label_columns: str | None = None,
+    label_names: str | None = None,
     code_separator: str | None = None,
     prompt_column: str | None = None,
     code_case: Literal["refuse", "merge", "keep"] = "refuse",
@@ -428,6 +437,7 @@ def attribute(
     output: PathLike | None = None,
     text_column: str = "text",
     columns: str | None = None,
+    delimiter: str | None = None,
     quote_char: str | None = None,
     prior: str | None = None,
     config: PathLike | None = None,

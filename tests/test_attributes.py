@@ -157,7 +157,7 @@ def test_synthesize_resumes_to_the_same_rows_and_overwrites_nothing(run, tmp_pat
     assert resumed.read_bytes() == whole.read_bytes()
     assert "model-made" in capsys.readouterr().out
 
-    with pytest.raises(api.InputError, match="another --seed"):
+    with pytest.raises(api.InputError, match="another seed"):
         api.synthesize(**options | {"seed": 1}, output=whole)
     for path in (whole, tmp_path / "mine.jsonl"):
         path.write_text("mine")

@@ -82,7 +82,7 @@ def test_made_rows_are_checked_against_every_earlier_run(run, tmp_path):
 
 def test_unchecked_rows_are_refused_and_a_rerun_with_records_takes_the_copies_out(run, tmp_path):
     model, path = shutil.copytree(run / "model", tmp_path / "model"), tmp_path / "made.jsonl"
-    with pytest.raises(api.InputError, match="--allow_unchecked"):
+    with pytest.raises(api.InputError, match="pass allow_unchecked"):
         api.synthesize(model=model, rows=30, output=path, **EXACT)
     assert not path.exists()
     api.synthesize(model=model, rows=30, output=path, allow_unchecked=True, **EXACT)

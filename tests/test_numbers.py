@@ -16,7 +16,7 @@ from ctrl_ft.settings.spec import Recipe
 from ctrl_ft.training import defaults, new_codes
 from tests.support import TINY, random_model, run_spec
 
-STARS = Column(("stars=1", "stars=2.5", "stars=10"), span=(-1, 12))
+STARS = Column(("stars=1", "stars=2.5", "stars=10"), span=(1, 10))
 CODES = Codes({name: (0, at) for at, name in enumerate(["yelp", *STARS.codes], 1)}, (0,))
 CODES = CODES.with_columns({"site": Column(("yelp",)), "stars": STARS})
 
@@ -29,9 +29,9 @@ def rows(count):
 def test_a_value_between_two_codes_is_their_blend():
     assert CODES.weights("stars=4") == pytest.approx({("stars=2.5",): 0.8, ("stars=10",): 0.2})
     assert CODES.weights("stars=2+yelp:3") == pytest.approx({("yelp", "stars=1"): 1, ("yelp", "stars=2.5"): 2})
-    assert [CODES.weights(f"stars={value}") for value in ("2.50", -1)] == [{("stars=2.5",): 1}, {("stars=1",): 1}]
+    assert [CODES.weights(f"stars={value}") for value in ("2.50", 1)] == [{("stars=2.5",): 1}, {("stars=1",): 1}]
     for value in ("13", "many", "nan"):
-        with pytest.raises(api.InputError, match="a number from -1 to 12"):
+        with pytest.raises(api.InputError, match="a number from 1 to 10"):
             CODES.weights(f"stars={value}")
 
 
@@ -81,17 +81,44 @@ def test_neither_a_long_tail_nor_a_crowd_of_values_is_left_to_one_code(tmp_path)
     assert np.histogram(prices, codes)[0].max() <= len(prices) / 4  # Of nine even steps, the first holds two thirds.
 
 
-def test_numbers_are_read_as_people_write_them_and_an_ambiguous_one_is_not():
-    for cell in ("-1,200.5", "-1.200,5", "-1\xa0200,5", "-1'200.50", "\u22121200,5"):
-        assert numbers.parse(cell) == -1200.5
-    assert list(map(numbers.parse, ["1,200,000", "1.200.000", "1 200", "1.200", "0,125"])) == [
-        1.2e6,
-        1.2e6,
-        1200,
-        1.2,
-        0.125,
-    ]
-    assert set(map(numbers.parse, ["1,200", "1,200,5", "1.2.3", "12 34", "inf"])) == {None}
+def codes_of(cells, tmp_path):
+    table = [{"text": f"row {at}", "price": cell} for at, cell in enumerate(cells)]
+    api.build_records(input=table, model="scratch", number_column="price", output=tmp_path / "r")
+    return Records(tmp_path / "r").columns["price"].codes
+
+
+def test_numbers_are_read_as_people_write_them():
+    for cell in ("-1,200.5", "-1.200,5", "-1\xa0200,5", "-1'200.50", "\u22121200,5", "-۱٬۲۰۰٫۵"):
+        assert list(numbers.readings(cell).values()) == [-1200.5]
+    assert not any(map(numbers.readings, ["1,200,5", "1.2.3", "12 34", "inf"]))
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["950", "1.200", "31.999,50"], "950 1200 31999.5"),
+        (["1.200", "1.250.000"], "1200 1250000"),
+        (["1,200", "2.5"], "2.5 1200"),
+        (["1.200", "0.125"], "0.125 1.2"),
+        ([1.234, 5.678], "1.234 5.678"),
+    ],
+)
+def test_a_column_has_one_decimal_mark(cells, values, tmp_path):
+    assert set(codes_of(cells, tmp_path)) == {f"price={value}" for value in values.split()}
+
+
+@pytest.mark.parametrize("others", [["950"], ["1,5", "2.5"]])
+def test_a_decimal_mark_that_no_cell_settles_is_refused(others, tmp_path):
+    with pytest.raises(api.InputError, match=r'row 1, has "1.200" as its "price", which is 1.2 or 1200'):
+        codes_of(["1.200", *others], tmp_path)
+
+
+def test_a_value_past_the_last_code_is_refused_with_the_range_that_steers(tmp_path):
+    greatest = codes_of([*np.linspace(2, 3.6, 198).round(2), 4.6, 4.8], tmp_path)[-1].removeprefix("price=")
+    model = new_codes.with_codes(random_model(with_codes=False), Records(tmp_path / "r"), 1, {}, Recipe())
+    assert float(greatest) < 3.7
+    with pytest.raises(api.InputError, match=f"to {greatest}, not '4.8'"):
+        model.codes.weights("price=4.8")
 
 
 def test_a_gap_as_r_or_pandas_writes_it_leaves_the_column_open(tmp_path):
@@ -101,16 +128,12 @@ def test_a_gap_as_r_or_pandas_writes_it_leaves_the_column_open(tmp_path):
 
 
 def test_a_column_of_lengths_is_refused_as_codes_and_numbered_classes_are_not(tmp_path):
-    with pytest.raises(api.InputError, match="Pass --number_column size"):
+    with pytest.raises(api.InputError, match="Pass number_column='size'"):
         api.build_records(input=rows(300), model="scratch", code_column="size", output=tmp_path / "a")
     labelled = [{"text": row["text"], "label": row["size"], "size": row["size"]} for row in rows(300)]
     for name, flags in {"label": {}, "size": {"numbers_as_codes": True}}.items():
         built = api.build_records(input=labelled, model="scratch", code_column=name, output=tmp_path / name, **flags)
         assert len(built["codes"]) == 25
-    with pytest.raises(api.InputError, match='row 1, has "1,200" as its "size"'):
-        api.build_records(
-            input=[{"text": "a", "size": "1,200"}], model="scratch", number_column="size", output=tmp_path / "b"
-        )
 
 
 @pytest.mark.slow

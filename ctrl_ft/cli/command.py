@@ -1,7 +1,6 @@
 """The frame around every command: --help, the original scripts' flags, and exit statuses."""
 
 import dataclasses
-import errno
 import json
 import os
 import sys
@@ -11,11 +10,18 @@ from typing import Any
 
 from ctrl_ft.cli import flags
 from ctrl_ft.messages import console
-from ctrl_ft.messages.errors import Error, InputError, Interrupted
+from ctrl_ft.messages.errors import DiskError, Error, Interrupted
 from ctrl_ft.runtime import process
+from ctrl_ft.settings import wording
 from ctrl_ft.settings.options import Options, kind
 
 Values = dict[str, Any]
+
+
+def _reported(error: Error) -> int:
+    if str(error):
+        console.say(str(error) if isinstance(error, Interrupted) else f"Error: {error}")
+    return error.exit_status
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,21 +59,17 @@ class Command:
         try:
             values = self._values(arguments)
             process.own()
-            self.run(values)
+            with wording.for_a_command():
+                self.run(values)
         except Error as error:
-            if str(error):
-                console.say(str(error) if isinstance(error, Interrupted) else f"Error: {error}")
-            return error.exit_status
+            return _reported(error)
         except KeyboardInterrupt:
             console.say("Interrupted.")
             return Interrupted.exit_status
         except BrokenPipeError:  # As after `| head`. Python would complain again when it flushes at exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         except OSError as error:
-            console.say(
-                f"Error: {error}. Nothing that was saved before is harmed. Fix that, and run the command again."
-            )
-            return InputError.exit_status if error.errno in (errno.EACCES, errno.EROFS, errno.ENAMETOOLONG) else 1
+            return _reported(DiskError(error))
         return 0
 
 

@@ -17,7 +17,7 @@ JOIN = "+"
 class Column:
     codes: tuple[str, ...]
     most: int = 1  # Of its codes in one condition.
-    span: tuple[float, ...] = ()  # For a column of numbers, the least and the greatest that its rows had.
+    span: tuple[float, ...] = ()  # For a column of numbers, the values of its least and its greatest code.
 
 
 Columns = Mapping[str, Column]
@@ -25,9 +25,15 @@ Columns = Mapping[str, Column]
 
 def columns_from_json(stored: Mapping[str, Any]) -> dict[str, Column]:
     return {
-        name: Column(tuple(column["codes"]), column["most"], tuple(column.get("span", ())))
+        name: Column(tuple(column["codes"]), column["most"], span_of(column["codes"]) if column.get("span") else ())
         for name, column in stored.items()
     }
+
+
+def span_of(codes: Iterable[str]) -> tuple[float, ...]:
+    """The range that a column of numbers steers over. The few rows that lay outside it taught no code of their own."""
+    values = [float(code.rpartition("=")[2]) for code in codes]
+    return (min(values), max(values)) if values else ()
 
 
 def name_codes(values: Mapping[str, Iterable[str]], numeric: Collection[str] = ()) -> dict[str, dict[str, str]]:

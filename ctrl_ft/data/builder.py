@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TextIO
 
@@ -31,6 +31,7 @@ def build(
     tokenizer: Tokenizer,
     output: Path,
     model: str,
+    known_numbers: Mapping[str, Iterable[float]] | None = None,
 ) -> Records:
     """`model` is the one whose tokenizer this is. With `held_out` text, nothing of `sources` is held out."""
     total = sum(source.size for source in (*sources, *held_out))
@@ -43,8 +44,8 @@ def build(
         # Neighbouring passages of a document that fall on the same side are joined into one record.
         tokens, side, document, characters = bytearray(), records.TRAIN, 0, 0
         names, leaked, shown = labels.Labels(settings), 0, 0
-        spelled_out, rounding = collections.Counter[str](), numbers.Rounding(settings)
-        writer.spans = rounding.spans
+        spelled_out, rounding = collections.Counter[str](), numbers.Rounding(settings, known_numbers or {})
+        writer.number_columns.update(settings.number_column)
 
         def flush(codes: Condition, prompts: Spans = ()) -> None:
             if tokens:

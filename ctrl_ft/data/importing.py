@@ -65,9 +65,7 @@ def gather(paths: Sequence[Path], tokenizer: Tokenizer, model: str, fraction: fl
             part = folders[path]
             part.require_tokenizer(tokenizer, model)
             writer.taught |= part.taught
-            for name, column in part.columns.items():
-                if both := column.span + writer.spans.get(name, ()):
-                    writer.spans[name] = min(both), max(both)
+            writer.number_columns.update(name for name, column in part.columns.items() if column.span)
             for split in (TRAIN, VALIDATION):
                 for record in part.each(split):
                     writer.add(split, record._replace(codes=tuple(map(part.keys.__getitem__, record.codes))))

@@ -13,6 +13,7 @@ import dataclasses
 import functools
 import hashlib
 import itertools
+import math
 import sqlite3
 import zlib
 from collections.abc import Iterator, Sequence
@@ -22,7 +23,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from ctrl_ft.control.conditions import Column, Condition, columns_from_json, name_codes, value_of
+from ctrl_ft.control.conditions import Column, Condition, columns_from_json, name_codes, span_of, value_of
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.runtime.process import import_tensorflow
 from ctrl_ft.storage import files, formats
@@ -95,7 +96,7 @@ class Writer:
     def __init__(self, folder: Path, columns: Sequence[str]) -> None:
         self.counts: dict[str, CodeCounts] = collections.defaultdict(CodeCounts)  # By key.
         self.taught = Taught()
-        self.spans: dict[str, tuple[float, float]] = {}  # Of the columns of numbers.
+        self.number_columns = set[str]()
         self._columns, self._most, self._train_tokens = columns, collections.Counter[int](), 0
         self._prompted = collections.Counter[int]()
         self._tf = import_tensorflow()
@@ -184,10 +185,11 @@ class Writer:
         labels = sorted(map(column_and_value, filter(None, self.counts)))
         titles = [*self._columns, FEEDBACK_COLUMN][: max([len(self._columns), *(at + 1 for at, _ in labels)])]
         names = name_codes(
-            {name: [v for at, v in labels if at == index] for index, name in enumerate(titles)}, self.spans
+            {name: [v for at, v in labels if at == index] for index, name in enumerate(titles)}, self.number_columns
         )
+        spans = {name: span_of(names[name]) for name in self.number_columns}
         columns = {
-            name: Column(tuple(names[name].values()), self._most[at] or 1, self.spans.get(name, ()))
+            name: Column(tuple(names[name].values()), self._most[at] or 1, spans.get(name, ()))
             for at, name in enumerate(names)
         }
         counts = {key: dataclasses.asdict(count) for key, count in self.counts.items()}
@@ -334,17 +336,24 @@ class Records:
                 yield from reader.conditions()
 
     def sample(self, split: str, code: str, count: int, length: int, whole: bool = True) -> list[Record]:
-        """Up to `count` stretches of `length` tokens, spread over a stream. Short or prompted records stay `whole`."""
+        """The texts that begin in `count` stretches of `length` tokens, spread over a stream.
+
+        A short or prompted record stays `whole`. A long one gives passages of that length, and no leftover.
+        """
         total, pieces = self.codes[code].tokens_in(split), []
         with self.reading() as reader:
             for start in range(0, total, max(length, total // count))[:count]:
                 for record in reader.stream(split, code, start):
-                    is_long = len(record.tokens) > length and not record.prompts
-                    if record.position <= start and (is_long or not whole):
+                    if not whole:
                         pieces.append(Record(record.codes, record.tokens[start - record.position :][:length]))
                         break
-                    if record.position >= start + length or is_long:
+                    if record.position >= start + length:
                         break
-                    if record.position >= start:
-                        pieces.append(record)
+                    if len(record.tokens) <= length or record.prompts:
+                        pieces += [record] * (record.position >= start)
+                        continue
+                    at = max(0, math.ceil((start - record.position) / length)) * length
+                    pieces += [Record(record.codes, record.tokens[at : at + length])] * (
+                        at + length <= len(record.tokens)
+                    )
         return pieces

@@ -206,12 +206,12 @@ def _per(count: int, log_probability: float | None) -> float | None:
 
 
 def _to_judge(model: Pretrained, text: RealText, most: int) -> dict[str | None, list[str]]:
-    """The codes with the most text, column after column. One with no rival is left out, unless all are such."""
+    """The codes of each column that have the most text. One with no rival is left out, unless all are such."""
     sizes = {name: records.codes[name].tokens for name, records in text.held_out.items()}
     chosen: dict[str | None, list[str]] = {}
     for column, names in model.codes.rivals.items():
         largest = sorted((name for name in sizes if name in names), key=lambda name: -sizes[name])
-        if column_codes := sorted(largest[: most - sum(map(len, chosen.values()))]):
+        if column_codes := sorted(largest[:most]):
             chosen[column] = column_codes
     return {column: column_codes for column, column_codes in chosen.items() if len(column_codes) > 1} or chosen
 

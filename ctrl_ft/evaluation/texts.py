@@ -27,6 +27,18 @@ class RealText:
     earlier: frozenset[str] = frozenset()  # The codes that the model had before its last run, which left them out.
 
 
+def _with_the_models_columns(settings: config.Evaluate, model: Pretrained) -> config.Evaluate:
+    """A table's codes are read as training read them, where no flag says otherwise."""
+    codes, trained = model.codes, model.history.get("settings", {})
+    if not codes.columns or settings.code_column != config.Text.code_column or settings.label_columns:
+        return settings
+    names = ("code_separator", "label_columns", "label_names")
+    flags = {name: getattr(settings, name) or trained.get(name) for name in names}
+    columns = [name for name in codes.columns if name != FEEDBACK_COLUMN]
+    flags["code_column"] = trained["code_column"] if flags["label_columns"] else columns
+    return dataclasses.replace(settings, number_column=settings.number_column or tuple(codes.numbers), **flags)
+
+
 @contextlib.contextmanager
 def find(settings: config.Evaluate, model: Pretrained) -> Iterator[RealText]:
     trained_on = settings.input if settings.validation_input else ()
@@ -37,19 +49,14 @@ def find(settings: config.Evaluate, model: Pretrained) -> Iterator[RealText]:
             f"The records that {model.name} was tuned on are not with it. Pass them as --records, or pass "
             "held-out text as --input."
         )
-    columns = tuple(name for name in model.codes.columns if name != FEEDBACK_COLUMN)
-    if columns and settings.attributes == config.Text.code_column:
-        trained_with = model.history.get("settings", {})
-        names = {
-            name: getattr(settings, name) or trained_with.get(name) for name in ("code_separator", "label_columns")
-        }
-        code_column = trained_with["code_column"] if names["label_columns"] else columns
-        settings = dataclasses.replace(settings, code_column=code_column, **names)
+    settings = _with_the_models_columns(settings, model)
     with tempfile.TemporaryDirectory() as temporary:
         given, training = None, None
         if held_out:
             inputs = sources.find(trained_on, settings), sources.find(held_out, settings)
-            given = builder.build(*inputs, settings, model.tokenizer, Path(temporary, "given"), model.name)
+            given = builder.build(
+                *inputs, settings, model.tokenizer, Path(temporary, "given"), model.name, model.codes.numbers
+            )
         if trained_on:
             training = given
         elif len(paths) == 1 and not paths[0].is_file():

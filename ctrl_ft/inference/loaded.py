@@ -14,7 +14,7 @@ from ctrl_ft.inference.requests import Given, Request, make_requests
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import Error, InputError
 from ctrl_ft.runtime import placement
-from ctrl_ft.settings import config
+from ctrl_ft.settings import config, wording
 from ctrl_ft.settings.keywords import takes
 from ctrl_ft.tokenizers import conversation
 from ctrl_ft.weights.pretrained import Pretrained
@@ -142,7 +142,8 @@ class Model:
     def stream(self, prompt: str = "", control_code: Blend = None, **sampling: Any) -> Iterator[str]:
         """Yield the text of one sample in pieces, as it is written."""
         sent = 0
-        requests = self._requests([(_texts([prompt], "prompt")[0], control_code)], config.Sampling.of(**sampling))
+        with wording.for_the_caller():  # A generator runs after `takes` has returned it.
+            requests = self._requests([(_texts([prompt], "prompt")[0], control_code)], config.Sampling.of(**sampling))
         for request in self._engine.write(requests, decode_steps=4):
             if piece := request.text[sent:]:
                 sent += len(piece)

@@ -1,6 +1,7 @@
 """The errors that a caller can act on. Each message names the cause and the fix."""
 
 import difflib
+import errno
 import importlib
 from collections.abc import Iterable
 
@@ -25,6 +26,16 @@ class Interrupted(Error):
 
 class Diverged(Error):
     """The loss or the gradients stayed non-finite, step after step."""
+
+
+class DiskError(Error, OSError):
+    """A file could not be read or written, as on a full disk."""
+
+    def __init__(self, cause: OSError) -> None:
+        super().__init__(f"{cause}. Nothing that was saved before is harmed. Fix that, and try again.")
+        self.errno = cause.errno
+        is_the_paths_fault = cause.errno in (errno.EACCES, errno.EROFS, errno.ENAMETOOLONG)
+        self.exit_status = InputError.exit_status if is_the_paths_fault else Error.exit_status
 
 
 def needs_extra(package: str, extra: str, purpose: str) -> None:

@@ -59,6 +59,7 @@ class Text(Encoding):
         None, "What stands between documents in plain text. Default: <|endoftext|>. '' is nothing."
     )
     columns: str | None = option(None, "The names of the columns of a table that has no header, such as code,text.")
+    delimiter: str | None = option(None, "What parts the cells of a row, such as ####. Default: , ; | or a tab.")
     quote_char: str | None = option(None, "What a CSV file puts around a cell. Default: a double quote. '' is nothing.")
     split: str | None = option(None, "The part to read of a data set that has several, such as train.")
     template: str | None = option(None, r"The text, joined from columns, as in '{title}\n{body}'.")
@@ -70,10 +71,11 @@ class Text(Encoding):
     number_column: tuple[str, ...] = option((), "A column of numbers to steer by, as in stars=4.5. Repeatable.")
     numbers_as_codes: bool = option(False, "Let a code column hold many different numbers, each a code of its own.")
     label_columns: str | None = option(None, "Columns of 0 and 1, such as anger,joy. A 1 gives a row that code.")
+    label_names: str | None = option(None, "For a code column of lists such as [1, 0, 0]: the name of each place.")
     code_separator: str | None = option(None, "What stands between several codes in one cell, such as a comma.")
     prompt_column: str | None = option(None, "A column to put before the text, which does not count in the loss.")
     code_case: str = option(
-        "refuse", "What to do with codes that differ only in case.", choices=("refuse", "merge", "keep")
+        "refuse", "What to do with codes that differ only in case or punctuation.", choices=("refuse", "merge", "keep")
     )
     validation_fraction: float = option(0.05, "The share of each code's text to hold out.", low=0, high=0.9)
     validation_input: tuple[str | InMemory, ...] = option(
@@ -84,7 +86,7 @@ class Text(Encoding):
         for name in ("input", "validation_input"):
             if (given := getattr(self, name)) is not None:
                 object.__setattr__(self, name, listed(given))
-        for name in ("columns", "label_columns"):
+        for name in ("columns", "label_columns", "label_names"):
             if isinstance(given := getattr(self, name), list | tuple):
                 object.__setattr__(self, name, ",".join(map(str, given)))
         super().__post_init__()
@@ -95,6 +97,8 @@ class Text(Encoding):
             raise InputError('A column of numbers cannot be called "code". Rename it.')
         if self.prompt_column and self.prompt_template:
             raise InputError("Pass --prompt_column or --prompt_template, not both.")
+        if self.delimiter is not None and (not self.delimiter or {*self.delimiter} & {*"\r\n", self.quote_char or '"'}):
+            raise InputError(f"--delimiter takes text with no line break and no quote mark, not {self.delimiter!r}.")
         if len(self.quote_char or "") > 1:
             raise InputError(f"--quote_char takes one character, not {self.quote_char!r}.")
 
@@ -138,11 +142,7 @@ class Train(Text, Hardware):
     )
     steps: int | None = option(None, "Optimizer steps. Default: about two passes over the text.", low=0)
     epochs: float | None = option(None, "Passes over the text, in place of --steps.", low=0.001, high=1e6)
-    batch_size: int | None = option(
-        None,
-        "Windows in a step, over all devices. Default: 8, or 4 for a small table of several attributes or numbers.",
-        low=1,
-    )
+    batch_size: int | None = option(None, "Windows in a step, over all devices. Default: 8.", low=1)
     sequence_len: int | None = option(
         None, "Tokens in a window, its code included. Default: 128, or what holds prompts and answers.", low=2
     )
@@ -162,7 +162,7 @@ class Train(Text, Hardware):
         None, "New tokens for each new code. Default: 8, or fewer if a text has many codes.", low=1, high=64
     )
     code_learning_rate: float | None = option(
-        None, "The peak rate of those tokens. Default: 0.003, or more where the default batch is 4.", low=0
+        None, "The peak rate of those tokens. Default: 0.003, or more in a short run of joined codes.", low=0
     )
     no_code_share: float = option(0.1, 'The share of windows that teach the "no code" code.', low=0, high=0.9)
     contrast: float = option(0.25, "How much more a code's own tokens weigh in its gradient. 0 is off.", low=0, high=1)
@@ -225,7 +225,7 @@ class Train(Text, Hardware):
 
     @property
     def global_batch_size(self) -> int:
-        """The most that `batch_size` can turn out to be."""
+        """`batch_size` is None until it is given, so that a stored run can bring its own."""
         return self.batch_size or 8
 
 
@@ -377,7 +377,7 @@ class Evaluate(Text, Hardware):
     max_tokens: int = option(48, "Tokens in a sample.", low=4)
     guidance: float | None = option(None, "The guidance to judge. Default: that of generate.", low=0, high=100)
     seed: int = option(0, "Fixes the samples.", low=0)
-    max_codes: int = option(12, "Judge at most this many codes, taking those with the most text.", low=1)
+    max_codes: int = option(12, "Judge at most this many codes of each column, taking those with the most text.", low=1)
     reference_model: str | None = option(None, "The model that judges fluency. Default: the one that was tuned.")
 
 
@@ -389,6 +389,7 @@ class Attribute(Encoding, Loading):
     output: str | None = option(None, "With --input, the table to write: a .jsonl, .csv, .tsv or .parquet file.")
     text_column: str = option("text", "With --input, the column that holds the text.")
     columns: str | None = option(None, "With --input, the names of the columns of a table that has no header.")
+    delimiter: str | None = option(None, "With --input, what parts the cells of a row, if it is unusual.")
     quote_char: str | None = option(None, "With --input, what a CSV file puts around a cell. '' is nothing.")
     prior: str | None = option(None, "Relative odds before seeing the text, such as Moby:3,Austen:1. Others get 1.")
 

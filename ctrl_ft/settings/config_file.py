@@ -10,8 +10,8 @@ from ctrl_ft.settings import config
 from ctrl_ft.settings.options import Options
 from ctrl_ft.storage.text import read_text
 
-_COMMANDS = (
-    config.Train,
+COMMANDS = (
+    config.Plan,
     config.Generate,
     config.Synthesize,
     config.Export,
@@ -30,7 +30,7 @@ def _read(path: str, options: type[Options], encoding: str | None) -> dict[str, 
             f"{path} is not valid TOML: {error}. Write text in quotes, and Windows paths in single ones."
         ) from None
     # One file can serve several commands, so the keys of the others are passed over.
-    for key in values.keys() - {name for command in _COMMANDS for name in command.names()}:
+    for key in values.keys() - {name for command in COMMANDS for name in command.names()}:
         raise InputError(f"{path} has the unknown key {key!r}. {nearest(key, options.names())}")
     return {key: value for key, value in values.items() if key in options.names()}
 

@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from ctrl_ft.settings import config_file
+from ctrl_ft.settings import config_file, wording
 from ctrl_ft.settings.inputs import Texts
 from ctrl_ft.settings.options import PATHS, Options, kind
 
@@ -40,6 +40,7 @@ def takes(options: type[Options]) -> Callable[[_Function], _Function]:
         fields = [field for field in dataclasses.fields(options) if field.name not in taken]
 
         @functools.wraps(function)
+        @wording.for_the_caller()
         def call(*arguments: Any, **given: Any) -> Any:
             direct = {name: given.pop(name) for name in taken & given.keys()}
             values = config_file.resolve(options, given)

@@ -59,6 +59,7 @@ class ReadingSpec(Part):
     documents: str
     document_separator: str | None
     columns: str | None
+    delimiter: str | None
     quote_char: str | None
     split: str | None
     template: str | None
@@ -69,6 +70,7 @@ class ReadingSpec(Part):
     code_column: tuple[str, ...]
     number_column: tuple[str, ...]
     label_columns: str | None
+    label_names: str | None
     code_separator: str | None
     prompt_column: str | None
     code_case: str

@@ -43,7 +43,7 @@ def _distinct(header: Sequence[str], width: int) -> list[str]:
 
 
 def _read(settings: config.Attribute, text_column: str) -> list[Line]:
-    layout = {name: getattr(settings, name) for name in ("input", "encoding", "columns", "quote_char")}
+    layout = {name: getattr(settings, name) for name in ("input", "encoding", "columns", "delimiter", "quote_char")}
     reading, lines = config.Text(**layout, text_column=text_column), list[Line]()
     for source in sources.find(reading.input, reading):
         first = len(lines)
@@ -93,7 +93,7 @@ def _labelled(
 def _write_delimited(path: Path, header: list[str], rows: Sequence[Cells], delimiter: str) -> None:
     """A cell that a spreadsheet would run gets an apostrophe, and the table then says so in a column."""
     cells = [header, *([as_text(row.get(title)) for title in header] for row in rows)]
-    safe = [[spreadsheets.as_text(cell) if numbers.parse(cell) is None else cell for cell in line] for line in cells]
+    safe = [[cell if numbers.readings(cell) else spreadsheets.as_text(cell) for cell in line] for line in cells]
     if safe != cells and spreadsheets.ORIGIN_COLUMN not in header:
         safe = [[*safe[0], spreadsheets.ORIGIN_COLUMN], *([*line, "model"] for line in safe[1:])]
     with path.open("w", encoding="utf-8", newline="") as file:

@@ -112,7 +112,7 @@ def test_short_rows_past_the_first_batches_are_all_kept_in_order(build, tmp_path
 
 def test_codes_that_differ_in_case_need_a_decision(build, tmp_path):
     table = write(tmp_path / "t.csv", "text,code\none,News\ntwo,news\n")
-    with pytest.raises(api.InputError, match=r"line 3.*--code_case merge"):
+    with pytest.raises(api.InputError, match=r"line 3.*code_case='merge'"):
         build(table)
     assert list(build(table, code_case="merge").codes) == ["News"]
     assert list(build(table, code_case="keep").codes) == ["News", "news"]

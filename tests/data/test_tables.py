@@ -21,7 +21,7 @@ from ctrl_ft.data.tables import json_rows, rows, typed
 from ctrl_ft.data.tables.documents import read_documents
 from ctrl_ft.data.tables.layout import parse_template
 from ctrl_ft.messages.errors import InputError
-from ctrl_ft.settings import config
+from ctrl_ft.settings import config, wording
 from tests.chat import turns
 from tests.data.reading import documents, write
 from tests.support import shared
@@ -142,7 +142,12 @@ SHARE_GPT = [{"from": {"user": "human", "assistant": "gpt"}.get(role, role), "va
         ),
         ("a.txt", "__label__x __label__y Fine.\n__label__y So so.\n", {}, {"x": ["Fine."], "y": ["Fine.", "So so."]}),
         ("a.json.csv", "text,code\nLevel.,x\n", {}, {"x": ["Level."]}),
-        ("a.csv", 'text,code\n"open,x\nb,x\nc,d,x\ne,\nf,y\n', {"skip_bad_rows": True}, {"x": ["b"], "y": ["f"]}),
+        (
+            "a.csv",
+            'text,code\n"open,x\nb,x\nc,d,x\ne,\nf,y\ng,y\n',
+            {"skip_bad_rows": True},
+            {"x": ["b"], "y": ["f", "g"]},
+        ),
         (
             "a.jsonl",
             '{"text": "a", "code": 1}\n{"text": \n{"text": "b"}\n{"text": "c", "code": 1}',
@@ -186,14 +191,16 @@ def test_each_kind_of_table_gives_its_documents(name, content, options, expected
             {"glad": 1, "glum": 1},
         ),
         ("", '[{"instruction": "Name it.", "input": "", "output": "Yellow."}]', {"default": 1}),
+        ("", "text####code\nWell, no.####a\nYes.####b\n", {"a": 1, "b": 1}),
+        ("", '{"text": "a", "code": [1, 0, 0]}\n{"text": "b", "code": [1, 0, 1]}', {"label1": 2, "label3": 1}),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_the_advice_is_flags_that_work(code, content, expected):
     input = code + str(write(Path("t.csv"), content))
-    with pytest.raises(InputError) as refusal:
+    with pytest.raises(InputError) as refusal, wording.for_a_command():
         documents(input)
-    flags = shlex.split(re.search(r"Pass (--.*?)\.( |$)", str(refusal.value))[1])
+    flags = shlex.split(re.search(r"(?:Pass|as in) (--.*?)\.( |$)", str(refusal.value))[1])
     options = {flag[2:]: value for flag, value in zip(flags[::2], flags[1::2], strict=True)}
     assert counts(input, **options) == expected
 
@@ -231,17 +238,17 @@ def test_a_data_set_with_splits_lists_them_and_reads_the_one_that_is_asked_for(k
     if kind == "a column":
         input = write(Path("t.json"), json.dumps([row | {"split": name} for name in objects for row in objects[name]]))
     else:
-        with pytest.raises(InputError, match=r"splits.*train.*val.*Pass --split train"):
+        with pytest.raises(InputError, match=r"splits.*train.*val.*Pass split='train'"):
             counts(input, **options)
     assert documents(input, split="train", **options) == {"book": ["a", "c"], "time": ["b"]}
-    with pytest.raises(InputError, match="--split"):
+    with pytest.raises(InputError, match="split"):
         counts(input, split="tset", **options)
 
 
 def test_single_quotes_are_offered_and_never_skipped():
     path = write(Path("t.csv"), "Hafen;'Aus; zu stark.'\nWetter;Trocken.\nHafen;'Heut'' nicht.'\n")
     for skips in (False, True):
-        with pytest.raises(InputError, match="""Pass --quote_char "'\""""):
+        with pytest.raises(InputError, match="""Pass quote_char="'\""""):
             documents(path, columns="code,text", skip_bad_rows=skips)
     expected = {"Hafen": ["Aus; zu stark.", "Heut' nicht."], "Wetter": ["Trocken."]}
     assert documents(path, columns="code,text", quote_char="'") == expected
@@ -296,7 +303,7 @@ def test_lines_that_each_open_a_quote_are_skipped_in_linear_time(monkeypatch):
     monkeypatch.setattr(
         csv, "reader", lambda feed, **dialect: reader((t for t, _ in zip(feed, lines, strict=False)), **dialect)
     )
-    assert read("text,code\n" + 'x",y,"z\n' * 2000 + "good,A\n", skip_bad_rows=True) == [("good", "A")]
+    assert read("text,code\n" + 'x",y,"z\n' * 2000 + "good,A\n" * 2000, skip_bad_rows=True) == [("good", "A")] * 2000
     assert next(lines) < 40 * 2000
 
 
@@ -364,3 +371,51 @@ def test_a_typed_file_that_cannot_be_read_says_why(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(InputError, match=r"\[tables\]"):
         documents("t.parquet")
+
+
+@pytest.mark.parametrize("mark", ["####", "::", " ||| ", "~", r"\t"])
+def test_any_delimiter_can_be_named(mark):
+    content = 'A, b; "c"@x\n12" of snow@y\n'.replace("@", mark.replace(r"\t", "\t"))
+    expected = [('A, b; "c"', "x"), ('12" of snow', "y")]
+    assert read(content, delimiter=mark, columns="text,code") == expected
+
+
+def test_an_odd_delimiter_is_named_and_most_of_a_table_is_never_skipped():
+    with pytest.raises(InputError, match="Pass --delimiter '####'"):
+        read("Fine.####a\nWell, no.####b\nYes.####a\n", columns="text,code", skip_bad_rows=True)
+    with pytest.raises(InputError, match="2 of the 3 rows of t are bad"):
+        read("Fine.~a\nWell, no.~b\nYes.~a\n", columns="text,code", skip_bad_rows=True)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["['sails']", "['sails', 'engine']", "[]"],
+        ["['sails']", "['sails' 'engine']", "[]"],
+        ["('sails',)", "{'engine', 'sails'}", "[]"],
+        ["[np.str_('sails')]", '["engine", "sails"]', "[ ]"],
+        ["[1, 0, 0]", "[1. 1. 0.]", "[False, False, False]"],
+    ],
+)
+def test_a_list_of_labels_is_read_however_it_was_printed(cells):
+    pandas.DataFrame({"text": ["a", "b", "c"], "code": cells}).to_csv("t.csv")
+    assert documents("t.csv", label_names="sails,engine,bilge") == {"sails": ["a", "b"], "engine": ["b"]}
+
+
+def test_a_list_of_class_numbers_is_no_vector():
+    assert counts([{"text": "a", "code": each} for each in ([0, 1], [2], [1, 0], [0])]) == {"0": 3, "1": 2, "2": 1}
+
+
+@pytest.mark.parametrize(
+    "stray", ["very good.", "ｖｅｒｙ ｇｏｏｄ", "Very good", "very_good", "'very good'", "very\u200b good"]
+)
+def test_a_slip_in_a_label_is_refused_with_its_line(stray):
+    path = write(Path("t.csv"), f"text,code\na,very good\nb,bad\nc,{stray}\n")
+    with pytest.raises(InputError, match=r"line 4: the codes 'very good' and .* differ only in"):
+        documents(path)
+    assert counts(path, code_case="merge") == {"very good": 2, "bad": 1}
+
+
+def test_labels_that_differ_by_a_sign_are_distinct():
+    names = "C C++ C# A+ A- A -1 1 1.5 15 ? ! .NET NET".split()
+    assert counts([{"text": name, "code": name} for name in names]).keys() == set(names)

@@ -7,10 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ctrl_ft import api
+from ctrl_ft.data.records import TRAIN, Records
 from ctrl_ft.evaluation import advice, answers
 from ctrl_ft.evaluation.figures import CodeFigures, Figures, Reading, neutral_prompts
 from ctrl_ft.evaluation.judge import Verdict, wilson_interval
-from tests.support import HOSTILE, TINY, WORDS, prose
+from ctrl_ft.settings.spec import Recipe
+from ctrl_ft.training import new_codes
+from ctrl_ft.weights import folder
+from tests.support import HOSTILE, TINY, WORDS, prose, random_model
 
 FAST = {"precision": "float32", "max_tokens": 28}
 
@@ -112,3 +116,24 @@ def test_the_interval_is_scipys(right):
     from scipy.stats import binomtest
 
     assert wilson_interval(right, 20) == pytest.approx(binomtest(right, 20).proportion_ci(method="wilson"), abs=1e-6)
+
+
+def test_every_column_is_judged_on_whole_passages_and_a_number_is_read_and_plotted(tmp_path, browser):
+    rng = random.Random(0)
+    rows = [
+        {"text": prose(WORDS["Sea"], 1, n)[:9], "kind": f"k{n % 12}", "size": rng.uniform(1, 9)} for n in range(400)
+    ]
+    api.build_records(input=rows, model="scratch", code_column="kind", number_column="size", output=tmp_path / "r")
+    records = Records(tmp_path / "r")
+    assert {len(piece.tokens) for piece in records.sample(TRAIN, "k0", 100, 8)} == {8}
+    model = new_codes.with_codes(random_model(layers=1, with_codes=False), records, 1, {}, Recipe())
+    folder.write(model, tmp_path / "model")
+    for flags in ({}, {"number_column": "size"}):
+        figures = api.evaluate(
+            model=tmp_path / "model", input=rows[:300], samples=1, max_tokens=4, output=tmp_path, **flags
+        )
+        assert (list(figures["codes"]), figures["codes_left_out"]) == (sorted(records.codes), 0)
+    page = browser.new_page()
+    page.goto((tmp_path / "report.html").as_uri())
+    fills = page.locator(".scatter text").evaluate_all("labels => labels.map(label => getComputedStyle(label).fill)")
+    assert set(fills) == {"rgb(0, 0, 0)"}

@@ -53,7 +53,7 @@ def test_only_a_deep_model_goes_block_by_block_when_memory_is_plentiful(ctrl):
 
 
 def test_train_refuses_before_loading_with_flags_that_would_fit(ctrl, corpus, tmp_path):
-    with pytest.raises(api.InputError, match=r"would fit in .* with --method lora --quantize int8"):
+    with pytest.raises(api.InputError, match=r"would fit in .* with method='lora', quantize='int8'"):
         api.train(**ctrl, input=corpus, memory_limit="4GB", output=tmp_path / "run")
     assert not (tmp_path / "run").exists()
 

@@ -35,12 +35,12 @@ def test_a_runs_data_is_what_was_read_whatever_the_flags(monkeypatch, capsys):
     before = contents(run)
     with pytest.raises(api.InputError, match="not what it was trained on"):
         api.train(**BRIEF, input=piped(TEXT + " more"), output="r")
-    with pytest.raises(api.InputError, match="--encoding was None, and is now cp1251"):
+    with pytest.raises(api.InputError, match="encoding was None, and is now cp1251"):
         api.train(**BRIEF, input="Notes=a.txt", encoding="cp1251", output="r")
     assert contents(run) == before
 
     shutil.rmtree(run / "records")
-    with pytest.raises(api.InputError, match="Pass them as --records"):
+    with pytest.raises(api.InputError, match="Pass them as records"):
         api.evaluate(model=run)
     api.train(**BRIEF, input=[{"body": TEXT, "code": "Notes"}], text_column="body", output="r")
     assert "already finished" in capsys.readouterr().err

@@ -144,7 +144,7 @@ def test_more_steps_in_another_precision_keep_the_earlier_model(options, whole, 
 
 def test_a_streak_of_non_finite_steps_stops_the_run_and_is_never_saved(options, tmp_path):
     run = tmp_path / "run"
-    with pytest.raises(api.Diverged, match="--learning_rate"):
+    with pytest.raises(api.Diverged, match="lower learning_rate"):
         api.train(**options | {"learning_rate": 1e6, "precision": "float16", "checkpoint_every": 1}, output=run)
     assert metrics(run, "skipped") == [True] * 25
     assert not (run / "model").exists()

@@ -100,7 +100,7 @@ def test_running_out_of_memory_shrinks_the_micro_batch_and_keeps_the_batch(
 def test_a_failure_in_nccl_names_the_way_round_it(options, tmp_path, monkeypatch):
     failure = tf.errors.UnknownError(None, None, "NCCL: unhandled system error. Set NCCL_DEBUG=WARN for detail.")
     monkeypatch.setattr(Step, "__call__", mock.Mock(side_effect=failure))
-    with pytest.raises(api.Error, match="--all_reduce ring"):
+    with pytest.raises(api.Error, match="all_reduce='ring'"):
         api.train(**options, strategy="mirrored", cpu_replicas=2, output=tmp_path / "run")
 
 

@@ -32,7 +32,7 @@ def test_an_adapter_learns_the_tab_and_not_its_twins_and_opens_on_a_moved_base(t
     merged = dict(open_model(str(run)).weights)
     shutil.rmtree(run)
     moved = (tmp_path / "base").rename(tmp_path / "moved")
-    with pytest.raises(api.InputError, match="--base_model"):
+    with pytest.raises(api.InputError, match="Pass base_model"):
         api.load(adapter).generate()
     np.testing.assert_equal(dict(open_model(str(adapter), base_model=str(moved)).weights), merged)
     model = api.load(adapter, base_model=moved, precision="float32")

@@ -5,8 +5,9 @@ import contextlib
 import csv
 import itertools
 import re
+import shlex
 from collections.abc import Collection, Iterator, Sequence
-from typing import TextIO
+from typing import Any, TextIO
 
 from ctrl_ft.data.tables import rows
 from ctrl_ft.data.tables.rows import Row, bad_row
@@ -14,7 +15,9 @@ from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.storage import spreadsheets
 
-_DELIMITERS, _NO_DELIMITER = "\t,;|", "\x1f"
+_DELIMITERS = "\t,;|"
+_STAND_IN = "\x1f"  # For a delimiter of several characters, which `csv` cannot take, and for none at all.
+_ODD_DELIMITER = re.compile(r"[#@$%^&*+=~|:;]{2,}|<[A-Za-z]{3}>|\[SEP\]|[\x01\x1f]")
 _QUOTED = re.compile(r'\s*"(?:[^"]++|"")*+"\s*')
 _REREADINGS, _SHORT_ROW = 8, 16
 _LABEL = re.compile(r"(?<!\S)__label__(\S+)[ \t]*")
@@ -34,14 +37,14 @@ def _lines(name: str, file: TextIO) -> Iterator[str]:
         yield line
 
 
-def _has_literal_quotes(lines: Iterator[str], width: int) -> bool:
+def _has_literal_quotes(lines: Iterator[str], delimiter: str, width: int) -> bool:
     """Many TSV files never quote. A quoted cell of several lines leaves stray quotes too, but also short lines."""
     stray = ragged = 0
     for line in lines:
-        if line.count("\t") != width - 1:
+        if line.count(delimiter) != width - 1:
             ragged += bool(line.strip())
         elif '"' in line:
-            stray += any('"' in cell and not _QUOTED.fullmatch(cell) for cell in line.split("\t"))
+            stray += any('"' in cell and not _QUOTED.fullmatch(cell) for cell in line.split(delimiter))
     return stray > ragged
 
 
@@ -90,36 +93,58 @@ def _require_usual_quotes(name: str, line: int, cells: Sequence[str], delimiter:
             )
 
 
-def delimited(
-    name: str, file: TextIO, wanted: Collection[str], columns: Sequence[str], quote: str | None = None
-) -> Iterator[Row]:
-    """With `columns`, the file has no header."""
-    csv.field_size_limit(max(csv.field_size_limit(), rows.MAX_ROW_LENGTH))
-    head = [line[: 1 << 16] for line in itertools.islice(_lines(name, file), rows.HEADER_SEARCH_LINES)]
-    split = {
-        mark: [
-            next(csv.reader([line], delimiter=mark, skipinitialspace=mark != "\t", quotechar=quote or '"'), [])
-            for line in head
-        ]
-        for mark in _DELIMITERS
-    }
+def _require_usual_delimiter(name: str, head: Sequence[str]) -> None:
+    """Of lines that no usual delimiter parts evenly. Skipping the uneven ones would keep only garbled rows."""
+    runs = [set(_ODD_DELIMITER.findall(line)) for line in head if line.strip()]
+    if len(runs) > 1 and (shared := set.intersection(*runs)):
+        mark = max(sorted(shared), key=len)
+        raise InputError(f"In {name}, {mark} seems to part the cells. Pass --delimiter {shlex.quote(mark)}.")
+
+
+def _delimiter_of(name: str, head: Sequence[str], wanted: Collection[str], width: int, quote: str | None) -> str:
+    """The one that gives the best header. Without a header, `width` is the number of columns that were named."""
+    split = {mark: _split(head, mark, quote) for mark in _DELIMITERS}
 
     def regularity(mark: str) -> tuple[int, int]:
-        widths = collections.Counter(len(cells) for cells in split[mark] if len(cells) >= max(2, len(columns)))
-        return max(widths.values(), default=0), widths[len(columns)]
+        widths = collections.Counter(len(cells) for cells in split[mark] if len(cells) >= max(2, width))
+        return max(widths.values(), default=0), widths[width]
 
-    if columns:
-        delimiter = max(_DELIMITERS, key=regularity) if len(columns) > 1 else _NO_DELIMITER
-        header, first, is_spaced = tuple(columns), 0, False
+    def merit(mark: str) -> tuple[int, int]:
+        return max(rows.merit(cells, wanted) for cells in split[mark])
+
+    if width:
+        best = max(_DELIMITERS, key=regularity) if width > 1 else _STAND_IN
     else:
-        delimiter = max(",\t;|", key=lambda d: (max(rows.merit(c, wanted) for c in split[d]), regularity(d), d == "\t"))
-        at = rows.header_line(name, split[delimiter], wanted)
-        header, first, is_spaced = tuple(split[delimiter][at]), at + 1, f"{delimiter} " in head[at]
-    is_literal = (
-        quote is None
-        and delimiter == "\t"
-        and _has_literal_quotes(itertools.islice(_lines(name, file), first, None), len(header))
-    )
+        best = max(",\t;|", key=lambda mark: (merit(mark), regularity(mark), mark == "\t"))
+    if best != _STAND_IN and regularity(best)[0] < sum(bool(line.strip()) for line in head):
+        _require_usual_delimiter(name, head)
+    return best
+
+
+def _split(head: Sequence[str], mark: str, quote: str | None) -> list[list[str]]:
+    dialect: dict[str, Any] = {"delimiter": mark, "skipinitialspace": mark not in "\t ", "quotechar": quote or '"'}
+    return [next(csv.reader([line], **dialect), []) for line in head]
+
+
+def delimited(
+    name: str, file: TextIO, wanted: Collection[str], columns: Sequence[str], quote: str | None, given: str | None
+) -> Iterator[Row]:
+    """With `columns`, the file has no header. `given` is its delimiter, which may have several characters."""
+    csv.field_size_limit(max(csv.field_size_limit(), rows.MAX_ROW_LENGTH))
+    long = given if given and len(given) > 1 else None
+
+    def lines_from(first: int) -> Iterator[str]:
+        lines = itertools.islice(_lines(name, file), first, None)
+        return (line.replace(long, _STAND_IN) for line in lines) if long else lines
+
+    head = [line[: 1 << 16] for line in itertools.islice(lines_from(0), rows.HEADER_SEARCH_LINES)]
+    delimiter = _STAND_IN if long else given or _delimiter_of(name, head, wanted, len(columns), quote)
+    header, first, is_spaced = tuple(columns), 0, False
+    if not columns:
+        at = rows.header_line(name, split := _split(head, delimiter, quote), wanted)
+        header, first, is_spaced = tuple(split[at]), at + 1, f"{delimiter} " in head[at] and delimiter != " "
+    may_be_literal = quote is None and (delimiter == "\t" or bool(long))
+    is_literal = may_be_literal and _has_literal_quotes(lines_from(first), delimiter, len(header))
     if is_literal:
         console.say(f"In {name}, quote marks are read as part of the text.")
 
@@ -127,16 +152,16 @@ def delimited(
     dialect = {"delimiter": delimiter, "quoting": quoting, "quotechar": quote or '"', "skipinitialspace": is_spaced}
     is_made = spreadsheets.ORIGIN_COLUMN in header
     header = tuple(map(spreadsheets.as_written, header)) if is_made else header
-    lines = itertools.islice(_lines(name, file), first, None)
-    for line, cells in _parsed(lines, first + 1, **dialect):
+    for line, cells in _parsed(lines_from(first), first + 1, **dialect):
         if isinstance(cells, list) and "".join(cells[len(header) :]).strip():
             if quote is None:
                 _require_usual_quotes(name, line, cells, delimiter, len(header))
             cells = f"it has {len(cells)} cells, and the header has {len(header)}"
         if isinstance(cells, str):
-            fix = f"Put double quotes around a cell that holds {delimiter!r}, a line break or a double quote"
+            fix = f"Put double quotes around a cell that holds {long or delimiter!r}, a line break or a double quote"
             yield Row(line, header, (), f"is malformed: {cells}. {fix}, and double the quotes inside it")
         elif "".join(cells).strip() and cells != titles:
+            cells = [cell.replace(_STAND_IN, long) for cell in cells] if long else cells
             cells = list(map(spreadsheets.as_written, cells)) if is_made else cells
             if not rows.SHEET_ERRORS.isdisjoint(cells):
                 cells = ["" if cell in rows.SHEET_ERRORS else cell for cell in cells]

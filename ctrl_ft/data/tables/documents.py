@@ -57,8 +57,9 @@ def read_documents(source: Source, settings: config.Text, labels: Labels) -> Ite
     """Each with where it came from, and the keys of its codes."""
     name, rows, layouts = str(source), _rows(source, settings), dict[tuple[str, ...], Layout]()
     unit = "row" if source.is_typed else "line"
-    blank = bad = joined = 0
+    count = blank = bad = joined = 0
     for row in rows:
+        count += 1
         origin = f"{name}, {unit} {row.line}"
         try:
             if row.header not in layouts and (row.header or not row.error):
@@ -90,6 +91,11 @@ def read_documents(source: Source, settings: config.Text, labels: Labels) -> Ite
             raise InputError(f"{origin}, {problem}, or pass --skip_bad_rows.")
         if (bad := bad + 1) <= _LISTED:
             console.say(f"Skipped: {origin}, {problem.partition('. ')[0]}.")
+    if 2 * bad > count:
+        raise InputError(
+            f"{bad:,} of the {count:,} rows of {name} are bad, which is too many to skip. See why above, and check "
+            "--delimiter, --quote_char and --columns."
+        )
     if bad:
         console.say(f"Skipped (bad): {bad:,} of the rows of {name}")
     if blank:

@@ -199,13 +199,15 @@ class Layout:
         """One, or two for a chosen and a rejected answer. Raises ValueError with the error of a bad row."""
         if len(cells) < self._width:
             raise ValueError(
-                f"is malformed: it has {len(cells)} cells, and the header has {len(self._header)}. Fill it"
+                f"is malformed: it has {len(cells)} cells, and the header has {len(self._header)}. Fill it, name the "
+                "--delimiter"
             )
         labels = self._given + [self._codes_in(cells[at]) for at in self._codes]
         if self._labels:
             marked = self._true_ones({name: cells[at] for name, at in self._labels.items()})
             labels = [[*itertools.chain(*labels), *marked]] if self._has_only_labels else [*labels, marked]
-        labels += [as_text(cells[at]) for at in self._numbers]
+        # With an exponent, a cell that is stored as a number cannot be taken for a text such as 1.200.
+        labels += [f"{cells[at]:.16e}" if isinstance(cells[at], float) else as_text(cells[at]) for at in self._numbers]
         if self._rejected:
             return [
                 self._rated(labels, *pair, cells) for pair in zip(FEEDBACK, (self._text, self._rejected), strict=True)

@@ -17,6 +17,7 @@ def read_rows(source: Source, settings: config.Text) -> Iterator[Row]:
         map(fold, [*settings.code_column[source.code is not None :], *settings.labels, *settings.number_column])
     )
     columns = [column.strip() for column in settings.columns.split(",")] if settings.columns else []
+    delimiter = settings.delimiter and settings.delimiter.replace(r"\t", "\t")
     if source.rows is not None:
         yield from typed.in_memory(source.rows, settings.text_column)
     elif suffix_of(source.path) == ".parquet":
@@ -32,4 +33,4 @@ def read_rows(source: Source, settings: config.Text) -> Iterator[Row]:
             elif (re.match(r'\{\s*["}]|\[\s*[\[\]{"]', head) and not columns) or "json" in suffix_of(source.path):
                 yield from json_rows.json_rows(name, file, texts, columns, settings.split)
             elif head:
-                yield from delimited.delimited(name, file, wanted, columns, settings.quote_char)
+                yield from delimited.delimited(name, file, wanted, columns, settings.quote_char, delimiter)
