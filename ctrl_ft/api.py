@@ -14,8 +14,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ctrl_ft.data import builder, demo, sources
-from ctrl_ft.data.records import Record
+from ctrl_ft.data.reading import demo, sources
+from ctrl_ft.data.records import builder
+from ctrl_ft.data.records.store import Record
 from ctrl_ft.inference import recall
 from ctrl_ft.inference.attribution import Attribution
 from ctrl_ft.inference.loaded import Model, Sample

@@ -10,7 +10,7 @@ from ctrl_ft.settings import config
 
 def _run(values: Values) -> None:
     from ctrl_ft import api
-    from ctrl_ft.data import builder, records
+    from ctrl_ft.data.records import builder, store
 
     as_json = values.pop("json", False)
     values = original.for_records(values)
@@ -18,7 +18,7 @@ def _run(values: Values) -> None:
     if as_json:
         print_json(summary)
     else:
-        builder.show({code: records.CodeCounts(**counts) for code, counts in summary["codes"].items()}, sys.stdout)
+        builder.show({code: store.CodeCounts(**counts) for code, counts in summary["codes"].items()}, sys.stdout)
         console.say(f"The records are in {values['output']}. Pass them to train as --records.")
 
 

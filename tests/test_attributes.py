@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 from ctrl_ft import __main__, api
-from ctrl_ft.data.records import Records
+from ctrl_ft.data.records.store import Records
 from ctrl_ft.synthesis.journal import Journal
 from ctrl_ft.tokenizers.huggingface import _library
 from tests.chat import write_rows

@@ -8,7 +8,7 @@ import pytest
 
 from ctrl_ft import __main__, api, attribute, generate
 from ctrl_ft.__main__ import COMMANDS
-from ctrl_ft.data.records import Records
+from ctrl_ft.data.records.store import Records
 from tests.support import ENVIRONMENT, ROOT, contents, run_command
 
 TINY = f"train --config {ROOT}/configs/tiny.toml"

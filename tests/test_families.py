@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ctrl_ft import api
-from ctrl_ft.data.windows import Batch
+from ctrl_ft.data.windows.packing import Batch
 from ctrl_ft.weights.opening import open_model
 from tests import families
 from tests.families import CONFIGS, IDS

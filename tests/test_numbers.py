@@ -8,10 +8,10 @@ import pytest
 from ctrl_ft import api
 from ctrl_ft.control.codes import Codes
 from ctrl_ft.control.conditions import Column
-from ctrl_ft.data import numbers
-from ctrl_ft.data.augmentation import Augmenter
-from ctrl_ft.data.records import TRAIN, Records
-from ctrl_ft.data.windows import Windows
+from ctrl_ft.data.reading import numbers
+from ctrl_ft.data.records.store import TRAIN, Records
+from ctrl_ft.data.windows.augmentation import Augmenter
+from ctrl_ft.data.windows.packing import Windows
 from ctrl_ft.settings.spec import Recipe
 from ctrl_ft.training import defaults, new_codes
 from tests.support import TINY, random_model, run_spec

@@ -16,8 +16,8 @@ import numpy as np
 from check_plan import architecture_of
 from measuring import ctrl_ft
 
-from ctrl_ft.data.records import VALIDATION, Records
-from ctrl_ft.data.windows import blank_row
+from ctrl_ft.data.records.store import VALIDATION, Records
+from ctrl_ft.data.windows.packing import blank_row
 from ctrl_ft.inference.loading import Use, load_engine
 from ctrl_ft.planning.planner import Planner
 from ctrl_ft.recovery.progress import Progress

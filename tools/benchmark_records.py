@@ -22,12 +22,13 @@ import sys, time
 from pathlib import Path
 from ctrl_ft.control import codes
 from ctrl_ft.settings import config, spec
-from ctrl_ft.data import records, windows
+from ctrl_ft.data.records import store
+from ctrl_ft.data.windows import packing as windows
 from ctrl_ft.tokenizers import loading
-records.import_tensorflow()
+store.import_tensorflow()
 began = time.perf_counter()
 data = spec.DataSpec.of(vars(config.Train(sequence_len=256)))
-stored, tokenizer = records.Records(Path(sys.argv[1])), loading.load(Path(sys.argv[1]))
+stored, tokenizer = store.Records(Path(sys.argv[1])), loading.load(Path(sys.argv[1]))
 source = windows.Windows(stored, codes.Codes({"Text": (0,)}, (1,)), tokenizer, data, spec.Recipe())
 opened = time.perf_counter()
 source.training_rows(range(10**9, 10**9 + 400))

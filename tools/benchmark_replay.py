@@ -10,7 +10,7 @@ import shutil
 from pathlib import Path
 
 from ctrl_ft import api
-from ctrl_ft.data.records import TRAIN, VALIDATION, Records
+from ctrl_ft.data.records.store import TRAIN, VALIDATION, Records
 from ctrl_ft.messages import console
 from ctrl_ft.runtime import process
 from ctrl_ft.settings import config

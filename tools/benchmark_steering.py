@@ -17,7 +17,7 @@ from unittest import mock
 import numpy as np
 
 from ctrl_ft import api
-from ctrl_ft.data.records import TRAIN, VALIDATION, Records
+from ctrl_ft.data.records.store import TRAIN, VALIDATION, Records
 from ctrl_ft.evaluation import variety
 from ctrl_ft.runtime import placement, process
 from ctrl_ft.settings import config

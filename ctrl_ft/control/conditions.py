@@ -36,6 +36,16 @@ def span_of(codes: Iterable[str]) -> tuple[float, ...]:
     return (min(values), max(values)) if values else ()
 
 
+def key_of(column: int, value: str) -> str:
+    """A code's name depends on the other columns' values. Until all are read, it goes by this key."""
+    return f"{column}\t{value}" if column else value
+
+
+def column_and_value(key: str) -> tuple[int, str]:
+    column, _, value = key.rpartition("\t")
+    return int(column or 0), value
+
+
 def name_codes(values: Mapping[str, Iterable[str]], numeric: Collection[str] = ()) -> dict[str, dict[str, str]]:
     """For each column, the name of each of its values: the value itself, or `COLUMN=value` if that is ambiguous."""
     uses, marks = collections.Counter(itertools.chain(*values.values())), tuple(f"{column}=" for column in values)

@@ -14,9 +14,9 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from ctrl_ft.data import split
-from ctrl_ft.data.records import TRAIN, Records
-from ctrl_ft.evaluation import identifiers
+from ctrl_ft.data.records import split
+from ctrl_ft.data.records.store import TRAIN, Records
+from ctrl_ft.text import identifiers
 from ctrl_ft.tokenizers.base import Tokenizer
 
 _LONG_RUN, _RUN = 80, 30

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ctrl_ft.control.conditions import JOIN
-from ctrl_ft.data.records import TRAIN, VALIDATION, Record, Records
+from ctrl_ft.data.records.store import TRAIN, VALIDATION, Record, Records
 from ctrl_ft.evaluation import combinations, copying, leaks, scales, variety
 from ctrl_ft.evaluation.judge import Judge, TextsByCode, Verdict
 from ctrl_ft.evaluation.texts import RealText

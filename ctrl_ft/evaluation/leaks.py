@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ctrl_ft.data.records import VALIDATION
+from ctrl_ft.data.records.store import VALIDATION
 from ctrl_ft.evaluation.copying import TrainingText, rows_in
 from ctrl_ft.evaluation.judge import wilson_interval
 from ctrl_ft.evaluation.texts import RealText

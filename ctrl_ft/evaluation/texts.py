@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ctrl_ft.data import builder, importing, sources
-from ctrl_ft.data.records import FEEDBACK_COLUMN, Records
+from ctrl_ft.data.reading import sources
+from ctrl_ft.data.records import builder, importing
+from ctrl_ft.data.records.store import FEEDBACK_COLUMN, Records
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.recovery import lineage

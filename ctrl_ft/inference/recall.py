@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ctrl_ft.data.records import Record
+from ctrl_ft.data.records.store import Record
 from ctrl_ft.inference.requests import make_requests
 from ctrl_ft.messages import console
 from ctrl_ft.settings import config

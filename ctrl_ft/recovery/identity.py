@@ -3,7 +3,7 @@
 import dataclasses
 from pathlib import Path
 
-from ctrl_ft.data.records import Records
+from ctrl_ft.data.records.store import Records
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.recovery.run import Run
 from ctrl_ft.settings import config

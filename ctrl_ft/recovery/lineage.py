@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ctrl_ft.data.records import Records
+from ctrl_ft.data.records.store import Records
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.recovery.run import Run
 from ctrl_ft.weights.opening import open_base, run_folder_of

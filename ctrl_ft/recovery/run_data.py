@@ -7,9 +7,10 @@ import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from ctrl_ft.data import builder, importing, replay, sources
-from ctrl_ft.data.records import TRAIN, Record, Records
-from ctrl_ft.data.sources import Source
+from ctrl_ft.data.reading import sources
+from ctrl_ft.data.reading.sources import Source
+from ctrl_ft.data.records import builder, importing, replay
+from ctrl_ft.data.records.store import TRAIN, Record, Records
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.recovery import lineage

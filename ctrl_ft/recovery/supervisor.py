@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from ctrl_ft.data import sources
+from ctrl_ft.data.reading import sources
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import Error, InputError, Interrupted
 from ctrl_ft.recovery import signals

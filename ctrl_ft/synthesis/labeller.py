@@ -12,7 +12,7 @@ from scipy.special import softmax
 
 from ctrl_ft.control.codes import Blend
 from ctrl_ft.control.conditions import Condition, neighbours
-from ctrl_ft.data.records import Records
+from ctrl_ft.data.records.store import Records
 from ctrl_ft.evaluation.judge import classifier, regressor
 from ctrl_ft.inference import attribution
 from ctrl_ft.synthesis.journal import Row

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from ctrl_ft.control.codes import Codes, clean_name, plain_number
 from ctrl_ft.control.conditions import value_of
-from ctrl_ft.data import numbers, sources
-from ctrl_ft.data.records import TRAIN
-from ctrl_ft.data.tables.opening import read_rows
-from ctrl_ft.data.tables.rows import as_text, fold
+from ctrl_ft.data.reading import numbers, sources
+from ctrl_ft.data.reading.tables.opening import read_rows
+from ctrl_ft.data.reading.tables.rows import as_text, fold
+from ctrl_ft.data.records.store import TRAIN
 from ctrl_ft.inference import attribution
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError, needs_extra

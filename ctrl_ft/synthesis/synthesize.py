@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ctrl_ft.control.conditions import JOIN, Condition
-from ctrl_ft.data.records import TRAIN, VALIDATION, Records
+from ctrl_ft.data.records.store import TRAIN, VALIDATION, Records
 from ctrl_ft.evaluation import copying
 from ctrl_ft.inference.requests import Request, make_requests
 from ctrl_ft.messages import console

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from ctrl_ft.data.records import Records
+from ctrl_ft.data.records.store import Records
 from ctrl_ft.settings import config
 from ctrl_ft.weights.pretrained import Pretrained
 

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from ctrl_ft.control.codes import DEFAULT_CODE, FEEDBACK, PREFERRED, REJECTED, Codes
-from ctrl_ft.data.frequencies import Frequencies
-from ctrl_ft.data.records import VALIDATION, Records
+from ctrl_ft.data.records.store import VALIDATION, Records
+from ctrl_ft.data.windows.frequencies import Frequencies
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings.spec import Recipe
 from ctrl_ft.tokenizers.base import Tokenizer

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
 
-from ctrl_ft.data.guided_windows import GuidedBatch
-from ctrl_ft.data.windows import Batch, blank_row
+from ctrl_ft.data.windows.guided import GuidedBatch
+from ctrl_ft.data.windows.packing import Batch, blank_row
 from ctrl_ft.model.layers import Vocabulary
 from ctrl_ft.model.loss import Tile, Totals, cross_entropy, sliced_gradient, sliced_logits
 from ctrl_ft.model.plausibility import keep_plausible

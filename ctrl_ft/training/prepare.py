@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ctrl_ft.control.conditions import tied_columns
-from ctrl_ft.data import builder
-from ctrl_ft.data.frequencies import Frequencies
-from ctrl_ft.data.guided_windows import GuidedBatch, guided_rows
-from ctrl_ft.data.records import Records
-from ctrl_ft.data.replay import WithReplay
-from ctrl_ft.data.windows import Batch, Windows
+from ctrl_ft.data.records import builder
+from ctrl_ft.data.records.replay import WithReplay
+from ctrl_ft.data.records.store import Records
+from ctrl_ft.data.windows.frequencies import Frequencies
+from ctrl_ft.data.windows.guided import GuidedBatch, guided_rows
+from ctrl_ft.data.windows.packing import Batch, Windows
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.planning.plan import Plan

@@ -13,7 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ctrl_ft.data.windows import Batch
+from ctrl_ft.data.windows.packing import Batch
 from ctrl_ft.model.transformer import Transformer
 from ctrl_ft.planning.plan import Plan
 from ctrl_ft.runtime import strategies

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ctrl_ft.data.windows import Batch, Windows
+from ctrl_ft.data.windows.packing import Batch, Windows
 from ctrl_ft.messages import console
 from ctrl_ft.recovery import lineage
 from ctrl_ft.recovery.progress import Progress

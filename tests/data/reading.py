@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from ctrl_ft import api
-from ctrl_ft.data.records import TRAIN, Records
+from ctrl_ft.data.records.store import TRAIN, Records
 
 END = 256
 

@@ -8,7 +8,7 @@ import pandas
 import pytest
 
 from ctrl_ft import api
-from ctrl_ft.data.records import TRAIN, Records
+from ctrl_ft.data.records.store import TRAIN, Records
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.tokenizers import loading
 from tests import chat

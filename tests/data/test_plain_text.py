@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ctrl_ft.data import plain_text
+from ctrl_ft.data.reading import plain_text
 from tests.data.reading import documents, write
 
 

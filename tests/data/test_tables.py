@@ -15,11 +15,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ctrl_ft import api
-from ctrl_ft.data.labels import Labels
-from ctrl_ft.data.sources import Source
-from ctrl_ft.data.tables import json_rows, rows, typed
-from ctrl_ft.data.tables.documents import read_documents
-from ctrl_ft.data.tables.layout import parse_template
+from ctrl_ft.data.reading.labels import Labels
+from ctrl_ft.data.reading.sources import Source
+from ctrl_ft.data.reading.tables import json_rows, rows, typed
+from ctrl_ft.data.reading.tables.documents import read_documents
+from ctrl_ft.data.reading.tables.layout import parse_template
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings import config, wording
 from tests.chat import turns

@@ -7,8 +7,8 @@ import pytest
 
 from ctrl_ft import api
 from ctrl_ft.control.codes import Codes
-from ctrl_ft.data.records import Records
-from ctrl_ft.data.windows import Windows
+from ctrl_ft.data.records.store import Records
+from ctrl_ft.data.windows.packing import Windows
 from ctrl_ft.settings.spec import Recipe
 from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer
 from tests.support import TINY, WORDS, metrics, prose, run_spec

@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ctrl_ft import api
-from ctrl_ft.data.records import Records
-from ctrl_ft.evaluation import copying, identifiers
+from ctrl_ft.data.records.store import Records
+from ctrl_ft.evaluation import copying
+from ctrl_ft.text import identifiers
 from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer
 from tests.support import prose
 

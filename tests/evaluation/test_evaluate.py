@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ctrl_ft import api
-from ctrl_ft.data.records import TRAIN, Records
+from ctrl_ft.data.records.store import TRAIN, Records
 from ctrl_ft.evaluation import advice, answers
 from ctrl_ft.evaluation.figures import CodeFigures, Figures, Reading, neutral_prompts
 from ctrl_ft.evaluation.judge import Verdict, wilson_interval

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from ctrl_ft import api
-from ctrl_ft.data.records import Records
-from ctrl_ft.data.windows import Windows
+from ctrl_ft.data.records.store import Records
+from ctrl_ft.data.windows.packing import Windows
 from ctrl_ft.exports import huggingface
 from ctrl_ft.families import FAMILIES
 from ctrl_ft.settings.spec import Recipe

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from ctrl_ft import api
-from ctrl_ft.data.records import Records
+from ctrl_ft.data.records.store import Records
 from tests.support import ROOT, last_checkpoint, metrics
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ctrl_ft import api
-from ctrl_ft.data.records import Records
+from ctrl_ft.data.records.store import Records
 from ctrl_ft.evaluation.copying import training_text
 from ctrl_ft.inference.engine import Engine
 from ctrl_ft.inference.requests import make_requests

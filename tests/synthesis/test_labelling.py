@@ -5,8 +5,8 @@ import pandas
 import pytest
 
 from ctrl_ft import api, attribute
-from ctrl_ft.data.sources import Source
-from ctrl_ft.data.tables.opening import read_rows
+from ctrl_ft.data.reading.sources import Source
+from ctrl_ft.data.reading.tables.opening import read_rows
 from ctrl_ft.settings import config
 
 ROWS = [

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ctrl_ft import api
-from ctrl_ft.data.records import Records
+from ctrl_ft.data.records.store import Records
 from ctrl_ft.tokenizers import loading
 from ctrl_ft.tokenizers.base import Tokenizer
 from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer, _library

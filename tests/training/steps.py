@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import tensorflow as tf
 
-from ctrl_ft.data.windows import Batch
+from ctrl_ft.data.windows.packing import Batch
 from ctrl_ft.planning.plan import Plan
 from ctrl_ft.recovery.progress import Progress
 from ctrl_ft.runtime.placement import Placement

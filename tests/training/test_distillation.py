@@ -7,9 +7,9 @@ import pytest
 import tensorflow as tf
 
 from ctrl_ft import api
-from ctrl_ft.data.guided_windows import GuidedBatch, guided_rows
-from ctrl_ft.data.records import Records
-from ctrl_ft.data.windows import Windows
+from ctrl_ft.data.records.store import Records
+from ctrl_ft.data.windows.guided import GuidedBatch, guided_rows
+from ctrl_ft.data.windows.packing import Windows
 from ctrl_ft.inference.requests import make_requests
 from ctrl_ft.model.loss import Tile
 from ctrl_ft.settings import config

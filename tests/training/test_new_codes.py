@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from ctrl_ft import api
-from ctrl_ft.data.frequencies import Frequencies
-from ctrl_ft.data.records import Records
+from ctrl_ft.data.records.store import Records
+from ctrl_ft.data.windows.frequencies import Frequencies
 from ctrl_ft.settings.spec import Recipe
 from ctrl_ft.training import new_codes
 from ctrl_ft.weights import checkpoint, folder

@@ -6,9 +6,9 @@ import pytest
 import tensorflow as tf
 
 from ctrl_ft import __main__, api
-from ctrl_ft.data.records import Records
-from ctrl_ft.data.replay import WithReplay
-from ctrl_ft.data.windows import Windows
+from ctrl_ft.data.records.replay import WithReplay
+from ctrl_ft.data.records.store import Records
+from ctrl_ft.data.windows.packing import Windows
 from ctrl_ft.inference.requests import make_requests
 from ctrl_ft.settings import config
 from ctrl_ft.settings.spec import Recipe

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ctrl_ft.data import records
-from ctrl_ft.data.records import TRAIN, VALIDATION, Record, Records
-from ctrl_ft.data.split import Splitter
+from ctrl_ft.data.records import store
+from ctrl_ft.data.records.split import Splitter
+from ctrl_ft.data.records.store import TRAIN, VALIDATION, Record, Records
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.runtime.process import import_tensorflow
 from ctrl_ft.tokenizers.base import Ids, Tokenizer
@@ -46,7 +46,7 @@ def gather(paths: Sequence[Path], tokenizer: Tokenizer, model: str, fraction: fl
     if len(layouts) > 1:
         raise InputError("These records have different columns of codes. Build them with the same --code_column flags.")
     with (
-        records.writing(
+        store.writing(
             output, tokenizer, next(iter(layouts), ["code"]), model=model, original_lengths=lengths
         ) as writer,
         contextlib.closing(Splitter(fraction)) as splitter,

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ctrl_ft.control.conditions import Condition
-from ctrl_ft.data.labels import Labels
-from ctrl_ft.data.sources import Source
-from ctrl_ft.data.tables import advice
-from ctrl_ft.data.tables.layout import Document, Layout, Missing, text_columns
-from ctrl_ft.data.tables.opening import read_rows
-from ctrl_ft.data.tables.rows import Row, as_text
+from ctrl_ft.data.reading.labels import Labels
+from ctrl_ft.data.reading.sources import Source
+from ctrl_ft.data.reading.tables import advice
+from ctrl_ft.data.reading.tables.layout import Document, Layout, Missing, text_columns
+from ctrl_ft.data.reading.tables.opening import read_rows
+from ctrl_ft.data.reading.tables.rows import Row, as_text
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings import config

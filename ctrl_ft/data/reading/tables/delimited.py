@@ -9,8 +9,8 @@ import shlex
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, TextIO
 
-from ctrl_ft.data.tables import rows
-from ctrl_ft.data.tables.rows import Row, bad_row
+from ctrl_ft.data.reading.tables import rows
+from ctrl_ft.data.reading.tables.rows import Row, bad_row
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.storage import spreadsheets

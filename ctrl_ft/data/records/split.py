@@ -6,7 +6,7 @@ import re
 import sqlite3
 from collections.abc import Sequence
 
-from ctrl_ft.data.records import TRAIN, VALIDATION
+from ctrl_ft.data.records.store import TRAIN, VALIDATION
 
 _STRETCH = 512  # Validation takes about this many tokens at a time, to have whole windows.
 _INCIDENTAL = re.compile(r"^\s*(?:rt\s+(?:@\w+:?\s)?\s*)+|https?://t\.co/\w+|\W+")

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ctrl_ft.control.codes import DEFAULT_CODE, FEEDBACK, PREFERRED, REJECTED
-from ctrl_ft.data.labels import Cell
-from ctrl_ft.data.tables.rows import as_text, fold, truth
+from ctrl_ft.data.reading.labels import Cell
+from ctrl_ft.data.reading.tables.rows import as_text, fold, truth
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings import config

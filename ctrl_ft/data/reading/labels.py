@@ -10,10 +10,9 @@ from collections.abc import Sequence
 import regex
 
 from ctrl_ft.control.codes import MAX_CODES, MAX_NAME_LENGTH, clean_name, plain_number
-from ctrl_ft.control.conditions import Condition
-from ctrl_ft.data import numbers
-from ctrl_ft.data.records import key_of
-from ctrl_ft.data.tables.rows import truth
+from ctrl_ft.control.conditions import Condition, key_of
+from ctrl_ft.data.reading import numbers
+from ctrl_ft.data.reading.tables.rows import truth
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings import config

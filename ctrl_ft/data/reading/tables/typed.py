@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ctrl_ft.data.tables import rows
-from ctrl_ft.data.tables.rows import Row, as_text, bad_row, plain
+from ctrl_ft.data.reading.tables import rows
+from ctrl_ft.data.reading.tables.rows import Row, as_text, bad_row, plain
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError, needs_extra
 

@@ -4,8 +4,8 @@ import collections
 import itertools
 from collections.abc import Iterable, Iterator
 
-from ctrl_ft.data.encoder import Encoded, Encoder
-from ctrl_ft.data.passages import Passage, recut
+from ctrl_ft.data.reading.passages import Passage, recut
+from ctrl_ft.data.records.encoder import Encoded, Encoder
 from ctrl_ft.settings import config
 from ctrl_ft.tokenizers.base import Tokenizer
 

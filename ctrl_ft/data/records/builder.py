@@ -9,10 +9,12 @@ from typing import TextIO
 import numpy as np
 
 from ctrl_ft.control.conditions import Condition
-from ctrl_ft.data import labels, numbers, passages, records, tokenizing
-from ctrl_ft.data.records import CodeCounts, Record, Records
-from ctrl_ft.data.sources import Source
-from ctrl_ft.data.split import Splitter
+from ctrl_ft.data.reading import labels, passages
+from ctrl_ft.data.reading.sources import Source
+from ctrl_ft.data.records import store, tokenizing
+from ctrl_ft.data.records.rounding import Rounding
+from ctrl_ft.data.records.split import Splitter
+from ctrl_ft.data.records.store import CodeCounts, Record, Records
 from ctrl_ft.messages import console
 from ctrl_ft.settings import config
 from ctrl_ft.storage import files
@@ -37,14 +39,14 @@ def build(
     total = sum(source.size for source in (*sources, *held_out))
     files.require_disk(output, total)
     with (
-        records.writing(output, tokenizer, settings.attributes, model=model, validates_whole=bool(held_out)) as writer,
+        store.writing(output, tokenizer, settings.attributes, model=model, validates_whole=bool(held_out)) as writer,
         contextlib.closing(Splitter(0 if held_out else settings.validation_fraction)) as splitter,
         console.progress("Reading", total) as progress,
     ):
         # Neighbouring passages of a document that fall on the same side are joined into one record.
-        tokens, side, document, characters = bytearray(), records.TRAIN, 0, 0
+        tokens, side, document, characters = bytearray(), store.TRAIN, 0, 0
         names, leaked, shown = labels.Labels(settings), 0, 0
-        spelled_out, rounding = collections.Counter[str](), numbers.Rounding(settings, known_numbers or {})
+        spelled_out, rounding = collections.Counter[str](), Rounding(settings, known_numbers or {})
         writer.number_columns.update(settings.number_column)
 
         def flush(codes: Condition, prompts: Spans = ()) -> None:
@@ -57,9 +59,9 @@ def build(
             for is_held_out, group in ((False, sources), (True, held_out))
             for passage in tokenizing.encode(rounding(passages.read(group, settings, names)), tokenizer, settings)
         ):
-            streams = passage.codes or (records.UNLABELLED,)
+            streams = passage.codes or (store.UNLABELLED,)
             if is_held_out:
-                next_side, leaked = records.VALIDATION, leaked + splitter.has_dealt(passage.twin_digest)
+                next_side, leaked = store.VALIDATION, leaked + splitter.has_dealt(passage.twin_digest)
             else:
                 next_side = splitter.side(streams, passage.twin_digest, len(passage.tokens) // 4)
             if next_side != side or len(tokens) >= _RECORD_BYTES:
@@ -104,7 +106,7 @@ def preview(built: Records, tokenizer: Tokenizer) -> None:
     """The first document of a few codes, so that a misread is seen at once."""
     tokenizer = tokenizer.teaching(built.taught.special_tokens)
     for code in list(built.codes)[:_PREVIEWED]:
-        record = next(built.stream(records.TRAIN, code))
+        record = next(built.stream(store.TRAIN, code))
         prompt, text = record.exchange()
         shown = repr(tokenizer.decode(text[:200], "a" if len(prompt) else "")[:100])
         after = f"{tokenizer.decode(prompt[-200:])[-60:]!r} -> " if len(prompt) else ""

@@ -7,8 +7,8 @@ from typing import Any
 
 from ctrl_ft.control.codes import Codes
 from ctrl_ft.control.conditions import Condition
-from ctrl_ft.data import records as stored
-from ctrl_ft.data.records import TRAIN, VALIDATION, Reader, Record, Records
+from ctrl_ft.data.records import store
+from ctrl_ft.data.records.store import TRAIN, VALIDATION, Reader, Record, Records
 from ctrl_ft.tokenizers.base import Tokenizer
 
 _TOKENS, _STRETCH = 8_000_000, 2048
@@ -32,7 +32,7 @@ def kept(found: Mapping[str, Records]) -> Iterator[tuple[str, Record]]:
 
 
 def write(pieces: Iterable[tuple[str, Record]], tokenizer: Tokenizer, path: Path) -> None:
-    with stored.writing(path, tokenizer, [_COLUMN], model=None) as writer:
+    with store.writing(path, tokenizer, [_COLUMN], model=None) as writer:
         for split, piece in pieces:
             writer.add(split, piece)
             for code in piece.codes:

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ctrl_ft.control.conditions import Condition
-from ctrl_ft.data import split
-from ctrl_ft.data.passages import Passage
-from ctrl_ft.data.plain_text import END_MARK, START_MARK
+from ctrl_ft.data.reading.passages import Passage
+from ctrl_ft.data.reading.plain_text import END_MARK, START_MARK
+from ctrl_ft.data.records import split
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings import config
 from ctrl_ft.tokenizers.base import Tokenizer

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ctrl_ft.control.conditions import Condition
-from ctrl_ft.data import plain_text
-from ctrl_ft.data.labels import Labels
-from ctrl_ft.data.sources import Source, list_skipped
-from ctrl_ft.data.tables.documents import read_documents
+from ctrl_ft.data.reading import plain_text
+from ctrl_ft.data.reading.labels import Labels
+from ctrl_ft.data.reading.sources import Source, list_skipped
+from ctrl_ft.data.reading.tables.documents import read_documents
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings import config

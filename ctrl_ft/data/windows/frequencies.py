@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ctrl_ft.data.records import TRAIN, Records
+from ctrl_ft.data.records.store import TRAIN, Records
 from ctrl_ft.settings.spec import Recipe
 
 _SAMPLED_TOKENS = 2_000_000

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator
 
-from ctrl_ft.data.sources import Source, suffix_of
-from ctrl_ft.data.tables import delimited, json_rows, typed
-from ctrl_ft.data.tables.layout import text_columns
-from ctrl_ft.data.tables.rows import Row, fold
+from ctrl_ft.data.reading.sources import Source, suffix_of
+from ctrl_ft.data.reading.tables import delimited, json_rows, typed
+from ctrl_ft.data.reading.tables.layout import text_columns
+from ctrl_ft.data.reading.tables.rows import Row, fold
 from ctrl_ft.settings import config
 from ctrl_ft.storage.text import open_text
 

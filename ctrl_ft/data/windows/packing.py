@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ctrl_ft.control.codes import Codes
-from ctrl_ft.data.augmentation import Augmenter
-from ctrl_ft.data.records import TRAIN, VALIDATION, Reader, Records
+from ctrl_ft.data.records.store import TRAIN, VALIDATION, Reader, Records
+from ctrl_ft.data.windows.augmentation import Augmenter
 from ctrl_ft.settings.spec import DataSpec, Recipe
 from ctrl_ft.tokenizers.base import Tokenizer
 

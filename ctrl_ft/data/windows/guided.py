@@ -7,8 +7,8 @@ import numpy as np
 
 from ctrl_ft.control.codes import Codes
 from ctrl_ft.control.conditions import Condition
-from ctrl_ft.data.records import TRAIN, Reader
-from ctrl_ft.data.windows import Windows
+from ctrl_ft.data.records.store import TRAIN, Reader
+from ctrl_ft.data.windows.packing import Windows
 
 
 class GuidedBatch(NamedTuple):

@@ -5,9 +5,9 @@ import shlex
 from collections.abc import Sequence
 
 from ctrl_ft.control.codes import MAX_NAME_LENGTH
-from ctrl_ft.data.sources import Source
-from ctrl_ft.data.tables.layout import Missing
-from ctrl_ft.data.tables.rows import Row, as_text, fold
+from ctrl_ft.data.reading.sources import Source
+from ctrl_ft.data.reading.tables.layout import Missing
+from ctrl_ft.data.reading.tables.rows import Row, as_text, fold
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings import config

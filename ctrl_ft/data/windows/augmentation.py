@@ -6,8 +6,8 @@ import itertools
 import numpy as np
 
 from ctrl_ft.control.conditions import Condition, value_of
-from ctrl_ft.data.frequencies import Frequencies
-from ctrl_ft.data.records import TRAIN, Reader, Records
+from ctrl_ft.data.records.store import TRAIN, Reader, Records
+from ctrl_ft.data.windows.frequencies import Frequencies
 from ctrl_ft.settings.spec import DataSpec, Recipe
 from ctrl_ft.tokenizers.base import Ids, Tokenizer
 

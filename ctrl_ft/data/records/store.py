@@ -23,7 +23,16 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from ctrl_ft.control.conditions import Column, Condition, columns_from_json, name_codes, span_of, value_of
+from ctrl_ft.control.conditions import (
+    Column,
+    Condition,
+    column_and_value,
+    columns_from_json,
+    key_of,
+    name_codes,
+    span_of,
+    value_of,
+)
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.runtime.process import import_tensorflow
 from ctrl_ft.storage import files, formats
@@ -38,15 +47,6 @@ _PROMPTED_STRETCH = 1024
 _INDEX, _INDEXED_AT_ONCE = "index.sqlite", 1024
 SHARD_BYTES = 128_000_000
 _HEADER, _FOOTER = 12, 4  # TFRecord's framing: a length and its checksum before, a checksum after.
-
-
-def key_of(column: int, value: str) -> str:
-    return f"{column}\t{value}" if column else value
-
-
-def column_and_value(key: str) -> tuple[int, str]:
-    column, _, value = key.rpartition("\t")
-    return int(column or 0), value
 
 
 class Record(NamedTuple):

@@ -5,10 +5,10 @@ import shlex
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, TextIO
 
-from ctrl_ft.data.sources import SPLITS
-from ctrl_ft.data.tables import rows
-from ctrl_ft.data.tables.delimited import too_long
-from ctrl_ft.data.tables.rows import Row, bad_row, fold
+from ctrl_ft.data.reading.sources import SPLITS
+from ctrl_ft.data.reading.tables import rows
+from ctrl_ft.data.reading.tables.delimited import too_long
+from ctrl_ft.data.reading.tables.rows import Row, bad_row, fold
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.storage import json_text

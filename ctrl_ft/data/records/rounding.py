@@ -1,80 +1,19 @@
-"""Columns of numbers. A few of a column's values become codes, and each row is rounded at random to a neighbour."""
+"""A few values of a column of numbers become codes, and each row is rounded at random to a neighbour among them."""
 
-import array
-import contextlib
-import math
 import pickle
-import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ctrl_ft.control.conditions import Condition, neighbours, spelled
-from ctrl_ft.data.records import column_and_value, key_of
+from ctrl_ft.control.conditions import Condition, column_and_value, key_of, neighbours, spelled
+from ctrl_ft.data.reading.numbers import Cells
+from ctrl_ft.data.reading.passages import Passage
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings import config
-from ctrl_ft.text import words
-
-if TYPE_CHECKING:
-    from ctrl_ft.data.passages import Passage
 
 _CODES = 9
 _OUTLIERS = 0.025  # The share of rows, at either end, that get no code of their own.
-_GROUPED = re.compile(r"([-+]?[1-9]\d{0,2}([,. '])\d{3}(?:\2\d{3})*)((?!\2)[.,]\d+)?")
-_SPELLINGS = str.maketrans("\u2212\u2019\u066b\u066c", "-'.,")  # A minus, an apostrophe, and Arabic separators.
-_MISSING = frozenset(["", "na", "n/a", "nan", "null"])  # As R, pandas and databases write a gap.
-
-
-def is_missing(cell: str) -> bool:
-    return cell.strip().lower() in _MISSING
-
-
-def readings(cell: str) -> dict[str, float]:
-    """Its value under each decimal mark that it can have. 1,200 has one under each, and a word has none."""
-    text, found = " ".join(words.ascii_digits(cell).translate(_SPELLINGS).split()), {}
-    grouped = _GROUPED.fullmatch(text)
-    for mark, other in (".,", ",."):
-        bare = text.replace(grouped[2], "") if grouped and grouped[2] != mark else text
-        with contextlib.suppress(ValueError):
-            if other not in bare and math.isfinite(number := float(bare.replace(mark, "."))):
-                found[mark] = number
-    return found
-
-
-class _Cells:
-    """Those of one column, which has one decimal mark."""
-
-    def __init__(self, name: str) -> None:
-        self._name, self._marks, self._ambiguous = name, set[str](), ""
-        self._values = {mark: array.array("d") for mark in ".,"}
-
-    def add(self, cell: str, origin: str) -> None:
-        found = readings(cell)
-        if len(found) == 1:
-            self._marks |= found.keys()
-        elif found["."] != found[","] and not self._ambiguous:
-            self._ambiguous = f'{origin}, has "{cell}" as its "{self._name}", which is {found["."]:g} or {found[","]:g}'
-        for mark, values in self._values.items():
-            values.append(found.get(mark, next(iter(found.values()))))
-
-    @property
-    def mark(self) -> str:
-        if self._ambiguous and len(self._marks) != 1:
-            why = "its other cells have both" if self._marks else "no other cell says which"
-            raise InputError(
-                f"{self._ambiguous}: the column may have decimal points or decimal commas, and {why}. Save it "
-                "without separators of thousands, and give such a number a fourth decimal if it has three."
-            )
-        return min(self._marks, default=".")
-
-    def value(self, cell: str) -> float:
-        found = readings(cell)
-        return found.get(self.mark, next(iter(found.values())))
-
-    def values(self) -> np.ndarray:
-        return np.array(self._values[self.mark])
 
 
 def _chosen(name: str, values: np.ndarray) -> list[float]:
@@ -96,11 +35,11 @@ class Rounding:
 
     def __init__(self, settings: config.Text, known: Mapping[str, Iterable[float]]) -> None:
         self._names = {settings.attributes.index(name): name for name in settings.number_column}
-        self._cells = {column: _Cells(name) for column, name in self._names.items()}
+        self._cells = {column: Cells(name) for column, name in self._names.items()}
         self._codes = {column: sorted(known[name]) for column, name in self._names.items() if name in known}
         self._random = np.random.default_rng(0)
 
-    def __call__(self, passages: Iterable["Passage"]) -> Iterator["Passage"]:
+    def __call__(self, passages: Iterable[Passage]) -> Iterator[Passage]:
         if not self._names:
             yield from passages
             return

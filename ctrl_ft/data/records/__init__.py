@@ -1,0 +1,1 @@
+"""Passages as tokens on disk: building a folder of records, and reading one."""
