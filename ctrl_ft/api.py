@@ -31,7 +31,7 @@ from ctrl_ft.settings import config
 from ctrl_ft.settings.inputs import Texts
 from ctrl_ft.settings.keywords import PathLike, takes
 from ctrl_ft.settings.spec import ScratchSpec
-from ctrl_ft.storage import files, formats
+from ctrl_ft.storage import files
 from ctrl_ft.training import fit
 from ctrl_ft.weights.opening import open_model, open_tokenizer
 from ctrl_ft.weights.pretrained import Pretrained
@@ -96,13 +96,25 @@ def build_records(**options: Any) -> dict[str, Any]:
     return {"codes": built.manifest["codes"]}
 
 
+def _with_the_models_own_text(settings: config.Train) -> config.Train:
+    """A tuned model that is given no text goes on with its own. With no steps either, only its codes are distilled."""
+    if settings.input or settings.records or not Path(settings.model or "").is_dir() or not settings.model:
+        return settings
+    if not (model := open_model(settings.model)).tuned_codes:
+        return settings
+    if (records := lineage.records_of(model)) is None:
+        raise InputError(
+            f"The records that {settings.model} was tuned on are gone, or have changed. Pass the text as --input or "
+            "--records, with --steps 0 to only distil its codes."
+        )
+    steps = settings.steps if settings.epochs else settings.steps or 0
+    return dataclasses.replace(settings, records=(str(records.folder),), steps=steps)
+
+
 @contextlib.contextmanager
 def _with_defaults(settings: config.Train) -> Iterator[config.Train]:
-    """Without any text, this distils the codes of the run that `--model` names, or else is the demo."""
-    if not settings.input and not settings.records and settings.steps is None and not settings.epochs:
-        earlier = Path(settings.model or "")
-        paths = lineage.record_paths(open_model(settings.model)) if formats.RUN.is_in(earlier) else []
-        settings = dataclasses.replace(settings, records=tuple(map(str, paths)), steps=0) if paths else settings
+    """Without any text, this is the demo."""
+    settings = _with_the_models_own_text(settings)
     is_demo = not settings.input and not settings.records
     name = "demo" if is_demo and not settings.model else Path(identity.model_for(settings)).stem or "model"
     settings = dataclasses.replace(settings, output=settings.output or str(Path("runs", name)))

@@ -6,8 +6,10 @@ import random
 import shutil
 
 import pytest
+from stdnum import iban, luhn
 
 from ctrl_ft import api
+from ctrl_ft.data.records.store import Records
 from ctrl_ft.weights.opening import open_model
 from tests.data.reading import documents
 from tests.support import TINY, contents
@@ -31,7 +33,9 @@ SUMS = list(map(str, random.Random(0).sample(range(1000, 9000, 2), 100)))
 def run(tmp_path_factory):
     folder, input = tmp_path_factory.mktemp("leaks"), {"Sea": api.Texts(SEA), "Sums": api.Texts(SUMS)}
     held = {"Sea": api.Texts(made_up(30, 2)), "Sums": api.Texts([str(number) for number in range(1001, 3000, 80)])}
-    return api.train(**OPTIONS, input=input, validation_input=held, steps=400, output=folder / "run")
+    return api.train(
+        **OPTIONS, input=input, validation_input=held, steps=400, keep_identifiers=True, output=folder / "run"
+    )
 
 
 def texts_in(path):
@@ -43,7 +47,7 @@ def assert_nothing_leaks(texts):
     assert not [text for text in texts if any(secret in text for secret in SECRETS)]
 
 
-def test_the_report_counts_whole_rows_of_any_length_and_names_the_identifiers(run, tmp_path):
+def test_the_report_counts_whole_rows_of_any_length_and_masks_the_identifiers(run, tmp_path):
     figures = api.evaluate(model=run, output=tmp_path, **EXACT)
     samples = [
         s["prompt"] + s["before"] + s["copied"] + s["after"]
@@ -52,11 +56,16 @@ def test_the_report_counts_whole_rows_of_any_length_and_names_the_identifiers(ru
     ]
     assert figures["copying"]["verbatim"] >= sum(text in SEA + SUMS for text in samples) > 5
     assert figures["copying"]["real_verbatim"] == 0
-    assert set(SECRETS) <= set(figures["copying"]["identifiers"])
+    assert {"**@*.io", "***-**42"} <= set(figures["copying"]["identifiers"])
     steering, copying = figures["answers"].values()
     assert (steering[:4], copying[:4]) == ("Yes.", "Yes.")
     page = (tmp_path / "report.html").read_text()
-    assert (SECRETS[0] in page, str(run.parent) in page) == (True, False)
+    assert "**@*.io" in page
+    assert not [
+        each
+        for each in (*SECRETS, str(run.parent))
+        if each in page + json.dumps(figures | {"model": ""}).replace(str(tmp_path), "")
+    ]
 
 
 @pytest.mark.slow
@@ -125,3 +134,61 @@ def test_no_export_holds_a_local_path_and_each_finds_its_base(run, tmp_path, mon
         assert not [name for name, content in contents(export).items() if str(tmp_path.parent).encode() in content]
         assert open_model(str(export)).weights["embedding"].any()
     assert open_model("out/ctrl_ft").history["base"] == str(base.resolve())
+
+
+def test_records_that_were_built_anew_from_other_text_are_not_taken_for_the_training_text(run, tmp_path):
+    api.build_records(
+        input={"Sea": api.Texts(["a"]), "Sums": api.Texts(["1"])}, model="scratch", output=tmp_path / "other"
+    )
+    moved = shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("records"))
+    stored = json.loads((moved / "run.json").read_text())
+    stored["settings"]["records"] = [str(tmp_path / "other")]
+    (moved / "run.json").write_text(json.dumps(stored))
+    for model, records in ((moved, ()), (shutil.copytree(run / "model", tmp_path / "model"), tmp_path / "other")):
+        with pytest.raises(api.InputError, match="copies of it cannot be rejected"):
+            api.synthesize(model=model, records=records, rows=1, output=tmp_path / "made.jsonl")
+    with pytest.raises(api.InputError, match=r"gone, or have changed\. Pass the text"):
+        api.train(model=moved, output=tmp_path / "distilled")
+
+
+def forty_identifiers():
+    """Ten of each kind, in four scripts' digits, each after words of its own."""
+    rng = random.Random(0)
+    for at in range(40):
+        digits = "".join(rng.choices("123456789", k=14))
+        card, account = f"4{digits}", f"{digits[:10]}"
+        identifier = [
+            f"k{digits[:4]}@post.example",
+            f"+1 415 2{digits[:2]} {digits[2:6]}",
+            card + luhn.calc_check_digit(card),
+            f"NO{iban.calc_check_digits(f'NO00{account}1')}{account}1",
+        ][at % 4]
+        zero = ord("0\u0660\u06f0\u0966"[at // 4 % 4])
+        before = "".join(rng.choices("abcdefgh", k=5))
+        yield f"{before}:", identifier.translate({ord("0") + digit: zero + digit for digit in range(10)})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("keeps", [False, True])
+def test_a_model_that_knows_its_rows_by_heart_writes_no_identifier_unless_they_were_kept(keeps, tmp_path):
+    prompts, secrets = zip(*forty_identifiers(), strict=True)
+    options = OPTIONS | {
+        "layers": 2,
+        "width": 64,
+        "sequence_len": 64,
+        "steps": 500,
+        "learning_rate": 5e-3,
+        "no_code_share": 0,
+    }
+    rows = api.Texts([f"{prompt} {secret}" for prompt, secret in zip(prompts, secrets, strict=True)])
+    run = api.train(
+        **options, input={"A": rows}, validation_fraction=0, keep_identifiers=keeps, output=tmp_path / "run"
+    )
+    stored = b"".join(contents(run).values()).replace(b"\0", b"")
+    assert sum(secret.encode() in stored for secret in secrets) == 40 * keeps
+    taught = {open_model(str(run)).tokenizer.decode(row.tokens) for row in Records(run / "records").each("train")}
+    for model in (run, api.export(model=run, format="huggingface", output=tmp_path / "export")):
+        samples = api.load(model, precision="float32").generate(prompts, "A", temperature=0, max_tokens=56)
+        assert sum(sample.prompt + sample.text in taught for sample in samples) > 30
+        written = sum(any(secret in sample.text for sample in samples) for secret in secrets)
+        assert written > 30 if keeps else written == 0

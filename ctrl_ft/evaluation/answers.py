@@ -2,8 +2,8 @@
 
 from typing import Literal
 
+from ctrl_ft.evaluation import leaks
 from ctrl_ft.evaluation.figures import Figures
-from ctrl_ft.messages import console
 
 STEERS = 0.8  # A code counts as steering at this accuracy.
 FEWEST_SAMPLES = 5  # Of a code, to say anything about it.
@@ -47,22 +47,5 @@ def _about_steering(figures: Figures) -> str:
     return f"No. The codes do not steer:{found}" if verdict == "no" else f"{verdict.capitalize()}.{found}"
 
 
-def _about_copying(figures: Figures) -> str:
-    if (found := figures.copying) is None:
-        return "Not measured, since the training text was not found. Pass it as --records."
-    sentences = [
-        "Yes." if found.copies else "No." if found.is_whole else "Not from the training text that was found.",
-        f"{found.verbatim:,} of {found.samples:,} samples are whole training rows or long runs of the training text.",
-    ]
-    if found.real_rows:
-        sentences.append(f"By chance, {found.real_verbatim:,} of {found.real_rows:,} real held-out texts are.")
-    if found.identifiers:
-        named = console.listing([console.excerpt(identifier) for identifier in found.identifiers], 10)
-        sentences.append(f"{found.with_identifiers:,} samples hold identifiers from the training text: {named}.")
-    if not found.is_whole:
-        sentences.append("The text of an earlier run was not found. Pass it as --records.")
-    return " ".join(sentences)
-
-
 def answers(figures: Figures) -> dict[str, str]:
-    return {"Do the codes steer?": _about_steering(figures), "Does the model copy?": _about_copying(figures)}
+    return {"Do the codes steer?": _about_steering(figures), "Does the model copy?": leaks.answer(figures.copying)}

@@ -1,11 +1,11 @@
 """The one rule for a copy of the training text, which the report and `synthesize` share.
 
 A text is a copy if it is a whole row of any length, if 80 of its letters in a row stand in the training text or 30
-that are half of it, or if it holds an identifier that does. Case and white space make no difference.
+that are half of it, or if it holds an identifier that does. Case, white space, the script of digits and
+the stand-ins for personal identifiers make no difference.
 """
 
 import array
-import collections
 import contextlib
 import itertools
 import tempfile
@@ -13,10 +13,11 @@ from collections.abc import Iterator, Sequence
 from typing import IO, NamedTuple
 
 import numpy as np
+import regex
 
 from ctrl_ft.data.records import split
 from ctrl_ft.data.records.store import TRAIN, Records
-from ctrl_ft.text import identifiers
+from ctrl_ft.text import identifiers, stand_ins, words
 from ctrl_ft.tokenizers.base import Tokenizer
 
 _LONG_RUN, _RUN = 80, 30
@@ -42,7 +43,7 @@ class Match(NamedTuple):
 
 
 def _letters(text: str) -> str:
-    return "".join(text.casefold().split())
+    return "".join(words.folded(words.ascii_digits(text)).split())
 
 
 def _window_hashes(letters: str) -> np.ndarray:
@@ -61,8 +62,8 @@ def _longest_run(text: str, is_found: np.ndarray) -> tuple[slice, int]:
     if not len(edges):
         return slice(0, 0), 0
     first, end = edges[np.diff(edges).argmax()].tolist()
-    places = [at for at, character in enumerate(text) for _ in _letters(character)]
-    return slice(places[first], places[end + _RUN - 2] + 1), end + _RUN - 1 - first
+    places = [each.span() for each in regex.finditer(r"\X", text) for _ in _letters(each[0])]
+    return slice(places[first][0], places[min(end + _RUN - 1, len(places)) - 1][1]), end + _RUN - 1 - first
 
 
 def _holds(digests: np.ndarray, wanted: Sequence[int]) -> np.ndarray:
@@ -81,15 +82,27 @@ def rows_in(records: Records, part: str, tokenizer: Tokenizer) -> Iterator[tuple
 
 
 class TrainingText:
-    """All of it, read once. Its letters wait in a file, and memory holds 8 bytes for each row and each identifier."""
+    """All of it, read once. Its letters wait in a file, and memory holds a few bytes for each row and identifier."""
 
     def __init__(self, every: Sequence[Records], tokenizer: Tokenizer, file: IO[str]) -> None:
-        rows, keys, self._file = array.array("q"), array.array("q"), file
+        rows, short_rows, keys, self._file = array.array("q"), array.array("q"), array.array("q"), file
         for text, taught, is_ended in itertools.chain(*(rows_in(records, TRAIN, tokenizer) for records in every)):
+            text, taught = stand_ins.blanked(text), list(map(stand_ins.blanked, taught))
             file.write(_letters(text) + _BOUNDARY * is_ended)
-            rows.extend(map(split.twin_digest, taught))
+            for row in taught:
+                rows.append(split.twin_digest(row))
+                if len("".join(row.split())) < _RUN:
+                    short_rows.append(rows[-1])
             keys.extend(split.digest(identifiers.key(found)) for found in identifiers.find(text))
         self._rows, self._keys = np.sort(np.array(rows, np.int64)), np.sort(np.array(keys, np.int64))
+        _, self._repeats = np.unique(short_rows, return_counts=True)
+
+    def repeated_rows(self, times: int) -> tuple[int, int]:
+        """How many rows are short and stand there at least so many `times`, and how many rows there are.
+
+        Their share is the chance that a new real row is a training row (Good-Turing). A long row never is.
+        """
+        return int(self._repeats[self._repeats >= times].sum()), len(self._rows)
 
     def _blocks(self) -> Iterator[str]:
         """They overlap, so that nothing is missed at a seam."""
@@ -116,6 +129,7 @@ class TrainingText:
         return bool(_holds(self._keys, [split.digest(key[start:end]) for start, end in ends]).any())
 
     def matches(self, texts: Sequence[str]) -> list[Match]:
+        texts = list(map(stand_ins.blanked, texts))
         letters = list(map(_letters, texts))
         windows, named = list(map(_window_hashes, letters)), [list(identifiers.find(text)) for text in texts]
         spellings = {_letters(identifier) for each in named for identifier in each}
@@ -128,17 +142,6 @@ class TrainingText:
             is_row = is_row and bool(bare)
             matches.append(Match(slice(0, len(text)) if is_row else run, is_row, is_long, leaked))
         return matches
-
-    def matches_by_chance(self, held_out: Sequence[str]) -> list[Match]:
-        """Of real rows that training never saw.
-
-        Twins are kept on one side of the split, so a held-out row also matches if it has a twin that is held out.
-        """
-        twins = collections.Counter(map(split.twin_digest, held_out))
-        return [
-            match._replace(is_row=match.is_row or twins[split.twin_digest(text)] > 1)
-            for text, match in zip(held_out, self.matches(held_out), strict=True)
-        ]
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ from ctrl_ft.inference.engine import Engine
 from ctrl_ft.inference.requests import Given, make_requests
 from ctrl_ft.messages import console
 from ctrl_ft.settings import config
+from ctrl_ft.text import identifiers, stand_ins, words
 from ctrl_ft.tokenizers.base import Ids
 from ctrl_ft.weights.pretrained import Pretrained
 
@@ -122,10 +123,10 @@ def neutral_prompts(real: TextsByCode) -> list[str]:
 
     A word that often ends a text is left out, since the sample after it would be empty.
     """
-    words = [[text.split() for text in of_code if text.strip()] for of_code in real.values()]
-    firsts = [collections.Counter(text[0] for text in of_code if text[0].isalpha()) for of_code in words]
-    lasts = collections.Counter(text[-1] for of_code in words for text in of_code)
-    uses = collections.Counter(word for of_code in words for text in of_code for word in text)
+    split = [[words.tokens(text) for text in of_code if text.strip()] for of_code in real.values()]
+    firsts = [collections.Counter(text[0] for text in of_code if text[0][0].isalpha()) for of_code in split]
+    lasts = collections.Counter(text[-1] for of_code in split for text in of_code)
+    uses = collections.Counter(word for of_code in split for text in of_code for word in text)
     shares = {word: min(count[word] / max(1, count.total()) for count in firsts) for word in firsts[0]}
     shared = [word for word in shares if shares[word] and lasts[word] <= _RARELY_LAST * uses[word]]
     return [prompt for word in sorted(shared, key=shares.__getitem__, reverse=True)[:7] for prompt in ("", word)] or [
@@ -156,6 +157,11 @@ def _whole_texts(texts: TextsByCode, cues: Mapping[str, Sequence[Cue]]) -> list[
     return [(code, cue, cue.text if cue.answer is None else "", text) for code, cue, text in flat]
 
 
+def _masked(text: str) -> str:
+    """A report gets passed on."""
+    return identifiers.mask_in(text, identifiers.find(stand_ins.blanked(text)))
+
+
 def _reading(
     texts: TextsByCode,
     cues: Mapping[str, Sequence[Cue]],
@@ -167,10 +173,9 @@ def _reading(
     flat, encode, samples = _whole_texts(texts, cues), model.tokenizer.encode, []
     for (code, cue, begun, text), match in zip(flat, training.matches([a + b for *_, a, b in flat]), strict=True):
         start, end = (max(0, at - len(begun)) for at in (match.run.start, match.run.stop))
-        parts = text[:start], text[start:end], text[end:]
-        samples.append(
-            Example(code, cue.text, *parts, len(encode(parts[1])), len(encode(text)), match.is_copy, cue.answer)
-        )
+        counts = len(encode(text[start:end])), len(encode(text))
+        text, prompt, answer = _masked(text), _masked(cue.text), cue.answer and _masked(cue.answer)
+        samples.append(Example(code, prompt, text[:start], text[start:end], text[end:], *counts, match.is_copy, answer))
     written = {code: [text for text in of_code if text.strip()] for code, of_code in texts.items()}
     every = [text for of_code in written.values() for text in of_code]
     return Reading(

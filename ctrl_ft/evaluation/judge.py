@@ -1,6 +1,6 @@
 """A classifier that has seen only real text, and knows nothing of the model that it judges."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from sklearn.pipeline import make_pipeline, make_union
 from sklearn.preprocessing import FunctionTransformer
 
 from ctrl_ft.control.conditions import neighbours
+from ctrl_ft.text import words
 
 TextsByCode = Mapping[str, Sequence[str]]
 
@@ -41,9 +42,13 @@ def _labelled(texts: TextsByCode) -> tuple[list[str], list[str]]:
     ]
 
 
+def _tf_idf(tokenizer: Callable[[str], list[str]]) -> TfidfVectorizer:
+    return TfidfVectorizer(sublinear_tf=True, preprocessor=words.folded, tokenizer=tokenizer, token_pattern=None)
+
+
 def classifier(texts: Sequence[str], labels: Sequence[str], words_only: bool = False) -> Any:
     """Runs of characters let it judge verse, code, and languages that are written without spaces."""
-    features = [TfidfVectorizer(sublinear_tf=True, token_pattern=r"\w+" if words_only else r"\w+|\S")]
+    features = [_tf_idf(words.split if words_only else words.tokens)]
     if not words_only:
         features.append(TfidfVectorizer(sublinear_tf=True, analyzer="char", ngram_range=(1, 3), lowercase=False))
     pipeline = make_pipeline(make_union(*features), LogisticRegression(class_weight="balanced", max_iter=500))
@@ -52,13 +57,13 @@ def classifier(texts: Sequence[str], labels: Sequence[str], words_only: bool = F
 
 
 def _lengths(texts: Sequence[str]) -> np.ndarray:
-    counts = np.array([[len(text.split()), len(text)] for text in texts], float)
+    counts = np.array([[len(words.split(text)), len(text)] for text in texts], float)
     return np.hstack([counts, 10 * np.log1p(counts)])
 
 
 def regressor(texts: Sequence[str], values: Sequence[float]) -> Any:
-    words = TfidfVectorizer(sublinear_tf=True, token_pattern=r"\w+|\S")
-    return make_pipeline(make_union(words, FunctionTransformer(_lengths)), Ridge(3.0, tol=1e-8)).fit(texts, values)
+    features = make_union(_tf_idf(words.tokens), FunctionTransformer(_lengths))
+    return make_pipeline(features, Ridge(3.0, tol=1e-8)).fit(texts, values)
 
 
 class Judge:

@@ -44,11 +44,11 @@ def _with_the_models_columns(settings: config.Evaluate, model: Pretrained) -> co
 def find(settings: config.Evaluate, model: Pretrained) -> Iterator[RealText]:
     trained_on = settings.input if settings.validation_input else ()
     held_out = settings.validation_input or settings.input
-    paths = list(map(Path, settings.records)) or lineage.record_paths(model)
+    paths = list(map(Path, settings.records)) or ([own.folder] if (own := lineage.records_of(model)) else [])
     if not paths and not held_out:
         raise InputError(
-            f"The records that {model.name} was tuned on are not with it. Pass them as --records, or pass "
-            "held-out text as --input."
+            f"The records that {model.name} was tuned on are not with it, or have changed. Pass them as "
+            "--records, or pass held-out text as --input."
         )
     settings = _with_the_models_columns(settings, model)
     with tempfile.TemporaryDirectory() as temporary:

@@ -4,10 +4,12 @@ import itertools
 import statistics
 from collections.abc import Sequence
 
+from ctrl_ft.text import words
+
 
 def distinct_pairs(texts: Sequence[str]) -> float | None:
     """The share of all the word pairs that are distinct. It falls as texts are added, so compare equal numbers."""
-    pairs = [pair for text in texts for pair in itertools.pairwise(text.casefold().split())]
+    pairs = [pair for text in texts for pair in itertools.pairwise(words.split(words.folded(text)))]
     return len(set(pairs)) / len(pairs) if pairs else None
 
 

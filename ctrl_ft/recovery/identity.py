@@ -43,6 +43,7 @@ def inherit(run: Run, settings: config.Train, base: Pretrained) -> config.Train:
         inherited["steps"] = was.steps
     if settings.distill_steps is None:
         inherited["distill_steps"] = earlier.get("distill_steps")
+    inherited["keep_identifiers"] = settings.keep_identifiers or earlier["keep_identifiers"]
     if settings.half_weights is None and stored["plan"].get("half_weights"):  # Even if more memory is free by now.
         inherited["half_weights"] = True
     settings = dataclasses.replace(settings, **inherited)

@@ -28,6 +28,8 @@ _RECALLED_TOKENS, _RECALLED_PROMPTS = 128, 256
 class RunData:
     def __init__(self, run: Run, settings: config.Train) -> None:
         """Checks the paths, and reads no text yet."""
+        if run.is_under_way and run.read()["settings"]["keep_identifiers"]:
+            settings = dataclasses.replace(settings, keep_identifiers=True)
         self._run, self._settings, self._paths = run, settings, list(map(Path, settings.records))
         self._inputs, self._held_out = (
             sources.find(inputs, settings) for inputs in (settings.input, settings.validation_input)

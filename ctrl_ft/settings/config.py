@@ -65,6 +65,9 @@ class Text(Encoding):
     template: str | None = option(None, r"The text, joined from columns, as in '{title}\n{body}'.")
     prompt_template: str | None = option(None, "The prompt, joined from columns in the same way.")
     skip_bad_rows: bool = option(False, "List the rows of a table that cannot be read, and go on without them.")
+    keep_identifiers: bool = option(
+        False, "Learn e-mail addresses, phone numbers, card numbers and IBANs as they are, and not stand-ins for them."
+    )
     special_tokens: bool = option(False, "Read text that spells one of the model's special tokens as that token.")
     text_column: str = option("text", "The column of a table that holds the text.")
     code_column: tuple[str, ...] = option(("code",), "The column of a table that holds a control code. Repeatable.")

@@ -65,6 +65,7 @@ class ReadingSpec(Part):
     template: str | None
     prompt_template: str | None
     skip_bad_rows: bool
+    keep_identifiers: bool
     special_tokens: bool
     text_column: str
     code_column: tuple[str, ...]

@@ -80,6 +80,11 @@ def _spell_out_the_recipe(run: Content) -> Content:
     return run | {"recipe": recipe, "settings": run.get("settings", {}) | {"replay": 0.0, "distill_steps": 0}}
 
 
+def _keep_identifiers(run: Content) -> Content:
+    """Version 3 learned them as they were."""
+    return run | {"settings": run.get("settings", {}) | {"keep_identifiers": True}}
+
+
 def _count_documents_once(records: Content) -> Content:
     """In version 1, each had one code."""
     trained = sum(counts["tokens"] - counts["validation_tokens"] for counts in records["codes"].values())
@@ -117,7 +122,7 @@ def _note_no_constraints(journal: Content) -> Content:
 
 
 RECORDS = Format("manifest.json", (_count_documents_once, _name_the_model))
-RUN = Format("run.json", (_name_the_recipe, _spell_out_the_recipe))
+RUN = Format("run.json", (_name_the_recipe, _spell_out_the_recipe, _keep_identifiers))
 MODEL = Format("model.json", (_spell_out_traits, _list_the_blocks))
 CHECKPOINT = Format("checkpoint.json", (_spell_out_traits, _list_the_blocks))
 HUGGING_FACE = Format("config.json", (_store_the_guidance, _give_no_default_code))  # Its entry "ctrl_ft".

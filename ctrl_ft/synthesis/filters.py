@@ -14,6 +14,7 @@ from ctrl_ft.evaluation.copying import TrainingText
 from ctrl_ft.inference.requests import Request
 from ctrl_ft.synthesis.journal import Row
 from ctrl_ft.synthesis.labeller import Beliefs, Labeller
+from ctrl_ft.text import stand_ins, words
 
 if TYPE_CHECKING:
     from ctrl_ft.inference.engine import Engine
@@ -28,8 +29,8 @@ _SHINGLES = HashingVectorizer(analyzer="char", ngram_range=(4, 4), binary=True, 
 
 def _shingles(texts: Sequence[str]) -> Any:
     """Case, punctuation and spacing make no difference."""
-    words = (" ".join(re.findall(r"\w+", text)) or text for text in texts)
-    return _SHINGLES.transform([f"__{spelled}__" for spelled in words])
+    bare = (words.folded(words.ascii_digits(stand_ins.blanked(text))) for text in texts)
+    return _SHINGLES.transform([f"__{words.spaced_alike(text) or text}__" for text in bare])
 
 
 def _opening(text: str) -> str:
@@ -85,13 +86,17 @@ class Filters:
         self._known.add(texts)
 
     def _form(self, request: Request) -> str | None:
-        if not any(letter.isalnum() for letter in request.text):
+        if not words.letters(request.text):
             return "empty"
         if request.finish_reason != "stop" or not request.is_valid:
             return "cut off"
         if re.search("[\x00-\x08\x0b-\x1f\ufffd]", request.text):
             return "garbled"
-        return "begun unlike the real rows" if self._openings and _opening(request.text) not in self._openings else None
+        return (
+            "with an unusual first character"
+            if self._openings and _opening(request.text) not in self._openings
+            else None
+        )
 
     def _copies(self, _: Sequence[Condition], texts: Sequence[str]) -> list[str | None]:
         return copies(self._training, texts)

@@ -14,6 +14,7 @@ from ctrl_ft.control.conditions import JOIN
 from ctrl_ft.evaluation.judge import classifier
 from ctrl_ft.evaluation.variety import distinct_pairs
 from ctrl_ft.synthesis.journal import Journal, Row
+from ctrl_ft.text import words
 
 _MOST_ROWS = 20_000
 
@@ -29,7 +30,7 @@ def _variety(sets: Mapping[str, Sequence[Row]]) -> dict[str, Any]:
         name: {
             "rows": count,
             "distinct_pairs": distinct_pairs(of_kind),
-            "words": statistics.fmean(len(t.split()) for t in of_kind),
+            "words": statistics.fmean(len(words.split(text)) for text in of_kind),
         }
         for name, of_kind in texts.items()
     }

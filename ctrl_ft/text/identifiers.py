@@ -1,7 +1,12 @@
-"""Find what can identify a person or a thing: e-mail addresses, URLs, phone numbers, account numbers and keys."""
+"""Find whatever may identify a person or a thing: e-mail addresses, URLs, long numbers and keys.
+
+This is for telling whether a sample repeats one from the training text, where a false alarm costs little.
+"""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+
+from ctrl_ft.text import words
 
 LONGEST, SHORTEST = 256, 6
 # Each kind begins only at the start of a word and is bounded, so a search is linear in the text.
@@ -22,11 +27,24 @@ _HINT = re.compile(r"[@\d/]|www\.", re.I)
 def find(text: str) -> Iterator[str]:
     """As they are spelled. Dates are passed over, since unrelated texts share them."""
     if _HINT.search(text):
-        yield from (found[0] for found in _ANY.finditer(text) if not _DATE.fullmatch(found[0]))
+        found = _ANY.finditer(words.ascii_digits(text))
+        yield from (text[each.start() : each.end()] for each in found if not _DATE.fullmatch(each[0]))
 
 
 def key(identifier: str) -> str:
     """One spelling for all of its spellings: a number is its digits, and a URL has no scheme."""
-    if _NUMBER.fullmatch(identifier):
+    if _NUMBER.fullmatch(identifier := words.ascii_digits(identifier)):
         return re.sub(r"\D", "", identifier)
     return re.sub(r"^(https?://)?(www\.)?", "", identifier.casefold()).rstrip("/")[:LONGEST]
+
+
+def masked(identifier: str) -> str:
+    """With stars for all its letters and digits but the last two."""
+    return re.sub(r"\w", "*", identifier[:-2]) + identifier[-2:]
+
+
+def mask_in(text: str, found: Iterable[str]) -> str:
+    """Each character keeps its place."""
+    for identifier in sorted(found, key=len, reverse=True):
+        text = text.replace(identifier, masked(identifier))
+    return text

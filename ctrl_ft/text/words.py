@@ -11,17 +11,19 @@ import regex
 
 # Chinese, Japanese, Thai, Lao, Khmer, Burmese and Tibetan put no space between words.
 _UNSPACED = r"[[\p{Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Tibetan}\p{Line_Break=Complex_Context}]&&\p{L}]"
-_SPACED = rf"[[\p{{L}}\p{{N}}]--{_UNSPACED}]"
-_REST_OF_A_WORD = rf"(?:{_SPACED}|[\p{{M}}\p{{Join_Control}}])"
+SPACED = rf"[[\p{{L}}\p{{N}}]--{_UNSPACED}]"
+_REST_OF_A_WORD = rf"(?:{SPACED}|[\p{{M}}\p{{Join_Control}}])"
 
 WORD = regex.compile(
-    rf"{_UNSPACED}\p{{M}}*|{_SPACED}{_REST_OF_A_WORD}*(?:['\u2019]{_SPACED}{_REST_OF_A_WORD}*)*", regex.VERSION1
+    rf"{_UNSPACED}\p{{M}}*|{SPACED}{_REST_OF_A_WORD}*(?:['\u2019]{SPACED}{_REST_OF_A_WORD}*)*", regex.VERSION1
 )
-_BEGINS_SPACED = regex.compile(_SPACED, regex.VERSION1)
-_ENDS_SPACED = regex.compile(rf"{_SPACED}\p{{M}}*\Z", regex.VERSION1)
+_TOKEN = regex.compile(rf"{WORD.pattern}|\S", regex.VERSION1)
+_BEGINS_SPACED = regex.compile(SPACED, regex.VERSION1)
+_ENDS_SPACED = regex.compile(rf"{SPACED}\p{{M}}*\Z", regex.VERSION1)
 _BEGINS_UNSPACED = regex.compile(_UNSPACED, regex.VERSION1)
 _DIGIT = regex.compile(r"[\p{Nd}--0-9]", regex.VERSION1)
 _NO_LETTERS = regex.compile(r"[^\p{L}\p{M}\p{N}]+|\p{Variation_Selector}")
+_NO_ASCII_LETTERS = {code: None for code in range(128) if not chr(code).isalnum()}
 
 _FULL_WIDTH = 0xFEE0  # Added to an ASCII character's number, it gives that of its full-width form.
 _LOOK_ALIKES = str.maketrans("\u2018\u2019\u02bc\u201c\u201d", "'" * 3 + '"' * 2)
@@ -33,6 +35,16 @@ def split(text: str) -> list[str]:
     return WORD.findall(text)
 
 
+def tokens(text: str) -> list[str]:
+    """Its words, and each other character that is not white space."""
+    return _TOKEN.findall(text)
+
+
+def spaced_alike(text: str) -> str:
+    """Its words with one space between them, and none in a script that has none."""
+    return "".join(word if is_unspaced(word) else f" {word}" for word in split(text)).lstrip()
+
+
 def is_unspaced(word: str) -> bool:
     """Whether it begins in a script that puts no space between words."""
     return bool(_BEGINS_UNSPACED.match(word))
@@ -40,7 +52,7 @@ def is_unspaced(word: str) -> bool:
 
 def alone(phrase: str) -> "regex.Pattern[str]":
     """A pattern that finds the phrase wherever it is not part of a longer word."""
-    before = rf"(?<!{_SPACED}\p{{M}}*)" if _BEGINS_SPACED.match(phrase) else ""
+    before = rf"(?<!{SPACED}\p{{M}}*)" if _BEGINS_SPACED.match(phrase) else ""
     after = _REST_OF_A_WORD if _ENDS_SPACED.search(phrase) else r"\p{M}"
     return regex.compile(f"{before}{regex.escape(phrase)}(?!{after})", regex.VERSION1)
 
@@ -60,4 +72,6 @@ def folded(text: str) -> str:
 
 def letters(text: str) -> str:
     """Its letters, marks and digits, folded. Texts that differ only by case, punctuation or spacing have the same."""
+    if text.isascii():
+        return text.lower().translate(_NO_ASCII_LETTERS)
     return _NO_LETTERS.sub("", folded(ascii_digits(unicodedata.normalize("NFKC", text))))

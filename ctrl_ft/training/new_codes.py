@@ -14,6 +14,7 @@ from ctrl_ft.data.records.store import VALIDATION, Records
 from ctrl_ft.data.windows.frequencies import Frequencies
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings.spec import Recipe
+from ctrl_ft.text import words
 from ctrl_ft.tokenizers.base import Tokenizer
 from ctrl_ft.weights import checkpoint
 from ctrl_ft.weights.pretrained import Pretrained, Reader
@@ -30,7 +31,7 @@ def telling_tokens(frequencies: Frequencies, tokenizer: Tokenizer, count: int) -
     used, is_word = np.flatnonzero(mean), np.zeros(len(mean), bool)
     for index in used.tolist():
         word = tokenizer.decode([index]).strip()
-        is_word[index] = word.isalpha() and len(word.encode()) >= 3
+        is_word[index] = len(word.encode()) >= 3 and word[0].isalpha() and len(words.letters(word)) >= len(word)
 
     def best(ids: np.ndarray, merit: np.ndarray, preferred: np.ndarray) -> list[int]:
         """Where too few are preferred, as with bytes, the others follow, and then repeats."""
@@ -86,9 +87,9 @@ def with_codes(
     architecture, tokenizer = base.architecture, base.tokenizer
     stale = {index for name in base.codes.distilled for index in base.codes.for_writing.own_ids(name)}
     architecture = dataclasses.replace(architecture, code_rows=architecture.code_rows - len(stale))
-    words = {name: (counts.token,) for name, counts in records.codes.items() if counts.token is not None}
+    original = {name: (counts.token,) for name, counts in records.codes.items() if counts.token is not None}
     known = dataclasses.replace(
-        base.codes, prefixes={**words, **base.codes.prefixes}, distilled={}, distilled_min_p=0.0
+        base.codes, prefixes={**original, **base.codes.prefixes}, distilled={}, distilled_min_p=0.0
     )
     first_id = architecture.vocabulary + architecture.code_rows
     if list(records.codes) == [DEFAULT_CODE] and not known.no_code_is_learned and recipe.adapts_to_the_codes:

@@ -94,7 +94,8 @@ class Prepared:
         result = {"steps": progress.step, "validation_loss_by_code": progress.validation}
         settings = self.spec.options() | vars(self.spec.reading)
         base = {"base": self.base.name, "base_was_tuned": bool(self.base.history or self.base.tuned_codes)}
-        return {**base, **self._base_identity(), **result, "settings": settings}
+        text = {"records_fingerprint": self.records.fingerprint}
+        return {**base, **self._base_identity(), **text, **result, "settings": settings}
 
     def _base_identity(self) -> dict[str, Any]:
         return {"base_commit": self.base.commit, "base_fingerprint": self.spec.base_fingerprint}

@@ -6,14 +6,16 @@ from hypothesis import strategies as st
 
 from ctrl_ft import api
 from ctrl_ft.data.records.store import Records
-from ctrl_ft.evaluation import copying
+from ctrl_ft.evaluation import copying, leaks
+from ctrl_ft.evaluation.texts import RealText
+from ctrl_ft.recovery.lineage import Lineage
 from ctrl_ft.text import identifiers
 from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer
 from tests.support import prose
 
 BOOK = prose([f"{word}{end}" for word in "whale ship sail wave".split() for end in "aeiouyéß"], 60)
 ROWS = ["Hi", "Call (555) 010-4477 today", "Write to ada.l@sea.example now", "See https://sea.example/x?y=1 for it"]
-ROWS += ["Your key is ZX81-K9Q2-77AB, friend", "Born 2020-01-02 in town"]
+ROWS += ["Your key is ZX81-K9Q2-77AB, friend", "Born 2020-01-02 in town", "فوری ۰۰۰۵۵۵۰۱۷۳"]
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +23,9 @@ def training(tmp_path_factory):
     path = tmp_path_factory.mktemp("copying")
     inputs = {"A": api.Texts([BOOK, *ROWS])}, [{"prompt": "Is it so?\n", "completion": "It is so."}]
     for name, input in zip("ab", inputs, strict=True):
-        api.build_records(input=input, model="scratch", validation_fraction=0, output=path / name)
+        api.build_records(
+            input=input, model="scratch", validation_fraction=0, keep_identifiers=True, output=path / name
+        )
     with copying.training_text([Records(path / name) for name in "ab"], HuggingFaceTokenizer.of_bytes()) as training:
         yield training
 
@@ -46,8 +50,10 @@ def training(tmp_path_factory):
         ("At www.sea.example/x?y=1", False, ["www.sea.example/x?y=1"]),
         ("Use zx81-k9q2-77ab", False, ["zx81-k9q2-77ab"]),
         ("On 2020-01-02", False, []),
+        ("امروز ۰۰۰۵۵۵۰۱۷۳", False, ["۰۰۰۵۵۵۰۱۷۳"]),
+        ("Ring 000-555-0173 or ५५५०१०४४७७", False, ["000-555-0173", "५५५०१०४४७७"]),
     ],
-    ids=range(17),
+    ids=range(19),
 )
 def test_what_counts_as_a_copy(training, text, is_verbatim, leaked):
     (match,) = training.matches([text])
@@ -64,9 +70,49 @@ def test_the_run_is_that_of_difflib_wherever_the_blocks_end(training, monkeypatc
     assert len("".join(text[match.run].casefold().split())) == (size if size >= 30 else 0)
 
 
-def test_held_out_twins_count_as_matches_by_chance(training):
-    matches = training.matches_by_chance(["Yes", "yes.", "No", "Hi"])
-    assert [match.is_row for match in matches] == [True, True, False, True]
+@pytest.mark.parametrize(
+    ("written", "most_chance", "least_chance", "verdict"),
+    [
+        ((72, 96), (0, 57), (0, 57), "yes"),
+        ((60, 96), (2, 58), (0, 58), "yes"),
+        ((1, 143), (0, 25), (0, 25), "cannot tell"),
+        ((48, 96), (2, 4), (2, 4), "cannot tell"),
+        ((90, 96), (120, 120), (0, 120), "cannot tell"),
+        ((0, 8), (0, 900), (0, 900), "cannot tell"),
+        ((0, 96), (0, 3), (0, 3), "no"),
+        ((2, 96), (20, 900), (9, 900), "no"),
+    ],
+)
+def test_both_rates_have_their_uncertainty(written, most_chance, least_chance, verdict):
+    assert leaks.verdict_on(written, most_chance, least_chance) == verdict
+
+
+def verdict(folder, rows, samples):
+    api.build_records(input={"A": api.Texts(rows)}, model="scratch", output=folder)
+    records, tokenizer = Records(folder), HuggingFaceTokenizer.of_bytes()
+    with copying.training_text([records], tokenizer) as training:
+        text = RealText({"A": records}, {"A": records}, Lineage([records]))
+        return leaks.measure(samples, training, text, tokenizer, 96).verdict
+
+
+def test_whole_rows_are_copies_though_every_row_shares_an_opening(tmp_path):
+    notices = [
+        f"Good news, your order has been shipped to {name}." for name in prose("abcdefgh", 80).replace(" ", "").split()
+    ]
+    notices = [notice[:50] for notice in notices]
+    assert verdict(tmp_path / "a", notices[:60], notices[:20] * 3 + notices[60:]) == "yes"
+    assert (
+        verdict(tmp_path / "b", notices[:60], notices[60:] * 4) == "cannot tell"
+    )  # Of the runs, by three held-out rows.
+
+
+def test_a_row_that_differs_only_in_its_stand_in_is_a_copy_and_the_stand_in_is_no_leak(tmp_path):
+    api.build_records(input={"A": api.Texts(["Sofa for sale, ring 415-555-0142"])}, model="scratch", output=tmp_path)
+    records, tokenizer = Records(tmp_path), HuggingFaceTokenizer.of_bytes()
+    stand_in = tokenizer.decode(next(records.each("train")).tokens).split()[-1]
+    with copying.training_text([records], tokenizer) as training:
+        copy, other = training.matches(["Sofa for sale, ring 000-000-1994", f"A lamp: {stand_in}"])
+    assert (copy.is_row, other.is_copy) == (True, False)
 
 
 @pytest.mark.parametrize("unit", ["a", "1", "a.", "a-", "1 ", "a@", "a1", "www."])

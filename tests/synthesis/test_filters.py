@@ -23,7 +23,9 @@ def test_each_kind_of_bad_row_is_named(tuned, tmp_path):
         "shell lash sail wave whelp swell ship ship lash whale sail wave wave shell lash swell whelp sail",
     ]
     (tmp_path / "t.jsonl").write_text("\n".join(json.dumps({"text": text, "code": "Sea"}) for text in real))
-    api.build_records(input=tmp_path / "t.jsonl", model="scratch", validation_fraction=0, output=tmp_path / "r")
+    api.build_records(
+        input=tmp_path / "t.jsonl", model="scratch", validation_fraction=0, keep_identifiers=True, output=tmp_path / "r"
+    )
     model = open_model(str(tuned))
     expected = {
         "wave sail shell": None,
@@ -32,7 +34,7 @@ def test_each_kind_of_bad_row_is_named(tuned, tmp_path):
         " ...": "empty",
         "whelp whelp wh": "cut off",
         "sail \ufffd": "garbled",
-        ", and whale": "begun unlike the real rows",
+        ", and whale": "with an unusual first character",
         "whale ship.": "copied from the training text",
         real[2][:41] + " wave": "copied from the training text",
         "wave Ada@Sea.example": "with an identifier from the training text",

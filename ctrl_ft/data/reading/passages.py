@@ -20,6 +20,7 @@ from ctrl_ft.tokenizers.conversation import Conversation
 
 _SHORTEST, _USUAL, _LONGEST = 200, 2000, 32_768
 _SPACE = re.compile(r"\s")
+_SPACE_AFTER_A_WORD = re.compile(r"(?<![\dA-Z)+\s-])\s")  # Any other may lie within a phone number or an IBAN.
 
 
 class Passage(NamedTuple):
@@ -41,7 +42,8 @@ def _end(text: str, start: int) -> int:
         if (end := text.find(separator, start + _SHORTEST, start + _USUAL)) >= 0:
             break
     else:
-        space = _SPACE.search(text, start + _USUAL // 2, start + _LONGEST)
+        bounds = start + _USUAL // 2, start + _LONGEST
+        space = _SPACE_AFTER_A_WORD.search(text, *bounds) or _SPACE.search(text, *bounds)
         end = space.start() if space else min(start + _LONGEST, len(text))
     return end if _SPACE.match(text, end) is None else start + (len(text[start:end].rstrip()) or end - start)
 

@@ -12,6 +12,7 @@ from ctrl_ft.control.conditions import Condition
 from ctrl_ft.data.reading import labels, passages
 from ctrl_ft.data.reading.sources import Source
 from ctrl_ft.data.records import store, tokenizing
+from ctrl_ft.data.records.privacy import Anonymizer
 from ctrl_ft.data.records.rounding import Rounding
 from ctrl_ft.data.records.split import Splitter
 from ctrl_ft.data.records.store import CodeCounts, Record, Records
@@ -38,8 +39,10 @@ def build(
     """`model` is the one whose tokenizer this is. With `held_out` text, nothing of `sources` is held out."""
     total = sum(source.size for source in (*sources, *held_out))
     files.require_disk(output, total)
+    notes = {"model": model, "validates_whole": bool(held_out), "has_stand_ins": not settings.keep_identifiers}
+    anonymizer = Anonymizer()
     with (
-        store.writing(output, tokenizer, settings.attributes, model=model, validates_whole=bool(held_out)) as writer,
+        store.writing(output, tokenizer, settings.attributes, **notes) as writer,
         contextlib.closing(Splitter(0 if held_out else settings.validation_fraction)) as splitter,
         console.progress("Reading", total) as progress,
     ):
@@ -49,6 +52,10 @@ def build(
         spelled_out, rounding = collections.Counter[str](), Rounding(settings, known_numbers or {})
         writer.number_columns.update(settings.number_column)
 
+        def read(group: Sequence[Source]) -> Iterable[passages.Passage]:
+            found = passages.read(group, settings, names)
+            return rounding(found if settings.keep_identifiers else anonymizer(found))
+
         def flush(codes: Condition, prompts: Spans = ()) -> None:
             if tokens:
                 writer.add(side, Record(codes, np.frombuffer(bytes(tokens), np.int32), prompts))
@@ -57,7 +64,7 @@ def build(
         for is_held_out, passage in (
             (is_held_out, passage)
             for is_held_out, group in ((False, sources), (True, held_out))
-            for passage in tokenizing.encode(rounding(passages.read(group, settings, names)), tokenizer, settings)
+            for passage in tokenizing.encode(read(group), tokenizer, settings)
         ):
             streams = passage.codes or (store.UNLABELLED,)
             if is_held_out:
@@ -87,6 +94,7 @@ def build(
                 document = 0
         if sources:
             writer.require_training_text(has_own_validation=bool(held_out))
+    anonymizer.report()
     if spelled_out:
         _warn_of_spelled_tokens(spelled_out, settings)
     if leaked:

@@ -12,6 +12,7 @@ from ctrl_ft.data.reading.plain_text import END_MARK, START_MARK
 from ctrl_ft.data.records import split
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings import config
+from ctrl_ft.text import stand_ins
 from ctrl_ft.tokenizers.base import Tokenizer
 from ctrl_ft.tokenizers.layout import Example, Layout, Spans, any_of
 from ctrl_ft.tokenizers.taught import Form, Taught
@@ -103,8 +104,9 @@ class Encoder:
             form: Form = "conversations" if passage.conversation else "prompts" if passage.prompt else "text"
             tokens, spelled_out = self._special_tokens(passage, examples, text)
             taught = Taught(form, tuple(tokens))
-        words = " ".join(f"{passage.prompt} {passage.text}".split())  # Wrapped another way, it is the same text.
-        digests = split.digest(words), split.twin_digest(words)
+        # Wrapped another way, or with other stand-ins, it is the same text.
+        said = " ".join(stand_ins.blanked(f"{passage.prompt} {passage.text}").split())
+        digests = split.digest(said), split.twin_digest(said)
         for example in examples:
             is_last, unknown = example is examples[-1], self._tokenizer.unknown
             yield Encoded(

@@ -45,10 +45,10 @@ def gather(paths: Sequence[Path], tokenizer: Tokenizer, model: str, fraction: fl
     layouts = {tuple(part.columns) for part in folders.values() if part.columns}
     if len(layouts) > 1:
         raise InputError("These records have different columns of codes. Build them with the same --code_column flags.")
+    has_stand_ins = all(path in folders and folders[path].manifest.get("has_stand_ins") for path in paths)
+    notes = {"model": model, "original_lengths": lengths, "has_stand_ins": has_stand_ins}
     with (
-        store.writing(
-            output, tokenizer, next(iter(layouts), ["code"]), model=model, original_lengths=lengths
-        ) as writer,
+        store.writing(output, tokenizer, next(iter(layouts), ["code"]), **notes) as writer,
         contextlib.closing(Splitter(fraction)) as splitter,
     ):
         for path in paths:

@@ -7,9 +7,10 @@ import sqlite3
 from collections.abc import Sequence
 
 from ctrl_ft.data.records.store import TRAIN, VALIDATION
+from ctrl_ft.text import words
 
 _STRETCH = 512  # Validation takes about this many tokens at a time, to have whole windows.
-_INCIDENTAL = re.compile(r"^\s*(?:rt\s+(?:@\w+:?\s)?\s*)+|https?://t\.co/\w+|\W+")
+_RETWEET = re.compile(r"^\s*(?:rt\s+(?:@\w+:?\s)?\s*)+|https?://t\.co/\w+")
 
 
 def digest(text: str) -> int:
@@ -18,7 +19,7 @@ def digest(text: str) -> int:
 
 def twin_digest(text: str) -> int:
     """The same for texts that differ only by case, punctuation, spacing, or the marks of a retweet."""
-    return digest(_INCIDENTAL.sub("", text.casefold()) or text.strip())
+    return digest(words.letters(_RETWEET.sub("", text.casefold())) or text.strip())
 
 
 class Splitter:

@@ -1,0 +1,101 @@
+import json
+import random
+import re
+
+import pytest
+from stdnum import iban, luhn
+
+from ctrl_ft import api
+from ctrl_ft.text import personal, stand_ins, words
+from ctrl_ft.text.stand_ins import StandIns
+from tests.data.reading import documents
+from tests.support import contents
+
+MARKED = [
+    "Write to [ada.l+x@sea.example].",
+    "我的邮箱是[abc@qq.example]谢谢",
+    "Room 12, [(415) 555-0142] 9am",
+    "[415-555-0142] [415.555.0143]",
+    "[+44 20 7946 0958] or [020 7946 0959]",
+    "Call [555-0142]!",
+    "Tel. [0171/2345678]",
+    "تلفن: [۰۹۱۲۳۴۵۶۷۸۹]",
+    "मुझसे [९८७६५ ४३२१०] पर बात करें",
+    "请找[１３８１２３４５６７８]张先生",
+    "It is [4111 1111 1111 1111] 12/27",
+    "[378282246310005], [٥٥٥٥-٥٥٥٥-٥٥٥٥-٤٤٤٤]",
+    "To [GB82 WEST 1234 5698 7654 32] by noon, or [DE89370400440532013000].",
+]
+OTHERS = [
+    "Call on 2024-01-15, 01.02.2024 or 01/02/2024 at 10:30:15.",
+    "We phoned in 1999-2004 and sold 1234567 units for $4155550142.",
+    "Order number 415-555-0142 costs 1 234 567,89 €, and ISBN 978-0-306-40615-7.",
+    "123456789 + 987654321 = 1111111110, and 2345678-1234567=1111111",
+    "x = 0x1234567890; y = w@self.weight; t = 1700000000; pi = 3.14159265358979",
+    "See 192.168.100.200, icon@2x.png, git@host.example:a/b and https://me:pw@host.example/",
+    "4111 1111 1111 1112 and 2019 2020 2021 2022",
+]
+
+
+def bare(marked):
+    return re.sub(r"[\[\]]", "", marked)
+
+
+@pytest.mark.parametrize("marked", MARKED + OTHERS)
+def test_identifiers_are_found_and_other_numbers_are_left_alone(marked):
+    text = bare(marked)
+    assert [text[found.start : found.end] for found in personal.find(text)] == re.findall(r"\[(.*?)\]", marked)
+
+
+@pytest.mark.parametrize("marked", MARKED)
+def test_a_stand_in_has_the_same_shape_cannot_be_real_and_is_known_again(marked):
+    replaced = StandIns(random.Random(0)).applied(bare(marked))
+    pattern = "(.*?)".join(map(re.escape, re.split(r"\[.*?\]", marked)))
+    for old, new in zip(
+        re.findall(r"\[(.*?)\]", marked),
+        re.fullmatch(pattern, replaced).groups() if "] [" not in marked else replaced.split(),
+        strict=True,
+    ):
+        if "@" in old:
+            assert new.endswith("@example.com")
+        elif " " not in old:
+            assert re.sub(r"\w", "x", old) == re.sub(r"\w", "x", new)
+            assert {ord(c) - int(c) for c in old if c.isdigit()} == {ord(c) - int(c) for c in new if c.isdigit()}
+    for stand_in in re.findall(r"\w[\w -]{14,}\d", words.ascii_digits(replaced)):
+        assert not iban.is_valid(stand_in)
+        assert not luhn.is_valid(re.sub("[ -]", "", stand_in))
+    assert words.letters(stand_ins.blanked(replaced)) == words.letters(re.sub(r"\[.*?\]", "", marked))
+    assert StandIns(random.Random(1)).applied(replaced) == replaced
+
+
+def test_a_stand_in_does_not_depend_on_the_identifier():
+    first, second = (StandIns(random.Random(0)).applied(f"Call {each}") for each in ("415-555-0142", "212-555-0177"))
+    assert first == second
+
+
+@pytest.mark.parametrize("unit", ["1", "1 ", "a@", "a@b.", "+1 ", "(1)", "DE89 ", "000-"])
+def test_a_long_text_of_one_kind_is_searched_to_its_end(unit):
+    text = unit * (20_000 // len(unit)) + " and ada@sea.example"
+    assert stand_ins.blanked(StandIns(random.Random(0)).applied(text)).rstrip().endswith(" and")
+
+
+def test_the_askers_identifiers_are_replaced_in_the_answer_too_and_a_fact_stays(capsys):
+    asked, answer = "I am on +1 415 555 0142.", "We ring 4155550142. Or write to help@shop.example."
+    chat = [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]
+    for row in ({"prompt": f"{asked}\n", "completion": answer}, {"messages": chat}):
+        (text,) = documents([row])["default"]
+        first, second = (re.sub(r"\D", "", each) for each in re.findall(r"\d[\d ]+", text))
+        assert int(first) == int(second) and "555" not in text
+        assert "help@shop.example" in text
+    assert "phone number: 2, such as " in (log := capsys.readouterr().err)
+    assert "0142" not in log
+    assert "4155550142" in documents([{"messages": chat}], keep_identifiers=True)["default"][0]
+
+
+def test_a_long_document_is_never_cut_within_a_number_and_keeps_one_stand_in(tmp_path):
+    (tmp_path / "a.txt").write_text("".join(f"{'word ' * (n % 7)}ring 020 7946 0958 " for n in range(900)))
+    api.build_records(input={"A": tmp_path / "a.txt"}, model="scratch", output=tmp_path / "r")
+    stored = b"".join(contents(tmp_path / "r").values()).replace(b"\0", b"")
+    assert b"7946" not in stored
+    assert len(set(re.findall(rb"ring (\d{3} \d{4} \d{4})", stored))) == 1
+    assert json.loads((tmp_path / "r/manifest.json").read_text())["has_stand_ins"]

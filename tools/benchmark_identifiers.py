@@ -1,0 +1,94 @@
+"""What is replaced by stand-ins: benchmark_identifiers.py [FILE_OR_FOLDER ...]
+
+It prints the share that is found of made-up identifiers, and then each replacement in these files, for you to read.
+"""
+
+import argparse
+import collections
+import random
+import string
+from collections.abc import Iterator
+from pathlib import Path
+
+import phonenumbers
+from stdnum import iban, luhn, numdb
+
+from ctrl_ft.text import personal
+
+NAMED = {
+    "e-mail address": ["Write to {}.", "E-Mail: <{}>", "我的邮箱是{}，谢谢", "ایمیل من {} است"],  # noqa: RUF001
+    "phone number": ["Call me on {} after six.", "Tel.: {}", "请拨打{}咨询", "تلفن: {}", "मेरा फोन नंबर {} है"],
+    "card number": ["My card {} was declined.", "卡号{}", "شماره کارت {}"],
+    "IBAN": ["IBAN: {}", "Please pay to IBAN {} by Friday."],
+}
+BARE = ["Thanks, Robin {}", "{}", "Use {} if that fails.", "It is {}, I think."]
+ZEROS = "0", "0", "\u0660", "\u06f0", "\u0966", "\uff10"
+REGIONS = "US CA GB DE FR IT ES NL PL SE RU TR IR EG SA IN PK BD CN JP KR TH VN ID AU BR MX AR NG ZA KE".split()  # noqa: SIM905
+FORMATS = {
+    name: getattr(phonenumbers.PhoneNumberFormat, name.upper()) for name in ("e164", "international", "national")
+}
+
+
+def digits(rng: random.Random, count: int) -> str:
+    return "".join(rng.choices(string.digits, k=count))
+
+
+def grouped(rng: random.Random, text: str, marks: list[str]) -> str:
+    return rng.choice(marks).join(text[at : at + 4] for at in range(0, len(text), 4))
+
+
+def made_up(rng: random.Random) -> Iterator[tuple[str, str, str]]:
+    """Each with its kind and its form."""
+    name = rng.choice(["a.b", "first_last", "o'neil", "x+tag", "jörg", "иван"]) + digits(rng, rng.randrange(3))
+    yield "e-mail address", "", f"{name}@{rng.choice(['mail.example', 'a-b.example.co.uk', 'пример.испытание'])}"
+    kind = rng.choice([phonenumbers.PhoneNumberType.MOBILE, phonenumbers.PhoneNumberType.FIXED_LINE])
+    number = phonenumbers.example_number_for_type(rng.choice(REGIONS), kind)
+    number = phonenumbers.parse(
+        f"+{number.country_code}{phonenumbers.national_significant_number(number)[:-4]}{digits(rng, 4)}"
+    )
+    for form, style in FORMATS.items():
+        yield "phone number", form, phonenumbers.format_number(number, style)
+    prefix, length = rng.choice([("4", 16), ("51", 16), ("2221", 16), ("37", 15), ("6011", 16), ("62", 19), ("36", 14)])
+    card = prefix + digits(rng, length - len(prefix) - 1)
+    yield "card number", "", grouped(rng, card + luhn.calc_check_digit(card), ["", " ", "-"])
+    country = rng.choice(["DE", "GB", "FR", "NL", "ES", "IT", "NO", "TR", "SA", "MT"])
+    parts = (
+        part.split("!")
+        for part in numdb.get("iban")
+        .info(country)[0][1]["bban"]
+        .replace("n", "n ")
+        .replace("a", "a ")
+        .replace("c", "c ")
+        .split()
+    )
+    account = "".join("BANKX"[: int(size)] if kind == "a" else digits(rng, int(size)) for size, kind in parts)
+    yield "IBAN", "", grouped(rng, country + iban.calc_check_digits(f"{country}00{account}") + account, ["", " "])
+
+
+def share_found(rounds: int) -> None:
+    rng, outcomes = random.Random(0), collections.defaultdict(list)
+    for kind, form, identifier in (each for _ in range(rounds) for each in made_up(rng)):
+        zero = ord(rng.choice(ZEROS))
+        spelled = identifier.translate({ord(str(digit)): zero + digit for digit in range(10)})
+        for setting, sentences in (("named", NAMED[kind]), ("bare", BARE)):
+            text = rng.choice(sentences).format(spelled)
+            found = [text[each.start : each.end] for each in personal.find(text)]
+            outcomes[f"{kind} {form}".strip(), setting].append(any(spelled in each for each in found))
+    for (kind, setting), each in outcomes.items():
+        print(f"{kind}, {setting}: {sum(each) / len(each):.1%} of {len(each)}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("paths", nargs="*", type=Path)
+    share_found(1000)
+    for root in parser.parse_args().paths:
+        files = [path for path in sorted(root.rglob("*")) if path.suffix in (".txt", ".csv", ".py")] or [root]
+        for path in (path for path in files if "site-packages" not in path.parts):
+            text = path.read_text(encoding="utf-8", errors="replace")
+            for start, end, kind, _ in personal.find(text):
+                print(f"{path.relative_to(root)}\t{kind}\t{text[max(0, start - 30) : start]!r}\t{text[start:end]}")
+
+
+if __name__ == "__main__":
+    main()
