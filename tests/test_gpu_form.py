@@ -20,8 +20,10 @@ from ctrl_ft.model.kernels import Mask, plain
 from ctrl_ft.model.transformer import Transformer
 from ctrl_ft.planning.planner import Planner
 from ctrl_ft.recovery.progress import Progress
-from ctrl_ft.runtime import placement
+from ctrl_ft.runtime import placement, strategies
+from ctrl_ft.runtime.sharding import Sharding
 from ctrl_ft.settings import config
+from ctrl_ft.settings.quantization import Quantization
 from ctrl_ft.training import loop
 from ctrl_ft.training.state import setup_for, step_for
 from ctrl_ft.training.step import Step
@@ -102,6 +104,37 @@ def test_block_by_block_every_op_has_a_gpu_kernel_and_the_update_is_one_call(set
     step = step_of(model, placement=CARD, recompute=True, by_block=True, micro_batch_size=2, flash_attention=True)
     assert audit_step(step).keys() == {"compiled calls", "plain ops"}
     assert audit(step.calls[-1][0].get_concrete_function(step.feeder.send([])).graph) == {"compiled calls": 1}
+
+
+def test_an_int8_table_is_read_on_the_card():
+    engine = Engine(random_model(layers=1), "bfloat16", Quantization.INT4, compiles=True)
+    assert engine.keras.embedding.matrix.dtype == "int8"
+    for graph in (engine.decoder.prefill, engine.scorer.windows):
+        assert audit(graph.get_concrete_function().graph).keys() <= {"plain ops", "compiled calls"}
+
+
+def test_each_card_gathers_shards_itself_in_one_run_after_another():
+    whole, ids = np.random.default_rng(0).integers(-128, 128, (9, 22), np.int8), np.int32([[8, 0, 3]])
+
+    def check(count):
+        cards = dataclasses.replace(CARD, devices=tuple(f"/CPU:{index}" for index in range(count)))
+        strategy = strategies.make_strategy(config.Train(strategy="sharded"), cards)
+        sharding = Sharding(strategy)
+        with strategies.scope(strategy):
+            table = sharding.hold("table", whole, trainable=False)
+
+        def replica():
+            return sharding.gather(table.value, 22, tf.constant(0)), sharding.rows(table, tf.constant(ids))
+
+        call = tf.function(lambda: strategy.experimental_local_results(strategy.run(replica)), autograph=False)
+        for matrix, rows in call():
+            assert np.array_equal(matrix, whole) and np.array_equal(rows, whole[ids])
+        graph = call.get_concrete_function().graph
+        assert len({op.device for op in graph.get_operations() if op.type == "CollectiveGatherV2"}) == count
+        assert audit(graph).keys() == {"plain ops", "compiled calls"}
+
+    check(2)
+    check(3)
 
 
 def test_a_gpus_loop_waits_once_a_step_with_the_next_one_queued_and_gives_the_same_losses(table, tmp_path, monkeypatch):

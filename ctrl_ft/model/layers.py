@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.model.products import project, project_converting
-from ctrl_ft.runtime.sharding import Sharding
+from ctrl_ft.runtime.sharding import Sharding, rows_of
 
 VOCABULARY_SLICE = 8192
 Arrays = Mapping[str, np.ndarray]
@@ -181,4 +181,4 @@ def centre_of(matrix: np.ndarray) -> np.ndarray:
 
 def _rows(table: keras.Variable, indices: tf.Tensor) -> tf.Tensor:
     """Gather from the value: gathering from the variable would make TensorFlow copy it on every later read."""
-    return tf.gather(tf.convert_to_tensor(table), indices)
+    return rows_of(tf.convert_to_tensor(table), indices)

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ctrl_ft.runtime.graphs import compiled
+from ctrl_ft.runtime.graphs import compiled, is_compiling
 
 _WORD = 4  # Shards travel as float32 words, since collectives take few types. So their columns come in fours.
 _REDUCED_AT_ONCE = 2**24
@@ -74,6 +74,8 @@ class Sharding:
 
     def read(self, variable: tf.Variable, columns: int) -> np.ndarray:
         strategy, parts = self._strategy, self._strategy.experimental_local_results(variable)
+        if len(parts) == self._count:  # A collective would put the whole matrix on every device first.
+            return np.hstack([part.numpy() for part in parts])[:, :columns]
 
         def words(context: Any) -> tf.Tensor:
             part = parts[context.replica_id_in_sync_group % len(parts)]
@@ -113,8 +115,9 @@ class Sharding:
     def rows(self, table: Shard, ids: tf.Tensor) -> tf.Tensor:
         """A lookup that moves only the rows: each replica finds its columns of what all of them ask for."""
         context, flat, columns = tf.distribute.get_replica_context(), tf.reshape(ids, [-1]), table.shape[1]
-        everyones = tf.cast(context.all_gather(tf.cast(flat, tf.int64), 0), tf.int32)
-        found = tf.gather(tf.convert_to_tensor(table.value), tf.ensure_shape(everyones, [self._count * flat.shape[0]]))
+        # Ids are exact in float32. int32 would go through the first device, and a GPU cannot pad int64.
+        everyones = tf.cast(context.all_gather(tf.cast(flat, tf.float32), 0), tf.int32)
+        found = rows_of(tf.convert_to_tensor(table.value), tf.ensure_shape(everyones, [self._count * flat.shape[0]]))
 
         @tf.custom_gradient
         def gathered(shard: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
@@ -122,6 +125,14 @@ class Sharding:
 
         whole = tf.reshape(gathered(tf.cast(found, tf.float32)), [self._count, *ids.shape, columns])
         return whole[context.replica_id_in_sync_group]
+
+
+def rows_of(table: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
+    """Outside XLA a GPU cannot gather int8, and would send the whole table to the host. So it gathers words."""
+    if table.dtype != tf.int8 or table.shape[1] % _WORD or is_compiling():
+        return tf.gather(table, indices)
+    found = tf.bitcast(tf.gather(_as_words(table), indices, axis=1), tf.int8)
+    return tf.reshape(found, [*tf.unstack(tf.shape(indices)), table.shape[1]])
 
 
 def columns_of(whole: tf.Tensor, first: tf.Tensor, width: int) -> tf.Tensor:

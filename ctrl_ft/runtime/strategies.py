@@ -1,6 +1,7 @@
 """tf.distribute's strategies, and the workers of a cluster."""
 
 import contextlib
+import itertools
 import json
 import os
 from collections.abc import Callable, Iterator
@@ -11,6 +12,8 @@ from ctrl_ft.runtime import slurm
 from ctrl_ft.runtime.placement import Placement
 from ctrl_ft.runtime.process import import_tensorflow
 from ctrl_ft.settings import config
+
+_KEY_BASES = itertools.count(1000, 1000)
 
 
 def cluster_size() -> int:
@@ -64,8 +67,13 @@ def make_strategy(settings: config.Train, placement: Placement) -> Any:
         return distribute.OneDeviceStrategy(placement.devices[0])
     if settings.all_reduce == "nccl" and placement.kind == "CPU":
         raise InputError("--all_reduce nccl needs GPUs. Pass --all_reduce ring.")
+    nccl = placement.kind == "GPU" and settings.all_reduce != "ring"
     if not has_workers(settings):
-        nccl = placement.kind == "GPU" and settings.all_reduce != "ring"
+        if nccl and settings.strategy == "sharded":
+            # Only its default, the collective ops, has an all-gather. The others gather on the first device.
+            # Every strategy numbers its collectives from this base, and a process cannot use a number twice.
+            keyed = type("MirroredStrategy", (distribute.MirroredStrategy,), {"_collective_key_base": next(_KEY_BASES)})
+            return keyed(placement.devices)
         reduction = distribute.NcclAllReduce() if nccl else distribute.ReductionToOneDevice()
         return distribute.MirroredStrategy(placement.devices, reduction)
     resolvers = distribute.cluster_resolver
@@ -76,7 +84,8 @@ def make_strategy(settings: config.Train, placement: Placement) -> Any:
         addresses, index = slurm.cluster()
         spec = import_tensorflow().train.ClusterSpec({"worker": addresses})
         resolver = resolvers.SimpleClusterResolver(spec, "", "worker", index, "", {"GPU": gpus}, "grpc")
-    implementation = distribute.experimental.CommunicationImplementation[settings.all_reduce.upper()]
+    # AUTO would take the ring over gRPC even on GPUs.
+    implementation = distribute.experimental.CommunicationImplementation["NCCL" if nccl else "RING"]
     options = distribute.experimental.CommunicationOptions(implementation=implementation)
     return distribute.MultiWorkerMirroredStrategy(resolver, options)
 

@@ -1,7 +1,10 @@
 import pytest
+import tensorflow as tf
 
 from ctrl_ft import api
 from ctrl_ft.runtime import slurm, strategies
+from ctrl_ft.settings import config
+from tests.training.steps import CPU, GPU
 
 
 def test_slurms_lists_of_hosts_are_spelled_out():
@@ -24,3 +27,14 @@ def test_a_task_outside_its_cluster_is_refused(monkeypatch):
     monkeypatch.setenv("TF_CONFIG", '{"cluster": {"worker": ["a:1"]}, "task": {"type": "worker", "index": 1}}')
     with pytest.raises(api.InputError, match="TF_CONFIG"):
         strategies.cluster_size()
+
+
+@pytest.mark.parametrize(
+    ("place", "all_reduce", "expected"), [(GPU, "auto", "NCCL"), (GPU, "ring", "RING"), (CPU, "auto", "RING")]
+)
+@pytest.mark.parametrize("strategy", ["multi_worker", "sharded"])
+def test_a_cluster_of_gpus_asks_for_nccl(strategy, place, all_reduce, expected, monkeypatch):
+    monkeypatch.setenv("TF_CONFIG", "{}")
+    monkeypatch.setattr(tf.distribute, "MultiWorkerMirroredStrategy", lambda resolver, options: options)
+    options = strategies.make_strategy(config.Train(strategy=strategy, all_reduce=all_reduce), place)
+    assert options.implementation.name == expected

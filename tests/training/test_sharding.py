@@ -1,5 +1,6 @@
 """A sharded run is the same run. test_equivalence.py holds its losses on 2, 3 and 4 devices."""
 
+import dataclasses
 import shutil
 
 import numpy as np
@@ -7,12 +8,13 @@ import pytest
 import tensorflow as tf
 
 from ctrl_ft import api
-from ctrl_ft.runtime import strategies
+from ctrl_ft.runtime import placement, strategies
 from ctrl_ft.runtime.sharding import Sharding
 from ctrl_ft.training.step import Step
 from ctrl_ft.weights import checkpoint
 from ctrl_ft.weights.opening import open_model
 from tests.support import TINY, metrics, wait_until
+from tests.training.steps import GPU
 from tests.training.test_equivalence import assert_same_losses, two_workers
 
 SHARDED = {"strategy": "sharded", "cpu_replicas": 2}
@@ -51,6 +53,13 @@ def test_other_recipes_shard_and_resume_on_another_number_of_devices(options, re
     assert_same_losses(run, plain, 2e-3 if "half_weights" in recipe else 1e-4)
     found, expected = (open_model(str(each)).weights["code_embedding"] for each in (run, plain))
     np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_the_collectives_that_cards_shard_with_give_the_same_losses(options, tmp_path, monkeypatch):
+    plain = api.train(**options, output=tmp_path / "plain")
+    monkeypatch.setattr(placement, "place", lambda settings: dataclasses.replace(GPU, devices=("/CPU:0", "/CPU:1")))
+    assert_same_losses(api.train(**options | SHARDED, output=tmp_path / "run"), plain)
 
 
 @pytest.mark.slow
