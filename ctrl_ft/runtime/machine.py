@@ -1,6 +1,8 @@
 """What this machine has, and which link is missing when TensorFlow sees no GPU."""
 
 import contextlib
+import math
+import os
 import platform
 from collections.abc import Iterator
 from pathlib import Path
@@ -35,25 +37,38 @@ def cpu_precisions() -> list[str]:
     return ["bfloat16", "float32"] if "avx512_bf16" in flags or "amx_bf16" in flags else ["float32"]
 
 
-def _limit_files() -> Iterator[Path]:
-    """Of this process's cgroup and of each one above it, in versions 2 and 1. Slurm limits a job some levels down."""
+def _cgroups(controller: str) -> Iterator[Path]:
+    """This process's cgroup and each one above it, in versions 2 and 1. Slurm limits a job some levels down."""
     for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []:
         _, controllers, path = line.split(":", 2)
         group = Path(path.lstrip("/"))
-        for level in (group, *group.parents):
-            if not controllers:
-                yield _CGROUPS / level / "memory.max"
-            elif "memory" in controllers.split(","):
-                yield _CGROUPS / "memory" / level / "memory.limit_in_bytes"
+        if not controllers or controller in controllers.split(","):
+            root = _CGROUPS / controller if controllers else _CGROUPS
+            yield from (root / level for level in (group, *group.parents))
+
+
+def _limits(controller: str, *names: str) -> Iterator[list[int]]:
+    """The numbers in those of these files that each cgroup has. One without a limit says `max` or -1."""
+    for group in _cgroups(controller):
+        with contextlib.suppress(OSError, ValueError):
+            words = [word for name in names if (group / name).exists() for word in (group / name).read_text().split()]
+            if words and int(words[0]) > 0:
+                yield list(map(int, words))
+
+
+def usable_cores() -> int:
+    """The logical cores that this process is allowed, by its affinity, its cgroups' quotas and Slurm."""
+    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    quotas = _limits("cpu", "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    limits += [math.ceil(quota / period) for quota, period in quotas]
+    allotted = (os.environ.get(name, "") for name in ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE"))
+    return max(1, min(limits + [int(count) for count in allotted if count.isdecimal()]))
 
 
 def free_host_bytes() -> int:
     """The limit of a container or a job can be far below what the machine reports."""
-    limits = [psutil.virtual_memory().available + psutil.Process().memory_info().rss]
-    for path in _limit_files():
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(path.read_text()))
-    return int(min(limits))
+    free = psutil.virtual_memory().available + psutil.Process().memory_info().rss
+    return int(min([free, *(limit for (limit,) in _limits("memory", "memory.max", "memory.limit_in_bytes"))]))
 
 
 def _has_card() -> bool:

@@ -161,6 +161,32 @@ def test_a_jobs_memory_limit_is_found_in_its_nested_cgroup(line, file, tmp_path,
     assert machine.free_host_bytes() == 123_000_000
 
 
+@pytest.mark.parametrize(
+    ("files", "slurm", "cores"),
+    [
+        (
+            {"job/cpu.max": "max 100000", "cpu/job/cpu.cfs_quota_us": "-1", "cpu/job/cpu.cfs_period_us": "100000"},
+            {},
+            12,
+        ),
+        ({"job/cpu.max": "250000 100000", "job/step/cpu.max": "800000 100000"}, {}, 3),
+        ({"cpu/job/cpu.cfs_quota_us": "200000", "cpu/job/cpu.cfs_period_us": "50000"}, {}, 4),
+        ({}, {"SLURM_CPUS_PER_TASK": "5", "SLURM_CPUS_ON_NODE": "10"}, 5),
+        ({}, {"SLURM_CPUS_ON_NODE": "10"}, 10),
+    ],
+    ids=["affinity", "cgroup 2", "cgroup 1", "task", "node"],
+)
+def test_the_cores_are_those_that_the_process_is_allowed(files, slurm, cores, tmp_path, monkeypatch):
+    for name, text in (files | {"cgroup": "0::/job/step\n3:cpu,cpuacct:/job/step"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "cgroup")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(12)), raising=False)
+    monkeypatch.setattr(os, "environ", slurm)
+    assert machine.usable_cores() == cores
+
+
 def test_restarts_are_refused_on_windows(make_machine, corpus, tmp_path):
     make_machine(system="Windows")
     with pytest.raises(api.InputError, match="Windows lacks"):

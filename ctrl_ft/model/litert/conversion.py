@@ -22,7 +22,7 @@ from ctrl_ft.model.transformer import Transformer
 
 _OUTLIER = 4  # Times the mean size of a row's entries.
 _EXACT_COLUMNS = 16
-_SHAPES = {"decode": (None, 1), "prefill": (1, None)}  # Rows and tokens.
+_SHAPES = {"decode": (None, 1), "prefill": (1, None)}  # Rows and tokens. The runner needs `decode` first.
 Inputs = Mapping[str, tf.Tensor]
 
 
@@ -94,8 +94,10 @@ class _Past:
         return tf.concat([self._inputs["past_positions"], positions], 1)
 
 
-def _linears(block: Block) -> list[_Linear]:
-    return [layer for layer in block._flatten_layers() if isinstance(layer, _Linear)]
+def _linears(layer: Layer) -> list[_Linear]:
+    if isinstance(layer, _Linear):
+        return [layer]
+    return [linear for part in vars(layer).values() if isinstance(part, Layer) for linear in _linears(part)]
 
 
 def _weights(block: Block) -> dict[str, Weight]:

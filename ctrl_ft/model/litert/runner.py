@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Mapping, Sequence
 
-import joblib
 import numpy as np
+import psutil
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 
@@ -12,37 +12,47 @@ from ctrl_ft.messages.streams import native_stderr_silenced
 from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.model.cache import KVCache
 from ctrl_ft.model.litert.conversion import cache_names
+from ctrl_ft.runtime import machine
 
 _REACH_STEP = 16  # The past grows by so many tokens at a time, since a new shape takes as long as a token.
 _UNUSED = 2**30  # As the position of a key, which no token then sees.
 _MOST_THREADS = 8  # More would only wait for the memory.
 
 
-class _Program:
-    """One signature. LiteRT's own runner would copy every input at every call, and the cache is most of them."""
+class _Decode:
+    """The file's first graph, which is the one whose inputs LiteRT lets us write in place.
 
-    def __init__(self, interpreter: Interpreter, name: str) -> None:
-        ends = interpreter._get_full_signature_list()[name]
-        self._inputs, self._outputs, self._native = ends["inputs"], ends["outputs"], interpreter._interpreter
-        self._graph, self._shapes = self._native.GetSubgraphIndexFromSignature(name), dict[str, Sequence[int]]()
+    A signature's runner would copy every input at every call, and the cache is most of them. The interpreter refuses
+    to run while a runner or a view of its memory exists, so neither is ever kept.
+    """
+
+    def __init__(self, interpreter: Interpreter) -> None:
+        runner, self._interpreter = interpreter.get_signature_runner("decode"), interpreter
+        ends = runner.get_input_details() | runner.get_output_details()
+        self._indices, self._shapes = {name: end["index"] for name, end in ends.items()}, dict[str, Sequence[int]]()
 
     def reshape(self, shapes: Mapping[str, Sequence[int]]) -> None:
         if shapes != self._shapes:
             for name, shape in shapes.items():
-                self._native.ResizeInputTensor(self._inputs[name], np.array(shape, np.int32), False, self._graph)
-            self._native.AllocateTensors(self._graph)
+                self._interpreter.resize_tensor_input(self._indices[name], shape)
+            self._interpreter.allocate_tensors()
             self._shapes = dict(shapes)
 
     def input(self, name: str) -> np.ndarray:
         """LiteRT's own memory, which keeps its values until the next `reshape`."""
-        view: np.ndarray = self._native.tensor(self._native, self._inputs[name], self._graph)
+        view: np.ndarray = self._interpreter.tensor(self._indices[name])()
         return view
 
     def run(self, results: Sequence[str], **inputs: np.ndarray) -> list[np.ndarray]:
         for name, values in inputs.items():
             self.input(name)[:] = values
-        self._native.Invoke(self._graph)
-        return [self._native.GetTensor(self._outputs[name], self._graph) for name in results]
+        self._interpreter.invoke()
+        return [self._interpreter.get_tensor(self._indices[name]) for name in results]
+
+
+def _places(positions: np.ndarray, reach: int) -> dict[str, np.ndarray]:
+    past = np.arange(reach, dtype=np.int32)
+    return {"positions": positions, "past_positions": np.where(past < positions[:, :1], past, _UNUSED)}
 
 
 class HostPool:
@@ -66,15 +76,15 @@ class HostPool:
 
 
 class _Softmax:
-    def __init__(self, program: _Program, vocabulary: int) -> None:
-        self._program, self._vocabulary = program, vocabulary
+    def __init__(self, interpreter: Interpreter, vocabulary: int) -> None:
+        self._interpreter, self._vocabulary = interpreter, vocabulary
 
-    def _run(self, hidden: np.ndarray) -> np.ndarray:
-        self._program.reshape({"hidden": hidden.shape})
-        return self._program.run(["logits"], hidden=hidden)[0]
+    def run(self, hidden: np.ndarray) -> np.ndarray:
+        logits: np.ndarray = self._interpreter.get_signature_runner("logits")(hidden=hidden)["logits"]
+        return logits
 
     def logits(self, hidden: tf.Tensor) -> tf.Tensor:
-        return tf.ensure_shape(tf.numpy_function(self._run, [hidden], tf.float32), [None, self._vocabulary])
+        return tf.ensure_shape(tf.numpy_function(self.run, [hidden], tf.float32), [None, self._vocabulary])
 
 
 class LiteModel:
@@ -82,14 +92,22 @@ class LiteModel:
 
     def __init__(self, architecture: Architecture, file: bytes) -> None:
         self.architecture, self.pool, self.bytes_held = architecture, HostPool(architecture), 3 * len(file)
-        threads = min(joblib.cpu_count(only_physical_cores=True), _MOST_THREADS)
+        threads = min(machine.usable_cores(), psutil.cpu_count(logical=False) or _MOST_THREADS, _MOST_THREADS)
         with native_stderr_silenced():
             self._interpreter = Interpreter(model_content=file, num_threads=threads)
             self._interpreter.allocate_tensors()
-        self._prefill, self._decode, logits = (_Program(self._interpreter, n) for n in ("prefill", "decode", "logits"))
-        self.softmax = _Softmax(logits, architecture.vocabulary)
+        self._decode, self.softmax = _Decode(self._interpreter), _Softmax(self._interpreter, architecture.vocabulary)
         self._past, self._new = cache_names(architecture, "past"), cache_names(architecture, "new")
         self._in_decode: object = None  # What the inputs of `decode` hold.
+        self._try_out()
+
+    def _try_out(self) -> None:
+        """Run each graph once, so that one that LiteRT cannot run fails now, and not in the middle of a request."""
+        token = np.zeros((1, 1), np.int32)
+        self.pool.resize(1, 1)
+        self._prefill_row(token, token, 0)
+        self.softmax.run(self._decode_step(token, token, 0)[0])
+        self.pool.resize(0, 0)
 
     def hidden(self, ids: tf.Tensor, positions: tf.Tensor | None = None, *, cache: KVCache | None = None) -> tf.Tensor:
         """As `Transformer.hidden`. `cache` only says which rows of the pool to use."""
@@ -101,23 +119,16 @@ class LiteModel:
             states = tf.numpy_function(self._with_the_pool, [ids, positions, cache.first], tf.float32)
         return tf.ensure_shape(states, [*ids.shape, self.architecture.width])
 
-    def _load(self, program: _Program, shape: Sequence[int], past: np.ndarray, reach: int) -> None:
-        shapes = {"ids": shape, "positions": shape, "past_positions": (shape[0], reach)}
-        program.reshape(shapes | dict.fromkeys(self._past, (*past.shape[1:3], reach, past.shape[4])))
-        for name, held in zip(self._past, past[:, :, :, :reach], strict=True):
-            program.input(name)[:, :, : held.shape[2]], program.input(name)[:, :, held.shape[2] :] = held, 0
-
-    def _run(self, program: _Program, ids: np.ndarray, positions: np.ndarray, reach: int) -> list[np.ndarray]:
-        """The states, and then the new keys and values."""
-        past_positions = np.where(np.arange(reach) < positions[:, :1], np.arange(reach), _UNUSED)
-        hidden, *new = program.run(["hidden", *self._new], ids=ids, positions=positions, past_positions=past_positions)
-        return [hidden.reshape(*ids.shape, -1), *new]
+    def _prefill(self, ids: np.ndarray, positions: np.ndarray, past: np.ndarray) -> list[np.ndarray]:
+        """The states of one row, and then its new keys and values."""
+        inputs = _places(positions, past.shape[3]) | dict(zip(self._past, past, strict=True))
+        results = self._interpreter.get_signature_runner("prefill")(ids=ids, **inputs)
+        return [results["hidden"][None], *(results[name] for name in self._new)]
 
     def _without_a_cache(self, ids: np.ndarray, positions: np.ndarray) -> np.ndarray:
         layers, _, heads, _, head_width = self.pool.held.shape
-        self._load(self._prefill, (1, ids.shape[1]), np.zeros((layers, 1, heads, 1, head_width), np.float32), 1)
-        rows = zip(ids[:, None], positions[:, None], strict=True)
-        return np.concatenate([self._run(self._prefill, *row, reach=1)[0] for row in rows])
+        past, rows = np.zeros((layers, 1, heads, 1, head_width), np.float32), zip(ids, positions, strict=True)
+        return np.concatenate([self._prefill(row[None], places[None], past)[0] for row, places in rows])
 
     def _with_the_pool(self, ids: np.ndarray, positions: np.ndarray, first: np.ndarray) -> np.ndarray:
         if ids.shape[1] == 1:
@@ -128,11 +139,17 @@ class LiteModel:
 
     def _prefill_row(self, ids: np.ndarray, positions: np.ndarray, row: int) -> np.ndarray:
         start, held = int(positions[0, 0]), self.pool.held[:, row : row + 1]
-        self._load(self._prefill, ids.shape, held, max(1, start))
-        hidden, *new = self._run(self._prefill, ids, positions, max(1, start))
+        hidden, *new = self._prefill(ids, positions, held[:, :, :, : max(1, start)])
         for whole, part in zip(held, new, strict=True):
             whole[:, :, start : start + ids.shape[1]] = part
         return hidden
+
+    def _load_decode(self, past: np.ndarray, reach: int) -> None:
+        program, (_, rows, heads, _, head_width) = self._decode, past.shape
+        shapes: dict[str, Sequence[int]] = {"ids": (rows, 1), "positions": (rows, 1), "past_positions": (rows, reach)}
+        program.reshape(shapes | dict.fromkeys(self._past, (rows, heads, reach, head_width)))
+        for name, held in zip(self._past, past[:, :, :, :reach], strict=True):
+            program.input(name)[:, :, : held.shape[2]], program.input(name)[:, :, held.shape[2] :] = held, 0
 
     def _decode_step(self, ids: np.ndarray, positions: np.ndarray, first: int) -> np.ndarray:
         """The program keeps its own copy of these rows from token to token, and both get what is new."""
@@ -141,11 +158,11 @@ class LiteModel:
             self.pool.held[:, first : first + len(ids)],
         )
         if self._in_decode != (state := (first, len(ids), reach, self.pool.changes)):
-            self._load(self._decode, ids.shape, held, reach)
+            self._load_decode(held, reach)
             self._in_decode = state
-        hidden, *new = self._run(self._decode, ids, positions, reach)
+        hidden, *new = self._decode.run(["hidden", *self._new], ids=ids, **_places(positions, reach))
         rows, places, stacked = np.arange(len(ids)), positions[:, 0], np.stack(new)[:, :, :, 0]
         held[:, rows, :, places] = stacked.swapaxes(0, 1)
         for name, part in zip(self._past, stacked, strict=True):
             self._decode.input(name)[rows, :, places] = part
-        return hidden
+        return hidden[:, None]
