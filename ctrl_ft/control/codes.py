@@ -99,6 +99,14 @@ class Codes:
         return qualified | names
 
     @functools.cached_property
+    def _commas(self) -> re.Pattern[str]:
+        """Matches the longest name that holds a comma, or else a comma between two parts of a blend."""
+        names = sorted((name for name in (*self._spellings, *self.numbers) if "," in name), key=len, reverse=True)
+        return re.compile(
+            "|".join([*(rf"(?<![^,+]) ?{re.escape(name)}(?= ?([,:+=]|$))" for name in names), "(?P<cut>,)"])
+        )
+
+    @functools.cached_property
     def _places(self) -> dict[str, int]:
         return {code: place for place, code in enumerate(self.column_of)}
 
@@ -212,12 +220,14 @@ class Codes:
     def _parse(self, blend: str) -> list[tuple[str, float]]:
         if self._split(blend):
             return [(blend, 1.0)]
-        parts = blend.split(",")
+        blend = clean_name(blend)
+        cuts = [-1, *(found.start() for found in self._commas.finditer(blend) if found["cut"]), len(blend)]
+        parts = [blend[start + 1 : end] for start, end in itertools.pairwise(cuts)]
         named = [(part, *part.rpartition(":")[::2]) for part in parts]
         bare = 1 / len(parts)
         pairs = []
         for part, name, weight in named:
-            if self._split(part) or not name:
+            if self._split(part) or not name or (self.numbers and "=" in weight):
                 pairs.append((part, bare))
                 continue
             try:

@@ -1,6 +1,7 @@
 import pytest
 
 from ctrl_ft.control.codes import Codes
+from ctrl_ft.control.conditions import Column
 from ctrl_ft.control.guidance import mixture
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings import config
@@ -49,3 +50,22 @@ def test_a_number_finds_the_code_that_spells_it():
     found = [codes.weights(given) for given in (5, 5.0, "5.0", {5: 1}, 2, 4.5)]
     assert [name for ((name,),) in found] == ["5", "5", "5", "5", "2.0", "4.5"]
     assert config.Generate(control_code=5).control_code == "5"
+
+
+@pytest.mark.parametrize(
+    ("blend", "expected"),
+    [
+        ("Poe, E.:0.25,Poe:0.75", {("Poe, E.",): 0.25, ("Poe",): 0.75}),
+        ("Poe, Poe,  E.", {("Poe",): 0.5, ("Poe, E.",): 0.5}),
+        ("Poe,re: a,b", {("Poe",): 0.5, ("re: a,b",): 0.5}),
+        ("re: a,b+cost, net=1.5", {("re: a,b", "cost, net=1"): 0.75, ("re: a,b", "cost, net=3"): 0.25}),
+        ("cost, net=3+Poe, E.:2,Poe:-1", {("Poe, E.", "cost, net=3"): 2, ("Poe",): -1}),
+    ],
+)
+def test_names_with_commas_can_be_blended_and_joined(blend, expected):
+    columns = {
+        "by": Column(("Poe", "Poe, E.", "re: a,b")),
+        "cost, net": Column(("cost, net=1", "cost, net=3"), 1, (1, 3)),
+    }
+    names = [code for column in columns.values() for code in column.codes]
+    assert Codes().adding(names, (), 10, 1).with_columns(columns).weights(blend) == expected
