@@ -47,6 +47,7 @@ class Engine:
         """`memory` is what the device has for it. `in_litert` runs the blocks and the softmax there, in 8 bits."""
         self.source = source = source.with_stored_softmax()
         self._device, self._sizes = device, sizes.COMPILED if compiles else sizes.PLAIN
+        self.is_exact = precision == "float32" and quantization is Quantization.NONE and not in_litert
         with self.on_device():
             if in_litert:
                 from ctrl_ft.model.litert import conversion, runner

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ctrl_ft.control.codes import Blend
 from ctrl_ft.inference import attribution
 from ctrl_ft.inference.attribution import Attribution
-from ctrl_ft.inference.loading import Use, is_for_litert, load_engine
+from ctrl_ft.inference.loading import Use, is_for_litert, load_engine, load_exact
 from ctrl_ft.inference.requests import Given, Request, make_requests
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import Error, InputError
@@ -51,10 +51,14 @@ class Model:
         return load_engine(self._source, self._hardware, Use.WRITING)
 
     @functools.cached_property
+    def _exact_engine(self) -> "Engine | None":
+        return load_exact(self._source, self._hardware, vars(self).get("_engine"))
+
+    @functools.cached_property
     def _keras_engine(self) -> "Engine":
-        """The same one, unless LiteRT writes."""
+        """The one that writes, unless LiteRT does."""
         if is_for_litert(self._source, self._hardware, placement.place(self._hardware), Use.WRITING):
-            return load_engine(self._source, self._hardware, Use.BRIEF)
+            return self._exact_engine or load_engine(self._source, self._hardware, Use.BRIEF)
         return self._engine
 
     @property
@@ -133,7 +137,8 @@ class Model:
             raise InputError(f"There are {len(given)} prompts and {len(codes)} codes. Pass one code, or one for each.")
         asked = [pair for pair in zip(given, codes, strict=True) for _ in range(samples)]
         requests = self._requests(asked, settings, topn)
-        self._engine.finish(requests)
+        engine = self._exact_engine if topn else None
+        (engine or self._engine).finish(requests)
         return list(map(self._sample, requests))
 
     @takes(config.Sampling)
@@ -152,7 +157,9 @@ class Model:
         """The codes, likeliest first within each column. For several texts, such a list for each."""
 
         def rank(texts: Sequence[str]) -> list[list[Attribution]]:
-            return attribution.rank(self._source, texts, prior, lambda asked: self._keras_engine.score(asked))
+            return attribution.rank(
+                self._source, texts, prior, lambda asked: (self._exact_engine or self._keras_engine).score(asked)
+            )
 
         ranked = attribution.in_batches(rank, _texts(text, "text"))
         return ranked[0] if isinstance(text, str) else ranked

@@ -1,11 +1,14 @@
 import dataclasses
 import json
+import sys
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 
 from ctrl_ft import api
+from ctrl_ft.inference import loading
 from ctrl_ft.inference.engine import Engine
 from ctrl_ft.inference.loading import Use, is_for_litert
 from ctrl_ft.inference.requests import make_requests
@@ -54,6 +57,26 @@ def test_a_cpu_writes_in_litert_unless_it_is_told_a_precision_or_lacks_the_memor
     assert [chosen(), chosen(use=Use.MEASURING, quantize="int8"), chosen(random_model(), quantize="int8")] == [True] * 3
     assert not any([chosen(precision="float32"), chosen(use=Use.MEASURING), chosen(place=GPU), chosen(random_model())])
     assert not chosen(place=dataclasses.replace(CPU, memory=12 * 10**8), quantize="int8")
+
+
+@pytest.mark.parametrize(
+    "break_it",
+    [
+        lambda patch: patch.delattr(tf.lite, "TFLiteConverter"),
+        lambda patch: patch.setitem(sys.modules, "ctrl_ft.model.litert", None),
+        lambda patch: patch.delattr(Interpreter, "invoke"),
+    ],
+    ids=["converter", "import", "runner"],
+)
+def test_where_litert_fails_a_cpu_writes_in_float32_and_says_so(break_it, monkeypatch, capsys):
+    monkeypatch.setattr(loading, "_WORTH_ROUNDING", 0)
+    break_it(monkeypatch)
+    source, text = random_model(layers=1), list(b"ship")
+    engine = loading.load_engine(source, config.Hardware(), Use.WRITING)
+    assert "so this runs in float32" in capsys.readouterr().err
+    exact = log_softmax(reference_logits(source, source.codes.window("A", text[:-1])))[-4:][range(4), text]
+    assert engine.score([("A", text)]) == pytest.approx([exact.sum()], abs=1e-4)
+    assert loading.load_exact(source, config.Hardware(), engine) is None
 
 
 def test_the_export_runs_with_litert_alone(tuned, tmp_path):
