@@ -256,4 +256,4 @@ def serve(**options: Any) -> None:
         from ctrl_ft.serving import server
     except ModuleNotFoundError as error:
         raise InputError(f"serve needs {error.name}. In the clone, run: pip install '.[serve]'") from None
-    server.serve(settings, lambda: load_engine(source, settings, Use.WRITING))
+    server.serve(settings, source)

@@ -20,12 +20,13 @@ from selenium import webdriver
 from selenium.webdriver.support.wait import WebDriverWait
 
 NGINX = """daemon off; pid nginx.pid; events {{}}
-http {{ access_log off; server {{ listen 127.0.0.1:{port}; location /writer/ {{ proxy_pass {url}/; }} }} }}"""
+http {{ access_log off; server {{ listen 127.0.0.1:{port}; location /writer/ {{
+proxy_pass {url}/; proxy_set_header Host $http_host; }} }} }}"""
 
 
 @contextlib.contextmanager
 def behind_nginx(url: str) -> Iterator[str]:
-    """With its defaults, under which it buffers, and under a path of its own."""
+    """With its default buffering, and under a path of its own. The server holds Host against Origin."""
     with socket.create_server(("127.0.0.1", 0)) as held:
         port = held.getsockname()[1]
     with tempfile.TemporaryDirectory() as folder:

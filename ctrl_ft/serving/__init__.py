@@ -1,1 +1,1 @@
-"""The SavedModel and the HTTP server."""
+"""The HTTP server: OpenAI's API, attribution and the playground."""

@@ -31,6 +31,19 @@ def _is_loopback(host: str) -> bool:
         return False
 
 
+def is_local_page(http: fastapi.Request) -> bool:
+    """Whether the server's own page asks, from this machine.
+
+    A proxy's requests come from loopback too, and nginx by default adds no header to say so. But the page that it
+    serves has another address than the one in `Host`.
+    """
+    if not http.client or any(name in http.headers for name in ("forwarded", "x-forwarded-for", "x-real-ip", "via")):
+        return False
+    host, referer = http.headers.get("host", ""), http.headers.get("referer", "")
+    is_own = referer.startswith(f"http://{host}/") and _is_loopback(host)
+    return is_own and ipaddress.ip_address(http.client.host).is_loopback
+
+
 @dataclass(frozen=True)
 class Policy:
     allowed: Sequence[str] = ()

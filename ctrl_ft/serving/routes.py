@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from typing import Any
 
@@ -39,10 +39,10 @@ async def _error(http: fastapi.Request, error: Exception) -> Response:
 
 
 class Routes:
-    def __init__(self, worker: Worker, names: Sequence[str], api_key: str | None) -> None:
-        """The model is listed under the first of `names`, and answers to them all."""
+    def __init__(self, worker: Worker, names: Sequence[str], flags: Mapping[str, str], api_key: str | None) -> None:
+        """The model is listed under the first of `names`, and answers to them all. `flags` load it again."""
         self._worker, self._source, self._api_key = worker, worker.engine.source, api_key
-        self._names, self._name, self._started = names, names[0], int(time.time())
+        self._names, self._name, self._flags, self._started = names, names[0], flags, int(time.time())
 
     async def authorize(self, http: fastapi.Request) -> None:
         given = http.headers.get("authorization", "").encode("latin-1")
@@ -66,7 +66,13 @@ class Routes:
             raise Refusal(str(error), "model", "model_not_found", 404) from None
         return condition
 
-    def _described(self, name: str) -> Json:
+    def _shown_flags(self, http: fastapi.Request) -> Mapping[str, str]:
+        """Paths are only for the playground on this machine."""
+        if origins.is_local_page(http):
+            return self._flags
+        return {name: value for name, value in self._flags.items() if name != "base_model"} | {"model": self._names[-1]}
+
+    def _described(self, name: str, http: fastapi.Request) -> Json:
         codes = self._source.codes
         entry = {
             "id": name,
@@ -80,8 +86,11 @@ class Routes:
         return entry | {
             "control_codes": list(codes.prefixes),
             "columns": {title: column.codes for title, column in codes.columns.items()},
+            "ranges": {title: column.span for title, column in codes.columns.items() if column.span},
             "guidance": codes.default_guidance,
             "distilled": bool(codes.distilled),
+            "distilled_codes": list(codes.distilled),
+            "flags": self._shown_flags(http),
         }
 
     async def playground(self) -> Response:
@@ -91,12 +100,12 @@ class Routes:
     async def health(self) -> Any:
         return {"status": "ok", "queue": self._worker.load}
 
-    async def models(self) -> Any:
-        return {"object": "list", "data": list(map(self._described, self._choices()))}
+    async def models(self, http: fastapi.Request) -> Any:
+        return {"object": "list", "data": [self._described(name, http) for name in self._choices()]}
 
-    async def model(self, name: str) -> Any:
+    async def model(self, name: str, http: fastapi.Request) -> Any:
         self._condition_in(name)
-        return self._described(name)
+        return self._described(name, http)
 
     async def _requests(self, body: schemas.Writing) -> list[Request]:
         self._worker.require_room(body.n)
@@ -105,20 +114,21 @@ class Routes:
         return await asyncio.to_thread(body.requests, self._source)
 
     async def _send(self, http: fastapi.Request, body: schemas.Writing, answer: Answer) -> Any:
+        worker = self._worker if answer.requests[0].top_logprobs is None else await self._worker.exact()
         if body.stream:
-            return transport.Stream(
-                self._worker, answer, bool(body.stream_options and body.stream_options.include_usage)
-            )
-        return await transport.unless_hung_up(http, transport.whole(self._worker, answer))
+            return transport.Stream(worker, answer, bool(body.stream_options and body.stream_options.include_usage))
+        return await transport.unless_hung_up(http, transport.whole(worker, answer))
 
-    async def _prompt_logprobs(self, requests: Sequence[Request], n: int) -> dict[Request, list[Logprob]]:
+    async def _prompt_logprobs(
+        self, worker: Worker, requests: Sequence[Request], n: int
+    ) -> dict[Request, list[Logprob]]:
         """A prompt at a time, so that others are served in between."""
-        engine, found = self._worker.engine, dict[Request, list[Logprob]]()
+        engine, found = worker.engine, dict[Request, list[Logprob]]()
         if (longest := max(len(request.prompt_ids) for request in requests)) > engine.scorer.room:
             raise schemas.too_long(longest, engine.scorer.room, "prompt")
         for at in range(0, len(requests), n):
             if requests[at].prompt:
-                logprobs = await self._worker.call(functools.partial(engine.prompt_logprobs, requests[at]))
+                logprobs = await worker.call(functools.partial(engine.prompt_logprobs, requests[at]))
                 found |= dict.fromkeys(requests[at : at + n], logprobs)
         return found
 
@@ -127,7 +137,8 @@ class Routes:
         requests = await self._requests(body)
         echo: dict[Request, list[Logprob]] | None = {} if body.echo else None
         if body.echo and body.logprobs is not None:
-            echo = await transport.unless_hung_up(http, self._prompt_logprobs(requests, body.n))
+            worker = await self._worker.exact()
+            echo = await transport.unless_hung_up(http, self._prompt_logprobs(worker, requests, body.n))
         return await self._send(http, body, TextAnswer(self._name, self._source.tokenizer, requests, body.n, echo))
 
     async def chat(self, http: fastapi.Request) -> Any:
@@ -145,14 +156,18 @@ class Routes:
         with blaming("text"):
             if len(await asyncio.to_thread(source.tokenizer.encode, body.text)) > limit:
                 raise InputError(f"The text is over {limit:,} tokens. Send a part of it, or use the attribute command.")
-            work = functools.partial(attribution.rank, source, [body.text], body.prior, self._worker.engine.score)
-            (ranked,) = await transport.unless_hung_up(http, self._worker.call(work))
+        worker = await self._worker.exact()
+        with blaming("text"):
+            work = functools.partial(attribution.rank, source, [body.text], body.prior, worker.engine.score)
+            (ranked,) = await transport.unless_hung_up(http, worker.call(work))
         return {"codes": list(map(dataclasses.asdict, ranked))}
 
 
-def create_app(worker: Worker, names: Sequence[str], api_key: str | None, policy: origins.Policy) -> fastapi.FastAPI:
+def create_app(
+    worker: Worker, names: Sequence[str], flags: Mapping[str, str], api_key: str | None, policy: origins.Policy
+) -> fastapi.FastAPI:
     app = fastapi.FastAPI(openapi_url=None, dependencies=[fastapi.Depends(policy.check)])
-    routes = Routes(worker, names, api_key)
+    routes = Routes(worker, names, flags, api_key)
     if policy.allowed:
         app.add_middleware(CORSMiddleware, allow_origins=policy.allowed, allow_methods=["*"], allow_headers=["*"])
     for kind in (Refusal, HTTPException, InputError, ClientDisconnect, Exception):

@@ -100,7 +100,7 @@ class Writing(_Body, abc.ABC):
     min_tokens: _Length | None = None
     regex: str | None = Field(None, max_length=10_000)
     must_include: list[_Stop] | None = Field(None, max_length=64)
-    ban: list[_Stop] | None = Field(None, max_length=256)
+    ban: list[_Stop] | None = Field(None, max_length=10_000)
 
     @abc.abstractmethod
     def requests(self, model: Pretrained) -> list[Request]: ...

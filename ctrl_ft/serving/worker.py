@@ -1,4 +1,4 @@
-"""The one thread that touches the model. It batches whatever is waiting, and reports to the event loop."""
+"""The one thread that touches an engine. It batches whatever is waiting, and reports to the event loop."""
 
 import asyncio
 import concurrent.futures
@@ -30,8 +30,10 @@ class Piece(NamedTuple):
 
 
 class Worker:
-    def __init__(self, engine: "Engine") -> None:
-        self.engine = engine
+    def __init__(self, engine: "Engine", load_exact: Callable[[], "Engine | None"] | None = None) -> None:
+        """`load_exact` gives the engine for log-probabilities, or None if that is this one."""
+        self.engine, self._load_exact, self._loading = engine, load_exact, asyncio.Lock()
+        self._group = [self]  # They share the queue's limit. The last gives the log-probabilities.
         self._scheduler = engine.scheduler()
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._listeners: dict[Request, Callable[[Piece | Exception], Any]] = {}
@@ -42,7 +44,16 @@ class Worker:
     @property
     def load(self) -> int:
         """Samples and attributions that are waiting or under way."""
-        return len(self._listeners) + self._scoring
+        return sum(len(worker._listeners) + worker._scoring for worker in self._group)
+
+    async def exact(self) -> "Worker":
+        """The worker for log-probabilities. Its engine is loaded at the first call, while this one goes on writing."""
+        async with self._loading:
+            if self._load_exact and (engine := await asyncio.to_thread(self._load_exact)):
+                self._group.append(Worker(engine))
+                self._group[-1]._group = self._group
+            self._load_exact = None
+        return self._group[-1]
 
     def require_room(self, count: int) -> None:
         if self.load + count > MAX_QUEUE:
@@ -50,8 +61,9 @@ class Worker:
             raise Refusal(message, code="rate_limit_exceeded", status=429)
 
     def close(self) -> None:
-        self._jobs.put(None)
-        self._thread.join()
+        for worker in self._group:
+            worker._jobs.put(None)
+            worker._thread.join()
 
     def _run(self) -> None:
         while True:

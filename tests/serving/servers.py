@@ -4,14 +4,13 @@ import contextlib
 import signal
 import socket
 import threading
-from pathlib import Path
 
 import uvicorn
 
-from ctrl_ft.inference.engine import Engine
 from ctrl_ft.serving.origins import Policy
 from ctrl_ft.serving.routes import create_app
-from ctrl_ft.serving.worker import Worker
+from ctrl_ft.serving.server import flags_of, names_of, worker_for
+from ctrl_ft.settings import config
 from tests.support import start
 
 
@@ -28,10 +27,14 @@ def serving(model, **options):
 
 
 @contextlib.contextmanager
-def serving_here(source, api_key=None, port=0, allowed=()):
-    names, policy = [Path(source.name).name], Policy(allowed, is_private=not api_key)
-    with socket.create_server(("127.0.0.1", port)) as listener, contextlib.closing(Worker(Engine(source))) as worker:
-        server = uvicorn.Server(uvicorn.Config(create_app(worker, names, api_key, policy), log_level="warning"))
+def serving_here(source, api_key=None, port=0, allowed=(), **options):
+    settings = config.Serve(**{"model": source.name, "precision": "float32"} | options)
+    with (
+        socket.create_server(("127.0.0.1", port)) as listener,
+        contextlib.closing(worker_for(settings, source)) as worker,
+    ):
+        app = create_app(worker, names_of(settings), flags_of(settings), api_key, Policy(allowed, not api_key))
+        server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
         thread = threading.Thread(target=server.run, args=([listener],))
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread.start()

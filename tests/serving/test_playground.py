@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import shlex
+from pathlib import Path
 
 import httpx
 import pytest
@@ -10,6 +11,7 @@ from playwright.sync_api import expect
 
 from ctrl_ft import generate
 from ctrl_ft.control.conditions import Column
+from ctrl_ft.weights import folder
 from ctrl_ft.weights.opening import open_model
 from tests.serving.servers import serving_here
 from tests.support import HOSTILE, random_model
@@ -70,16 +72,105 @@ def test_a_change_keeps_the_seed_and_shows_the_sample_before_it(page, url):
     assert all(asked.startswith(url) for asked in page.asked)
 
 
-def test_the_command_and_the_request_of_a_card_write_it_again(page, url, tuned, capsys, monkeypatch):
-    monkeypatch.chdir(tuned)
-    page.goto(url)
-    page.fill("#prompt", "wha'$(le")
-    sample = list(written(page, lambda: page.click(WRITE)).values())[-1]
-    command, request = map(shlex.split, page.locator("article pre").all_text_contents()[-2:])
-    assert "wha'$(le" + httpx.post(request[1], content=request[-1]).json()["choices"][0]["text"] == sample
-    capsys.readouterr()
-    assert generate.main([*command[2:], "--precision=float32", "--json"]) == 0
-    assert "wha'$(le" + json.loads(capsys.readouterr().out)["text"] == sample
+@pytest.fixture(scope="module")
+def reviews(tmp_path_factory):
+    """A distilled model with commas in its codes, a default code and a column of numbers, served under another name."""
+    columns = {"by": Column(("Poe, E.", "Poe")), "stars": Column(("stars=1", "stars=3", "stars=4"), span=(0.995, 5))}
+    source = random_model(layers=1, names=[*columns["by"].codes, *columns["stars"].codes])
+    codes = source.codes.with_columns(columns)
+    distilled = {name: ids[::-1] for name, ids in codes.prefixes.items()}
+    codes = dataclasses.replace(codes, distilled=distilled, default_guidance=1.75, default=("Poe",))
+    path = tmp_path_factory.mktemp("it's here") / "reviews"
+    folder.write(dataclasses.replace(source, stored_codes=codes), path)
+    with serving_here(open_model(str(path)), served_model_name="critic") as url:
+        yield url
+
+
+def test_the_command_and_the_request_of_a_card_write_it_again(browser, reviews, tmp_path, capsys, monkeypatch):
+    def check(samples, title):
+        card = page.locator("article").nth(list(samples).index(title))
+        command, request = map(shlex.split, card.locator("pre").all_text_contents())
+        assert "wha'$(le" + httpx.post(request[1], content=request[-1]).json()["choices"][0]["text"] == samples[title]
+        capsys.readouterr()
+        assert generate.main([*command[2:], "--json"]) == 0
+        assert "wha'$(le" + json.loads(capsys.readouterr().out)["text"] == samples[title]
+
+    monkeypatch.chdir(tmp_path)
+    with browser.new_page() as page:
+        page.goto(reviews)
+        page.fill("#prompt", "wha'$(le")
+        samples = written(page, lambda: page.get_by_role("button", name="any by").click())
+        for title in ("Poe, E.", "No code", "50% Poe, E. + 50% Poe"):
+            check(samples, title)
+        page.select_option("#compared", "stars")
+        check(written(page, lambda: page.select_option("[name=by]", "Poe, E.")), "stars=3+Poe, E.")
+
+
+def test_only_the_page_on_this_machine_is_told_the_models_path(reviews):
+    def shown(**headers):
+        return httpx.get(f"{reviews}/v1/models", headers=headers).json()["data"][0]["flags"]["model"]
+
+    assert (Path(shown(referer=f"{reviews}/")) / "model.json").is_file()
+    assert shown() == shown(referer="https://proxy.example/") == "critic"
+    assert shown(referer=f"{reviews}/", forwarded="for=192.0.2.1") == "critic"
+
+
+def test_guidance_moved_and_moved_back_is_named_and_says_when_it_leaves_the_distilled_codes(page, reviews):
+    page.goto(reviews)
+    first = written(page, lambda: page.click(WRITE))["Poe"]
+    card, slider = page.locator("article").nth(1), page.get_by_role("slider", name="Guidance")
+    usual = slider.input_value()
+    expect(card).not_to_contain_text("not from the distilled")
+    expect(page.locator("article").last).to_contain_text("not from the distilled")
+
+    guided = written(page, lambda: slider.fill("3"))["Poe"]
+    assert card.locator(".before").text_content() == f"Before, with guidance 1.75:{first}"
+    expect(card).to_contain_text("not from the distilled")
+    expect(page.locator("#distilled")).to_contain_text("leaves the distilled codes, which write at 1.75")
+
+    assert written(page, lambda: slider.fill(usual))["Poe"] == first != guided
+    assert card.locator(".before").text_content() == f"Before, with guidance 3:{guided}"
+    expect(card).not_to_contain_text("not from the distilled")
+    written(page, lambda: page.get_by_role("slider", name="Length").fill("8"))
+    assert card.locator(".before").text_content() == f"Before, with length 64:{first}"
+
+
+def test_a_column_of_numbers_has_a_slider_over_its_range(page, reviews):
+    described = httpx.get(f"{reviews}/v1/models/critic").json()
+    assert (described["ranges"], described["columns"]["stars"][0]) == ({"stars": [0.995, 5]}, "stars=1")
+    page.goto(reviews)
+    slider, card = page.get_by_role("slider", name="stars"), page.locator("article").nth(1)
+    assert "Poe+stars=0.995" in written(page, lambda: slider.press("Home"))
+    expect(card).not_to_contain_text("not from the distilled")
+    assert "Poe+stars=2.5" in written(page, lambda: slider.fill("2.5"))
+    expect(card).to_contain_text("not from the distilled")
+    assert "Poe" in written(page, page.get_by_role("checkbox", name="any stars").check)
+    expect(card).to_contain_text("Before, with stars=2.5:")
+
+    written(page, lambda: page.select_option("#compared", "stars"))
+    assert list(written(page, lambda: slider.press("End"))) == ["stars=1", "stars=3", "stars=4", "stars=5"]
+
+
+def test_a_ranking_belongs_to_the_text_shown(page, reviews):
+    def compare(text):
+        page.fill("#text", text)
+        with page.expect_request("**/v1/attribute"):
+            page.click("#attribute button")
+
+    page.goto(reviews)
+    compare("wave")
+    expect(page.locator("#ranking")).to_contain_text("too short")
+    page.fill("#text", "waves")
+    expect(page.locator("#ranking")).to_be_empty()
+
+    held = []
+    page.route("**/v1/attribute", lambda route: held.append(route), times=1)
+    compare("wave")
+    compare("a text that is long enough")
+    expect(page.locator("#ranking")).to_contain_text("The shares compare")
+    held[0].fulfill(json=httpx.post(f"{reviews}/v1/attribute", json={"text": "wave"}).json())
+    page.wait_for_timeout(200)
+    assert "The shares compare" in page.locator("#ranking").text_content()
 
 
 def test_a_failure_keeps_the_samples_and_says_what_to_do_beside_its_button(page, url):

@@ -134,7 +134,11 @@ def test_without_a_key_only_its_own_page_and_the_allowed_origins_are_answered():
         origins.checked("app.example")
 
 
-def test_a_model_goes_by_its_short_name_and_its_name_on_the_hub(tuned):
+def test_a_model_goes_by_its_short_name_and_its_name_on_the_hub(tuned, monkeypatch):
+    monkeypatch.setenv("HOME", str(tuned.parent))
+    assert server.names_of(config.Serve(model="~/tuned")) == ["tuned"]
+    assert server.names_of(config.Serve(model=tuned / "model.ckpt-9")) == ["model.ckpt-9"]
+    assert server.flags_of(config.Serve(model="~/tuned", quantize="int8")) == {"model": str(tuned), "quantize": "int8"}
     assert server.names_of(config.Serve(model=tuned, served_model_name="gpt")) == ["gpt"]
     assert server.names_of(config.Serve(model="owner/name")) == ["name", "owner/name"]
 
@@ -164,3 +168,9 @@ def test_a_full_queue_is_refused_and_hanging_up_frees_it(ctrl_tokenizer):
             client.post("/v1/completions", json=body, timeout=1)
         wait_until(lambda: queue() == 0, seconds=10)
         assert client.post("/v1/completions", json={}).json()["usage"]["completion_tokens"] == 16
+
+
+def test_ten_thousand_phrases_can_be_banned():
+    assert len(schemas.Completion(ban=["word"] * 10_000).ban) == 10_000
+    with pytest.raises(ValueError, match="at most 10000"):
+        schemas.Completion(ban=["word"] * 10_001)
