@@ -57,3 +57,20 @@ def test_a_setting_that_is_not_implemented_is_refused_by_name(name, change, tmp_
     (tmp_path / "config.json").write_text(json.dumps(CONFIGS[name] | change))
     with pytest.raises(api.InputError, match=next(iter(change))):
         api.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        *(
+            ({"quantization_config": {"quant_method": name, "group_size": 128}}, name)
+            for name in ("bitsandbytes", "gptq", "fp8")
+        ),
+        ({"quantization": {"bits": 4, "group_size": 64}}, "quantized"),
+    ],
+)
+def test_a_quantized_base_is_refused_with_what_to_take(change, name, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS["llama"] | change))
+    with pytest.raises(api.InputError, match=f"{name}.*unquantized model.*quantize int8") as refusal:
+        api.load(tmp_path)
+    assert "group_size" not in str(refusal.value)

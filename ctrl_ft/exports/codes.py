@@ -4,14 +4,11 @@ import itertools
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from ctrl_ft.control.conditions import JOIN, Condition
 from ctrl_ft.tokenizers.loading import CODE_TOKEN
 from ctrl_ft.weights.pretrained import Pretrained
 
 _MOST_COMBINATIONS = 256
-NEVER = -1e4  # A softmax bias that bans a token, and that float16 can hold.
 
 
 def added_tokens(model: Pretrained) -> dict[int, str]:
@@ -40,8 +37,3 @@ def texts(model: Pretrained) -> dict[str, str]:
     combined = itertools.product(*choices) if choices and math.prod(map(len, choices)) <= _MOST_COMBINATIONS else []
     conditions = {JOIN.join(c): c for c in combined} | {name: (name,) for name in codes.prefixes}
     return {name: text_of(model, condition) for name, condition in conditions.items()}
-
-
-def unlikely_rows(softmax: np.ndarray, count: int) -> np.ndarray:
-    """Rows of a softmax for tokens that must not be written. The mean row has the mean logit, far under the best."""
-    return np.tile(softmax.mean(axis=0, dtype=np.float64).astype(np.float32), (count, 1))

@@ -7,7 +7,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from ctrl_ft.exports import card, codes, gguf_tokenizer, ollama
+from ctrl_ft.exports import card, gguf_tokenizer, ollama, unwritten
 from ctrl_ft.families import FAMILIES
 from ctrl_ft.families.rope import yarn_attention_factor
 from ctrl_ft.messages import console
@@ -127,9 +127,8 @@ def _tensors(model: Pretrained, kind: str) -> Iterator[tuple[str, np.ndarray]]:
     architecture, weights = model.architecture, model.weights
     tables = [name for name in ("embedding", "code_embedding") if name in weights]
     yield "token_embd.weight", np.concatenate([weights[name] for name in tables])
-    if architecture.code_rows or not architecture.tied or kind == "olmo2":  # A tied softmax could write the codes.
-        softmax = weights["embedding" if architecture.tied else "softmax"]
-        yield "output.weight", np.concatenate([softmax, codes.unlikely_rows(softmax, architecture.code_rows)])
+    if unwritten.ids(model) or not architecture.tied or kind == "olmo2":
+        yield "output.weight", unwritten.softmax(model)
     yield "output_norm.weight", weights["final_norm.scale"]
     yield from _stretches(architecture)
     for name in weights:

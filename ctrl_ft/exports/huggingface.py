@@ -7,26 +7,28 @@ from typing import Any
 
 import numpy as np
 
-from ctrl_ft.exports import card, codes, tokenizer_files
+from ctrl_ft.exports import card, codes, tokenizer_files, unwritten
 from ctrl_ft.families import FAMILIES
 from ctrl_ft.storage import files, formats
 from ctrl_ft.weights import shards
 from ctrl_ft.weights.pretrained import Pretrained
 
 
+def _unties(model: Pretrained) -> bool:
+    """A tied softmax would write the codes, unless it has a bias to ban them with."""
+    return model.architecture.tied and "softmax" not in model.architecture.biases and bool(unwritten.ids(model))
+
+
 def _tensors(model: Pretrained, precision: str) -> Iterator[tuple[str, np.ndarray]]:
-    architecture = model.architecture
-    for name in model.weights:
+    architecture, family = model.architecture, FAMILIES[model.architecture.family]
+    for name in [*model.weights, *["softmax"] * _unties(model)]:
         if name == "code_embedding":
             continue
-        family = FAMILIES[architecture.family]
-        tensor = model.weights[name] if name.endswith(".scale") else model.weights[name].astype(precision, copy=False)
+        replace = {"softmax": unwritten.softmax, "softmax_bias": unwritten.bias}.get(name)
+        tensor = replace(model) if replace else model.weights[name]
+        tensor = tensor if name.endswith(".scale") else tensor.astype(precision, copy=False)
         if name == "embedding" and architecture.code_rows:
             tensor = np.concatenate([tensor, model.weights["code_embedding"].astype(precision)])
-        if name == "softmax_bias":
-            tensor = np.concatenate([tensor, np.full(architecture.code_rows, codes.NEVER, precision)])
-        if name == "softmax":
-            tensor = np.concatenate([tensor, codes.unlikely_rows(tensor, architecture.code_rows).astype(precision)])
         for key, part in family.split(name, tensor, architecture).items():
             yield key, family.to_theirs(name, part).astype(precision, copy=False)
 
@@ -44,11 +46,12 @@ def _config(model: Pretrained, precision: str) -> dict[str, Any]:
         **FAMILIES[architecture.family].write(
             dataclasses.replace(architecture, vocabulary=architecture.vocabulary + architecture.code_rows)
         ),
+        "tie_word_embeddings": architecture.tied and not _unties(model),
         "bos_token_id": next(iter(tokenizer.start), None),
         "eos_token_id": tokenizer_files.end_ids(model),
         "dtype": precision,
         "control_codes": codes.texts(model),
-        "ctrl_ft": formats.HUGGING_FACE.stamped(about(model)),
+        "ctrl_ft": formats.HUGGING_FACE.stamped(about(model) | {"untied_for": unwritten.ids(model) * _unties(model)}),
     }
 
 
@@ -63,5 +66,6 @@ def write(model: Pretrained, path: Path, precision: str) -> None:
                 folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": placed}
             )
         files.write_json(folder / "config.json", _config(model, precision))
+        unwritten.save_originals(model, folder, precision)
         tokenizer_files.write(model, folder)
         card.write(model, folder, "transformers")

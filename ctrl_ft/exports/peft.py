@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ctrl_ft.exports import adapter, card, codes, huggingface, tokenizer_files
+from ctrl_ft.exports import adapter, card, huggingface, tokenizer_files, unwritten
 from ctrl_ft.families import FAMILIES
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.storage import files, formats
@@ -26,11 +26,13 @@ def _lora(model: Pretrained, trained: shards.Shards) -> dict[str, np.ndarray]:
 def _token_rows(model: Pretrained, trained: shards.Shards, name: str) -> tuple[list[int], np.ndarray]:
     """For the embedding or the softmax, the ids whose rows differ from the base's, and those rows."""
     architecture, stored = model.architecture, "embedding" if model.architecture.tied else name
-    table, (ids, _) = model.weights[stored], checkpoint.row_keys(stored)
+    ids, _ = checkpoint.row_keys(stored)
     moved = trained[ids].tolist() if ids in trained.names else []
+    if name == "softmax":
+        changed = sorted({*moved, *unwritten.ids(model)})
+        return changed, unwritten.softmax(model)[changed]
     new = list(range(architecture.vocabulary, architecture.vocabulary + architecture.code_rows))
-    added = model.weights["code_embedding"] if name == "embedding" else codes.unlikely_rows(table, len(new))
-    return moved + new, np.concatenate([table[moved], added])
+    return moved + new, np.concatenate([model.weights[name][moved], model.weights["code_embedding"]])
 
 
 def write(model: Pretrained, path: Path, precision: str) -> None:
@@ -49,6 +51,8 @@ def write(model: Pretrained, path: Path, precision: str) -> None:
         tokens[embedding] = _token_rows(model, trained, "embedding")
     tensors = _lora(model, trained) | {f"{layer}.weight": table for layer, table in whole.items()}
     tensors |= {layer + peft.TOKEN_ROWS: rows for layer, (_, rows) in tokens.items()}
+    if "softmax" in model.architecture.biases:
+        tensors[f"{softmax}.token_adapter.base_layer.bias"] = unwritten.bias(model)
     rank = history["settings"]["lora_rank"]
     settings = {
         "peft_type": "LORA",
@@ -68,5 +72,6 @@ def write(model: Pretrained, path: Path, precision: str) -> None:
         )
         files.write_json(folder / peft.CONFIG, settings)
         formats.PEFT.write(folder, huggingface.about(model) | {"base": locations.shareable(repository, path)})
+        unwritten.save_originals(model, folder, precision)
         tokenizer_files.write(model, folder)
         card.write(model, folder, "peft", locations.shareable(repository, path))

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ctrl_ft.exports import chat_template, codes
+from ctrl_ft.exports import chat_template, codes, unwritten
 from ctrl_ft.storage import files
 from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer, Json, added_token, with_ordinary
 from ctrl_ft.tokenizers.loading import OWN_TEMPLATE
@@ -38,7 +38,7 @@ def _description(model: Pretrained, tokenizer: HuggingFaceTokenizer) -> Json:
 def _generation_config(model: Pretrained) -> dict[str, Any]:
     tokenizer, min_p = model.tokenizer, model.codes.distilled_min_p
     return {
-        "suppress_tokens": [*codes.added_tokens(model), *tokenizer.banned] or None,
+        "suppress_tokens": unwritten.ids(model) or None,
         "eos_token_id": end_ids(model),
         "pad_token_id": next(iter(tokenizer.ends), None),
         **({"do_sample": True, "min_p": min_p} if min_p else {}),  # transformers will not save one without the other.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -19,6 +20,8 @@ from ctrl_ft.weights.pretrained import Pretrained, Reader
 from ctrl_ft.weights.shards import Shards
 from ctrl_ft.weights.torch_pickle import TorchFiles
 
+ORIGINAL_ROWS = "ctrl_ft_rows.npz"  # In an export: what its softmax had for the tokens that it is not to write.
+
 
 def _architecture(config: Config, code_rows: int) -> Architecture:
     kind = config.values.get("model_type", "ctrl" if "dff" in config.values else None)
@@ -30,7 +33,12 @@ def _architecture(config: Config, code_rows: int) -> Architecture:
     config.require("scale_attn_by_inverse_layer_idx", False)
     config.require("add_cross_attention", False)
     config.require("pruned_heads", {})
-    config.require("quantization_config", None)
+    if quantized := config.values.get("quantization_config") or config.values.get("quantization"):  # Or MLX's key.
+        method = quantized.get("quant_method", "quantized") if isinstance(quantized, dict) else "quantized"
+        raise InputError(
+            f"{config.model} has {method!s:.40} weights, which ctrl-ft cannot read. Take the unquantized model that "
+            "it was made from, and pass --quantize int8 or int4 to save memory."
+        )
     if not FAMILIES[kind].ships_its_code:
         config.require("auto_map", None)
     whole = FAMILIES[kind].read(config)
@@ -49,11 +57,32 @@ def _tensors(folder: Path) -> Shards | TorchFiles:
     raise InputError(f"{folder} has no weights. It needs model.safetensors or pytorch_model.bin, whole or in shards.")
 
 
-def _has_other_softmax(folder: Path, architecture: Architecture) -> bool:
+def _has_other_softmax(folder: Path, architecture: Architecture, ignored_rows: list[int]) -> bool:
     tensors, family = _tensors(folder), FAMILIES[architecture.family]
     (embedding,), (softmax,) = family.their_names("embedding"), family.their_names("softmax")
     keys = tensors.names & {embedding, embedding.removeprefix(family.prefix)}
+    if keys and softmax in tensors.names and ignored_rows:
+        return not np.array_equal(*(np.delete(tensors[key], ignored_rows, 0) for key in (keys.pop(), softmax)))
     return bool(keys) and softmax in tensors.names and not tensors.are_equal(keys.pop(), softmax)
+
+
+def with_original_rows(folder: Path, read: Reader) -> Reader:
+    """Undo what an export did to its softmax. A copy that transformers saved lacks the file, and is read as it is."""
+    if not (path := folder / ORIGINAL_ROWS).is_file():
+        return read
+
+    def restored(name: str) -> np.ndarray:
+        tensor = read(name)
+        if name.startswith("softmax"):
+            try:
+                with np.load(path) as stored:
+                    tensor = tensor.astype(np.float32)
+                    tensor[stored["ids"]] = stored[name]
+            except (ValueError, LookupError, EOFError, zipfile.BadZipFile):
+                raise InputError(f"{path} is damaged, or of another model. Copy it again.") from None
+        return tensor
+
+    return restored
 
 
 def _reader(folder: Path, architecture: Architecture) -> Reader:
@@ -80,21 +109,32 @@ def _reader(folder: Path, architecture: Architecture) -> Reader:
 def read(
     name: str, folder: Path, fetch: Callable[[str], Path] | None = None, weights: Path | None = None
 ) -> Pretrained:
-    """For a model on the hub, `fetch` downloads its "tokenizer", its "weights" or its "card"."""
+    """For a model on the hub, `fetch` downloads its "tokenizer", its "weights", its "rows" or its "card"."""
     config = files.read_json(folder / "config.json")
     ours = formats.HUGGING_FACE.migrated(config["ctrl_ft"], name) if "ctrl_ft" in config else {}
     stated = _architecture(Config(name, config), ours.get("code_rows", 0))
     trained = FAMILIES[stated.family].trained_context(Config(name, config)) or stated.context
-    architecture = dataclasses.replace(stated, context=min(stated.context, trained))
+    untied_for = ours.get("untied_for", [])  # Our export differs from a tied softmax in these rows, unless tuned since.
+    architecture = dataclasses.replace(
+        stated, context=min(stated.context, trained), tied=stated.tied or bool(untied_for)
+    )
     located = functools.cache(fetch or (lambda part: folder))
+
+    def open_weights() -> Reader:
+        reader = _reader(weights or located("weights"), architecture)
+        has_rows = ours and {"softmax", "softmax_bias"} & architecture.shapes().keys()
+        return with_original_rows(located("rows"), reader) if has_rows else reader
+
     return Pretrained(
         name,
         architecture,
         lambda: loading.load(located("tokenizer")),
-        lambda: _reader(weights or located("weights"), architecture),
+        open_weights,
         Codes.from_json(ours["codes"]) if ours else None,
         taught=Taught.from_json(ours["taught"]) if ours else Taught(),
         open_card=lambda: located("card") / "README.md",
         stated_context=stated.context,
-        has_other_softmax=functools.cache(lambda: _has_other_softmax(weights or located("weights"), architecture)),
+        has_other_softmax=functools.cache(
+            lambda: _has_other_softmax(weights or located("weights"), architecture, untied_for)
+        ),
     )

@@ -16,15 +16,19 @@ from ctrl_ft.messages.errors import InputError
 from ctrl_ft.storage import files, formats
 from ctrl_ft.tokenizers import loading
 from ctrl_ft.tokenizers.taught import Taught
-from ctrl_ft.weights import locations
+from ctrl_ft.weights import huggingface, locations
 from ctrl_ft.weights.pretrained import Pretrained, Reader
 from ctrl_ft.weights.shards import Shards
 from ctrl_ft.weights.torch_pickle import TorchFiles
 
 CONFIG, ROOT = "adapter_config.json", "base_model.model."
 TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
-_PARTS = re.compile(r"(\.token_adapter)?(\.base_layer)?(\.lora_[AB])?\.(weight|bias|trainable_tokens_delta)$")
+_WRAPPER = re.compile(r"(\.token_adapter)?\.base_layer")
+_PARTS = re.compile(r"(\.token_adapter)?(\.lora_[AB])?\.(weight|bias|trainable_tokens_delta)$")
 _MERGE_IT = "Merge it with PEFT's merge_and_unload, and pass the saved model."
+# The other ways to start (PiSSA, OLoRA, CorDA, LoftQ, LoRA-GA, Astra) change the base, and the folder does not say how.
+_STARTS_FROM_THE_BASE = "true", "false", "gaussian", "eva", "orthogonal", "mica", "nora"
+_VARIANTS = "use_dora", "use_qalora", "use_bdlora", "arrow_config", "kasa_config", "alora_invocation_tokens"
 
 
 class _Adapter:
@@ -33,7 +37,7 @@ class _Adapter:
     def __init__(self, folder: Path, config: Config) -> None:
         self._folder, self._config, pickled = folder, config, folder / "adapter_model.bin"
         self._file = TorchFiles([pickled]) if pickled.is_file() else Shards([folder / "adapter_model.safetensors"])
-        self._keys = {key.removeprefix(ROOT).replace(".base_layer", ""): key for key in self._file.names}
+        self._keys = {_WRAPPER.sub("", key.removeprefix(ROOT)): key for key in self._file.names}
 
     def require_only(self, layers: set[str]) -> None:
         if unknown := [key for key in self._keys if _PARTS.sub("", key) not in layers]:
@@ -78,8 +82,11 @@ def _base_of(
 def read(folder: Path, open_base: Callable[[str, str | None], Pretrained]) -> Pretrained:
     config = Config(str(folder), files.read_json(folder / CONFIG))
     config.require("peft_type", "LORA")
-    for key in ("use_dora", "alpha_pattern", "layer_replication", "lora_bias", "alora_invocation_tokens"):
-        config.require(key, None, False, {}, [])
+    for key in (*_VARIANTS, "alpha_pattern", "layer_replication", "lora_bias", "target_parameters"):
+        if config.values.get(key):
+            raise InputError(f"{folder} sets {key}, which ctrl-ft does not implement. {_MERGE_IT}")
+    if str(start := config.values.get("init_lora_weights") or False).lower() not in _STARTS_FROM_THE_BASE:
+        raise InputError(f"{folder} sets init_lora_weights to {start!r}, which changes its base too. {_MERGE_IT}")
     ours = formats.PEFT.read(folder) if formats.PEFT.is_in(folder) else {}
     if not ours and (folder / "control_codes.json").is_file():
         raise InputError(f"{folder} lacks {formats.PEFT.file}, which names its codes. Export it again from its run.")
@@ -107,7 +114,7 @@ def read(folder: Path, open_base: Callable[[str, str | None], Pretrained]) -> Pr
         return merged
 
     def open_weights() -> Reader:
-        return read_one
+        return huggingface.with_original_rows(folder, read_one)
 
     has_tokenizer = any((folder / layout[0]).is_file() for layout in loading.LAYOUTS)
     return Pretrained(

@@ -11,8 +11,8 @@ from ctrl_ft.tokenizers.layout import Layout
 from ctrl_ft.weights.opening import open_model
 from tests import chat, seams
 from tests.chat import turns
-from tests.oracle.test_llama import save_random, their_logits, their_model, torch, transformers
-from tests.support import TINY, built, logits_of
+from tests.oracle.test_llama import assert_exported, save_random, their_logits, their_model, torch, transformers
+from tests.support import TINY, built, logits_of, write_tokenizer
 
 peft = pytest.importorskip("peft")
 
@@ -56,7 +56,7 @@ def test_a_merged_peft_model_never_prefers_a_codes_token(kind, corpus, tmp_path,
     merged = peft.AutoPeftModelForCausalLM.from_pretrained(export, dtype=torch.float32).merge_and_unload()
     merged.save_pretrained("merged")
     for model in (merged, their_model("merged")):
-        assert their_logits(model, ids).argmax(1).tolist() == expected.argmax(1).tolist()
+        assert_exported(their_logits(model, ids), expected, export)
     np.testing.assert_allclose(api.load(export, precision="float32").keras(np.array([ids]))[0], expected, atol=1e-4)
 
 
@@ -80,6 +80,22 @@ def test_another_tools_peft_folder_opens_over_its_base(options, tmp_path):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"use_dora": True}))
     with pytest.raises(api.InputError, match="use_dora"):
         api.load(tmp_path / "peft")
+
+
+@pytest.mark.parametrize("start", [False, "gaussian", "orthogonal", "mica", "nora", "pissa", "pissa_niter_2", "olora"])
+def test_an_adapter_has_pefts_logits_or_is_refused_if_its_start_changed_the_base(start, tmp_path):
+    base, ids = save_random("qwen2", tmp_path / "base"), list(range(60, 80))
+    before = (layer := base.model.layers[0].self_attn.q_proj).weight.clone()
+    theirs = peft.get_peft_model(base, peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=start))
+    for parameter in (parameter for parameter in theirs.parameters() if parameter.requires_grad):
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    theirs.save_pretrained(path := tmp_path / "peft")
+    expected = their_logits(theirs, ids)
+    if not torch.equal(before, layer.weight):
+        with pytest.raises(api.InputError, match=f"{start}.*merge_and_unload"):
+            api.load(path)
+        theirs.merge_and_unload().save_pretrained(path := write_tokenizer(tmp_path / "merged", "llama3"))
+    np.testing.assert_allclose(logits_of(built(open_model(str(path))), ids), expected, atol=1e-3)
 
 
 def test_a_tied_config_over_another_head_is_read_as_transformers_reads_it(tmp_path):

@@ -45,6 +45,14 @@ def their_logits(model, ids):
     return model(input_ids=torch.tensor([ids])).logits[0].detach().numpy()
 
 
+def assert_exported(found, expected, export, atol=1e-4):
+    """An export has the same logits for the tokens that can be written, and no more than their mean for the rest."""
+    unwritten = json.loads((export / "generation_config.json").read_text())["suppress_tokens"]
+    written = [index for index in range(found.shape[1]) if index not in unwritten]
+    np.testing.assert_allclose(found[:, written], expected[:, written], atol=atol)
+    assert (found[:, unwritten].max(1) <= expected[:, written].mean(1) + atol).all()
+
+
 def test_smollm2s_ids_and_logits(smollm2):
     text = "In 1851,\t\t12345 whales  7 🐋👩‍🔬 ½\r\n\r\n    def f(x):   return  x\n<|endoftext|><|im_start|>"
     # AutoTokenizer would take GPT-2's class, which leaves out the model's own rule for digits.
@@ -72,10 +80,9 @@ def test_a_lora_run_writes_the_same_from_each_export(kind, tokenizer, tied, corp
         code = json.loads((out / "control_codes.json").read_text())["Sea"]
         assert transformers.AutoTokenizer.from_pretrained(out)(code + "whale ship").input_ids == ids
         theirs = kind.from_pretrained(out, dtype=torch.float32)
-        np.testing.assert_allclose(their_logits(theirs, ids)[:, : expected.shape[1]], expected, atol=1e-4)
+        assert_exported(their_logits(theirs, ids), expected, out)
         if format == "peft":
-            assert their_logits(theirs, ids).argmax(1).tolist() == expected.argmax(1).tolist()
-            np.testing.assert_allclose(their_logits(theirs.merge_and_unload(), ids)[:, :288], expected, atol=1e-4)
+            assert_exported(their_logits(theirs.merge_and_unload(), ids), expected, out)
         card = (out / "README.md").read_text()
         assert 'license: "mit"' in card
         assert "| lora_rank | 2 |" in card
@@ -94,4 +101,5 @@ def test_gguf_holds_what_transformers_reads_back_as_the_same_model(kind, tmp_pat
     theirs, ids = save_random(kind, tmp_path / "model", **plain), list(range(60, 100))
     out = api.export(model=tmp_path / "model", format="gguf", output=tmp_path / "out")
     back = transformers.AutoModelForCausalLM.from_pretrained(out, gguf_file="model.gguf", dtype=torch.float32)
-    np.testing.assert_allclose(their_logits(back, ids), their_logits(theirs, ids), atol=1e-4)
+    listed = api.export(model=tmp_path / "model", format="huggingface", output=tmp_path / "listed")
+    assert_exported(their_logits(back, ids), their_logits(theirs, ids), listed)

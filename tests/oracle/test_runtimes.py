@@ -17,7 +17,7 @@ from ctrl_ft.weights import folder
 from ctrl_ft.weights.opening import open_model
 from tests import families
 from tests.families import IDS
-from tests.oracle.test_llama import their_logits, their_model, torch
+from tests.oracle.test_llama import assert_exported, their_logits, their_model, torch
 from tests.support import TINY, built, log_softmax, logits_of
 from tools.check_exports import free_port, running
 
@@ -33,7 +33,7 @@ def test_logits_past_the_window_without_a_cache_and_with_one_and_after_an_export
         expected = their_logits(theirs, ids)
         np.testing.assert_allclose(logits_of(built(source), ids), expected, atol=1e-4)
     exported = api.export(model=base, format="huggingface", output=tmp_path / "out")
-    np.testing.assert_allclose(their_logits(their_model(exported), ids), expected, atol=1e-5)
+    assert_exported(their_logits(their_model(exported), ids), expected, exported, atol=1e-5)
 
     settings = config.Sampling(max_tokens=12, temperature=0)
     (request,) = make_requests(source, [(" whale ship" * 3, None)], settings, top_logprobs=0)
@@ -54,7 +54,7 @@ def test_a_recomputed_lora_run_has_our_logits_in_transformers_and_peft(name, cor
     expected = ours.keras(np.array([ids]))[0].numpy()
     merged, adapter = (api.export(model=run, format=each, output=tmp_path / each) for each in ("huggingface", "peft"))
     for theirs in (their_model(merged), peft.AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=torch.float32)):
-        np.testing.assert_allclose(their_logits(theirs, ids)[:, :288], expected, atol=1e-4)
+        assert_exported(their_logits(theirs, ids), expected, merged)
 
 
 @contextlib.contextmanager
