@@ -4,6 +4,7 @@ import string
 
 from ctrl_ft.control.conditions import JOIN, value_of
 from ctrl_ft.exports import codes
+from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer
 from ctrl_ft.tokenizers.template import literal
 from ctrl_ft.weights.pretrained import Pretrained
 
@@ -20,13 +21,24 @@ _CODES = """\
 {{ entry[2] }}{% endif %}{% endfor %}
 {% endif %}
 """
+_STRIP = """\
+{% set stripped = namespace(text=laid_out) %}
+{% for token in $rstrip if token in laid_out %}{% set joined %}{% for part in stripped.text.split(token) %}
+{{ part if loop.first else token ~ part.lstrip() }}{% endfor %}{% endset %}{% set stripped.text = joined %}{% endfor %}
+{% for token in $lstrip if token in laid_out %}{% set joined %}{% for part in stripped.text.split(token) %}
+{{ part if loop.last else part.rstrip() ~ token }}{% endfor %}{% endset %}{% set stripped.text = joined %}{% endfor %}
+{% set laid_out = stripped.text %}
+"""
 _TEXT = """\
 {% set after_code = laid_out[$length:] if $beginning and laid_out.startswith($beginning) else laid_out %}
 {{ $gap }}{{ after_code[:-1] if $heals and add_generation_prompt and after_code.endswith(" ") else after_code }}"""
 
 
-def with_codes(model: Pretrained, gap: str = "") -> str:
-    """The variable `control_code` chooses a code, or several joined by +. `gap` is put between them and the text."""
+def with_codes(model: Pretrained, gap: str = "", strips: bool = False) -> str:
+    """The variable `control_code` chooses a code, or several joined by +. `gap` is put between them and the text.
+
+    With `strips`, it drops the white space that tokens such as Phi's roles swallow, for a runtime that would keep it.
+    """
     known, layout = model.codes.for_writing, model.layout
     joinable = [
         [name, f"{column}={value_of(column, name)}", codes.spell(model, known.own_ids(name))]
@@ -45,8 +57,11 @@ def with_codes(model: Pretrained, gap: str = "") -> str:
         "heals": layout.heals,
         "gap": gap,
     }
+    if strips and isinstance(tokenizer := model.tokenizer, HuggingFaceTokenizer):
+        values |= {"lstrip": tokenizer.stripping("lstrip"), "rstrip": tokenizer.stripping("rstrip")}
+    stripping = _STRIP if values.get("lstrip") or values.get("rstrip") else ""
     before, after = (
         string.Template(part).substitute({name: literal(value) for name, value in values.items()})
-        for part in ("{{ $beginning }}" + _CODES, _TEXT)
+        for part in ("{{ $beginning }}" + _CODES, stripping + _TEXT)
     )
     return f"{before}{{% set laid_out %}}{layout.template.source}{{% endset %}}\n{after}"

@@ -1,5 +1,7 @@
 """A tokenizer, its end tokens and its chat template, as GGUF describes them."""
 
+import re
+
 import gguf
 
 from ctrl_ft.exports import chat_template, codes, ollama
@@ -18,6 +20,7 @@ _CASED_WORDS = (
     r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _PATTERNS = {_CASED_WORDS: "gpt-4o", _WORDS % r"\p{N}{1,3}": "llama-bpe", _WORDS % r"\p{N}": "qwen2"}
+_PHI3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}  # llama.cpp fails on a model of that name without these.
 
 
 def _pre_tokenizer(tokenizer: HuggingFaceTokenizer) -> str | None:
@@ -43,6 +46,13 @@ def gap(model: Pretrained, tokenizer: HuggingFaceTokenizer) -> str:
     return "" if is_spaced or tokenizer.adds_space == "never" else " "
 
 
+def _template(model: Pretrained, tokenizer: HuggingFaceTokenizer) -> str:
+    source = chat_template.with_codes(model, gap(model, tokenizer), strips=True)
+    # llama-server sets this variable to today, in place of the date that training had. A code's name is left alone.
+    own = model.layout.template.source
+    return source.replace(own, re.sub(r"\bdate_string\b", "own_date_string", own))
+
+
 def add(writer: gguf.GGUFWriter, model: Pretrained, tokenizer: HuggingFaceTokenizer) -> None:
     added = codes.added_tokens(model)
     pieces = [piece or f"<|unused:{index}|>" for index, piece in enumerate([*tokenizer.pieces, *added.values()])]
@@ -58,6 +68,9 @@ def add(writer: gguf.GGUFWriter, model: Pretrained, tokenizer: HuggingFaceTokeni
         writer.add_tokenizer_model("llama")
         writer.add_add_space_prefix(_spaces_every_part(model, tokenizer))
         writer.add_token_scores([-float(ranks.get(piece, len(tokenizer.merges))) for piece in pieces])
+        # An added token is printed as it is spelled, and only an ordinary one gets its spaces back: Gemma's indents.
+        merged = (tokenizer.vocabulary[piece] for piece in tokenizer.added if "\u2581" in piece and piece in ranks)
+        kinds |= dict.fromkeys(merged, gguf.TokenType.NORMAL)
         kinds |= {tokenizer.vocabulary[f"<0x{byte:02X}>"]: gguf.TokenType.BYTE for byte in range(256)}
     else:
         raise InputError(f"ctrl-ft cannot describe the tokenizer of {model.name} in GGUF. Pass --format huggingface.")
@@ -69,4 +82,8 @@ def add(writer: gguf.GGUFWriter, model: Pretrained, tokenizer: HuggingFaceTokeni
     keys = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id  # Each ends a text there.
     for add, index in zip(keys, tokenizer.ends, strict=False):
         add(index)
-    writer.add_chat_template(chat_template.with_codes(model, gap(model, tokenizer)))
+    writer.add_chat_template(_template(model, tokenizer))
+    # Under this name llama.cpp strips after every special token, in a raw prompt too. After a code that is wrong.
+    has_text_after_codes = model.architecture.code_rows and model.taught.form != "conversations"
+    if tokenizer.stripping("rstrip") and _PHI3_TOKENS.issubset(tokenizer.added) and not has_text_after_codes:
+        writer.add_name("phi3")

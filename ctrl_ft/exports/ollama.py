@@ -1,9 +1,12 @@
 """Ollama's Modelfile. Its template is in Go's language, so it is put together from what the model's own renders."""
 
 import json
+import re
 
 from ctrl_ft.exports import codes
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer
+from ctrl_ft.tokenizers.layout import any_of
 from ctrl_ft.tokenizers.template import MARK
 from ctrl_ft.weights.pretrained import Pretrained
 
@@ -29,6 +32,9 @@ def _between(model: Pretrained, *roles: str) -> list[str]:
     """What the model's template puts before, between and after messages of these roles, up to the reply."""
     messages = [{"role": role, "content": MARK} for role in roles]
     rendered = model.layout.template.render(messages, True).removeprefix(model.layout.beginning)
+    if isinstance(model.tokenizer, HuggingFaceTokenizer):  # Ollama would keep the white space that these swallow.
+        left, right = any_of(model.tokenizer.stripping("lstrip")), any_of(model.tokenizer.stripping("rstrip"))
+        rendered = re.sub(rf"\s+(?={left})|({right})\s+", r"\1", rendered)
     return (rendered.removesuffix(" ") if model.layout.heals else rendered).split(MARK)
 
 

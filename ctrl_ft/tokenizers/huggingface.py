@@ -151,6 +151,10 @@ class HuggingFaceTokenizer(Tokenizer):
         has_extras = self.description.get("normalizer") or any(map(model.get, extras))
         return "merges" in model and not has_extras and all(token["special"] for token in added)
 
+    def stripping(self, side: Literal["lstrip", "rstrip"]) -> list[str]:
+        """The added tokens that swallow the white space on their left, or on their right."""
+        return [token["content"] for token in self.description["added_tokens"] if token.get(side)]
+
     @functools.cached_property
     def _encode_markup(self) -> Callable[..., Any]:
         return _library(self.description, reads_special_tokens=True)[0]
