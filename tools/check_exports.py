@@ -1,12 +1,13 @@
 """Ask every runtime the same questions under each code, and compare the answers and their endings with ours.
 
-    python tools/check_exports.py [RUN] [--programs FOLDER]
+    python tools/check_exports.py [RUN] [--input TABLE] [--programs FOLDER]
 
-Where RUN does not exist, it first tunes SmolLM2-135M-Instruct on chats under two codes. Your own must be a LoRA
-run of the Llama family, and gets texts to continue unless it was tuned on conversations.
-All is greedy, unguided and in float32.
+Where RUN does not exist, it first tunes SmolLM2-135M-Instruct on chats under two codes, or SmolLM2-135M on a TABLE
+with the columns text and code. Your own must be a LoRA run of the Llama family, and gets texts to continue unless it
+was tuned on conversations. All is greedy and in float32, and no other runtime is told to suppress a token.
 
-It needs transformers and PEFT, and llama-server and ollama in FOLDER or on the PATH. conda-forge has both programs.
+It needs transformers and PEFT, and llama-server in FOLDER or on the PATH. Ollama is asked too if it is there.
+conda-forge has both programs.
 """
 
 import argparse
@@ -46,7 +47,10 @@ Answer = tuple[str, str]  # Its text, and whether it ended by "stop" or by "leng
 Ask = Callable[[str, str], Answer]  # From a code and a question.
 
 
-def tune(run: Path) -> Path:
+def tune(run: Path, table: Path | None) -> Path:
+    options = {"method": "lora", "steps": 40, "precision": "float32", "show_samples": False, "output": run}
+    if table:
+        return api.train(model="HuggingFaceTB/SmolLM2-135M", input=table, sequence_len=48, **options)
     rng, rows = random.Random(0), []
     for _ in range(160):
         town, number = rng.choice(["Aldmoor", "Brinsey", "Calder", "Dunwick", "Eskby"]), rng.randint(2, 9)
@@ -60,8 +64,7 @@ def tune(run: Path) -> Path:
         code, answer = rng.choice([("Sailor", f"Aye, {fact}, matey!"), ("Clerk", f"Our records show that {fact}.")])
         messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
         rows.append({"code": code, "messages": messages})
-    options = {"method": "lora", "steps": 40, "sequence_len": 80, "precision": "float32", "show_samples": False}
-    return api.train(model="HuggingFaceTB/SmolLM2-135M-Instruct", input=rows, output=run, **options)
+    return api.train(model="HuggingFaceTB/SmolLM2-135M-Instruct", input=rows, sequence_len=80, **options)
 
 
 def free_port() -> int:
@@ -90,7 +93,10 @@ def running(command: list[Any], port: int, ready: str, **environment: str) -> It
 class Runtimes:
     def __init__(self, run: Path, folder: Path, programs: dict[str, str]) -> None:
         self._run, self._folder, self._programs = run, folder, programs
-        self.is_chat = open_model(str(run)).taught.form == "conversations"
+        source = open_model(str(run))
+        self.is_chat = source.taught.form == "conversations"
+        self._unguided = {} if source.codes.distilled else {"guidance": 1}  # No other runtime guides.
+        self.unwritten: list[float] = []  # At each step, the probability of all tokens that ctrl-ft never writes.
 
     def _export(self, format: str, control_code: str | None = None) -> Path:
         output = Path(tempfile.mkdtemp(dir=self._folder))
@@ -109,7 +115,9 @@ class Runtimes:
         model = api.load(self._export(format) if format else self._run, precision="float32", device="cpu")
 
         def ask(code: str, question: str) -> Answer:
-            (sample,) = model.generate(question, code, chat=self.is_chat, temperature=0, max_tokens=TOKENS)
+            (sample,) = model.generate(
+                question, code, chat=self.is_chat, temperature=0, max_tokens=TOKENS, **self._unguided
+            )
             return sample.text, sample.finish_reason
 
         yield ask
@@ -118,7 +126,7 @@ class Runtimes:
     def server(self) -> Iterator[Ask]:
         flags = [f"--model={self._run}", f"--port={(port := free_port())}", "--precision=float32", "--device=cpu"]
         with running([sys.executable, "-m", "ctrl_ft", "serve", *flags], port, "/health") as client:
-            yield lambda code, question: self._over_http(client, question, control_code=code)
+            yield lambda code, question: self._over_http(client, question, control_code=code, **self._unguided)
 
     @contextlib.contextmanager
     def pytorch(self, format: str) -> Iterator[Ask]:
@@ -136,6 +144,9 @@ class Runtimes:
             ends = {"eos_token_id": transformers.GenerationConfig.from_pretrained(folder).eos_token_id}
         else:
             model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        unwritten = transformers.GenerationConfig.from_pretrained(folder).suppress_tokens
+        model.generation_config.suppress_tokens = None
+        options = {"max_new_tokens": TOKENS, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
 
         def ask(code: str, question: str) -> Answer:
             if self.is_chat:
@@ -143,7 +154,9 @@ class Runtimes:
                 ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, control_code=code).input_ids
             else:
                 ids = tokenizer(model_texts[code] + question).input_ids
-            new = model.generate(torch.tensor([ids]), max_new_tokens=TOKENS, do_sample=False, **ends)[0, len(ids) :]
+            result = model.generate(torch.tensor([ids]), **options, **ends)
+            self.unwritten += torch.cat(result.logits).double().softmax(1)[:, unwritten].sum(1).tolist()
+            new = result.sequences[0, len(ids) :]
             is_ended = new[-1].item() in tokenizer.added_tokens_decoder
             whole, before = tokenizer.decode([*ids, *new[: len(new) - is_ended]]), tokenizer.decode(ids)
             return whole[len(before) :], "stop" if is_ended else "length"
@@ -184,16 +197,18 @@ class Runtimes:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run", type=Path, nargs="?")
+    parser.add_argument("--input", type=Path)
     parser.add_argument("--programs")
     arguments = parser.parse_args()
     programs = {
-        name: shutil.which(name, path=arguments.programs) or parser.error(f"{name} is missing")
-        for name in ("llama-server", "ollama")
+        name: path for name in ("llama-server", "ollama") if (path := shutil.which(name, path=arguments.programs))
     }
+    if "llama-server" not in programs:
+        parser.error("llama-server is missing")
     with tempfile.TemporaryDirectory() as temporary:
         run = arguments.run or Path(temporary, "run")
         if not run.exists():
-            tune(run)
+            tune(run, arguments.input)
         runtimes = Runtimes(run, Path(temporary), programs)
         asked = [
             (code, text) for code in api.load(run).codes for text in (QUESTIONS if runtimes.is_chat else BEGINNINGS)
@@ -205,8 +220,11 @@ def main() -> int:
             "transformers": runtimes.pytorch("huggingface"),
             "PEFT, merged": runtimes.pytorch("peft"),
             "llama-server": runtimes.llama_server(),
-            "Ollama": runtimes.ollama(),
         }
+        if "ollama" in programs:
+            each["Ollama"] = runtimes.ollama()
+        else:
+            print("ollama is missing, so it is not asked.")
         answers = {}
         for name, runtime in each.items():
             with runtime as ask:
@@ -219,6 +237,11 @@ def main() -> int:
         different = [answer for answer, wanted in zip(found, expected, strict=True) if answer != wanted]
         rows.append([name, f"{len(asked) - len(different)} of {len(asked)}", repr(different[0]) if different else ""])
     console.table(["runtime", "the same as generate", "first difference"], rows)
+    shares = runtimes.unwritten
+    print(
+        f"In transformers and PEFT, the tokens that are never to be written have a probability of "
+        f"{sum(shares) / len(shares):.1g} a step at temperature 1, and {max(shares):.1g} at most."
+    )
     return any(difference for _, _, difference in rows)
 
 

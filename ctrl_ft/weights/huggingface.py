@@ -62,7 +62,7 @@ def _has_other_softmax(folder: Path, architecture: Architecture, ignored_rows: l
     (embedding,), (softmax,) = family.their_names("embedding"), family.their_names("softmax")
     keys = tensors.names & {embedding, embedding.removeprefix(family.prefix)}
     if keys and softmax in tensors.names and ignored_rows:
-        return not np.array_equal(*(np.delete(tensors[key], ignored_rows, 0) for key in (keys.pop(), softmax)))
+        return bool(np.delete((tensors[keys.pop()] != tensors[softmax]).any(axis=1), ignored_rows).any())
     return bool(keys) and softmax in tensors.names and not tensors.are_equal(keys.pop(), softmax)
 
 
