@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+INTENTS ?= ../shared/intents
 BIN = $(VENV)/bin
 PIP = $(BIN)/python -m pip install --quiet --disable-pip-version-check --prefer-binary
 PYTEST = PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
@@ -39,6 +40,7 @@ generated: $(VENV)/.lint
 bench: $(VENV)/.test .venv-peers/.installed
 	command -v llama-server || test -d .venv-llama \
 		|| micromamba create --yes --quiet --prefix $(CURDIR)/.venv-llama --channel conda-forge llama.cpp
+	$(BIN)/python tools/benchmark_rows.py --intents $(INTENTS)
 	PATH="$$PATH:$(CURDIR)/.venv-llama/bin" $(BIN)/python tools/benchmark_speed.py --peers .venv-peers/bin/python
 
 $(VENV)/.installed: pyproject.toml

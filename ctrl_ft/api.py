@@ -6,27 +6,23 @@ TensorFlow is imported only when something has to compute, so mistakes are repor
 import contextlib
 import dataclasses
 import functools
-import gc
 import importlib
-import os
 import reprlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ctrl_ft.data.reading import demo, sources
 from ctrl_ft.data.records import builder
-from ctrl_ft.data.records.store import Record
-from ctrl_ft.inference import recall
 from ctrl_ft.inference.attribution import Attribution
 from ctrl_ft.inference.loaded import Model, Sample
 from ctrl_ft.inference.loading import Use, load_engine
+from ctrl_ft.inference.recall import Recall
 from ctrl_ft.inference.showing import show_samples
 from ctrl_ft.messages.errors import DiskError, Diverged, Error, InputError, Interrupted
 from ctrl_ft.recovery import identity, lineage, signals, supervisor
 from ctrl_ft.recovery.progress import Callback
-from ctrl_ft.recovery.run import Run
-from ctrl_ft.runtime import gpus, machine, placement, process
+from ctrl_ft.runtime import gpus, machine, placement
 from ctrl_ft.settings import config
 from ctrl_ft.settings.inputs import Texts
 from ctrl_ft.settings.keywords import PathLike, takes
@@ -58,6 +54,7 @@ __all__ = [
     "train",
 ]
 
+_Train = TypeVar("_Train", bound=config.Train)
 _DEMO_STEPS, _DEMO_LENGTH = 60, 64
 _WRITERS = {"saved_model": "exports.saved_model.writer"}
 _WRITERS |= {name: f"exports.{name}" for name in ("ctrl_ft", "huggingface", "adapter", "peft", "gguf", "litert")}
@@ -96,7 +93,7 @@ def build_records(**options: Any) -> dict[str, Any]:
     return {"codes": built.manifest["codes"]}
 
 
-def _with_the_models_own_text(settings: config.Train) -> config.Train:
+def _with_the_models_own_text(settings: _Train) -> _Train:
     """A tuned model that is given no text goes on with its own. With no steps either, only its codes are distilled."""
     if settings.input or settings.records or not Path(settings.model or "").is_dir() or not settings.model:
         return settings
@@ -111,10 +108,23 @@ def _with_the_models_own_text(settings: config.Train) -> config.Train:
     return dataclasses.replace(settings, records=(str(records.folder),), steps=steps)
 
 
+def _held_as_it_was_tuned(settings: _Train) -> _Train:
+    """A model that is only to be distilled is held in as few bits as its tuning held it, and so fits where that did."""
+    if (
+        settings.steps != 0
+        or settings.quantize != "none"
+        or settings.half_weights
+        or not Path(settings.model or "-").is_dir()
+    ):
+        return settings
+    tuning = open_model(settings.model).history.get("settings", {})
+    return dataclasses.replace(settings, **{name: tuning[name] for name in tuning.keys() & {"method", "quantize"}})
+
+
 @contextlib.contextmanager
 def _with_defaults(settings: config.Train) -> Iterator[config.Train]:
     """Without any text, this is the demo."""
-    settings = _with_the_models_own_text(settings)
+    settings = _held_as_it_was_tuned(_with_the_models_own_text(settings))
     is_demo = not settings.input and not settings.records
     name = "demo" if is_demo and not settings.model else Path(identity.model_for(settings)).stem or "model"
     settings = dataclasses.replace(settings, output=settings.output or str(Path("runs", name)))
@@ -122,19 +132,10 @@ def _with_defaults(settings: config.Train) -> Iterator[config.Train]:
     if not is_demo:
         yield settings
         return
-    with demo.inputs(indent=Run(Path(settings.output or "")).recipe.demo_indent) as inputs:
+    with demo.inputs() as inputs:
         steps = _DEMO_STEPS if settings.steps is None and not settings.epochs else settings.steps
         length = settings.sequence_len or _DEMO_LENGTH
         yield dataclasses.replace(settings, input=tuple(inputs), steps=steps, sequence_len=length)
-
-
-def _recall(
-    settings: config.Train, base: Pretrained, names: Sequence[str], prompts: Sequence[tuple[int, ...]], length: int
-) -> list[Record]:
-    written = list(recall.recall(load_engine(base, settings, Use.MEASURING), names, prompts, length, settings.seed))
-    gc.collect()  # Training needs the memory that the model took.
-    process.keep_freed_memory(False)
-    return written
 
 
 @takes(config.Train)
@@ -153,7 +154,7 @@ def train(*, callbacks: Sequence[Callback] = (), **options: Any) -> Path:
             supervisor.supervise(settings)
             return output
         try:
-            codes = fit.fit(settings, output, functools.partial(_recall, settings), callbacks)
+            codes = fit.fit(settings, output, functools.partial(Recall, settings), callbacks)
         except Diverged:
             signals.beat(supervisor.HOPELESS)
             raise
@@ -165,7 +166,7 @@ def train(*, callbacks: Sequence[Callback] = (), **options: Any) -> Path:
 @takes(config.Plan)
 def plan(**options: Any) -> dict[str, Any]:
     """What `train` would need with these options, from the model's config alone."""
-    settings = config.Plan.of(**options)
+    settings = _held_as_it_was_tuned(config.Plan.of(**options))
     base = open_model(identity.model_for(settings), ScratchSpec.of(vars(settings))).holding(settings.sequence_len)
     if settings.cards > 1 and settings.strategy == "single":
         planner = fit.planner_for(dataclasses.replace(settings, strategy="mirrored"), base).or_sharded()
@@ -205,7 +206,9 @@ def export(**options: Any) -> Path:
         model = dataclasses.replace(model, stored_codes=codes)
     if settings.format not in ("adapter", "peft"):
         model = model.with_stored_softmax()
-        files.require_disk(output, model.architecture.parameters * (4 if precision == "float32" else 2))
+        sizes = model.architecture
+        untied = sizes.vocabulary * sizes.width * (sizes.tied and settings.format in _WITH_A_TEMPLATE)
+        files.require_disk(output, (sizes.parameters + untied) * (4 if precision == "float32" else 2))
     if settings.format in ("saved_model", "litert"):
         placement.place(settings)
     importlib.import_module(f"ctrl_ft.{_WRITERS[settings.format]}").write(model, output, precision)
@@ -214,7 +217,7 @@ def export(**options: Any) -> Path:
 
 @takes(config.Evaluate)
 def evaluate(**options: Any) -> dict[str, Any]:
-    """Measure whether the codes steer, write report.html, and return its figures."""
+    """Measure whether the codes steer and what that costs the text, write report.html, and return its figures."""
     from ctrl_ft.evaluation.evaluate import evaluate
 
     settings = config.Evaluate.of(**options)
@@ -250,7 +253,7 @@ def devices() -> dict[str, Any]:
     cards = gpus.installed() if link else list(filter(None, gpus.in_use()))
     return {
         "cpu": {
-            "cores": os.cpu_count(),
+            "cores": machine.usable_cores(),
             "free_bytes": machine.free_host_bytes(),
             "fast_precisions": machine.cpu_precisions(),
         },

@@ -22,7 +22,13 @@ def _run(values: Values) -> None:
         console.say(f"The records are in {values['output']}. Pass them to train as --records.")
 
 
-main = Command(__doc__, config.BuildRecords, _run, JSON | original.RECORDS)
+main = Command(
+    __doc__,
+    config.BuildRecords,
+    _run,
+    JSON | original.RECORDS,
+    usual=("input", "output", "model", "text_column", "code_column"),
+)
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -1,4 +1,4 @@
-"""Measure whether the codes steer, and write report.html."""
+"""Measure whether the codes steer and what that costs the text, and write report.html."""
 
 import sys
 
@@ -23,7 +23,7 @@ def _run(values: Values) -> None:
     console.say(f"The report is {figures['report']}")
 
 
-main = Command(__doc__, config.Evaluate, _run, JSON)
+main = Command(__doc__, config.Evaluate, _run, JSON, usual=("model", "input", "samples"))
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -13,7 +13,7 @@ def _run(values: Values) -> None:
     print(api.export(**original.renamed(values, original.MODEL)))
 
 
-main = Command(__doc__, config.Export, _run, aliases=original.MODEL)
+main = Command(__doc__, config.Export, _run, aliases=original.MODEL, usual=("model", "format", "output"))
 
 if __name__ == "__main__":
     sys.exit(main())

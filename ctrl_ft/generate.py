@@ -109,6 +109,7 @@ main = Command(
     _run,
     JSON | {"print_once": (bool, "Print when done, and do not stream.")},
     original.GENERATION,
+    usual=("model", "control_code", "prompt", "chat", "samples", "max_tokens", "temperature", "seed"),
 )
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ def _run(values: Values) -> None:
         raise InputError(plan["advice"])
 
 
-main = Command(__doc__, config.Plan, _run, JSON, original.TRAINING)
+main = Command(__doc__, config.Plan, _run, JSON, original.TRAINING, usual=("model", "method", "sequence_len", "card"))
 
 if __name__ == "__main__":
     sys.exit(main())

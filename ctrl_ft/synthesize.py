@@ -19,7 +19,7 @@ def _run(values: Values) -> None:
         print(console.printable("\n".join(sentences(summary))))
 
 
-main = Command(__doc__, config.Synthesize, _run, JSON)
+main = Command(__doc__, config.Synthesize, _run, JSON, usual=("model", "rows", "output", "control_code"))
 
 if __name__ == "__main__":
     sys.exit(main())

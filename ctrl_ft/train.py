@@ -39,7 +39,8 @@ def _run(given: Values) -> None:
         console.say(f"  ctrl-ft evaluate --model {model}")
 
 
-main = Command(__doc__, config.Train, _run, aliases=original.TRAINING)
+_USUAL = "input", "output", "model", "text_column", "code_column", "epochs", "method", "strategy", "memory_limit"
+main = Command(__doc__, config.Train, _run, aliases=original.TRAINING, usual=_USUAL)
 
 if __name__ == "__main__":
     sys.exit(main())

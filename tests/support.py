@@ -16,15 +16,17 @@ import numpy as np
 import pytest
 
 from ctrl_ft.control.codes import Codes
+from ctrl_ft.data.windows.frequencies import Frequencies
 from ctrl_ft.families import FAMILIES
 from ctrl_ft.model.architecture import BlockTraits
 from ctrl_ft.model.rope import Rope
 from ctrl_ft.settings import config
 from ctrl_ft.settings.quantization import Quantization
-from ctrl_ft.settings.spec import Recipe, RunSpec
+from ctrl_ft.settings.spec import RunSpec
 from ctrl_ft.tokenizers.byte_level import BYTE_SPELLING, describe
 from ctrl_ft.tokenizers.ctrl import CtrlTokenizer
 from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer, added_token
+from ctrl_ft.training import new_codes, recipe
 from ctrl_ft.weights import checkpoint
 from ctrl_ft.weights.pretrained import Pretrained
 
@@ -143,10 +145,23 @@ def run_spec(**options):
         "learning_rate": 1e-3,
         "warmup_steps": 0,
         "code_tokens": 8,
+        "code_learning_rate": 3e-3,
         "crossover": 0,
         "replay": 0,
     }
-    return RunSpec.of(vars(config.Train(**settled | options)), "", Recipe())
+    return RunSpec.of(vars(config.Train(**settled | options)), "")
+
+
+def with_codes(base, records, count):
+    """The model that a run would start from."""
+    frequencies = Frequencies(records)
+    return new_codes.with_codes(base, records, frequencies, count, {}, recipe.work_out(records, base, frequencies))
+
+
+def texts_in(row):
+    """The places of each text of a window, with those that it shares. A text ends where no later token sees it."""
+    ends = [at for at in range(len(row.ids)) if row.seen_until[at] == at + 1]
+    return [[at for at in range(end + 1) if row.seen_until[at] > end] for end in ends]
 
 
 def reference_logits(model, ids):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ctrl_ft import api
-from ctrl_ft.data.windows.packing import Batch
+from ctrl_ft.data.windows.window import blank_row
 from ctrl_ft.weights.opening import open_model
 from tests import families
 from tests.families import CONFIGS, IDS
@@ -35,7 +35,7 @@ def test_losses_of_adamw(name, recompute, tmp_path):
     length = len(IDS) - 1
     options = {"batch_size": 1, "sequence_len": length, "clip_norm": 0, "weight_decay": 0}
     step = step_of(model, options=options, micro_batch_size=1, recompute=recompute)
-    row = Batch(np.int32(IDS[:-1]), np.arange(length), np.int32(IDS[1:]), np.ones(length, "f"), np.array(0, np.uint32))
+    row = blank_row(length)._replace(ids=np.int32(IDS[:-1]), targets=np.int32(IDS[1:]), weights=np.ones(length, "f"))
     losses = [take(step, [row], families.LEARNING_RATE).loss for _ in range(families.STEPS)]
     assert losses == pytest.approx(families.stored(name)["losses"], rel=1e-4)
 

@@ -17,6 +17,7 @@ from ctrl_ft.inference.engine import Engine
 from ctrl_ft.inference.requests import Bias, make_requests
 from ctrl_ft.model import flash
 from ctrl_ft.model.kernels import Mask, plain
+from ctrl_ft.model.loss import Tile
 from ctrl_ft.model.transformer import Transformer
 from ctrl_ft.planning.planner import Planner
 from ctrl_ft.recovery.progress import Progress
@@ -25,6 +26,7 @@ from ctrl_ft.runtime.sharding import Sharding
 from ctrl_ft.settings import config
 from ctrl_ft.settings.quantization import Quantization
 from ctrl_ft.training import loop
+from ctrl_ft.training.objectives import NextToken
 from ctrl_ft.training.state import setup_for, step_for
 from ctrl_ft.training.step import Step
 from tests.support import OTHER_TRAITS, TINY, built, metrics, random_model, run_spec
@@ -92,7 +94,9 @@ def test_a_step_of_gpt2_is_one_compiled_call_or_two_with_micro_batches(options, 
     model = Transformer(architecture, setup_for(spec, plan))
     model.load({name: np.zeros(shape, np.float32) for name, shape in architecture.shapes().items()})
     strategy = tf.distribute.OneDeviceStrategy("/CPU:0")
-    step = step_for(model, strategy, spec, plan, Progress())
+    step = step_for(
+        model, NextToken(model.softmax, Tile(plan.loss_chunk, plan.vocabulary_slice)), strategy, spec, plan, Progress()
+    )
     assert audit_step(step) == {"compiled calls": calls}
     step.release()
 

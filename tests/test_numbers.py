@@ -11,10 +11,9 @@ from ctrl_ft.control.conditions import Column
 from ctrl_ft.data.reading import numbers
 from ctrl_ft.data.records.store import TRAIN, Records
 from ctrl_ft.data.windows.augmentation import Augmenter
-from ctrl_ft.data.windows.packing import Windows
-from ctrl_ft.settings.spec import Recipe
-from ctrl_ft.training import defaults, new_codes
-from tests.support import TINY, random_model, run_spec
+from ctrl_ft.data.windows.frequencies import Frequencies
+from ctrl_ft.training import recipe
+from tests.support import TINY, random_model, run_spec, with_codes
 
 STARS = Column(("stars=1", "stars=2.5", "stars=10"), span=(1, 10))
 CODES = Codes({name: (0, at) for at, name in enumerate(["yelp", *STARS.codes], 1)}, (0,))
@@ -46,19 +45,14 @@ def test_nine_values_become_codes_and_rounding_keeps_each_values_mean(tmp_path, 
     assert np.abs(pairs[:, 0] - pairs[:, 1]).max() < 3
 
 
-def test_the_codes_of_a_number_start_in_order_and_each_text_is_taught_at_its_own_length(tmp_path):
+def test_the_codes_of_a_number_start_in_order(tmp_path):
     table = [{"text": "a" * n + "b" * (n > 12) * 4 + ".", "size": n} for n in range(2, 20) for _ in range(9)]
     api.build_records(input=table, model="scratch", number_column="size", output=tmp_path / "records")
     records, base = Records(tmp_path / "records"), random_model(context=64, with_codes=False)
-    model = new_codes.with_codes(base, records, 2, {}, Recipe())
+    model = with_codes(base, records, 2)
     ids = np.array([model.codes.own_ids(code) for code in model.codes.numbers["size"].values()])
     starts = model.weights["code_embedding"][ids - len(model.tokenizer)].reshape(len(ids), -1)
     assert (np.diff(np.linalg.norm(starts - starts[0], axis=1)) > 0).all()
-
-    spec = run_spec(sequence_len=64, crossover=defaults.crossover(records)).data
-    for row in Windows(records, model.codes, model.tokenizer, spec, Recipe()).training_rows(range(20)):
-        first_targets = row.weights[row.positions == len(model.codes.no_code) - 1]
-        assert first_targets.all()  # After a rival's sentence, which is not scored, a text would be that much longer.
 
 
 @pytest.mark.parametrize(("column", "weight"), [("size", 5), ("stars", 1)])
@@ -66,7 +60,8 @@ def test_the_ending_of_a_text_weighs_more_only_where_a_number_tells_its_length(t
     table = [row | {"stars": at % 5} for at, row in enumerate(rows(1000))]
     api.build_records(input=table, model="scratch", number_column=column, output=tmp_path / "records")
     tokenizer, spec = random_model().tokenizer, run_spec(sequence_len=64).data
-    augmenter = Augmenter(Records(tmp_path / "records"), tokenizer, spec, Recipe())
+    records = Records(tmp_path / "records")
+    augmenter = Augmenter(records, tokenizer, spec, recipe.work_out(records, random_model(), Frequencies(records)))
     text = np.array([*b"ab.", *tokenizer.ends])
     assert augmenter.contrast((), text) == pytest.approx([1, 1, weight, weight], abs=0.2)
     assert augmenter.contrast((), text[:-1]) == pytest.approx([1, 1, 1])  # The window cut it, so it has no ending.
@@ -115,7 +110,7 @@ def test_a_decimal_mark_that_no_cell_settles_is_refused(others, tmp_path):
 
 def test_a_value_past_the_last_code_is_refused_with_the_range_that_steers(tmp_path):
     greatest = codes_of([*np.linspace(2, 3.6, 198).round(2), 4.6, 4.8], tmp_path)[-1].removeprefix("price=")
-    model = new_codes.with_codes(random_model(with_codes=False), Records(tmp_path / "r"), 1, {}, Recipe())
+    model = with_codes(random_model(with_codes=False), Records(tmp_path / "r"), 1)
     assert float(greatest) < 3.7
     with pytest.raises(api.InputError, match=f"to {greatest}, not '4.8'"):
         model.codes.weights("price=4.8")

@@ -31,9 +31,10 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
 from ctrl_ft import api
-from ctrl_ft.evaluation.judge import wilson_interval
+from ctrl_ft.evaluation.judge import separability, wilson_interval
 from ctrl_ft.evaluation.variety import distinct_pairs
 from ctrl_ft.runtime import process
+from ctrl_ft.settings import config
 from ctrl_ft.synthesis.summary import sentences
 
 CELL = 96
@@ -157,6 +158,22 @@ class Benchmark:
             for seed, code in enumerate(codes, len(codes) * self.seed)
         ]
 
+    def facts(self) -> None:
+        rows = [{key: row[key] for key in ("messages", "code")} for row in sets.restaurants(200, self.seed)]
+        run, asked = self.train("restaurants", rows, f"--model={self.model}-Instruct"), sets.restaurants(120, 1000)
+        model = api.load(run)
+        for title, guidance in (("no guidance", 1), ("default", None)):
+            prompts = [row["messages"][:1] for row in asked]
+            samples = [
+                s.text for s in model.generate(prompts, column(asked, "code"), guidance=guidance, seed=self.seed)
+            ]
+            kept = [
+                fact.lower() in text.lower() for row, text in zip(asked, samples, strict=True) for fact in row["facts"]
+            ]
+            short, long = (np.mean([len(text.split()) for text in samples[at::2]]) for at in (0, 1))
+            print(f"{title}: facts kept {share(kept)}, long against short {long / short:.2f}", *samples[:6], sep="\n  ")
+        print(*map(" ".join, api.evaluate(model=run)["answers"].items()), sep="\n", flush=True)
+
     def combinations(self) -> None:
         rows, seen, unseen = sets.lodgings(588, self.seed)
         model = api.load(self.train("lodgings", rows, *(f"--code_column={name}" for name in sets.WORDINGS)))
@@ -174,6 +191,12 @@ class Benchmark:
         table = self.fresh(f"made-{name}.jsonl")
         print(*sentences(api.synthesize(model=run, rows=300, seed=self.seed, output=table)), sep="\n")
         made = list(map(json.loads, table.read_bytes().splitlines()))
+        texts, real = column(made, "text"), column(tested, "text")
+        lengths, real_lengths = (np.array([len(text.split()) for text in some]) for some in (texts, real))
+        print(*texts[::15], sep="\n")
+        print(f"length against real rows {lengths.mean() / real_lengths.mean():.2f}", end=", ")
+        print(f"over their 95th percentile {np.mean(lengths > np.quantile(real_lengths, 0.95)):.1%}", end=", ")
+        print(f"AUC {separability(texts, real[: len(texts)]):.2f}")
         print(f"the judge agrees with {share(judge(column(made, 'text')) == column(made, name))}")
         for title, own in {
             "300 real": rows[:300],
@@ -185,10 +208,13 @@ class Benchmark:
     def made_reviews(self) -> None:
         self._made_rows(self._small_run(), self.films, self.films[600:], "sentiment", sentiments_of)
 
-    def made_intents(self) -> None:
-        rows, tested = (sets.intents(self.intents / f"{split}.csv") for split in ("train", "test"))
+    def made_bare_intents(self) -> None:
+        self.made_intents("bare-intents", sets.bare)
+
+    def made_intents(self, name: str = "few-intents", typed: Callable[[Rows], Rows] = list) -> None:
+        rows, tested = (typed(sets.intents(self.intents / f"{split}.csv")) for split in ("train", "test"))
         judge = LogisticRegression(C=10, max_iter=500).fit(sets.embedded(column(rows, "text")), column(rows, "code"))
-        run = self.train("few-intents", rows[:300], "--distill_steps=0")
+        run = self.train(name, rows[:300], "--distill_steps=0")
         self._made_rows(run, rows, tested, "code", lambda texts: judge.predict(sets.embedded(texts)))
 
     def labelling(self) -> None:
@@ -245,6 +271,8 @@ def main() -> None:
         "combinations",
         "made_reviews",
         "made_intents",
+        "made_bare_intents",
+        "facts",
         "labelling",
         "feedback",
         "numbers",
@@ -254,7 +282,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", default=parts, help=", ".join(parts))
     for name in ("reviews", "intents", "work"):
         parser.add_argument(f"--{name}", type=Path, required=True)
-    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--model", default=config.DEFAULT_MODEL)
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_intermixed_args()
     work = given.work / f"{Path(given.model).name}-{given.seed}"

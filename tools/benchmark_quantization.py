@@ -17,13 +17,13 @@ from check_plan import architecture_of
 from measuring import ctrl_ft
 
 from ctrl_ft.data.records.store import VALIDATION, Records
-from ctrl_ft.data.windows.packing import blank_row
+from ctrl_ft.data.windows.window import blank_row
 from ctrl_ft.inference.loading import Use, load_engine
 from ctrl_ft.planning.planner import Planner
 from ctrl_ft.recovery.progress import Progress
 from ctrl_ft.runtime import placement, process, strategies
 from ctrl_ft.settings import config
-from ctrl_ft.settings.spec import Recipe, RunSpec
+from ctrl_ft.settings.spec import RunSpec
 from ctrl_ft.weights.opening import open_model
 from ctrl_ft.weights.pretrained import Weights
 
@@ -55,15 +55,23 @@ def int4(book: Path, work: Path) -> None:
 def memory() -> None:
     settings = config.Train(method="lora", quantize="int4", batch_size=1, sequence_len=256, memory_limit="9GB")
     architecture, place = architecture_of("qwen3-8b"), placement.place(settings)
+    from ctrl_ft.model.loss import Tile
     from ctrl_ft.model.transformer import Transformer
-    from ctrl_ft.training import state
+    from ctrl_ft.training import objectives, state
 
     planner, shapes = Planner(architecture, settings, place, 256), architecture.shapes()
     plan, noise = planner.plan(), np.random.default_rng(0).normal(0, 0.02, 2**20 + 1).astype(np.float32)
-    spec = RunSpec.of(vars(settings) | {"optimizer": plan.optimizer}, "", Recipe())
+    spec = RunSpec.of(vars(settings) | {"optimizer": plan.optimizer}, "")
     weights = Weights("random", shapes, lambda name: np.resize(noise, shapes[name]))
     model = Transformer(architecture, state.setup_for(spec, plan)).load(weights, compact=True)
-    step = state.step_for(model, strategies.make_strategy(settings, place), spec, plan, Progress())
+    step = state.step_for(
+        model,
+        objectives.NextToken(model.softmax, Tile(plan.loss_chunk, plan.vocabulary_slice)),
+        strategies.make_strategy(settings, place),
+        spec,
+        plan,
+        Progress(),
+    )
     ids = np.arange(256, dtype=np.int32)
     row = blank_row(256)._replace(ids=ids, targets=ids + 1, weights=np.ones(256, np.float32))
     with process.returning_freed_memory():

@@ -23,7 +23,7 @@ TRAINING = {"batch_size": 8, "sequence_len": 64, "show_samples": False, "validat
 
 def measure(run: Path, records: Records) -> tuple[dict[str, float], str]:
     """The held-out loss of each of the model's codes, and how well the last code steers, if the model has it."""
-    from ctrl_ft.evaluation import figures
+    from ctrl_ft.evaluation import perplexities, trial
     from ctrl_ft.evaluation.judge import Judge
     from ctrl_ft.inference.engine import Engine
 
@@ -31,12 +31,12 @@ def measure(run: Path, records: Records) -> tuple[dict[str, float], str]:
     engine, losses = Engine(model), {}
     for name in model.tuned_codes:
         passages = records.sample(VALIDATION, name, 48, LENGTH)
-        losses[name] = -figures.log_probability(engine, [name], passages) / sum(len(p.tokens) for p in passages)
+        losses[name] = -perplexities.log_probability(engine, [name], passages) / sum(len(p.tokens) for p in passages)
     if names[-1] not in losses:
         return losses, ""
-    judge = Judge(figures.real_passages(model, dict.fromkeys(names, records), TRAIN, names, 4000, LENGTH), (), True)
+    judge = Judge(trial.real_passages(model, dict.fromkeys(names, records), TRAIN, names, 4000, LENGTH), (), True)
     prompts, sampling = {names[-1]: PROMPTS * (SAMPLES // len(PROMPTS))}, config.Sampling(max_tokens=LENGTH, seed=0)
-    verdict = judge.verdict(figures.write_samples(engine, prompts, sampling))
+    verdict = judge.verdict(trial.write_samples(engine, prompts, sampling))
     return losses, f"{verdict.accuracy:.0%} ({verdict.low:.0%} to {verdict.high:.0%})"
 
 

@@ -2,7 +2,7 @@
 
     python tools/benchmark_speed.py --peers PYTHON [--turns 15] [--gpt2 NAME] [--llama NAME] [--ctrl FOLDER] [RACE ...]
 
-On a CPU it runs the races against llama.cpp, which needs llama-server, the server's, and that of training distilgpt2.
+On a CPU it runs the races against llama.cpp, which needs llama-server, the server's, and those of training.
 On a GPU it runs gpt2's and SmolLM2's, of which a CPU that is asked for them gets an eighth of each batch. CTRL's need
 --ctrl, such as the folder that benchmark_memory.py makes.
 """
@@ -21,7 +21,7 @@ MATRIX_WEIGHTS = 81e6  # Of distilgpt2. Training on a token takes six operations
 Race = tuple[list[str], list[str]]  # Each of the first contenders is compared with each of the second.
 
 
-def cpu_races() -> dict[str, tuple[str, Race]]:
+def cpu_races(tables: Path) -> dict[str, tuple[str, Race]]:
     """Each with its model."""
 
     def against_llama_cpp(size: str, *others: str) -> tuple[str, Race]:
@@ -31,8 +31,21 @@ def cpu_races() -> dict[str, tuple[str, Race]]:
         peers = "sample_transformers", "sample_ctranslate2", "sample_saved_model"
         return DISTILGPT2, ([f"sample_ctrl_ft {size}"], [f"{peer} {size}" for peer in peers])
 
+    def training(*table: str) -> tuple[str, Race]:
+        size = " ".join(["batch=8 length=128", *(f'table="{tables / name}.jsonl"' for name in table)])
+        return SMOLLM2, ([f"train_ctrl_ft {size}"], [f"train_transformers {size} compiled=true"])
+
     return {
+        "long-text": training(),
+        **{f"{name}-rows": training(name) for name in ("lodgings", "intents") if (tables / f"{name}.jsonl").exists()},
         "one-sample": against_llama_cpp("batch=1", 'sample_ctrl_ft precision="float32"'),
+        "bans": (
+            SMOLLM2,
+            (
+                ['sample_ctrl_ft precision="auto" batch=8 tokens=64 bans=2500'],
+                ['sample_ctrl_ft precision="auto" batch=8 tokens=64'],
+            ),
+        ),
         "eight-samples": against_llama_cpp("batch=8 tokens=64"),
         "long-prompt": against_llama_cpp("prompt=512 tokens=1"),
         "chats": (f"{SMOLLM2}-Instruct", (["chat_ctrl_ft chats=16"], ["chat_ctrl_ft"])),
@@ -89,13 +102,15 @@ def main() -> None:
     parser.add_argument("--llama", default=SMOLLM2)
     parser.add_argument("--ctrl")
     parser.add_argument("--together", action="store_true", help="start all contenders at once, on a large machine")
+    parser.add_argument("--tables", type=Path, default=Path("runs/bench"), help="as benchmark_rows.py writes them")
     arguments = parser.parse_args()
+    on_a_cpu = cpu_races(arguments.tables.resolve())
     plan = json.loads(ctrl_ft("plan", "--json", "--model=scratch", "--precision", arguments.precision).output)
     device, precision = plan["settings"]["device"], plan["settings"]["precision"]
-    races = {title: pair for title, (_, pair) in cpu_races().items()} | gpu_races(device == "GPU")
-    models = {title: model for title, (model, _) in cpu_races().items()}
+    races = {title: pair for title, (_, pair) in on_a_cpu.items()} | gpu_races(device == "GPU")
+    models = {title: model for title, (model, _) in on_a_cpu.items()}
     models |= {title: getattr(arguments, title.split("-")[0]) for title in gpu_races(True)}
-    usual = gpu_races(True) if device == "GPU" else [title for title in cpu_races() if not title.startswith("exact")]
+    usual = gpu_races(True) if device == "GPU" else [title for title in on_a_cpu if not title.startswith("exact")]
     titles = arguments.races or [title for title in usual if models[title]]
     print(f"On the {device}, in {precision}. Rates are tokens a second, or the machine's operations.")
 
@@ -107,7 +122,7 @@ def main() -> None:
         def start(title: str, name: str) -> Contender:
             tuned = Path(folder, Path(models[title]).name)
             is_ours = any(part in name for part in ("ctrl_ft", "saved_model", "llama_cpp"))
-            needs_code = is_ours and name.startswith("sample") and title in cpu_races()
+            needs_code = is_ours and name.startswith("sample") and title in on_a_cpu
             if needs_code and not tuned.exists():
                 prepare(models[title], tuned, precision)
             python = sys.executable if is_ours else arguments.peers

@@ -48,14 +48,14 @@ def usual_recipe(options: dict[str, Any]) -> Iterator[None]:
 
 def judge(run: Path, guidances: list[float], with_int8: bool, with_attribution: bool) -> dict[str, Any]:
     precision = placement.place(config.Hardware()).precision
-    from ctrl_ft.evaluation import figures
+    from ctrl_ft.evaluation import perplexities, trial
     from ctrl_ft.evaluation.judge import Judge, TextsByCode
     from ctrl_ft.inference.engine import Engine
 
     model, records = open_model(str(run)), Records(run / "records")
     names, by_code = list(records.codes), dict.fromkeys(records.codes, records)
     tuned, reference = Engine(model, precision), Engine(open_model("openai-community/gpt2"), precision)
-    classifier = Judge(figures.real_passages(model, by_code, TRAIN, names, 4000, LENGTH), words_only=True)
+    classifier = Judge(trial.real_passages(model, by_code, TRAIN, names, 4000, LENGTH), words_only=True)
 
     def read(texts: TextsByCode) -> dict[str, Any]:
         flat, verdict = [text for own in texts.values() for text in own], classifier.verdict(texts)
@@ -64,17 +64,17 @@ def judge(run: Path, guidances: list[float], with_int8: bool, with_attribution: 
             "accuracy": verdict.accuracy,
             "by_code": [verdict.of_code(index) for index in range(len(names))],
             "distinct_pairs": variety.within_each(flat),
-            "gpt2_perplexity": figures.perplexity(reference, list(map(reference.source.tokenizer.encode, flat))),
+            "gpt2_perplexity": perplexities.perplexity(reference, list(map(reference.source.tokenizer.encode, flat))),
         }
 
     results = {
         "codes": names,
-        "real": read(figures.real_passages(model, by_code, VALIDATION, names, SAMPLES_PER_CODE, LENGTH)),
+        "real": read(trial.real_passages(model, by_code, VALIDATION, names, SAMPLES_PER_CODE, LENGTH)),
     }
     for guidance in guidances or [1.0, model.codes.default_guidance]:
         sampling = config.Sampling(max_tokens=LENGTH, top_k=40, guidance=guidance, seed=0)
         prompts = PROMPTS * (SAMPLES_PER_CODE // len(PROMPTS))
-        results[f"guidance {guidance:g}"] = read(figures.write_samples(tuned, dict.fromkeys(names, prompts), sampling))
+        results[f"guidance {guidance:g}"] = read(trial.write_samples(tuned, dict.fromkeys(names, prompts), sampling))
 
     held = [(name, p.tokens) for name in names for p in records.sample(VALIDATION, name, SAMPLES_PER_CODE, LENGTH)]
     if with_attribution:

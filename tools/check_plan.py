@@ -31,7 +31,7 @@ from ctrl_ft.planning.planner import Planner
 from ctrl_ft.recovery.progress import Progress
 from ctrl_ft.runtime import process
 from ctrl_ft.settings import config
-from ctrl_ft.settings.spec import Recipe, RunSpec
+from ctrl_ft.settings.spec import RunSpec
 from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer
 from ctrl_ft.weights.pretrained import Pretrained
 
@@ -88,14 +88,22 @@ def lowered(function: Any, *inputs: Any) -> str:
 
 
 def step_of(architecture: Architecture, settings: config.Plan, plan: Plan) -> Any:
-    from ctrl_ft.training import state, step
+    from ctrl_ft.model.loss import Tile
+    from ctrl_ft.training import objectives, state, step
 
     settled = {"optimizer": plan.optimizer, "learning_rate": 1e-3, "warmup_steps": 0}
-    spec = RunSpec.of(vars(settings) | settled, "", Recipe())
+    spec = RunSpec.of(vars(settings) | settled, "")
     model = built(architecture, state.setup_for(spec, plan), plan.half_weights)
     strategy = process.import_tensorflow().distribute.OneDeviceStrategy("/CPU:0")
     with mock.patch.object(step.Step, "_distributed", lambda self, function: function):
-        return state.step_for(model, strategy, spec, plan, Progress())
+        return state.step_for(
+            model,
+            objectives.NextToken(model.softmax, Tile(plan.loss_chunk, plan.vocabulary_slice)),
+            strategy,
+            spec,
+            plan,
+            Progress(),
+        )
 
 
 def as_one_program(planner: Planner, plan: Plan, compile_: Compile) -> int:

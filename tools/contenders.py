@@ -10,14 +10,16 @@ import concurrent.futures
 import itertools
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 BATCH, LENGTH, NEW_TOKENS = 4, 256, 128
@@ -39,6 +41,24 @@ def _torch_model(model: str, dtype: str, **settings: Any) -> tuple[Any, Any, str
     return torch, loaded.to(device), device
 
 
+def _packed(model: str, table: str, length: int) -> Iterator[list[list[int]]]:
+    """Windows of whole rows as (ids, positions, labels). Each row has as many code tokens as ctrl-ft gives it."""
+    import transformers
+
+    tokenizer, rows = (
+        transformers.AutoTokenizer.from_pretrained(model),
+        map(json.loads, Path(table).read_text().splitlines()),
+    )
+    window: list[tuple[int, int, int]] = []
+    for row in itertools.cycle(rows):
+        codes, text = list(range(9 if len(row) == 2 else 19)), [*tokenizer.encode(row["text"]), tokenizer.eos_token_id]
+        tokens = list(zip(codes + text, range(length), [-100] * len(codes) + text, strict=False))
+        if len(window) + len(tokens) > length:
+            yield list(map(list, zip(*window, *[(0, 0, -100)] * (length - len(window)), strict=True)))
+            window = []
+        window += tokens
+
+
 def train_transformers(
     model: str,
     precision: str,
@@ -47,7 +67,9 @@ def train_transformers(
     steps: int = 1,
     compiled: bool = False,
     lora: bool = False,
+    table: str = "",
 ) -> Rounds:
+    """With a `table`, it counts only the tokens that are scored."""
     import transformers
 
     config = transformers.AutoConfig.from_pretrained(model)
@@ -61,17 +83,27 @@ def train_transformers(
     learned = [parameter for parameter in loaded.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(learned, 1e-4, fused=True)
     forward = torch.compile(loaded.train()) if compiled else loaded.train()
+    windows, distance = _packed(model, table, length), torch.arange(length)[:, None] - torch.arange(length)
     for count in itertools.chain([1], itertools.repeat(steps)):
+        scored = 0
         for _ in range(count):
             ids = torch.randint(loaded.config.vocab_size, (batch, length), device=device)
+            given = {"input_ids": ids, "labels": ids}
+            if table:
+                ids, positions, labels = (
+                    torch.tensor(list(itertools.islice(windows, batch))).transpose(0, 1).contiguous()
+                )
+                mask = (distance >= 0) & (distance <= positions[:, None, :, None])
+                given = {"input_ids": ids, "labels": labels, "position_ids": positions, "attention_mask": mask}
+            scored += int((given["labels"] >= 0).sum()) if table else batch * length
             with torch.autocast(device, getattr(torch, precision), enabled=precision != "float32"):
-                loss = forward(ids, labels=ids, use_cache=False).loss
+                loss = forward(**{name: value.to(device) for name, value in given.items()}, use_cache=False).loss
             loss.backward()
             torch.nn.utils.clip_grad_norm_(learned, 1.0)
             optimizer.step()
             optimizer.zero_grad()
         loss.item()
-        yield count * batch * length
+        yield scored
 
 
 def train_keras_hub(model: str, precision: str) -> Rounds:
@@ -93,14 +125,22 @@ def train_keras_hub(model: str, precision: str) -> Rounds:
 
 
 def train_ctrl_ft(
-    model: str, precision: str, batch: int = BATCH, length: int = LENGTH, steps: int = 1, **options: object
+    model: str,
+    precision: str,
+    batch: int = BATCH,
+    length: int = LENGTH,
+    steps: int = 1,
+    table: str = "",
+    **options: object,
 ) -> Rounds:
     """The real command, frozen between its turns, and timed by the lines that it adds to its metrics."""
     with tempfile.TemporaryDirectory() as folder:
-        options |= {"model": model, "input": f"Text={argparse.__file__}", "output": f"{folder}/run"}
+        options |= {"model": model, "input": table or f"Text={argparse.__file__}", "output": f"{folder}/run"}
         options |= {"batch_size": batch, "sequence_len": length, "precision": precision}
         options |= dict.fromkeys(["steps", "validate_every", "checkpoint_every", "checkpoint_minutes"], 100_000)
         flags = [f"--{name}={value}" for name, value in (options | {"keep_checkpoints": 1}).items()]
+        columns = json.loads(Path(table).read_text().splitlines()[0]).keys() - {"text"} if table else ()
+        flags += [f"--code_column={name}" for name in sorted(columns)]
         metrics = Path(folder, "run", "metrics.jsonl")
         with subprocess.Popen([sys.executable, "-m", "ctrl_ft.train", *flags]) as child:
 
@@ -121,7 +161,8 @@ def train_ctrl_ft(
                     # A GPU finishes the steps that it was given while the command is frozen. They must not count.
                     first, began = reach(reach(0)[0] + (3 if steps > 1 else 0))
                     last, ended = reach(first + steps)
-                    result = (last - first) * batch * length, ended - began
+                    scored = sum(json.loads(line)["tokens"] for line in metrics.read_text().splitlines()[first:last])
+                    result = scored if table else (last - first) * batch * length, ended - began
             finally:
                 child.kill()
 
@@ -162,6 +203,8 @@ def sample_ctrl_ft(model: str, precision: str, batch: int = 1, prompt: int = 0, 
     process.own()
     loaded, count = api.load(model, precision=precision), settings.pop("tokens", NEW_TOKENS)
     settings |= {"max_tokens": count, "min_tokens": count, "seed": 0}
+    words = sorted(set(re.findall("[a-z]{4,}", " ".join(topics.values()).lower())))  # Those of Python's manual.
+    settings["ban"] = [f" {word} " for word in words[: settings.pop("bans", 0)]]
     while True:
         loaded.generate(" and" * prompt or PROMPT, next(iter(loaded.codes), None), samples=batch, **settings)
         yield prompt or batch * count

@@ -129,6 +129,55 @@ def lodgings(count: int, seed: int) -> tuple[Rows, list[tuple[str, ...]], list[t
     return [{"text": _description(cell, rng), **dict(zip(WORDINGS, cell, strict=True))} for cell in drawn], seen, unseen
 
 
+# Restaurants. A prompt lists facts, and its answer is a short or a long description that has them all.
+SYLLABLES = "al bar cor del fen gal hol jun kel lor mar nor pel quin ros sel tam ver wil zan".split()  # noqa: SIM905
+FACTS = {
+    "food": ["Thai", "Greek", "Mexican", "French", "Indian", "Italian", "Korean", "Turkish"],
+    "area": ["harbour", "station", "market", "university", "cathedral", "river"],
+    "price": ["cheap", "moderate", "high"],
+}
+OPENINGS = {
+    "short": [
+        "{name} serves {food} food near the {area} at {price} prices.",
+        "For {food} food at {price} prices, try {name} by the {area}.",
+        "Near the {area}, {name} has {food} dishes and {price} prices.",
+    ],
+    "long": [
+        "{name} is a {food} restaurant close to the {area}, and its prices are {price}.",
+        "There is a {food} restaurant near the {area} called {name}, where prices are {price}.",
+        "If you like {food} cooking, you will find {name} beside the {area}, with {price} prices.",
+    ],
+}
+REMARKS = [
+    "The staff are friendly.",
+    "It is wise to book at weekends.",
+    "Portions are generous.",
+    "The menu changes with the seasons.",
+    "It stays open late.",
+    "Children are welcome there.",
+]
+
+
+def restaurants(count: int, seed: int) -> Rows:
+    rng, rows = random.Random(seed), []
+    for code in itertools.islice(itertools.cycle(OPENINGS), count):
+        facts = {"name": "".join(rng.sample(SYLLABLES, 2)).title()} | {key: rng.choice(FACTS[key]) for key in FACTS}
+        prompt = "Describe: " + ", ".join(
+            f"{key}[{value}]" for key, value in rng.sample(list(facts.items()), len(facts))
+        )
+        answer = " ".join(
+            [rng.choice(OPENINGS[code]).format(**facts), *rng.sample(REMARKS, rng.randint(1, 2) * (code == "long"))]
+        )
+        messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
+        rows.append({"messages": messages, "code": code, "facts": list(facts.values())})
+    return rows
+
+
+def bare(rows: Rows) -> Rows:
+    """In small letters and without punctuation, as people type messages."""
+    return [row | {"text": " ".join(re.sub(r"[^\w\s]", "", row["text"].lower()).split())} for row in rows]
+
+
 def stated(text: str) -> set[str]:
     """The values of a lodging that a text states."""
     return {value for value, cue in CUES.items() if re.search(cue, text, re.IGNORECASE)}

@@ -31,6 +31,7 @@ class Command:
     run: Callable[[Values], None]
     extras: Mapping[str, tuple[type, str]] = dataclasses.field(default_factory=dict)
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)  # The original scripts' name to ours.
+    usual: Sequence[str] = ()  # The flags that most people need, which --help lists first.
 
     def usage(self) -> list[tuple[str, str]]:
         return [
@@ -39,6 +40,16 @@ class Command:
             *((f"--{old}", f"The original scripts' name for --{new}.") for old, new in self.aliases.items()),
             ("--config FILE", "A TOML file with these names as keys. Flags override it."),
         ]
+
+    def _help(self) -> str:
+        entries = {
+            usage.replace("[no]", "")
+            .split()[0]
+            .removeprefix("--"): f"  {usage}\n{textwrap.indent(textwrap.fill(meaning, 94), ' ' * 6)}"
+            for usage, meaning in self.usage()
+        }
+        first = ["Most people need only these:", *map(entries.pop, self.usual), "\nThe others:"] if self.usual else []
+        return "\n".join([self.summary, "", *first, *(entries[name] for name in sorted(entries))])
 
     def _values(self, arguments: Sequence[str]) -> Values:
         kinds = {field.name: kind(field) for field in dataclasses.fields(self.options)}
@@ -52,9 +63,7 @@ class Command:
     def __call__(self, arguments: Sequence[str] | None = None) -> int:
         arguments = sys.argv[1:] if arguments is None else arguments
         if {"-h", "--help"}.intersection(arguments):
-            print(self.summary, end="\n\n")
-            for usage, meaning in sorted(self.usage(), key=lambda flag: flag[0].replace("[no]", "")):
-                print(f"  {usage}\n{textwrap.indent(textwrap.fill(meaning, 94), ' ' * 6)}")
+            print(self._help())
             return 0
         try:
             values = self._values(arguments)

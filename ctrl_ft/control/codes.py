@@ -61,7 +61,7 @@ class Codes:
     default: Condition = ()  # What to write under when no code is given.
     opposites: Mapping[str, str] = field(default_factory=dict)  # Guidance leans away from these, not from "no code".
     distilled: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # Prefixes that write as guidance does.
-    distilled_min_p: float = 0.0  # Their teacher's floor, which a few tokens cannot learn, and any sampler can apply.
+    distilled_min_p: float = 0.0  # The default min-p of the distilled codes.
 
     @functools.cached_property
     def for_writing(self) -> "Codes":

@@ -1,5 +1,6 @@
 """Whether several codes hold at once, in combinations that training had and in those that it had not."""
 
+import collections
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,8 @@ import numpy as np
 
 from ctrl_ft.control.conditions import JOIN, Condition, combinations
 from ctrl_ft.evaluation.judge import Judge, wilson_interval
+from ctrl_ft.evaluation.trial import Trial, write_samples
+from ctrl_ft.inference.engine import Engine
 
 _CANDIDATES = 1000
 REAL, SEEN, UNSEEN = "real held-out text", "seen combinations", "unseen combinations"
@@ -66,3 +69,19 @@ def judge_all(
         **{JOIN.join(c) + " (unseen)" * (seen.get(c) is False): [right] for c, right in each.items()},
     }
     return {title: joint(parts) for title, parts in groups.items() if parts}
+
+
+def measure(engine: Engine, judge: Judge, trial: Trial, most: int) -> dict[str, Joint]:
+    columns = {column: names for column, names in trial.rivals.items() if column}
+    if len(columns) < 2:
+        return {}
+    records = dict.fromkeys(trial.text.training.values())
+    seen = choose(list(columns.values()), (condition for each in records for condition in each.conditions()), most)
+    written = write_samples(engine, {JOIN.join(c): trial.prompts[c[0]] for c in seen}, trial.sampling)
+    real = collections.defaultdict(list)
+    for passage in (passage for name in next(iter(columns.values())) for passage in trial.held[name]):
+        for condition in itertools.product(*([c for c in passage.codes if c in names] for names in columns.values())):
+            real[condition].append(engine.source.tokenizer.decode(passage.tokens[passage.scored()]))
+    said = (list(filter(str.strip, texts)) for texts in written.values())
+    samples = {condition: texts for condition, texts in zip(seen, said, strict=True) if texts}
+    return judge_all(judge, list(columns), real, samples, seen if records else {})

@@ -56,11 +56,11 @@ def evaluate(settings: config.Evaluate, load: Load) -> dict[str, Any]:
     models = [open_model(name, base_model=settings.base_model) for name in settings.model or [None]]
     path = _report_path(settings, models)
     measured = [_measure(model, settings, load) for model in models]
-    from ctrl_ft.evaluation import advice, answers, report
+    from ctrl_ft.evaluation import findings, report
 
     sections = [
         report.Section(
-            title, figures, answers.answers(figures), advice.advise(figures), run.read_metrics() if run else []
+            title, figures, findings.answers(figures), findings.advise(figures), run.read_metrics() if run else []
         )
         for title, figures, run in zip(settings.model, measured, map(lineage.run_of, models), strict=True)
     ]
@@ -73,7 +73,7 @@ def evaluate(settings: config.Evaluate, load: Load) -> dict[str, Any]:
     ]
     if len(results) == 1:
         return results[0]
-    lines = [*advice.about_comparing(measured), *(f"{s.title}: {line}" for s in sections for line in s.advice)]
+    lines = [*findings.about_comparing(measured), *(f"{s.title}: {line}" for s in sections for line in s.advice)]
     each = {f"{s.title}: {question}": answer for s in sections for question, answer in s.answers.items()}
     tables = [report.side_by_side(sections)]
     return {"models": results, "answers": each, "advice": lines, "report": str(path), "tables": tables}

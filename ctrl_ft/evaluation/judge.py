@@ -9,8 +9,9 @@ from scipy.stats import binomtest
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import confusion_matrix
+from sklearn.model_selection import StratifiedKFold, cross_val_score
 from sklearn.pipeline import make_pipeline, make_union
-from sklearn.preprocessing import FunctionTransformer
+from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
 from ctrl_ft.control.conditions import neighbours
 from ctrl_ft.text import words
@@ -59,6 +60,19 @@ def classifier(texts: Sequence[str], labels: Sequence[str], words_only: bool = F
 def _lengths(texts: Sequence[str]) -> np.ndarray:
     counts = np.array([[len(words.split(text)), len(text)] for text in texts], float)
     return np.hstack([counts, 10 * np.log1p(counts)])
+
+
+def separability(texts: Sequence[str], others: Sequence[str]) -> float:
+    """The cross-validated AUC of a classifier of characters and length. At 0.5 it cannot tell the two apart."""
+    characters = TfidfVectorizer(sublinear_tf=True, analyzer="char", ngram_range=(1, 3), lowercase=False)
+    features = make_union(characters, make_pipeline(FunctionTransformer(_lengths), StandardScaler()))
+    labels, folds = [1] * len(texts) + [0] * len(others), StratifiedKFold(5, shuffle=True, random_state=0)
+    pipeline = make_pipeline(features, LogisticRegression(max_iter=500))
+    return float(
+        cross_val_score(
+            pipeline, [f" {text}" for text in (*texts, *others)], labels, scoring="roc_auc", cv=folds
+        ).mean()
+    )
 
 
 def regressor(texts: Sequence[str], values: Sequence[float]) -> Any:

@@ -5,7 +5,7 @@ Whole rows, long runs of letters and identifiers are judged apart, since rows th
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -17,6 +17,7 @@ from ctrl_ft.messages import console
 from ctrl_ft.text import identifiers
 from ctrl_ft.tokenizers.base import Tokenizer
 
+QUESTION = "Does the model copy?"
 _REAL_ROWS = 2000
 _MARGIN = 0.1  # "No" means that the share of copies is shown to be less than this above chance.
 _ENOUGH_REAL_ROWS = 50  # To put any copy down to chance.
@@ -124,3 +125,8 @@ def answer(found: Leaks | None) -> str:
     elif found.verdict == "cannot tell":
         sentences.append("That is too little to tell. Pass more --samples, or more held-out text as --input.")
     return " ".join(sentences)
+
+
+def advice(found: Leaks | None) -> Iterator[str]:
+    if found and found.copies:
+        yield "The model copies its training text. Use fewer --steps or more text before you share it."

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import jinja2
 
 from ctrl_ft.evaluation.combinations import Joint
-from ctrl_ft.evaluation.figures import Figures, Reading
+from ctrl_ft.evaluation.figures import Figures
+from ctrl_ft.evaluation.readings import Reading
 from ctrl_ft.evaluation.scales import Scale
 
 HeaderAndRows = tuple[list[str], list[list[str]]]
@@ -135,6 +136,15 @@ def side_by_side(sections: Sequence[Section]) -> HeaderAndRows:
         }
         cells["distinct pairs"] = _shown(figures.guided.distinct_pairs, ".2f")
         cells["longest copy"] = f"{figures.guided.longest_copy} tokens"
+        if (like := figures.likeness) and like.words and like.real_words:
+            cells["length, against real text"] = f"{like.words / like.real_words:.2f}"
+            cells["samples that end"] = _shown(like.ended, ".0%")
+        if like:
+            cells["told from real text (AUC)"] = f"{like.separability:.2f}"
+        if kept := figures.fidelity:
+            cells |= {"kept from the prompt": f"{kept.kept:.0%}", "chrF": f"{kept.chrf:.0f}"}
+        if retained := figures.retention:
+            cells["loss on general answers, against the base"] = f"{retained.loss / retained.base_loss:.2f}"
         for name, code in figures.codes.items():
             cells[f"{name}: perplexity"] = _shown(code.perplexity, ",.1f")
             cells[f"{name}: per byte"] = _shown(code.perplexity_per_byte, ".3f")

@@ -8,6 +8,7 @@ from scipy.stats import spearmanr
 
 from ctrl_ft.control.conditions import spelled
 from ctrl_ft.evaluation.judge import Judge
+from ctrl_ft.evaluation.trial import Trial
 from ctrl_ft.inference.engine import Engine
 from ctrl_ft.inference.requests import Given, make_requests
 from ctrl_ft.settings import config
@@ -20,7 +21,7 @@ class Scale:
     spearman: float | None
 
 
-def measure(engine: Engine, judge: Judge, code: str, prompts: list[Given], sampling: config.Sampling) -> Scale:
+def _of_column(engine: Engine, judge: Judge, code: str, prompts: list[Given], sampling: config.Sampling) -> Scale:
     """A sample for each prompt, at values that are spread evenly over the column of this code."""
     column = engine.source.codes.column_of[code]
     known = engine.source.codes.numbers[column]
@@ -32,3 +33,11 @@ def measure(engine: Engine, judge: Judge, code: str, prompts: list[Given], sampl
     engine.finish(requests)
     written = judge.estimates(code, [request.text for request in requests])
     return Scale(asked, written, float(spearmanr(asked, written).statistic) if len(set(written)) > 1 else None)
+
+
+def measure(engine: Engine, judge: Judge, trial: Trial) -> dict[str, Scale]:
+    return {
+        column: _of_column(engine, judge, codes[0], trial.prompts[codes[0]] * 2, trial.sampling)
+        for column, codes in trial.rivals.items()
+        if column in engine.source.codes.numbers
+    }

@@ -56,7 +56,7 @@ class Samples(NamedTuple):
 
 
 class Offsets(NamedTuple):
-    """What sets single logits apart."""
+    """Biases and penalty counts for single tokens."""
 
     places: tf.Tensor  # `[any, 2]`: a sample and a token.
     values: tf.Tensor  # To add.
@@ -86,8 +86,9 @@ def is_among(ids: tf.Tensor, few: Sequence[int]) -> tf.Tensor:
 
 
 class Decoder:
-    def __init__(self, model: LanguageModel, tokenizer: Tokenizer, pool: Pool) -> None:
-        self._model, self.pool = model, pool
+    def __init__(self, model: LanguageModel, tokenizer: Tokenizer, pool: Pool, answers_prompts: bool = False) -> None:
+        """For a model that `answers_prompts`, a text opens after its prompt. For another, the prompt opens it."""
+        self._model, self.pool, self._answers_prompts = model, pool, answers_prompts
         self._ends = tokenizer.ends
         # A conversation holds the end of every turn, so penalizing those would keep an answer from ending.
         self._spared = [*tokenizer.ends, *([] if tokenizer.newline is None else [tokenizer.newline])]
@@ -160,8 +161,7 @@ class Decoder:
         is_counted = tf.reduce_any((samples.frequency_penalty != 0) | (samples.presence_penalty != 0))
         is_biased = is_counted | (tf.size(offsets.values) > 0)
 
-        # Guided, nearly every text from no prompt would open with the code's one most telling word.
-        opens_plainly = (samples.plausibility > 0) & tf.reduce_all(samples.seen < 0, 1)
+        opens_plainly = (samples.plausibility > 0) & (tf.reduce_all(samples.seen < 0, 1) | self._answers_prompts)
 
         # These go before the floor, which could otherwise rule out every token that a constraint allows.
         unlisted = len(self._banned) - tf.shape(samples.forbidden)[1]
@@ -175,11 +175,9 @@ class Decoder:
                 return tf.where(banned, -1e30, model.softmax.logits(tf.matmul(guided, hidden)))
 
             def floored() -> tf.Tensor:
-                is_plain = opens_plainly & (number == 0)
-                mixtures = tf.concat([tf.where(is_plain[:, None], plain, guided), plain], 0)
-                both = model.softmax.logits(tf.matmul(mixtures, hidden))
+                both = model.softmax.logits(tf.matmul(tf.concat([guided, plain], 0), hidden))
                 halves = tf.where(banned, -1e30, both[:count]), tf.where(banned, -1e30, both[count:])
-                return keep_plausible(*halves, tf.where(is_plain, 0.0, samples.plausibility))
+                return keep_plausible(*halves, samples.plausibility, opens_plainly & (number == 0))
 
             return skipping(is_floored, floored, unfloored)
 

@@ -1,5 +1,6 @@
 """A model loaded on a device, ready to write and to score."""
 
+import contextlib
 import gc
 import threading
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,7 @@ from ctrl_ft.inference.pool import DevicePool, Pool
 from ctrl_ft.inference.requests import Logprob, Request
 from ctrl_ft.inference.scheduler import Scheduler
 from ctrl_ft.inference.scoring import Scorer
+from ctrl_ft.messages import console
 from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.model.cache import KVCache
 from ctrl_ft.model.setup import Setup
@@ -63,7 +65,8 @@ class Engine:
                 self.keras.trainable = False
                 self.keras.load(source.weights, compact=quantization is not Quantization.NONE)
                 pool = DevicePool(KVCache.spec(source.architecture, precision))
-        self.decoder, self.scorer = Decoder(self.model, source.tokenizer, pool), Scorer(source, self.model)
+        self.decoder = Decoder(self.model, source.tokenizer, pool, answers_prompts=source.taught.form != "text")
+        self.scorer = Scorer(source, self.model)
         self._pool_tokens = pool_tokens(source.architecture, precision, memory - self.model.bytes_held)
         self._shared, self._lock = self.scheduler(), threading.Lock()
 
@@ -93,9 +96,12 @@ class Engine:
             for request in told:
                 request.finish_reason = request.finish_reason or "cancelled"
 
-    def finish(self, requests: Sequence[Request]) -> None:
-        for _ in self.write(requests):
-            pass
+    def finish(self, requests: Sequence[Request], title: str | None = None) -> None:
+        """With a `title`, its progress is shown."""
+        finished = (request for request in self.write(requests) if request.finish_reason)
+        with console.progress(title, len(requests)) if title else contextlib.nullcontext(lambda *_: None) as show:
+            for done, _ in enumerate(finished, 1):
+                show(done, f"{done} of {len(requests)} samples")
 
     def prompt_logprobs(self, request: Request) -> list[Logprob]:
         with self._lock, self.on_device():

@@ -1,40 +1,55 @@
-"""Have a model write under its own codes, to stand in for training text that is gone."""
+"""Have a model write what is to be replayed: text under its codes where theirs is gone, and answers under no code."""
 
+import gc
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ctrl_ft.data.records.store import Record
-from ctrl_ft.inference.requests import make_requests
-from ctrl_ft.messages import console
+from ctrl_ft.inference import general_prompts
+from ctrl_ft.inference.loading import Use, load_engine
+from ctrl_ft.inference.requests import Request, make_requests
+from ctrl_ft.runtime import process
 from ctrl_ft.settings import config
-
-if TYPE_CHECKING:
-    from ctrl_ft.inference.engine import Engine
+from ctrl_ft.tokenizers.layout import Layout
+from ctrl_ft.weights.pretrained import Pretrained
 
 _SAMPLES, _MOST_FOR_A_CODE, _FEWEST_FOR_A_CODE = 512, 256, 4
+_WINDOW, _ROOM_FOR_CODES = 192, 20
+_TEMPERATURE = 0.5  # A small model rambles at 1, and what is kept should be what it does well.
 
 
-def recall(
-    engine: "Engine", names: Sequence[str], prompts: Sequence[tuple[int, ...]], length: int, seed: int
-) -> Iterator[Record]:
-    """Plain draws, with no guidance and no top-k, since learning those again leaves the model as it is."""
-    model, count = engine.source, min(max(_SAMPLES // len(names), _FEWEST_FOR_A_CODE), _MOST_FOR_A_CODE)
-    cues = list(itertools.islice(itertools.cycle(prompts or [()]), count))
-    requests = [
-        request
-        for number, name in enumerate(names)
-        for request in make_requests(
-            model,
-            [(cue, name) for cue in cues],
-            config.Sampling(max_tokens=length, top_k=0, guidance=1, seed=(seed + number) % 2**31),
-        )
-    ]
-    with console.progress("Writing under the earlier codes", len(requests)) as progress:
-        for done, _ in enumerate((request for request in engine.write(requests) if request.finish_reason), 1):
-            progress(done, f"{done} of {len(requests)} samples")
-    for request in requests:
-        spans = ((0, len(request.prompt_ids)),) if request.prompt_ids else ()
-        yield Record((str(request.control_code),), np.array(request.prompt_ids + request.drawn, np.int32), spans)
+class Recall:
+    def __init__(self, settings: config.Train, model: Pretrained) -> None:
+        self._settings, self._model = settings, model
+
+    def _write(self, requests: Sequence[Request], use: Use, title: str) -> None:
+        load_engine(self._model, self._settings, use).finish(requests, title)
+        gc.collect()  # Training needs the memory that the model took.
+        process.keep_freed_memory(False)
+
+    def under_codes(self, names: Sequence[str], prompts: Sequence[tuple[int, ...]], length: int) -> Iterator[Record]:
+        """Plain draws, with no guidance and no top-k, since learning those again leaves the model as it is."""
+        count = min(max(_SAMPLES // len(names), _FEWEST_FOR_A_CODE), _MOST_FOR_A_CODE)
+        cues, requests = list(itertools.islice(itertools.cycle(prompts or [()]), count)), list[Request]()
+        for seed, name in enumerate(names, self._settings.seed):
+            sampling = config.Sampling(max_tokens=length, top_k=0, guidance=1, seed=seed % 2**31)
+            requests += make_requests(self._model, [(cue, name) for cue in cues], sampling)
+        self._write(requests, Use.MEASURING, "Writing under the earlier codes")
+        for request in requests:
+            spans = ((0, len(request.prompt_ids)),) if request.prompt_ids else ()
+            yield Record((str(request.control_code),), np.array(request.prompt_ids + request.drawn, np.int32), spans)
+
+    def answers(self, count: int, layout: Layout) -> Iterator[Record]:
+        """To general prompts, as the tuned model's `layout` has them. One that does not fit a window is cut."""
+        window = self._settings.sequence_len or min(_WINDOW, self._model.architecture.context)
+        chats = list(itertools.islice(itertools.cycle(general_prompts.for_replay()), count))
+        prompts, room = [layout.prompt(chat).ids for chat in chats], window - _ROOM_FOR_CODES
+        sampling = config.Sampling(temperature=_TEMPERATURE, min_p=0, seed=self._settings.seed)
+        requests = make_requests(self._model, [(chat, "") for chat in chats], sampling)
+        asked = {request: prompt for request, prompt in zip(requests, prompts, strict=True) if len(prompt) < room}
+        if asked:
+            self._write(list(asked), Use.WRITING, "Answering general prompts, to replay")
+        for request, prompt in asked.items():
+            yield Record((), np.array((prompt + request.drawn)[:room], np.int32), ((0, len(prompt)),))

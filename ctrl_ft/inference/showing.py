@@ -28,7 +28,7 @@ def show_samples(output: Path, settings: config.Train, codes: Sequence[str]) -> 
     prompts = [tuple(examples[0][0].tolist()) if examples else "" for examples in held]
     sampling = config.Sampling(max_tokens=48, seed=settings.seed)
     requests = make_requests(source, list(zip(prompts, codes, strict=True)), sampling)
-    load_engine(source, config.Hardware(**hardware), Use.BRIEF).finish(requests)
+    load_engine(source, config.Hardware(**hardware), Use.WRITING if place.kind == "CPU" else Use.BRIEF).finish(requests)
     for request, examples in zip(requests, held, strict=True):
         asked = reference = ""
         if examples:

@@ -22,7 +22,7 @@ class Sizes:
         return min(self._grown(self.least_capacity, needed), context)
 
     def prefill_width(self, needed: int) -> int:
-        """One of four in each doubling."""
+        """Round up to one of four sizes for each power of two."""
         step = max(4, 1 << needed.bit_length() >> 3)
         return -(-needed // step) * step
 

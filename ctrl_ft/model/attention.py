@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 
 from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.model.cache import Cache
@@ -10,6 +11,7 @@ from ctrl_ft.model.kernels import Mask
 from ctrl_ft.model.layers import Layer, Norm
 from ctrl_ft.model.rope import Rope
 from ctrl_ft.model.setup import Setup
+from ctrl_ft.runtime.graphs import is_compiling
 
 Tap = Callable[[tf.Tensor], tf.Tensor]  # A block passes its matrix products through it, so that they can be kept.
 
@@ -24,11 +26,13 @@ class Attention(Layer):
             self.query_norm = Norm(f"blocks.{index}.query_norm", architecture)
             self.key_norm = Norm(f"blocks.{index}.key_norm", architecture)
 
-    def call(self, x: tf.Tensor, positions: tf.Tensor, cache: Cache | None, tap: Tap) -> tf.Tensor:
+    def call(
+        self, x: tf.Tensor, positions: tf.Tensor, seen_until: tf.Tensor | None, cache: Cache | None, tap: Tap
+    ) -> tf.Tensor:
         """`x` is `[batch * length, width]`, and `positions` is `[batch, length]`."""
         architecture, head_width = self.architecture, self.architecture.head_width
-
-        mask = Mask(positions, None if cache is None else cache.key_positions(positions), self.traits.window)
+        key_positions = None if cache is None else cache.key_positions(positions)
+        mask = Mask(positions, key_positions, self.traits.window, seen_until)
 
         def by_head(part: tf.Tensor) -> tf.Tensor:
             shape = [*mask.shape, part.shape[1] // head_width, head_width]
@@ -41,7 +45,8 @@ class Attention(Layer):
         if architecture.qk_norm == "head":
             queries, keys = self.query_norm(queries), self.key_norm(keys)
         if rope := self.traits.rope:
-            queries, keys = (_rotated(part, positions, rope, architecture.context) for part in (queries, keys))
+            turn = _turn(positions, rope, architecture.context)
+            queries, keys = _rotated(queries, *turn), _rotated(keys, *turn)
         if architecture.query_scale != 1:
             queries *= architecture.query_scale
         queries, keys = tf.cast(queries, self.precision), tf.cast(keys, self.precision)
@@ -51,15 +56,21 @@ class Attention(Layer):
         return tap(self.out(tf.reshape(mixed, [-1, architecture.heads * head_width])))
 
 
-def _rotated(x: tf.Tensor, positions: tf.Tensor, rope: Rope, context: int) -> tf.Tensor:
-    """Of the features that are rotated, feature i of the first half pairs with feature i of the second."""
+def _turn(positions: tf.Tensor, rope: Rope, context: int) -> list[tf.Tensor]:
+    """The cosine and the sine of each position's angles. Without the barrier, XLA works them out for every head."""
     rates = tf.constant(rope.rates(is_long=context > rope.original_context))
     if rope.long_factors:  # A caller of the Keras model may pass more tokens than the context.
         rates = tf.where(tf.shape(positions)[1] > rope.original_context, rope.rates(is_long=True), rates)
     angles = tf.expand_dims(tf.expand_dims(tf.cast(positions, tf.float32), 1), 3) * rates
-    cos, sin = tf.cos(angles), tf.sin(angles)
+    turn = [tf.cos(angles), tf.sin(angles)]
     if rope.attention_factor != 1:
-        cos, sin = cos * rope.attention_factor, sin * rope.attention_factor
-    sizes = [size for size in (rope.width // 2, rope.width // 2, x.shape[3] - rope.width) if size]
+        turn = [part * rope.attention_factor for part in turn]
+    return list(xla.optimization_barrier(*turn)) if is_compiling() else turn
+
+
+def _rotated(x: tf.Tensor, cos: tf.Tensor, sin: tf.Tensor) -> tf.Tensor:
+    """Of the features that are rotated, feature i of the first half pairs with feature i of the second."""
+    half = cos.shape[3]
+    sizes = [size for size in (half, half, x.shape[3] - 2 * half) if size]
     first, second, *unrotated = tf.split(tf.cast(x, tf.float32), sizes, axis=3)
     return tf.concat([first * cos - second * sin, second * cos + first * sin, *unrotated], 3)

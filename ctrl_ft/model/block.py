@@ -48,11 +48,12 @@ class Block(Layer):
         x: tf.Tensor,
         positions: tf.Tensor,
         seeds: tf.Tensor | None = None,
+        seen_until: tf.Tensor | None = None,
         cache: Cache | None = None,
         tap: Tap = lambda product: product,
     ) -> tf.Tensor:
         """`x` is the residual stream, `[batch * length, width]` in float32."""
-        attended = self.attention(self._normed("attention_norm", x), positions, cache=cache, tap=tap)
+        attended = self.attention(self._normed("attention_norm", x), positions, seen_until, cache=cache, tap=tap)
         x += noise.dropout(self._normed("attention_out_norm", attended), self.dropout, seeds, site=0)
         transformed = self.mlp(self._normed("mlp_norm", x), tap=tap)
         return x + noise.dropout(self._normed("mlp_out_norm", transformed), self.dropout, seeds, site=1)

@@ -68,7 +68,7 @@ def failure(architecture: Architecture, precision: str, length: int, kernel: Ker
     heads = architecture.heads, architecture.kv_heads, architecture.kv_heads, architecture.heads
 
     @compiled
-    def error(positions: tf.Tensor) -> tf.Tensor:
+    def error(positions: tf.Tensor, seen_until: tf.Tensor) -> tf.Tensor:
         *qkv, d_mixed = (
             tf.cast(tf.random.stateless_normal([2, count, length, architecture.head_width], [seed, 0]), precision)
             for seed, count in enumerate(heads)
@@ -78,14 +78,18 @@ def failure(architecture: Architecture, precision: str, length: int, kernel: Ker
             queries, keys, values = inputs = [tf.cast(part, dtype) for part in qkv]
             with tf.GradientTape() as tape:
                 tape.watch(inputs)
-                mixed = kernel(queries, keys, values, Mask(positions))
+                mixed = kernel(queries, keys, values, Mask(positions, seen_until=seen_until))
             return [tf.cast(x, tf.float32) for x in (mixed, *tape.gradient(mixed, inputs, tf.cast(d_mixed, dtype)))]
 
         pairs = zip(results(kernel, precision), results(plain, "float32"), strict=True)
         return tf.add_n([tf.norm(found - expected) / tf.norm(expected) for found, expected in pairs]) / 4
 
+    # One row is a single document, and the other is two that share their first token.
+    places, middle = tf.range(length), length // 2 + 1
+    positions = tf.stack([places, tf.where(places < middle, places, places - middle + 1)])
+    seen_until = tf.stack([tf.fill([length], length), tf.where((places > 0) & (places < middle), middle, length)])
     try:
-        found = float(error(tf.range(length) % tf.constant([[length], [length // 2 + 1]])))
+        found = float(error(positions, seen_until))
     except tf.errors.OpError as failure:
         return f"it fails with {type(failure).__name__}"
     return None if found < _TOLERANCE else f"its results are {found:.0%} off"

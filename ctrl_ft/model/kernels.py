@@ -9,11 +9,16 @@ import tensorflow as tf
 
 @dataclass(frozen=True)
 class Mask:
-    """A token sees itself and the `position` tokens before it, which are those of its own document."""
+    """A token sees itself and the `position` tokens of its own document that come before it.
+
+    Those lie just before it, unless documents share their beginnings. `seen_until` then says, for each token, the place
+    at which the last document that has it ends.
+    """
 
     positions: tf.Tensor  # `[batch, length]`. They start again at 0 where a row packs another document.
     key_positions: tf.Tensor | None = None  # `[batch or 1, keys]`, if the keys are those of a cache.
     window: int | None = None  # The most tokens that one sees, itself included.
+    seen_until: tf.Tensor | None = None  # `[batch, length]`.
 
     @property
     def shape(self) -> list[Any]:
@@ -27,6 +32,10 @@ class Mask:
         if self.key_positions is not None:
             distance = positions - tf.expand_dims(self.key_positions, 1)
             sees = distance >= 0
+        elif self.seen_until is not None:
+            places = tf.range(tf.shape(self.positions)[1])
+            distance = positions - self.positions[:, None]
+            sees = (places[:, None] >= places) & (places[:, None] < self.seen_until[:, None])
         else:
             places = tf.range(tf.shape(self.positions)[1])
             distance = places[:, None] - places

@@ -6,6 +6,8 @@ running total in place. These functions run under XLA only.
 """
 
 import functools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -23,6 +25,7 @@ class Tile(NamedTuple):
 
     tokens: int
     entries: int
+    skips: bool = False  # Whether tokens that count in no loss are passed over. A GPU then waits for the host to loop.
 
 
 class _Slices:
@@ -60,7 +63,7 @@ class _Slices:
 
 
 def _chunk(
-    softmax: Vocabulary, slices: _Slices, hidden: tf.Tensor, targets: tf.Tensor, weights: tf.Tensor, totals: Totals
+    softmax: Vocabulary, slices: _Slices, totals: Totals, weights: tf.Tensor, hidden: tf.Tensor, targets: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor, Totals]:
     """The loss `[tokens]`, and the gradients of `sum(weights * loss)`, for `[tokens, width]`.
 
@@ -121,6 +124,12 @@ def sliced_logits(softmax: Vocabulary, entries: int, hidden: tf.Tensor) -> tf.Te
     return tf.reshape(tf.transpose(parts.stack(), [1, 0, 2]), [hidden.shape[0], slices.count * slices.size])
 
 
+def sliced_columns(softmax: Vocabulary, entries: int, tokens: tf.Tensor) -> tf.Tensor:
+    """Where `sliced_logits` has these tokens."""
+    slices = _Slices(softmax.matrix.shape[0], entries)
+    return tokens + tokens // slices.size * slices.size - slices.start(tokens // slices.size)
+
+
 def sliced_gradient(softmax: Vocabulary, entries: int, d_logits: tf.Tensor) -> tf.Tensor:
     """The gradient of `hidden`, from that of `sliced_logits`."""
     slices, (tokens, _) = _Slices(softmax.matrix.shape[0], entries), d_logits.shape
@@ -132,34 +141,48 @@ def sliced_gradient(softmax: Vocabulary, entries: int, d_logits: tf.Tensor) -> t
     return fold(slices.count, add_slice, tf.zeros([tokens, softmax.matrix.shape[1]]))[0]
 
 
+def in_chunks(
+    body: Callable[..., Sequence[Any]],
+    tile: Tile,
+    weights: tf.Tensor,
+    inputs: Sequence[tf.Tensor],
+    shapes: Sequence[Sequence[int]],
+    carried: Any = (),
+) -> list[Any]:
+    """Call `*results, carried = body(carried, weights, *inputs)` on a tile's tokens at a time.
+
+    All but `carried` are `[batch, length, ...]`. `shapes` are those of one token's results: zeros if it is skipped.
+    """
+    tokens, flat = weights.shape.num_elements(), [tf.reshape(x, [-1, *x.shape[2:]]) for x in (weights, *inputs)]
+    size, order, count = math.ceil(tokens / math.ceil(tokens / tile.tokens)), tf.range(tokens), tokens
+    if tile.skips and size < tokens:
+        size, order = tile.tokens, tf.argsort(tf.cast(flat[0] == 0, tf.int32), stable=True)
+        count = tf.math.count_nonzero(flat[0], dtype=tf.int32)
+
+    def add_chunk(at: tf.Tensor, wholes: list[tf.Tensor], carried: Any) -> tuple[Any, ...]:
+        """The last chunk is moved back to fit. What it repeats weighs nothing, and its results go to a spare place."""
+        ranks = tf.minimum(at, tokens - size) + tf.range(size)
+        own_weights, *own = (tf.gather(x, tf.gather(order, ranks)) for x in flat)
+        *parts, carried = body(carried, tf.where(ranks < at, 0.0, own_weights), *own)
+        places = tf.where(ranks < at, tokens, tf.gather(order, ranks))[:, None]
+        pairs = zip(wholes, parts, strict=True)
+        return at + size, [tf.tensor_scatter_nd_update(whole, places, part) for whole, part in pairs], carried
+
+    if size == tokens:
+        *results, carried = body(carried, *flat)
+    else:
+        start = 0, [tf.zeros([tokens + 1, *shape]) for shape in shapes], carried
+        _, results, carried = tf.while_loop(lambda at, *_: at < count, add_chunk, start, parallel_iterations=1)
+    return [*(tf.reshape(x[:tokens], [*weights.shape, *x.shape[1:]]) for x in results), carried]
+
+
 def cross_entropy(
     softmax: Vocabulary, tile: Tile, hidden: tf.Tensor, targets: tf.Tensor, weights: tf.Tensor, totals: Totals
-) -> tuple[tf.Tensor, tf.Tensor, Totals]:
+) -> list[Any]:
     """Score `[batch, length, width]` against `[batch, length]` targets.
 
     Returns each token's loss, the gradient of `sum(weights * loss)` for `hidden`, and `totals` with that sum's
-    gradients added. XLA drops the work for any result that the caller ignores.
+    gradients added.
     """
-    tokens = targets.shape.num_elements()
-    count = -(-tokens // tile.tokens)
-    size = -(-tokens // count)
-    slices = _Slices(softmax.matrix.shape[0], tile.entries)
-
-    def in_chunks(x: tf.Tensor) -> tf.Tensor:
-        flat = tf.reshape(x, [tokens, -1])
-        return tf.reshape(tf.pad(flat, [[0, count * size - tokens], [0, 0]]), [count, size, *x.shape[2:]])
-
-    def whole(chunks: tf.TensorArray, like: tf.Tensor) -> tf.Tensor:
-        return tf.reshape(tf.reshape(chunks.stack(), [count * size, -1])[:tokens], like.shape)
-
-    inputs = in_chunks(hidden), in_chunks(targets), in_chunks(weights)
-
-    def add_chunk(index: tf.Tensor, losses: tf.TensorArray, d_hiddens: tf.TensorArray, totals: Totals) -> Any:
-        own_hidden, own_targets, own_weights = (chunks[index] for chunks in inputs)
-        loss, d_hidden, totals = _chunk(softmax, slices, own_hidden, own_targets, own_weights, totals)
-        return losses.write(index, loss), d_hiddens.write(index, d_hidden), totals
-
-    losses = tf.TensorArray(tf.float32, count, element_shape=[size])
-    d_hiddens = tf.TensorArray(tf.float32, count, element_shape=[size, hidden.shape[-1]])
-    losses, d_hiddens, totals = fold(count, add_chunk, losses, d_hiddens, totals)
-    return whole(losses, targets), whole(d_hiddens, hidden), totals
+    body = functools.partial(_chunk, softmax, _Slices(softmax.matrix.shape[0], tile.entries))
+    return in_chunks(body, tile, weights, [hidden, targets], [(), hidden.shape[2:]], totals)

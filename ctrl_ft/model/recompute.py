@@ -27,17 +27,18 @@ class Recomputation:
         self._template, self._keep_products, self._sharding = template, setup.keep_products, setup.sharding
         self._forward, self._backward = compiled(self._forward_pass), compiled(self._backward_pass)
 
-    def __call__(self, block: Block, x: tf.Tensor, positions: tf.Tensor, seeds: tf.Tensor | None) -> tf.Tensor:
+    def __call__(self, block: Block, x: tf.Tensor, *others: tf.Tensor | None) -> tf.Tensor:
+        """`others` are the block's further arguments, which have no gradient."""
         frozen = [tf.convert_to_tensor(variable) for variable in block.non_trainable_variables]
 
         @tf.custom_gradient
         def run(x: tf.Tensor, *learned: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], list[tf.Tensor]]]:
             # Hidden from the tape, which would otherwise have the forward pass return every activation.
             x, *held = tf.nest.map_structure(tf.stop_gradient, (x, list(learned), frozen))
-            y, kept = self._forward(x, *self._gathered(held, after=x), positions, seeds)
+            y, kept = self._forward(x, *self._gathered(held, after=x), *others)
 
             def backward(dy: tf.Tensor) -> list[tf.Tensor]:
-                dx, *gradients = self._backward(dy, kept, x, *self._gathered(held, after=dy), positions, seeds)
+                dx, *gradients = self._backward(dy, kept, x, *self._gathered(held, after=dy), *others)
                 return self._scattered(dx, gradients)
 
             return y, backward
@@ -68,12 +69,10 @@ class Recomputation:
         with tf.control_dependencies(shares):
             return [tf.identity(dx), *shares]
 
-    def _apply(
-        self, tap: Tap, x: tf.Tensor, learned: Tensors, frozen: Tensors, positions: tf.Tensor, seeds: tf.Tensor | None
-    ) -> tf.Tensor:
+    def _apply(self, tap: Tap, x: tf.Tensor, learned: Tensors, frozen: Tensors, *others: Any) -> tf.Tensor:
         variables = [*self._template.trainable_variables, *self._template.non_trainable_variables]
         with keras.StatelessScope(list(zip(variables, [*learned, *frozen], strict=True))):
-            return self._template.call(x, positions, seeds, tap=tap)
+            return self._template.call(x, *others, tap=tap)
 
     def _forward_pass(self, *inputs: Any) -> tuple[tf.Tensor, Tensors]:
         products: list[tf.Tensor] = []

@@ -61,12 +61,13 @@ class Transformer(keras.Model):
         ids: tf.Tensor,
         positions: tf.Tensor | None = None,
         seeds: tf.Tensor | None = None,
+        seen_until: tf.Tensor | None = None,
         cache: Cache | None = None,
     ) -> tf.Tensor:
         """The `[batch, length, width]` states under the softmax, for callers that need only some of the logits.
 
         `positions` start again at 0 where a row packs another document. With a `cache`, they say where in it these
-        tokens go. `seeds`, one for each row, turn dropout on.
+        tokens go. `seeds`, one for each row, turn dropout on. `seen_until` lets documents share tokens, as `Mask` says.
         """
         if positions is None:
             positions = tf.broadcast_to(tf.range(tf.shape(ids)[1]), tf.shape(ids))
@@ -76,9 +77,9 @@ class Transformer(keras.Model):
         for index, (block, recomputed) in enumerate(zip(self.blocks, self._recomputations, strict=True)):
             block_seeds = None if seeds is None else noise.mix(seeds, index + 1)
             if recomputed and cache is None:
-                x = recomputed(block, x, positions, block_seeds)
+                x = recomputed(block, x, positions, block_seeds, seen_until)
             else:
-                x = block(x, positions, block_seeds, cache=cache)
+                x = block(x, positions, block_seeds, seen_until, cache=cache)
         return tf.reshape(self.final_norm(x), [*tf.unstack(tf.shape(ids)), self.architecture.width])
 
     def embed(self, ids: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:

@@ -1,5 +1,6 @@
 """The memory and the disk that a plan needs. tools/check_plan.py holds a GPU's against XLA's compiler."""
 
+import dataclasses
 import math
 import re
 from dataclasses import dataclass
@@ -9,9 +10,11 @@ from ctrl_ft.planning.plan import Plan
 from ctrl_ft.runtime.placement import CUDA_BYTES
 from ctrl_ft.settings import config
 from ctrl_ft.settings.quantization import Quantization
+from ctrl_ft.settings.spec import Recipe
 
 _MATRICES = re.compile(r"embedding|softmax|.*\.kernel")  # These can be halved, quantized and sharded.
-_FEED_BYTES = 128  # For a token: four numbers of eight bytes, in four steps.
+_FEED_BYTES = 160  # For a token: five numbers of eight bytes, in four steps.
+_LEFT_BY_TUNING = 0.3  # Bytes for each weight: compiled programs, and holes in the heap.
 _RUNTIME_BYTES = {
     "CPU": 10**9,  # Python, TensorFlow, the tokenizer and compiled programs, as tools/benchmark_memory.py finds them.
     "GPU": CUDA_BYTES + 250_000_000,  # With room for the libraries' workspaces, and for gaps between tensors.
@@ -108,13 +111,32 @@ class Footprint:
         """The rows of the steps that are under way."""
         return _FEED_BYTES * self.sequence_len * math.ceil(self.settings.global_batch_size / plan.replicas)
 
-    def parts(self, plan: Plan) -> dict[str, int]:
-        """Bytes on one device at the peak."""
+    def _in_a_step(self, plan: Plan) -> dict[str, float]:
         parts = self._state(plan, plan.replicas if plan.sharded else 1)
         parts["activations"] = self._activations(plan) + self.feed(plan)
-        if plan.replicas > 1:
-            parts["exchange"] = self._exchanged(plan)
-        return {name: round(size) for name, size in parts.items()} | {"runtime": _RUNTIME_BYTES[plan.placement.kind]}
+        return parts | ({"exchange": self._exchanged(plan)} if plan.replicas > 1 else {})
+
+    def _distilling(self, plan: Plan) -> list[dict[str, float]]:
+        """In a step, and as it loads the model. It trains no weight, and on a CPU some of the tuning's memory stays."""
+        frozen = dataclasses.replace(self.settings, method="lora", half_weights=None, lora_rank=1)
+        share = math.ceil(self.settings.global_batch_size * Recipe.distill_batch_share / plan.replicas)
+        plan = dataclasses.replace(plan, micro_batch_size=min(plan.micro_batch_size, share))
+        parts = dataclasses.replace(self, settings=frozen)._in_a_step(plan)
+        if self._is_full and not plan.half_weights:
+            parts["weights"] *= plan.bytes_of_a_number / 2
+        if plan.placement.kind != "CPU":
+            return [parts]
+        left = {"left by tuning": _LEFT_BY_TUNING * self.architecture.parameters * (self.settings.steps != 0)}
+        table = Quantization(self.settings.quantize).vocabulary_bytes * self._table
+        return [parts | left, {"weights": table, "loading": 4 * self._table + table} | left]
+
+    def parts(self, plan: Plan) -> dict[str, int]:
+        """Bytes on one device at the peak, in the phase that needs the most."""
+        phases = [] if self.settings.steps == 0 else [self._in_a_step(plan)]
+        if self.settings.distill_steps != 0 or not phases:
+            phases += self._distilling(plan)
+        largest = max(phases, key=lambda parts: sum(parts.values()))
+        return {name: round(size) for name, size in largest.items()} | {"runtime": _RUNTIME_BYTES[plan.placement.kind]}
 
     def peak(self, plan: Plan) -> int:
         return sum(self.parts(plan).values())

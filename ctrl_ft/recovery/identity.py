@@ -30,14 +30,15 @@ def base_of(run: Run, settings: config.Train) -> Pretrained:
     stored = run.read()
     commit = stored.get("base_commit") if stored["settings"]["model"] == settings.model else None
     base = open_model(settings.model, sizes, commit).holding(stored["settings"]["sequence_len"])
-    return base.as_fingerprinted(stored["base_fingerprint"])
+    base = base.as_fingerprinted(stored["base_fingerprint"])
+    return base if base.fingerprint == stored["base_fingerprint"] else base.with_stored_softmax()
 
 
 def inherit(run: Run, settings: config.Train, base: Pretrained) -> config.Train:
     """For a run under way: fill the open settings as it did, and refuse any that would make it another run."""
     stored = run.read()
     earlier = stored["settings"]
-    was = RunSpec.of(earlier, stored["base_fingerprint"], run.recipe)
+    was = RunSpec.of(earlier, stored["base_fingerprint"])
     inherited = {name: value for name, value in was.options().items() if getattr(settings, name) is None}
     if settings.steps is None and not settings.epochs:
         inherited["steps"] = was.steps
@@ -47,7 +48,7 @@ def inherit(run: Run, settings: config.Train, base: Pretrained) -> config.Train:
     if settings.half_weights is None and stored["plan"].get("half_weights"):  # Even if more memory is free by now.
         inherited["half_weights"] = True
     settings = dataclasses.replace(settings, **inherited)
-    now = RunSpec.of(vars(settings), base.fingerprint, run.recipe)
+    now = RunSpec.of(vars(settings), base.fingerprint)
     if was == now:
         return settings
 

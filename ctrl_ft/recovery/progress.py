@@ -24,26 +24,26 @@ class Progress:
     best_step: int | None = None
     best_loss: float | None = None
     validations_since_best: int = 0
-    stopped_early: bool = False
+    guidance: float | None = None  # The teacher's, in distilling. It is 1 once distilling has been found to do harm.
     validation: dict[str, float] = field(default_factory=dict)  # Each code's latest loss.
     earlier_codes: dict[str, float] = field(default_factory=dict)  # The loss, before this run, of the base's codes.
 
     @classmethod
     def at(cls, path: Path | None) -> Self:
         """As it was at a checkpoint, or at the start."""
-        return cls(**formats.CHECKPOINT.read(path)["progress"]) if path else cls()
+        stored = formats.CHECKPOINT.read(path)["progress"] if path else {}
+        return cls(**{name: stored[name] for name in stored.keys() & cls.__annotations__})
 
     def count_skip(self) -> None:
         self.bad_streak += 1
         if self.bad_streak >= MAX_SKIPPED:
             raise diverged(f"The loss or its gradients were not finite for {MAX_SKIPPED} steps in a row", self.step)
 
-    def count_validation(self, loss: float, patience: int) -> None:
+    def count_validation(self, loss: float) -> None:
         if math.isfinite(loss) and (self.best_loss is None or loss < self.best_loss):
             self.best_step, self.best_loss, self.validations_since_best = self.step, loss, 0
         else:
             self.validations_since_best += 1
-        self.stopped_early = 0 < patience <= self.validations_since_best
 
     def overfits(self, loss: float) -> bool:
         return self.best_loss is not None and loss > self.best_loss + _OVERFIT_MARGIN

@@ -73,8 +73,13 @@ class Run:
         return formats.RUN.is_in(self.path) and self.has_progress
 
     @property
-    def recipe(self) -> Recipe:
-        return Recipe(**self.read()["recipe"]) if self.is_under_way else Recipe()
+    def recipe(self) -> Recipe | None:
+        return Recipe.from_json(stored) if self.is_under_way and (stored := self.read()["recipe"]) else None
+
+    @property
+    def latest(self) -> Path | None:
+        """The checkpoint to go on from."""
+        return next(checkpoint.whole_ones(self.path), None)
 
     def read(self) -> dict[str, Any]:
         return formats.RUN.read(self.path)
@@ -116,7 +121,7 @@ class Run:
             for _ in folder.read(self.model).weights.values():
                 pass
         except InputError:
-            if not next(checkpoint.whole_ones(self.path), None):
+            if not self.latest:
                 raise
             console.warn(f"{self.model} is damaged, so it is set aside and made again from a checkpoint.")
             _set_aside(self.model, "damaged")

@@ -4,8 +4,9 @@ import dataclasses
 import itertools
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Protocol
 
 from ctrl_ft.data.reading import sources
 from ctrl_ft.data.reading.sources import Source
@@ -18,11 +19,21 @@ from ctrl_ft.recovery.run import Run
 from ctrl_ft.settings import config
 from ctrl_ft.settings.spec import ReadingSpec
 from ctrl_ft.storage import files, formats
+from ctrl_ft.tokenizers.layout import Layout
 from ctrl_ft.weights.pretrained import Pretrained
 
-# Has a model write under these codes, after these prompts, up to this many tokens.
-Recall = Callable[[Pretrained, Sequence[str], Sequence[tuple[int, ...]], int], Iterable[Record]]
 _RECALLED_TOKENS, _RECALLED_PROMPTS = 128, 256
+_FEWEST_ANSWERS, _MOST_ANSWERS, _TOKENS_FOR_AN_ANSWER = 128, 2048, 128  # The last is of the run's own text.
+
+
+class Recall(Protocol):
+    """Has the base write what is to be replayed."""
+
+    def under_codes(
+        self, names: Sequence[str], prompts: Sequence[tuple[int, ...]], length: int
+    ) -> Iterable[Record]: ...
+
+    def answers(self, count: int, layout: Layout) -> Iterable[Record]: ...
 
 
 class RunData:
@@ -44,13 +55,11 @@ class RunData:
         for path in (path for path in marks if not path.is_file()):
             raise InputError(f"{path} does not exist. Pass a folder that build_records wrote, or a .tfrecords file.")
         groups = [*self._inputs, *(Source(path, None, False) for path in marks)], self._held_out
-        parts = [sources.signature(group, self._run.recipe.hashes_whole_files) for group in groups if group]
+        parts = [sources.signature(group) for group in groups if group]
         return None if None in parts else "+".join(map(str, parts))
 
     def _build(self, base: Pretrained, output: Path) -> Records:
         settings = self._settings
-        if not self._run.recipe.splits_at_end_marks and settings.document_separator is None:
-            settings = dataclasses.replace(settings, document_separator="")
         if not self._paths:
             return builder.build(self._inputs, self._held_out, settings, base.tokenizer, output, base.name)
         with tempfile.TemporaryDirectory(dir=self._run.path, prefix=".") as temporary:
@@ -60,76 +69,71 @@ class RunData:
             paths = [*built, *self._paths]
             return importing.gather(paths, base.tokenizer, base.name, settings.validation_fraction, output)
 
-    def _keep_text_to_replay(self, base: Pretrained, recall: Recall) -> None:
-        """The run gets a copy, so that it resumes whatever becomes of the earlier runs."""
-        records = Records(self.folder)
-        records.require_tokenizer(base.tokenizer, base.name)
+    def _to_replay(self, base: Pretrained, records: Records, recall: Recall) -> Iterator[tuple[str, Record]]:
         earlier = [name for name in base.tuned_codes if name not in records.codes]
-        if not earlier or self._settings.replay == 0:
-            return
-        found = {name: held for name, held in lineage.trace(base).by_code.items() if name in earlier}
-        pieces = replay.kept(found)
+        found = {name: held for name, held in lineage.trace(base).by_code.items() if name in earlier} if earlier else {}
+        yield from replay.kept(found)
         if gone := [name for name in earlier if name not in found]:
             console.say(f"The text of {console.listing(gone, 8)} is not with the model, so it writes some to replay.")
             prompts = replay.prompts_for(records, _RECALLED_PROMPTS) if base.taught.form != "text" else []
-            written = recall(base, gone, prompts, self._settings.sequence_len or _RECALLED_TOKENS)
-            pieces = itertools.chain(pieces, ((TRAIN, record) for record in written))
-        replay.write(pieces, base.tokenizer, self._run.replay)
+            length = self._settings.sequence_len or _RECALLED_TOKENS
+            yield from ((TRAIN, record) for record in recall.under_codes(gone, prompts, length))
+        if base.tokenizer.is_for_chat and self._settings.steps != 0:
+            count = min(max(records.manifest["train_tokens"] // _TOKENS_FOR_AN_ANSWER, _FEWEST_ANSWERS), _MOST_ANSWERS)
+            layout = Layout(base.tokenizer, (base.taught | records.taught).form)
+            yield from ((TRAIN, record) for record in recall.answers(count, layout))
 
-    def _was_laid_out_otherwise(self, found: Records) -> bool:
-        """Whether a run of an earlier release has the text of `found`, as far as text in memory lets us tell.
+    def _begin(self, base: Pretrained, recall: Recall) -> None:
+        """The run gets a copy of what it replays, so that it resumes whatever becomes of the earlier runs."""
+        run, is_own = self._run, self.folder == self._run.records
+        for folder in filter(Path.exists, [run.records, run.replay] if is_own else [run.replay]):
+            files.remove_folder(folder)  # From a start that never reached a checkpoint.
+        if is_own:
+            builder.preview(self._build(base, run.records), base.tokenizer)
+        records = Records(self.folder)
+        records.require_tokenizer(base.tokenizer, base.name)
+        if not is_own and "has_stand_ins" not in records.manifest and not self._settings.keep_identifiers:
+            console.warn(
+                f"{self.folder} was built before e-mail addresses and such were replaced, so the model can learn any "
+                "that it holds. Build it again from its text, or pass --keep_identifiers."
+            )
+        pieces = self._to_replay(base, records, recall)
+        if self._settings.replay != 0 and (first := next(pieces, None)):
+            replay.write(itertools.chain([first], pieces), base.tokenizer, run.replay)
 
-        That release split the text and laid out prompts in its own way, so the run goes on with its own records.
-        """
-
-        def sizes(records: Records) -> list[tuple[int, int]]:
-            has_prompts = bool(records.manifest["prompted_lengths"])
-            return sorted((count.documents, 0 if has_prompts else count.tokens) for count in records.codes.values())
-
-        return (
-            not self._run.recipe.builds_records_as_today
-            and self.signature is None
-            and sizes(found) == sizes(Records(self._run.records))
-        )
+    def _reads_as_it_did(self, base: Pretrained, expected: str | None) -> bool:
+        """Whether the input gives the run's records. If those are gone, it has them again."""
+        own, again = self._run.records, self._run.path / "records-again"
+        shutil.rmtree(again, ignore_errors=True)
+        try:
+            found = self._build(base, again)
+            if own.exists():
+                return found.holds_the_text_of(Records(own))
+            return found.fingerprint == expected and bool(again.rename(own))
+        finally:
+            shutil.rmtree(again, ignore_errors=True)
 
     def settle(self, base: Pretrained, recall: Recall) -> None:
         """Afterwards `folder` holds the records. Raises if a run under way was given other text."""
         run = self._run
         if not run.has_progress:
-            stale = [run.records, run.replay] if self.folder == run.records else [run.replay]
-            for folder in filter(Path.exists, stale):  # From a start that never reached a checkpoint.
-                files.remove_folder(folder)
-            if self.folder == run.records:
-                builder.preview(self._build(base, run.records), base.tokenizer)
-            self._keep_text_to_replay(base, recall)
-            return
-
+            return self._begin(base, recall)
         stored = run.read()
         if stored.get("replayed") and not run.replay.exists():
             raise InputError(f"{run.replay} is gone, and the run cannot go on without it. Restore it from a copy.")
         was, now = (vars(ReadingSpec.of(options)) for options in (stored["settings"], vars(self._settings)))
         changes = [f"--{name} was {was[name]}, and is now {now[name]}" for name in was if was[name] != now[name]]
-        looks_the_same = self.signature is not None and self.signature == stored["data_fingerprint"] and not changes
-        if looks_the_same and self.folder.exists():
+        if self.signature and self.signature == stored["data_fingerprint"] and not changes and self.folder.exists():
             return
         expected = stored["records_fingerprint"] or (Records(run.records).fingerprint if run.records.exists() else None)
-        if self.folder != run.records:
-            is_the_same = self.signature in (expected, stored["data_fingerprint"])
+        if self.folder == run.records:
+            is_the_same = self._reads_as_it_did(base, expected)
         else:
-            again = run.path / "records-again"
-            shutil.rmtree(again, ignore_errors=True)
-            try:
-                found = self._build(base, again)
-                is_the_same = found.fingerprint == expected if expected else looks_the_same
-                if run.records.exists():
-                    is_the_same = is_the_same or (not changes and self._was_laid_out_otherwise(found))
-                elif is_the_same:
-                    again.rename(run.records)
-            finally:
-                shutil.rmtree(again, ignore_errors=True)
+            is_the_same = self.signature in (expected, stored["data_fingerprint"])
         if not is_the_same:
             differences = "; ".join([*changes, "the text that is read is not what it was trained on"])
             raise InputError(
                 f"{run.path} holds a run with other settings: {differences} (--input, --validation_input or "
-                "--records). Go back to that to resume it, or choose another --output for a new run."
+                f"--records). To resume it, go back to that, or pass --records {run.records} in its place. For a new "
+                "run, choose another --output."
             )

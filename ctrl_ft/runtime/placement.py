@@ -71,6 +71,8 @@ def _configure(settings: config.Hardware, cards: list[Any], limit: int | None) -
         if settings.cpu_replicas > 1:
             replicas = [tf.config.LogicalDeviceConfiguration()] * settings.cpu_replicas
             tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], replicas)
+        if machine.usable_cores() < (os.cpu_count() or 1) and "TF_NUM_INTRAOP_THREADS" not in os.environ:
+            tf.config.threading.set_intra_op_parallelism_threads(machine.usable_cores())
 
 
 def _on_gpus(settings: config.Hardware, used: list[int], limit: int | None) -> Placement:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ctrl_ft.messages.streams import native_stderr_silenced
+from ctrl_ft.runtime import program_cache
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
 _GAP_BYTES = 2**28
@@ -88,6 +89,8 @@ def import_tensorflow() -> Any:
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # So that a card has the number that nvidia-smi gives it.
     if _has_cuda_driver():
         _preload_nvrtc()
+    elif _state["owned"]:  # With a GPU's programs, the cache is untested.
+        os.environ["TF_XLA_FLAGS"] = f"{os.getenv('TF_XLA_FLAGS', '')} {program_cache.flag()}".strip()
     with contextlib.ExitStack() as stack:
         if _is_quiet():  # Its first lines come before it reads the log level.
             stack.enter_context(native_stderr_silenced())

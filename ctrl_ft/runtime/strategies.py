@@ -112,3 +112,12 @@ class Workers:
     def wait(self) -> None:
         """Until every worker has come this far."""
         self.any(True)
+
+    @contextlib.contextmanager
+    def chief_first(self) -> Iterator[None]:
+        """The others do this block once the chief has done it."""
+        if not self.is_chief:
+            self.wait()
+        yield
+        if self.is_chief:
+            self.wait()

@@ -115,8 +115,6 @@ class Writing(_Body, abc.ABC):
             del values["top_k"]
         if self.seed is not None:
             values["seed"] = (self.seed + 2**31) % 2**32 - 2**31
-        if max((self.logit_bias or {}).values(), default=0) > 0:  # A floor would rule out the very token.
-            defaults["plausibility"] = 0
         for name in ("max_tokens", "min_tokens"):
             if values.get(name, 0) > (most := max(MAX_TOKENS, model.architecture.context)):
                 raise Refusal(f"{name} can be at most {most:,}.", name)
@@ -141,6 +139,8 @@ class Writing(_Body, abc.ABC):
             requests = make_requests(model, asked, sampling, top_logprobs)
         for request in requests:
             request.bias = bias
+            if self.plausibility is None and max(bias.by_token.values(), default=0) > 0:
+                request.plausibility = 0.0  # A floor would rule out the very token.
         return requests
 
 

@@ -25,7 +25,8 @@ class Hardware(Options):
     memory_limit: str | None = option(None, "Memory to use on each device, such as 8GB or 7.5GiB.")
     precision: str = option(
         "auto",
-        "The type to compute in. auto takes the fastest that the hardware does natively, and a CPU writes in int8.",
+        "The type to compute in. auto takes the fastest that the hardware does natively, and a CPU writes in int8 and "
+        "gives log-probabilities in float32.",
         choices=("auto", "float32", "bfloat16", "float16"),
     )
     quantize: str = option(
@@ -171,14 +172,16 @@ class Train(Text, Hardware):
     contrast: float = option(0.25, "How much more a code's own tokens weigh in its gradient. 0 is off.", low=0, high=1)
     crossover: float | None = option(
         None,
-        "The share of texts that follow a rival code's beginning. Default: 0.5, or 0 with several columns or numbers.",
+        "The share of texts that follow a sentence of a competing code. Default: 0.5 in long documents, 0.3 in short "
+        "rows whose codes are hard to tell apart, and otherwise 0.",
         low=0,
         high=0.9,
     )
     balance: float = option(0.75, "1 draws all codes equally often, 0 in proportion to their text.", low=0, high=1)
     replay: float | None = option(
         None,
-        "The share of windows that repeat the text of a tuned model's other codes. Default: 0.5.",
+        "The share of windows that repeat what the model knew: its other codes' text, or a chat model's own answers. "
+        "Default: 0.5 for codes, and 0.4 for answers.",
         low=0,
         high=0.95,
     )
@@ -195,7 +198,9 @@ class Train(Text, Hardware):
     )
     loss_chunk: int | None = option(None, "Tokens whose logits exist at once. Default: what fits.", low=1)
     deterministic: bool = option(False, "Make equal runs equal bit for bit on a GPU too, at a cost in speed.")
-    validate_every: int | None = option(None, "Steps between validations. Default: a quarter, at most 500.", low=1)
+    validate_every: int | None = option(
+        None, "Steps between validations. Default: a quarter, at most 500. A run of under 80 steps has fewer.", low=1
+    )
     patience: int = option(0, "Stop after this many validations without a new best. 0 is off.", low=0)
     keep_best: bool | None = option(None, "End with the step of the best validation loss. Default: with --patience.")
     checkpoint_every: int = option(500, "Steps between checkpoints.", low=1)

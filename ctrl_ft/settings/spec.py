@@ -16,18 +16,28 @@ _DEFAULTS = {each.name: each.default for each in dataclasses.fields(config.Train
 
 @dataclass(frozen=True)
 class Recipe:
-    """How a run is trained, beyond what its options say. A stored run keeps its own, and so resumes as it began."""
+    """The values of a run that no option sets. `training/recipe.py` works them out, and the run stores them."""
 
-    hashes_whole_files: bool = True  # To tell whether the input has changed. Else a megabyte of either end.
-    splits_at_end_marks: bool = True  # Whether <|endoftext|> in a text file ends a document.
-    builds_records_as_today: bool = True  # Whether its text, read again now, gives its very records.
-    samples_whole_records: bool = True  # When counting tokens. Else stretches of one length.
-    learns_beginnings: bool = True  # Whether only the start of a document teaches what follows a code.
-    renews_untrained_tokens: bool = True
-    adapts_to_the_codes: bool = True  # Whether the default guidance depends on them, and a lone "default" is "no code".
-    reads_feedback: bool = True  # Whether the codes "preferred" and "rejected" have their special meaning.
-    uses_stored_softmax: bool = True  # Even where the base's config says that it is tied.
-    demo_indent: str = "    "
+    guidance: float = 1.0  # The model's default, as is the next.
+    plausibility: float = 0.02
+    most_contrast: float = 4.0  # The most that a token's frequency under its code counts for.
+    ending_weight: float = 1.0  # Of a text's last tokens in the gradient.
+    whole_condition_share: float = 0.5  # Of the windows with several codes, those that keep them all.
+
+    # Distilling takes small steps, a few more than the tuning did.
+    distill_batch_share: float = 1 / 4
+    distill_steps_share: float = 4 / 3
+    distill_steps_for_a_code: int = 150  # At most.
+    distill_rate: float = 0.4  # Of the usual size of an embedding's entries.
+    distills_on_own_text: bool = False  # Or each text gets a code that is drawn at random.
+    sharpening: float = 0.25  # A penalty on the student's entropy. One that cannot match its teacher would hedge.
+    teacher_guidances: tuple[float, ...] = ()  # Strongest first. The first that does no harm is taken.
+    teacher_floor: float = 0.02
+    tolerated_harm: float = 0.03  # In the mean probability of the held-out tokens that are watched.
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        return cls(**{**stored, "teacher_guidances": tuple(stored["teacher_guidances"])})
 
 
 @dataclass(frozen=True)
@@ -118,13 +128,12 @@ class RunSpec:
     scratch: ScratchSpec
     reading: ReadingSpec = field(compare=False)
     base_fingerprint: str
-    recipe: Recipe
     steps: int = field(compare=False)  # More of them go on with the same run.
 
     @classmethod
-    def of(cls, options: Mapping[str, Any], base_fingerprint: str, recipe: Recipe) -> Self:
+    def of(cls, options: Mapping[str, Any], base_fingerprint: str) -> Self:
         parts = DataSpec.of(options), ModelSpec.of(options), OptimizationSpec.of(options), ScratchSpec.of(options)
-        return cls(*parts, ReadingSpec.of(options), base_fingerprint, recipe, options["steps"])
+        return cls(*parts, ReadingSpec.of(options), base_fingerprint, options["steps"])
 
     def options(self) -> dict[str, Any]:
         return vars(self.data) | vars(self.model) | vars(self.optimization) | vars(self.scratch)

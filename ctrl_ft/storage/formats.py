@@ -62,27 +62,22 @@ def _store_the_guidance(model: Content) -> Content:
     return model | {"codes": codes | {"columns": {}, "default_guidance": guidance, "default_plausibility": 0.0}}
 
 
-def _name_the_recipe(run: Content) -> Content:
-    """Version 1 had one recipe, one schedule, one column of codes, and one way to read a file."""
+def _read_one_column(run: Content) -> Content:
+    """Version 1 had one schedule, one column of codes, and one way to read a file."""
     settings = {"schedule": "linear", "crossover": 0.0, **run.get("settings", {})}
     settings |= {"code_column": [settings.get("code_column")], "documents": "file", "skip_bad_rows": False}
     settings |= dict.fromkeys(["code_separator", "document_separator", "columns", "template", "prompt_template"])
-    return run | {"recipe": 1, "settings": settings, "records_fingerprint": None}
+    return run | {"settings": settings, "records_fingerprint": None}
 
 
-def _spell_out_the_recipe(run: Content) -> Content:
-    """Version 2 had a number for how a run is trained. These are the fields in which each differs from today's."""
-    recipe: Content = dict.fromkeys(["reads_feedback", "uses_stored_softmax", "builds_records_as_today"], False)
-    if run.get("recipe") == 1:
-        recipe |= dict.fromkeys(["hashes_whole_files", "splits_at_end_marks", "samples_whole_records"], False)
-        recipe |= dict.fromkeys(["learns_beginnings", "renews_untrained_tokens", "adapts_to_the_codes"], False)
-        recipe["demo_indent"] = "\t"
-    return run | {"recipe": recipe, "settings": run.get("settings", {}) | {"replay": 0.0, "distill_steps": 0}}
+def _only_tune(run: Content) -> Content:
+    """Version 2 neither replayed nor distilled."""
+    return run | {"settings": run.get("settings", {}) | {"replay": 0.0, "distill_steps": 0}}
 
 
 def _keep_identifiers(run: Content) -> Content:
-    """Version 3 learned them as they were."""
-    return run | {"settings": run.get("settings", {}) | {"keep_identifiers": True}}
+    """Version 3 learned them as they were. It stored no recipe of values, so today's is worked out for it."""
+    return run | {"recipe": None, "is_finished": True, "settings": run.get("settings", {}) | {"keep_identifiers": True}}
 
 
 def _count_documents_once(records: Content) -> Content:
@@ -122,7 +117,7 @@ def _note_no_constraints(journal: Content) -> Content:
 
 
 RECORDS = Format("manifest.json", (_count_documents_once, _name_the_model))
-RUN = Format("run.json", (_name_the_recipe, _spell_out_the_recipe, _keep_identifiers))
+RUN = Format("run.json", (_read_one_column, _only_tune, _keep_identifiers))
 MODEL = Format("model.json", (_spell_out_traits, _list_the_blocks))
 CHECKPOINT = Format("checkpoint.json", (_spell_out_traits, _list_the_blocks))
 HUGGING_FACE = Format("config.json", (_store_the_guidance, _give_no_default_code))  # Its entry "ctrl_ft".

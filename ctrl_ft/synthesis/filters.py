@@ -23,6 +23,7 @@ _ALIKE = 0.75  # The cosine of two texts' sets of four characters in a row.
 _LEAKS = "with an identifier from the training text"
 _MISLABELLED = "attributed to another code"
 _RARE_OPENING = 0.02
+_ENOUGH_ROWS, _SCORED_ROWS, _SCORED_TOKENS = 50, 100, 64  # To know how long and how fluent real rows are.
 _SURE = 0.7  # The least probability of a row's own code.
 _SHINGLES = HashingVectorizer(analyzer="char", ngram_range=(4, 4), binary=True, alternate_sign=False)
 
@@ -71,11 +72,21 @@ class Filters:
         self._labeller = Labeller(engine.source, real, engine.score)
         openings = collections.Counter(_opening(row.text) for row in real if row.text)
         self._openings = {kind for kind, count in openings.items() if count > _RARE_OPENING * len(real)}
+        lengths = [len(words.letters(row.text)) for row in real]
+        self._lengths = range(min(lengths), max(lengths) + 1) if len(real) >= _ENOUGH_ROWS else None
+        sample = [row for row in real[:: 1 + len(real) // _SCORED_ROWS] if row.text]
+        self._worst_loss = self._losses(sample).max() if self._lengths else np.inf
+
+    def _losses(self, rows: Sequence[Row]) -> np.ndarray:
+        """For each token, under the row's codes."""
+        model = self._engine.source
+        asked = [(model.codes.ordered(row.codes), model.tokenizer.encode(row.text)[:_SCORED_TOKENS]) for row in rows]
+        return np.asarray(-self._engine.score(asked) / [len(ids) for _, ids in asked])
 
     def rejections(self, drawn: Sequence[tuple[Condition, Request]]) -> list[str | None]:
         """Why each is rejected, or None. The dearer tests see only what passed the others."""
         rejections = [self._form(request) for _, request in drawn]
-        for test in (self._copies, self._unsupported, self._mislabelled, self._repeats):
+        for test in (self._copies, self._unsupported, self._stumbling, self._mislabelled, self._repeats):
             if passed := [index for index, rejection in enumerate(rejections) if rejection is None]:
                 conditions, texts = [drawn[i][0] for i in passed], [drawn[i][1].text.strip() for i in passed]
                 for index, rejection in zip(passed, test(conditions, texts), strict=True):
@@ -92,11 +103,12 @@ class Filters:
             return "cut off"
         if re.search("[\x00-\x08\x0b-\x1f\ufffd]", request.text):
             return "garbled"
-        return (
-            "with an unusual first character"
-            if self._openings and _opening(request.text) not in self._openings
-            else None
-        )
+        if self._openings and _opening(request.text) not in self._openings:
+            return "with an unusual first character"
+        is_shaped = request.settings.stop or request.settings.min_tokens or request.constraint  # As the user wants it.
+        if self._lengths and not is_shaped and len(words.letters(request.text)) not in self._lengths:
+            return "longer or shorter than any real row"
+        return None
 
     def _copies(self, _: Sequence[Condition], texts: Sequence[str]) -> list[str | None]:
         return copies(self._training, texts)
@@ -104,6 +116,10 @@ class Filters:
     def _unsupported(self, conditions: Sequence[Condition], texts: Sequence[str]) -> list[str | None]:
         """The model is sure of nearly all that it writes, and would outvote the classifier. So that has a veto."""
         return [None if is_right else _MISLABELLED for is_right in self._labeller.supports(conditions, texts)]
+
+    def _stumbling(self, conditions: Sequence[Condition], texts: Sequence[str]) -> list[str | None]:
+        losses = self._losses(list(map(Row, conditions, texts))) if self._lengths else np.zeros(len(texts))
+        return ["less fluent than any real row" if loss > self._worst_loss else None for loss in losses]
 
     def _mislabelled(self, conditions: Sequence[Condition], texts: Sequence[str]) -> list[str | None]:
         """A number is not checked, since it lies between its codes."""

@@ -24,6 +24,7 @@ class Tokenizer(abc.ABC):
     beginning: tuple[int, ...] = ()  # What the model expects before every text.
     end_of_text: int | None = None  # What is put after a document.
     ends: tuple[int, ...] = ()  # Each of these ends a sample: the end of text, and the end of a turn.
+    is_for_chat = False  # Whether it has a chat template, and its model's configs end a text where that ends a turn.
     added: tuple[str, ...] = ()  # The texts of its added tokens, special or not.
     special: Collection[int] = ()  # No text can spell these, and decoding leaves them out.
     unknown: int | None = None

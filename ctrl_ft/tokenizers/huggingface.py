@@ -81,6 +81,7 @@ class HuggingFaceTokenizer(Tokenizer):
         self.added = tuple(token["content"] for token in added)
         self.special = {token["id"] for token in added if token["special"]} - self.taught
         ends = self.end_of_text, self._end_of_turn(), *stated_ends
+        self.is_for_chat = "chat_template" in settings and ends[1] in (None, self.end_of_text, *stated_ends)
         self.ends = tuple(dict.fromkeys(index for index in ends if index is not None and 0 <= index < len(self)))
         self.banned = sorted(self.special.difference(self.ends))
         self.spaced = [index for piece, index in vocabulary.items() if piece.startswith(("\u0120", "\u2581"))]

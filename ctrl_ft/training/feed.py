@@ -31,9 +31,14 @@ class Feeder:
 
     def _deal(self, rows: Sequence[Any], *rates: float) -> list[Feed]:
         """Blank rows make up the capacity, so that one compiled shape serves every batch."""
-        whole = map(np.stack, zip(*rows, *[self._blank] * (self.capacity - len(rows)), strict=True))
+        whole = map(
+            np.stack, zip(*map(tf.nest.flatten, [*rows, *[self._blank] * (self.capacity - len(rows))]), strict=True)
+        )
         fields = [field.reshape(self._count, len(self._devices), self._size, *field.shape[1:]) for field in whole]
-        shares = (self._blank._make(field[:, index] for field in fields) for index in range(len(self._devices)))
+        shares = (
+            tf.nest.pack_sequence_as(self._blank, [field[:, at] for field in fields])
+            for at in range(len(self._devices))
+        )
         return [Feed(share, *map(np.float32, rates)) for share in shares]
 
     def send(self, rows: Sequence[Any], rate: float = 0.0, code_rate: float = 0.0) -> Any:

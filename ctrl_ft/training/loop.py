@@ -21,10 +21,14 @@ from ctrl_ft.runtime import process, strategies
 from ctrl_ft.training import state
 from ctrl_ft.training.feed import read_ahead
 from ctrl_ft.training.metrics import Metrics
-from ctrl_ft.training.prepare import Prepared
+from ctrl_ft.training.phase import Phase
 from ctrl_ft.training.step import Step, StepMetrics
-from ctrl_ft.training.validation import Validator
-from ctrl_ft.weights import checkpoint
+
+
+def _usual_interval(phase: Phase) -> int:
+    """A validation that finds a new best also saves, which takes as long as several steps. So a short run has fewer."""
+    count = 4 if phase.prepared.keeps_best else min(max(phase.spec.steps // 20, 1), 4)
+    return min(500, math.ceil(phase.spec.steps / count))
 
 
 def _fetch(metrics: tf.Tensor) -> tuple[StepMetrics, float]:
@@ -34,14 +38,14 @@ def _fetch(metrics: tf.Tensor) -> tuple[StepMetrics, float]:
 
 class Trainer:
     def __init__(
-        self, prepared: Prepared, strategy: Any, step: Step, progress: Progress, callbacks: Sequence[Callback]
+        self, phase: Phase, strategy: Any, step: Step, progress: Progress, callbacks: Sequence[Callback]
     ) -> None:
-        self._prepared, self._settings, self._spec = prepared, prepared.settings, prepared.spec
+        self._phase, self._settings, self._spec = phase, phase.prepared.settings, phase.spec
         self._step, self._progress = step, progress
         self._workers = strategies.Workers(strategy)
-        self._metrics = Metrics(prepared.run) if self._workers.is_chief else None
-        self._validator, self._callbacks, self._is_called_off = Validator(prepared, step), callbacks, False
-        self._validate_every = self._settings.validate_every or min(500, math.ceil(self._spec.steps / 4))
+        self._metrics = Metrics(phase.run) if self._workers.is_chief else None
+        self._validator, self._callbacks, self._is_called_off = phase.validator(step), callbacks, False
+        self._validate_every = self._settings.validate_every or _usual_interval(phase)
 
     def _log(self, **values: Any) -> None:
         if self._metrics:
@@ -60,21 +64,24 @@ class Trainer:
         size, optimization, share = self._spec.data.batch_size, self._spec.optimization, self._share_of_peak(number)
         row_numbers = range((number - 1) * size, number * size)[self._workers.index :: self._workers.count]
         rates = share * optimization.learning_rate, share * optimization.code_learning_rate
-        return self._step.feeder.send(self._prepared.rows(row_numbers), *rates)
+        return self._step.feeder.send(self._phase.rows(row_numbers, self._progress), *rates)
 
     def _first_step(self, feed: Any) -> tf.Tensor:
         with console.waiting("Compiling"), process.returning_freed_memory():
             metrics = self._step(feed)
-        process.keep_freed_memory(self._prepared.has_room)  # Not before, or compiling would leave holes in the heap.
+        process.keep_freed_memory(
+            self._phase.prepared.has_room
+        )  # Not before, or compiling would leave holes in the heap.
         return metrics
 
     def _record(self, metrics: StepMetrics, seconds: float) -> str:
         """Count and log a step that has ended, and describe it."""
         progress, speed = self._progress, metrics.tokens / seconds
         progress.step += 1
-        line = {"loss": metrics.loss, "tokens_per_second": speed, "gradient_norm": metrics.gradient_norm}
+        line = {"loss": metrics.loss, "tokens": round(metrics.tokens), "tokens_per_second": speed}
+        line["gradient_norm"] = metrics.gradient_norm
         line["learning_rate"] = self._share_of_peak(progress.step) * self._spec.optimization.learning_rate
-        if self._prepared.plan.placement.precision == "float16":
+        if self._phase.plan.placement.precision == "float16":
             line["loss_scale"] = metrics.loss_scale
         if math.isfinite(metrics.loss) and math.isfinite(metrics.gradient_norm):
             self._log(**line)
@@ -82,7 +89,7 @@ class Trainer:
         else:
             self._log(**line, skipped=True)
             progress.count_skip()
-        signals.beat(self._prepared.plan.placement.kind)
+        signals.beat(self._phase.plan.placement.kind)
         return f"step {progress.step}/{self._spec.steps}, loss {metrics.loss:.3f}, {speed:,.0f} tokens/s"
 
     def _pause(self, loss: float, is_due: bool, is_stopping: bool) -> bool:
@@ -90,13 +97,13 @@ class Trainer:
         progress, is_last = self._progress, self._progress.step == self._spec.steps
         if (is_last or progress.step % self._validate_every == 0) and (found := self._validator.validate(progress)):
             self._log(**found)
-        is_done = is_last or progress.stopped_early or self._ends_for_a_callback()
+        is_done = self._phase.is_over(progress) or self._ends_for_a_callback()
         if is_done and not math.isfinite(loss):
             raise diverged("The loss is not finite", progress.step)
         saves = is_done or is_stopping or (is_due and math.isfinite(loss)) or progress.step == progress.best_step
         if saves:
-            state.save(self._prepared, self._step, progress, self._workers.is_chief)
-            signals.beat(self._prepared.plan.placement.kind)
+            state.save(self._phase, self._step, progress, self._workers.is_chief)
+            signals.beat(self._phase.plan.placement.kind)
         if is_stopping and not is_done:
             raise Interrupted(f"Stopped and saved at step {progress.step}. The same command goes on from there.")
         return saves
@@ -105,16 +112,18 @@ class Trainer:
         settings, progress, steps = self._settings, self._progress, self._spec.steps
         numbers = range(progress.step + 1, steps + 1)
         # A GPU is given its next step before the last one's metrics are read, so it never waits for Python.
-        lead = 1 if self._prepared.plan.placement.kind == "GPU" else 0
+        lead = 1 if self._phase.plan.placement.kind == "GPU" else 0
         under_way: collections.deque[concurrent.futures.Future[tuple[StepMetrics, float]]] = collections.deque()
         with (
             signals.stop_requests() as stop,
-            console.progress("Distilling" if self._prepared.teacher else "Training", steps, progress.step) as show,
+            console.progress(self._phase.title, steps, progress.step) as show,
             contextlib.closing(read_ahead(self._feed, numbers)) as feeds,
             concurrent.futures.ThreadPoolExecutor(1) as fetcher,
             contextlib.closing(self._metrics) if self._metrics else contextlib.nullcontext(),
         ):
             self._validator.begin(progress)
+            if self._phase.is_over(progress):
+                return state.save(self._phase, self._step, progress, self._workers.is_chief)
             saved_at = ended = time.perf_counter()
             for number, feed in zip(numbers, feeds, strict=True):
                 pending = self._first_step(feed) if number == numbers[0] else self._step(feed)
@@ -131,7 +140,7 @@ class Trainer:
                 if pauses:
                     if self._pause(metrics.loss, is_due, is_stopping):
                         saved_at = time.perf_counter()
-                    if progress.stopped_early or self._ends_for_a_callback():
+                    if self._phase.is_over(progress) or self._ends_for_a_callback():
                         return
                     ended = time.perf_counter()
 
@@ -141,42 +150,42 @@ def _is_out_of_memory(error: tf.errors.OpError) -> bool:
     return isinstance(error, tf.errors.ResourceExhaustedError) or "Dst tensor is not initialized" in error.message
 
 
-def _explained(error: tf.errors.OpError, prepared: Prepared) -> Error | None:
+def _explained(error: tf.errors.OpError, phase: Phase) -> Error | None:
     if _is_out_of_memory(error):
         problem = "Out of memory. Pass a --memory_limit below what is free, and a leaner plan will be chosen"
-    elif "nccl" in error.message.lower() and prepared.settings.all_reduce != "ring":
+    elif "nccl" in error.message.lower() and phase.prepared.settings.all_reduce != "ring":
         problem = "NCCL, which sums the gradients between GPUs, has failed. Pass --all_reduce ring to do without it"
-    elif strategies.has_workers(prepared.settings):
+    elif strategies.has_workers(phase.prepared.settings):
         problem = f"Lost contact with another worker ({type(error).__name__}). Start all of them again to resume"
     else:
         return None
     return Error(f"{problem}. The checkpoints so far are whole.")
 
 
-def _train_from(prepared: Prepared, strategy: Any, path: Path | None, callbacks: Sequence[Callback]) -> None:
-    progress = dataclasses.replace(Progress.at(path), stopped_early=False)
-    step = state.load(prepared, strategy, path, progress)
+def _train_from(phase: Phase, strategy: Any, path: Path | None, callbacks: Sequence[Callback]) -> None:
+    progress = Progress.at(path)
+    step = state.load(phase, strategy, path, progress)
     try:
-        Trainer(prepared, strategy, step, progress, callbacks).train()
+        Trainer(phase, strategy, step, progress, callbacks).train()
     finally:
         process.keep_freed_memory(False)
         step.release()
 
 
-def train(prepared: Prepared, strategy: Any, resume_from: Path | None, callbacks: Sequence[Callback]) -> None:
+def train(phase: Phase, strategy: Any, resume_from: Path | None, callbacks: Sequence[Callback]) -> None:
     """Nothing on the device can be trusted after running out of memory, so that goes back to the last checkpoint."""
     while True:
         try:
-            return _train_from(prepared, strategy, resume_from, callbacks)
+            return _train_from(phase, strategy, resume_from, callbacks)
         except tf.errors.OpError as error:
-            leaner = prepared.plan.leaner()
+            leaner = phase.plan.leaner()
             # One worker cannot go back alone.
-            if not (_is_out_of_memory(error) and leaner and not strategies.has_workers(prepared.settings)):
-                if explained := _explained(error, prepared):
+            if not (_is_out_of_memory(error) and leaner and not strategies.has_workers(phase.prepared.settings)):
+                if explained := _explained(error, phase):
                     raise explained from error
                 raise
         gc.collect()
-        prepared = dataclasses.replace(prepared, plan=leaner)
-        resume_from = next(checkpoint.whole_ones(prepared.run.path), None)
-        prepared.run.rewind(step := Progress.at(resume_from).step)
+        phase = dataclasses.replace(phase, plan=leaner)
+        resume_from = phase.run.latest
+        phase.run.rewind(step := Progress.at(resume_from).step)
         console.warn(f"Out of memory. Going on from step {step} with the same batch, {leaner.describe()}.")

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ctrl_ft.control.codes import DEFAULT_CODE, FEEDBACK, PREFERRED, REJECTED, Codes
-from ctrl_ft.data.records.store import VALIDATION, Records
+from ctrl_ft.data.records.store import Records
 from ctrl_ft.data.windows.frequencies import Frequencies
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings.spec import Recipe
@@ -20,9 +20,6 @@ from ctrl_ft.weights import checkpoint
 from ctrl_ft.weights.pretrained import Pretrained, Reader
 
 _DOMINANCE = 3  # A telling token is this many times as frequent under its code as under the others.
-_PLAUSIBILITY = 0.02
-# The guidance for the evidence that a token gives of its code, in nats. Sentiment gives about 0.04, and a book 0.25.
-_EVIDENCE, _GUIDANCE = (0.05, 0.25), (3.0, 1.5)
 
 
 def telling_tokens(frequencies: Frequencies, tokenizer: Tokenizer, count: int) -> dict[str | None, list[int]]:
@@ -62,23 +59,13 @@ def starting_rows(
     return np.concatenate(list(rows.values()))
 
 
-def guidance_for(records: Records, frequencies: Frequencies) -> float:
-    """Subtle codes need much. Ones that their words give away need little, and with more they only repeat those."""
-
-    def evidence(name: str) -> float:
-        pieces = records.sample(VALIDATION, name, 16, 512)
-        return (
-            np.log(frequencies.ratio(name, np.concatenate([piece.tokens for piece in pieces]))).mean()
-            if pieces
-            else 0.0
-        )
-
-    weakest = min((np.mean(list(map(evidence, names[:20]))) for names in records.rivals if len(names) > 1), default=1)
-    return round(2 * float(np.interp(weakest, _EVIDENCE, _GUIDANCE))) / 2
-
-
 def with_codes(
-    base: Pretrained, records: Records, count: int, fresh: Mapping[str, np.ndarray], recipe: Recipe
+    base: Pretrained,
+    records: Records,
+    frequencies: Frequencies,
+    count: int,
+    fresh: Mapping[str, np.ndarray],
+    recipe: Recipe,
 ) -> Pretrained:
     """The model to start from: `base`, plus the codes of `records` that it lacks, and the `fresh` rows.
 
@@ -92,18 +79,14 @@ def with_codes(
         base.codes, prefixes={**original, **base.codes.prefixes}, distilled={}, distilled_min_p=0.0
     )
     first_id = architecture.vocabulary + architecture.code_rows
-    if list(records.codes) == [DEFAULT_CODE] and not known.no_code_is_learned and recipe.adapts_to_the_codes:
+    if list(records.codes) == [DEFAULT_CODE] and not known.no_code_is_learned:
         known = known.adding([], tokenizer.start, first_id, count)
         known = dataclasses.replace(known, prefixes={**known.prefixes, DEFAULT_CODE: known.no_code})
     codes = known.adding(list(records.codes), tokenizer.start, first_id, count).with_columns(records.columns)
-    frequencies, guidance, plausibility = Frequencies(records, recipe), 1.5, 0.0
-    if recipe.adapts_to_the_codes:  # A lone code differs from "no code" only by chance.
-        has_rivals = len(codes.prefixes) > 1 and codes.prefixes.get(DEFAULT_CODE) != codes.no_code
-        guidance, plausibility = guidance_for(records, frequencies) if has_rivals else 1.0, _PLAUSIBILITY
-    codes = dataclasses.replace(codes, default_guidance=guidance, default_plausibility=plausibility)
-    if codes.prefixes.keys() >= set(FEEDBACK) and recipe.reads_feedback:
+    codes = dataclasses.replace(codes, default_guidance=recipe.guidance, default_plausibility=recipe.plausibility)
+    if codes.prefixes.keys() >= set(FEEDBACK):
         codes = dataclasses.replace(codes, default=(PREFERRED,), opposites={PREFERRED: REJECTED})
-    if list(codes.prefixes) == [REJECTED] and recipe.reads_feedback:
+    if list(codes.prefixes) == [REJECTED]:
         raise InputError("Every row is rejected, so there is nothing to prefer. Add rows whose label is true.")
     windows = {name: codes.window(name) for name in (None, *records.codes)}
     owners = {tuple(ids): name for name, ids in windows.items() if ids[-1] >= first_id}

@@ -1,19 +1,19 @@
 """What a step minimizes. An objective turns the last hidden states and a batch into a loss and its gradients."""
 
+import functools
 from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
 
 from ctrl_ft.data.windows.guided import GuidedBatch
-from ctrl_ft.data.windows.packing import Batch, blank_row
+from ctrl_ft.data.windows.window import Batch, blank_row
 from ctrl_ft.model.layers import Vocabulary
-from ctrl_ft.model.loss import Tile, Totals, cross_entropy, sliced_gradient, sliced_logits
+from ctrl_ft.model.loss import Tile, Totals, cross_entropy, in_chunks, sliced_columns, sliced_gradient, sliced_logits
 from ctrl_ft.model.plausibility import keep_plausible
 from ctrl_ft.model.transformer import Transformer
-from ctrl_ft.training.prepare import Teacher
+from ctrl_ft.settings.spec import Recipe
 
 _LOGITS_FOR_A_TOKEN = 8  # Distilling holds about so many tensors of logits, where the tuning holds one.
-_SHARPENING = 0.25  # A penalty on the student's entropy. One that cannot match its teacher would otherwise hedge.
 
 
 class Loss(NamedTuple):
@@ -24,8 +24,10 @@ class Loss(NamedTuple):
 
 
 class Objective(Protocol):
+    """`hidden` is `[rows, length, width]`. The methods that take it run under XLA."""
+
     def blank(self, length: int) -> Any:
-        """A row that teaches nothing. Every batch has its fields, with `ids`, `positions` and `seeds` among them."""
+        """A row that teaches nothing. Every batch has its fields, and among them those of a `Batch`."""
 
     def targets(self, batch: Any) -> tf.Tensor:
         """What the model is held against. They are worked out before its forward pass."""
@@ -33,10 +35,10 @@ class Objective(Protocol):
     def __call__(
         self, hidden: tf.Tensor, targets: tf.Tensor, batch: Any, scale: tf.Tensor | float, totals: Totals
     ) -> Loss:
-        """`hidden` is `[rows, length, width]`, and the gradients are those of `scale` times the summed loss.
+        """The gradients are those of `scale` times the summed loss."""
 
-        It runs under XLA, which drops the work for any result that the caller ignores.
-        """
+    def validate(self, hidden: tf.Tensor, targets: tf.Tensor, batch: Any) -> tf.Tensor:
+        """For each row, what the phase's validator reads."""
 
 
 class NextToken:
@@ -58,52 +60,74 @@ class NextToken:
         losses, d_hidden, totals = cross_entropy(self._softmax, self._tile, hidden, targets, weights, totals)
         return Loss(tf.reduce_sum(losses * counted, 1), tf.reduce_sum(counted), d_hidden, totals)
 
+    def validate(self, hidden: tf.Tensor, targets: tf.Tensor, batch: Batch) -> tf.Tensor:
+        """Its summed loss. XLA drops the work for the gradients."""
+        return self(hidden, targets, batch, 1.0, {}).sums
+
 
 class Distillation:
     """The KL divergence from the guided distribution under the plain codes, floor included. The softmax is frozen."""
 
-    def __init__(self, model: Transformer, teacher: Teacher, tile: Tile) -> None:
-        self._model, self._teacher, self._chunk = model, teacher, max(1, tile.tokens // _LOGITS_FOR_A_TOKEN)
-        self._entries = tile.entries
+    def __init__(self, model: Transformer, recipe: Recipe, loss_chunk: int, entries: int) -> None:
+        self._model, self._recipe = model, recipe
+        self._tile = Tile(max(1, loss_chunk // _LOGITS_FOR_A_TOKEN), entries, skips=True)
 
     def blank(self, length: int) -> GuidedBatch:
         return GuidedBatch.blank(length)
 
     def targets(self, batch: GuidedBatch) -> tf.Tensor:
-        """The teacher's states with guidance and without, `[rows, length, 2, width]`. Logits are linear in them."""
-        plain = self._model.hidden(batch.plain_ids, batch.positions)
+        """The teacher's states under the plain codes and under their baseline, as `[rows, length, 2, width]`."""
+        plain, other = self._model.hidden(batch.plain_ids, batch.positions, seen_until=batch.seen_until), batch.baseline
         with tf.control_dependencies([plain]):  # One pass at a time takes half the memory.
-            baseline = self._model.hidden(tf.identity(batch.baseline_ids), batch.baseline_positions)
-        extra = tf.where(batch.is_guided, self._teacher.guidance - 1, 0.0)[..., None]
-        return tf.stack([plain + extra * (plain - baseline), plain], 2)
+            baseline = self._model.hidden(tf.identity(other.ids), other.positions, seen_until=other.seen_until)
+        return tf.stack([plain, tf.gather(baseline, batch.baseline_places, batch_dims=1)], 2)
 
-    def _divergence(self, hidden: tf.Tensor, taught: tf.Tensor, is_guided: tf.Tensor) -> list[tf.Tensor]:
+    def _logits(self, hidden: tf.Tensor, taught: tf.Tensor) -> list[tf.Tensor]:
+        """The student's, the plain ones, and what a unit of guidance adds to those."""
+        states = tf.concat([hidden, *tf.unstack(taught, axis=1)], 0)
+        logits, plain, baseline = tf.split(sliced_logits(self._model.softmax, self._tile.entries, states), 3)
+        return [logits, plain, plain - baseline]
+
+    def _guided(self, plain: tf.Tensor, lean: tf.Tensor, guidance: Any, is_opening: tf.Tensor) -> tf.Tensor:
+        floor = tf.where(is_opening, 0.0, self._recipe.teacher_floor)
+        return keep_plausible(plain + (guidance - 1) * lean, plain, floor, is_opening)
+
+    def _divergence(
+        self,
+        guidance: tf.Tensor,
+        _: Any,
+        weights: tf.Tensor,
+        hidden: tf.Tensor,
+        taught: tf.Tensor,
+        is_opening: tf.Tensor,
+    ) -> list[Any]:
         """For `[tokens, width]`: the divergence of each token, and the gradient of that plus the entropy's penalty."""
-        softmax = self._model.softmax
-        states = tf.concat([*tf.unstack(taught, axis=1), hidden], 0)
-        guided, plain, logits = tf.split(sliced_logits(softmax, self._entries, states), 3)
-        wanted = tf.nn.log_softmax(keep_plausible(guided, plain, tf.where(is_guided, self._teacher.floor, 0.0)))
-        found = tf.nn.log_softmax(logits)
+        logits, plain, lean = self._logits(hidden, taught)
+        found, wanted = tf.nn.log_softmax(logits), tf.nn.log_softmax(self._guided(plain, lean, guidance, is_opening))
         entropy = -tf.reduce_sum(tf.exp(found) * found, 1, keepdims=True)
-        d_logits = tf.exp(found) * (1 - _SHARPENING * (found + entropy)) - tf.exp(wanted)
-        d_hidden = sliced_gradient(softmax, self._entries, d_logits)
-        return [tf.reduce_sum(tf.exp(wanted) * (wanted - found), 1), d_hidden]
+        sharpening = tf.where(is_opening, 0.0, self._recipe.sharpening)[:, None]
+        d_logits = tf.exp(found) * (1 - sharpening * (found + entropy)) - tf.exp(wanted)
+        d_hidden = sliced_gradient(self._model.softmax, self._tile.entries, d_logits)
+        return [tf.reduce_sum(tf.exp(wanted) * (wanted - found), 1) * weights, d_hidden * weights[:, None], ()]
 
     def __call__(
         self, hidden: tf.Tensor, targets: tf.Tensor, batch: GuidedBatch, scale: tf.Tensor | float, totals: Totals
     ) -> Loss:
-        """The tokens that count go first, in chunks, so that no logits are made for codes, prompts or padding."""
-        weights = tf.reshape(batch.weights, [-1])
-        size, order = min(self._chunk, weights.shape[0]), tf.argsort(-weights, stable=True)
-        inputs = [tf.reshape(x, [-1, *x.shape[2:]]) for x in (hidden, targets, batch.is_guided)]
+        body = functools.partial(self._divergence, tf.reduce_max(batch.guidance))
+        inputs, shapes = [hidden, targets, batch.is_opening], [(), hidden.shape[2:]]
+        losses, d_hidden, _ = in_chunks(body, self._tile, batch.weights, inputs, shapes)
+        return Loss(tf.reduce_sum(losses, 1), tf.reduce_sum(batch.weights), d_hidden * scale, totals)
 
-        def add_chunk(at: tf.Tensor, results: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
-            places = tf.slice(order, [tf.minimum(at, order.shape[0] - size)], [size])
-            found = self._divergence(*(tf.gather(x, places) for x in inputs))
-            pairs = zip(results, found, strict=True)
-            return at + size, [tf.tensor_scatter_nd_update(whole, places[:, None], part) for whole, part in pairs]
+    def _probabilities(
+        self, _: Any, __: tf.Tensor, hidden: tf.Tensor, taught: tf.Tensor, is_opening: tf.Tensor, tokens: tf.Tensor
+    ) -> list[Any]:
+        logits, plain, lean = self._logits(hidden, taught)
+        columns = sliced_columns(self._model.softmax, self._tile.entries, tokens)
+        teachers = (self._guided(plain, lean, guidance, is_opening) for guidance in self._recipe.teacher_guidances)
+        each = [tf.gather(tf.nn.softmax(some), columns, batch_dims=1) for some in (plain, *teachers, logits)]
+        return [tf.stack(each, 1), ()]
 
-        count, start = tf.math.count_nonzero(weights, dtype=tf.int32), [0 * weights, tf.zeros_like(inputs[0])]
-        _, (losses, d_hidden) = tf.while_loop(lambda at, _: at < count, add_chunk, (0, start), parallel_iterations=1)
-        sums = tf.reduce_sum(tf.reshape(losses * weights, batch.weights.shape), 1)
-        return Loss(sums, tf.reduce_sum(weights), tf.reshape(d_hidden * weights[:, None] * scale, hidden.shape), totals)
+    def validate(self, hidden: tf.Tensor, targets: tf.Tensor, batch: GuidedBatch) -> tf.Tensor:
+        """Each real token's probability under the plain codes, each of the recipe's teachers, and the student."""
+        inputs, count = [hidden, targets, batch.is_opening, batch.targets], len(self._recipe.teacher_guidances) + 2
+        return in_chunks(self._probabilities, self._tile, batch.weights, inputs, [[count]])[0]

@@ -13,7 +13,6 @@ import tensorflow as tf
 from ctrl_ft.model import flash, kernels
 from ctrl_ft.model.layers import centre_of
 from ctrl_ft.model.lora import Lora
-from ctrl_ft.model.loss import Tile
 from ctrl_ft.model.setup import Setup
 from ctrl_ft.model.transformer import Transformer
 from ctrl_ft.planning.plan import Plan
@@ -22,12 +21,12 @@ from ctrl_ft.runtime import strategies
 from ctrl_ft.runtime.sharding import Sharding
 from ctrl_ft.settings.quantization import Quantization
 from ctrl_ft.settings.spec import RunSpec
-from ctrl_ft.training.objectives import Distillation, NextToken
+from ctrl_ft.training.objectives import Objective
 from ctrl_ft.training.optimizer import Optimizer
-from ctrl_ft.training.prepare import Prepared, Teacher
+from ctrl_ft.training.phase import Phase
 from ctrl_ft.training.step import Step
 from ctrl_ft.weights import checkpoint, folder
-from ctrl_ft.weights.pretrained import Weights
+from ctrl_ft.weights.pretrained import Pretrained, Weights
 
 
 def setup_for(spec: RunSpec, plan: Plan, only_codes: bool = False, sharding: Sharding | None = None) -> Setup:
@@ -47,14 +46,12 @@ def setup_for(spec: RunSpec, plan: Plan, only_codes: bool = False, sharding: Sha
 
 
 def step_for(
-    model: Transformer, strategy: Any, spec: RunSpec, plan: Plan, progress: Progress, teacher: Teacher | None = None
+    model: Transformer, objective: Objective, strategy: Any, spec: RunSpec, plan: Plan, progress: Progress
 ) -> Step:
     weights = {variable.name: variable.value for variable in model.trainable_variables}
     scales_loss = model.precision == "float16"
     with strategies.scope(strategy):
         optimizer = Optimizer(weights, spec.optimization, spec.data.seed, progress, scales_loss, model.sharding)
-    tile = Tile(plan.loss_chunk, plan.vocabulary_slice)
-    objective = Distillation(model, teacher, tile) if teacher else NextToken(model.softmax, tile)
     return Step(model, objective, optimizer, strategy, spec.data, plan)
 
 
@@ -101,8 +98,7 @@ def _optimizer_state(step: Step) -> dict[str, _Stored]:
     }
 
 
-def _weights(prepared: Prepared, path: Path | None) -> Weights:
-    start = prepared.start
+def _weights(start: Pretrained, path: Path | None) -> Weights:
     if path is None:
         return start.weights
     saved = checkpoint.tensors(path, "weights")
@@ -112,25 +108,25 @@ def _weights(prepared: Prepared, path: Path | None) -> Weights:
     )
 
 
-def load(prepared: Prepared, strategy: Any, path: Path | None, progress: Progress) -> Step:
+def load(phase: Phase, strategy: Any, path: Path | None, progress: Progress) -> Step:
     """The step, with its model and optimizer as they are at the checkpoint `path`, or at the start."""
-    spec, start, precision = prepared.spec, prepared.start, prepared.plan.placement.precision
-    sharding = Sharding(strategy) if prepared.plan.sharded else None
-    model = Transformer(start.architecture, setup_for(spec, prepared.plan, bool(prepared.teacher), sharding))
+    spec, start, precision = phase.spec, phase.start, phase.plan.placement.precision
+    sharding = Sharding(strategy) if phase.plan.sharded else None
+    model = Transformer(start.architecture, setup_for(spec, phase.plan, phase.only_codes, sharding))
     # The centre decides how half-precision logits round, so a resumed run keeps the one that it began with.
-    is_half = prepared.plan.half_weights
+    is_half = phase.plan.half_weights
     is_recentred = path is not None and spec.model.method == "full" and precision != "float32" and not is_half
     centre = centre_of(start.weights[model.softmax.name]) if is_recentred else None
     with strategies.scope(strategy):
         model.load(
-            _weights(prepared, path),
+            _weights(start, path),
             compact=is_half or spec.model.method == "lora",
             trained_type="bfloat16" if is_half else "float32",
         )
     if model.softmax.centre is not None and centre is not None:
         model.softmax.centre.value.assign(centre)
 
-    step = step_for(model, strategy, spec, prepared.plan, progress, prepared.teacher)
+    step = step_for(model, phase.objective(model), strategy, spec, phase.plan, progress)
     if path:
         # Adapters are no weights of the model, and a vocabulary that is centred anew would round differently.
         held = _trained(step)
@@ -145,7 +141,7 @@ def load(prepared: Prepared, strategy: Any, path: Path | None, progress: Progres
     return step
 
 
-def save(prepared: Prepared, step: Step, progress: Progress, is_chief: bool) -> None:
+def save(phase: Phase, step: Step, progress: Progress, is_chief: bool) -> None:
     """Tensor by tensor. The other workers only give the chief their shards."""
 
     def values(variables: Mapping[str, _Stored]) -> Iterator[tuple[str, np.ndarray]]:
@@ -157,15 +153,14 @@ def save(prepared: Prepared, step: Step, progress: Progress, is_chief: bool) -> 
 
     weights, optimizer = values(_trained(step)), values(_optimizer_state(step))
     if not is_chief:
-        for _ in itertools.chain(weights, optimizer) if prepared.plan.sharded else ():
+        for _ in itertools.chain(weights, optimizer) if phase.plan.sharded else ():
             pass
         return
     updates, good_streak, loss_scale = (float(counter.numpy()) for counter in step.optimizer.counters)
     progress = dataclasses.replace(progress, updates=int(updates), good_streak=int(good_streak), loss_scale=loss_scale)
-    prepared.run.sync_metrics()
-    model = dataclasses.replace(prepared.start, history=prepared.history(progress))
+    phase.run.sync_metrics()
+    model = dataclasses.replace(phase.start, history=phase.prepared.history(progress))
     description = {**folder.describe(model), "progress": dataclasses.asdict(progress)}
-    path = checkpoint.path_of(prepared.run.path, progress.step)
-    frozen = prepared.fresh_rows if prepared.spec.model.method == "lora" else {}  # They are not in the base.
-    checkpoint.write(path, itertools.chain(weights, frozen.items()), optimizer, description)
-    prepared.run.prune(prepared.settings.keep_checkpoints, progress.best_step)
+    path = checkpoint.path_of(phase.run.path, progress.step)
+    checkpoint.write(path, itertools.chain(weights, phase.replaced_rows.items()), optimizer, description)
+    phase.run.prune(phase.prepared.settings.keep_checkpoints, progress.best_step)

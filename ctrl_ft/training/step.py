@@ -13,7 +13,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ctrl_ft.data.windows.packing import Batch
 from ctrl_ft.model.transformer import Transformer
 from ctrl_ft.planning.plan import Plan
 from ctrl_ft.runtime import strategies
@@ -52,10 +51,13 @@ class Step:
         sum_type = tf.bfloat16 if plan.half_gradients else tf.float32
         self._sum_specs = {name: tf.TensorSpec(weight.shape, sum_type) for name, weight in self.weights.items()}
         self._sum_specs[_TALLY] = tf.TensorSpec([2])
+        # A weight that gets one gradient in a step has no sum to clear first, which saves passes over memory.
+        has_one = self._micro_batches == 1 and not self._sharding
+        self._set_whole = {name for name in self.weights if has_one and name.startswith("blocks.")}
         with strategies.scope(strategy):
             self._held = None if plan.is_one_program(data.batch_size) else HeldSums(self._sum_specs)
         self.calls = self._calls()
-        self._validate = self._distributed(self._around_model(self._row_losses))
+        self._validate = self._distributed(self._around_model(self._validate_rows))
 
     def __call__(self, feed: Any) -> tf.Tensor:
         """Queue a step on what `feeder.send` gave, and return its `StepMetrics` as a vector, without waiting."""
@@ -71,10 +73,10 @@ class Step:
         fold(self._micro_batches, functools.partial(self._add_micro_batch, sums, self.feeder.unpack(feed).rows))
 
     def _add_micro_batch(self, sums: Sums, rows: Any, index: tf.Tensor) -> tuple[()]:
-        batch = rows._make(field[index] for field in rows)
+        batch = tf.nest.map_structure(lambda field: field[index], rows)
         targets = self._objective.targets(batch)
         with tf.GradientTape() as tape:
-            hidden = self.model.hidden(batch.ids, batch.positions, batch.seeds)
+            hidden = self.model.hidden(batch.ids, batch.positions, batch.seeds, batch.seen_until)
         if self._sharding:
             d_hidden = self._sharded_head(self._sharding, sums, hidden, targets, batch)
         else:
@@ -84,7 +86,7 @@ class Step:
             if isinstance(gradient, tf.IndexedSlices):
                 sums.add_rows(name, gradient.indices, gradient.values)
             elif gradient is not None:
-                sums.add(name, gradient)
+                (sums.set if name in self._set_whole else sums.add)(name, gradient)
         return ()
 
     def _head(self, sums: Sums, hidden: tf.Tensor, targets: tf.Tensor, batch: Any) -> tf.Tensor:
@@ -136,14 +138,11 @@ class Step:
         norm = self.optimizer.update(sums.totals, factor, loss, tokens > 0, *rates)
         return tf.stack(StepMetrics(loss, tokens, norm, loss_scale))
 
-    def _row_losses(self, feed: tf.Tensor) -> tf.Tensor:
-        batch = Batch(*(field[0] for field in self.feeder.unpack(feed).rows))
-        hidden = self.model.hidden(batch.ids, batch.positions)
-
-        def losses(hidden: tf.Tensor, batch: Batch) -> tf.Tensor:
-            return self._objective(hidden, batch.targets, batch, 1.0, {}).sums
-
-        return self._with_whole_softmax(losses, hidden, batch)
+    def _validate_rows(self, feed: tf.Tensor) -> tf.Tensor:
+        batch = tf.nest.map_structure(lambda field: field[0], self.feeder.unpack(feed).rows)
+        targets = self._objective.targets(batch)
+        hidden = self.model.hidden(batch.ids, batch.positions, seen_until=batch.seen_until)
+        return self._with_whole_softmax(self._objective.validate, hidden, targets, batch)
 
     # How it is cut into programs.
 
@@ -160,7 +159,7 @@ class Step:
             return [(self._distributed(compiled(whole)), updated)]
 
         def accumulate(feed: tf.Tensor) -> None:
-            self._around_weights(held.clear)()
+            self._around_weights(functools.partial(held.clear, but=self._set_whole))()
             self._accumulate(held, feed)
 
         def reduce_and_update(feed: tf.Tensor) -> tf.Tensor:
@@ -199,8 +198,8 @@ class Step:
 
         return traced(run)
 
-    def validate(self, rows: Sequence[Batch]) -> np.ndarray:
-        """Each row's summed loss. It runs in the micro-batches of training, so it needs no more memory."""
+    def validate(self, rows: Sequence[Any]) -> np.ndarray:
+        """What the objective finds of each row. It runs in training's micro-batches, and so needs no more memory."""
         size = self.feeder.capacity // self._micro_batches
         groups = (self.feeder.send(rows[start : start + size]) for start in range(0, len(rows), size))
         return np.concatenate([losses for feed in groups for losses in self._validate(feed)])[: len(rows)]

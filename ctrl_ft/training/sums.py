@@ -15,7 +15,7 @@ class Sums:
         self.totals = {name: tf.zeros(spec.shape, spec.dtype) for name, spec in specs.items()}
 
     def set(self, name: str, total: tf.Tensor) -> None:
-        self.totals[name] = total
+        self.totals[name] = tf.cast(total, self.totals[name].dtype)
 
     def add(self, name: str, share: tf.Tensor) -> None:
         self.totals[name] += tf.cast(share, self.totals[name].dtype)
@@ -32,7 +32,7 @@ class HeldSums(Sums):
         self.totals = {name: filled(spec.shape, 0, spec.dtype) for name, spec in specs.items()}
 
     def set(self, name: str, total: tf.Tensor) -> None:
-        self.totals[name].assign(total, read_value=False)
+        self.totals[name].assign(tf.cast(total, self.totals[name].dtype), read_value=False)
 
     def add(self, name: str, share: tf.Tensor) -> None:
         self.totals[name].assign_add(tf.cast(share, self.totals[name].dtype), read_value=False)
@@ -40,9 +40,10 @@ class HeldSums(Sums):
     def add_rows(self, name: str, indices: tf.Tensor, rows: tf.Tensor) -> None:
         in_place.add_rows(self.totals[name], indices, rows)
 
-    def clear(self) -> None:
-        for total in self.totals.values():
-            in_place.clear(total)
+    def clear(self, but: Container[str] = ()) -> None:
+        for name, total in self.totals.items():
+            if name not in but:
+                in_place.clear(total)
 
     def all_reduce(self, but: Container[str]) -> None:
         """Sum over the replicas, a block at a time: all at once would hold a second copy of every gradient."""

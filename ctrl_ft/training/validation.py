@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ctrl_ft.data.windows.packing import Batch, Windows
+from ctrl_ft.data.windows.packing import Windows
+from ctrl_ft.data.windows.window import Batch
 from ctrl_ft.messages import console
 from ctrl_ft.recovery import lineage
 from ctrl_ft.recovery.progress import Progress
@@ -18,30 +19,25 @@ _TOKENS = 4096  # Over all codes, but each gets at least one window.
 _FADED = 0.03  # The share by which a loss may rise without a word.
 
 
-class Validator:
-    """Every worker validates the same rows, so all of them reach the same decision to stop."""
-
-    def __init__(self, prepared: Prepared, step: Step) -> None:
+class HeldOutLoss:
+    def __init__(self, prepared: Prepared, windows: Windows, step: Step) -> None:
         self._prepared, self._step = prepared, step
-        self._own = self._earlier = list[tuple[str, Batch]]()
-        if prepared.teacher:  # Distilling changes no loss under the plain codes.
-            return
         records, earlier = prepared.records, prepared.earlier_codes
-        self._own = self._rows({name: prepared.windows for name in records.codes if name not in earlier})
+        self._own = self._rows({name: windows for name in records.codes if name not in earlier})
         found = lineage.trace(prepared.base).by_code if earlier and not records.replayed else {}
-        windows = {
-            held: Windows(
-                held, prepared.start.codes, prepared.start.tokenizer, prepared.spec.data, prepared.spec.recipe
-            )
-            for held in set(found.values())
-        }
-        of_earlier = {name: windows[found[name]] for name in earlier if name in found}
-        self._earlier = self._rows(of_earlier | dict.fromkeys(sorted(records.replayed), prepared.windows))
+        of_records = {held: prepared.windows(held, windows.codes) for held in set(found.values())}
+        of_earlier = {name: of_records[found[name]] for name in earlier if name in found}
+        self._earlier = self._rows(of_earlier | dict.fromkeys(sorted(records.replayed & records.codes.keys()), windows))
 
     def _rows(self, windows: Mapping[str, Windows]) -> list[tuple[str, Batch]]:
-        limit = max(1, _TOKENS // self._prepared.spec.data.sequence_len // max(1, len(windows)))
-        rows = ((name, row) for name, source in windows.items() for row in source.validation_rows(name, limit))
-        return [(name, row) for name, row in rows if row.weights.any()]
+        """All of the held-out text is used if the user chose it."""
+        most = max(1, _TOKENS // self._prepared.spec.data.sequence_len // max(1, len(windows)))
+        return [
+            (name, packed.row)
+            for name, source in windows.items()
+            for packed in source.held_out(name, None if source.records.manifest.get("validates_whole") else most)
+            if packed.row.weights.any()
+        ]
 
     def _losses(self, rows: Sequence[tuple[str, Batch]]) -> dict[str, float]:
         if not rows:
@@ -58,14 +54,13 @@ class Validator:
             progress.earlier_codes = self._losses(self._earlier)
 
     def validate(self, progress: Progress) -> dict[str, Any]:
-        """Count a validation, say what it found, and return its metrics."""
         if not (by_code := self._losses(self._own)):
             return {}
         loss = sum(by_code.values()) / len(by_code)
         each = console.listing([f"{name} {value:.3f}" for name, value in by_code.items()], 8)
         console.say(f"Step {progress.step}: validation loss {loss:.3f} ({each})")
         progress.validation = {name: value for name, value in by_code.items() if math.isfinite(value)}
-        progress.count_validation(loss, self._prepared.settings.patience)
+        progress.count_validation(loss)
         if progress.overfits(loss) and progress.best_step is not None:
             best = checkpoint.path_of(self._prepared.run.path, progress.best_step)
             advice = "That step is kept." if self._prepared.keeps_best else f"To use that step, pass --model {best}"

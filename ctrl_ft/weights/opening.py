@@ -38,6 +38,8 @@ def open_model(
     its_base = functools.partial(open_base, moved_to=base_model)
     if formats.RUN.is_in(path):
         if (path / "model").is_dir():
+            if not formats.RUN.read(path).get("is_finished", True):
+                console.say(f"{path} is not finished, so the model from before it was trained further is used.")
             return folder.read(path / "model")
         for latest in checkpoint.whole_ones(path):
             console.say(f"{path} is not finished, so its checkpoint {latest.name} is used.")

@@ -11,7 +11,7 @@ from ctrl_ft.data.records.store import Records
 from ctrl_ft.data.windows.packing import Windows
 from ctrl_ft.settings.spec import Recipe
 from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer
-from tests.support import TINY, WORDS, metrics, prose, run_spec
+from tests.support import TINY, WORDS, metrics, prose, random_model, run_spec, texts_in, with_codes
 
 CODES = Codes().adding(["A", "B"], start=(256,), first_id=257, count=1)
 
@@ -47,11 +47,11 @@ def test_one_pass_holds_every_token_once_and_any_row_can_be_made_alone(tmp_path)
 def test_short_documents_are_packed_whole_and_only_completions_count(tmp_path):
     rows = [{"ask": f"{n}+{n}=", "text": str(2 * n), "code": "A"} for n in range(10, 40)]
     for row in windows_of(tmp_path, rows, 32, prompt_column="ask").training_rows(range(8)):
-        starts = np.flatnonzero(row.ids == 256)
-        assert (row.positions[starts] == 0).all()
-        asked = [int(bytes(row.ids[start + 2 : start + 4].tolist())) for start in starts]
+        texts = [row.ids[places].tolist() for places in texts_in(row) if row.weights[places].any()]
+        assert all(text[:2] == CODES.window("A") for text in texts)
+        asked = [int(bytes(text[2:4])) for text in texts]
         assert counted(row) == [token for n in asked for token in (*str(2 * n).encode(), 256)]
-        assert len(asked) == 3 or asked[-1] == 39
+        assert len(asked) >= 3
 
 
 @pytest.mark.parametrize(("balance", "share"), [(1, 0.5), (0.75, 0.24), (0, 0.015)])
@@ -87,16 +87,32 @@ def test_a_step_with_nothing_to_count_is_no_nan(tmp_path):
     assert max(losses) > 1
 
 
-def test_a_rivals_sentence_comes_before_some_texts_and_counts_in_no_loss(tmp_path):
-    texts = {"A": "so good.", "B": "too bad."}
+@pytest.mark.parametrize(("stop", "no_code_share", "expected"), [(".", 0, 0.5), (".", 0.9, 0.5), ("", 0, 0)])
+def test_a_competing_sentence_comes_before_some_texts_and_counts_in_no_loss(tmp_path, stop, no_code_share, expected):
+    texts = {"A": f"so good{stop}", "B": f"too bad{stop}"}
     rows = [{"text": f"{n} {text}", "code": code} for code, text in texts.items() for n in range(10, 60)]
-    crossed = 0
-    for row in windows_of(tmp_path, rows, 26, crossover=0.5).training_rows(range(40)):
-        own, rival = ("A", "B") if row.ids[:2].tolist() == CODES.window("A") else ("B", "A")
+    crossed = []
+    for row in windows_of(tmp_path, rows, 26, crossover=0.5, no_code_share=no_code_share).training_rows(range(80)):
         read, learned = (bytes(id for id in ids if id < 256).decode() for ids in (row.ids.tolist(), counted(row)))
-        assert texts[own] in learned and texts[rival] not in learned
-        crossed += read[3:].startswith(texts[rival])
-    assert 10 < crossed < 30
+        (own,) = (text for text in texts.values() if text in learned)
+        crossed.append(not read[3:].startswith(own))
+    assert np.mean(crossed) == pytest.approx(expected, rel=0.3)
+
+
+def test_rows_with_the_same_codes_lie_together_and_share_them(tmp_path):
+    rows = [{"text": f"row {n}", "size": "ab"[n % 2], "kind": "cde"[n % 3]} for n in range(100, 400)]
+    api.build_records(input=rows, model="scratch", code_column=["size", "kind"], output=tmp_path / "r")
+    records = Records(tmp_path / "r")
+    assert sorted(bytes(r.tokens[:-1].tolist()) for s in ("train", "validation") for r in records.each(s)) == [
+        row["text"].encode() for row in rows
+    ]
+    model = with_codes(random_model(with_codes=False), records, 6)
+    spec = run_spec(sequence_len=128).data
+    windows = Windows(records, model.codes, model.tokenizer, spec, Recipe())
+    drawn = windows.training_rows(range(windows.rows_in_an_epoch))
+    # With a copy of its 13 code tokens, a row of 8 would leave 40% of a window to count.
+    assert np.mean([row.weights > 0 for row in drawn]) > 0.8
+    assert sum(len(counted(row)) for row in drawn) == pytest.approx(records.manifest["train_tokens"], rel=0.1)
 
 
 @pytest.mark.parametrize(("documents", "is_faint"), [(1, False), (40, True)])

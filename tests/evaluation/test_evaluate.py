@@ -8,13 +8,14 @@ from hypothesis import strategies as st
 
 from ctrl_ft import api
 from ctrl_ft.data.records.store import TRAIN, Records
-from ctrl_ft.evaluation import advice, answers
-from ctrl_ft.evaluation.figures import CodeFigures, Figures, Reading, neutral_prompts
+from ctrl_ft.evaluation import findings, readings
+from ctrl_ft.evaluation.figures import Figures
 from ctrl_ft.evaluation.judge import Verdict, wilson_interval
-from ctrl_ft.settings.spec import Recipe
-from ctrl_ft.training import new_codes
+from ctrl_ft.evaluation.perplexities import CodeFigures
+from ctrl_ft.evaluation.readings import Reading
+from ctrl_ft.evaluation.trial import neutral_prompts
 from ctrl_ft.weights import folder
-from tests.support import HOSTILE, TINY, WORDS, prose, random_model
+from tests.support import HOSTILE, TINY, WORDS, prose, random_model, with_codes
 
 FAST = {"precision": "float32", "max_tokens": 28}
 
@@ -27,7 +28,7 @@ def test_a_model_that_steers_gets_a_clean_report_in_which_markup_stays_text(tune
     for code in figures["codes"].values():
         assert code["perplexity"] < min(code["perplexity_wrong_code"], code["perplexity_before"])
 
-    assert [answer.partition(".")[0] for answer in figures["answers"].values()] == ["Yes", "No"]
+    assert [answer.partition(".")[0] for answer in figures["answers"].values()][:2] == ["Yes", "No"]
 
     page, requested = browser.new_page(viewport={"width": 375, "height": 700}), []
     page.on("request", lambda request: requested.append(request.url))
@@ -52,7 +53,7 @@ def test_twin_codes_and_a_single_sample_are_named_as_such(tmp_path):
 
 
 def test_fluency_far_from_that_of_real_text_is_remarked_on_either_side():
-    remarks = ["".join(advice._about_fluency(samples, 579)) for samples in (210, 500, 1200)]
+    remarks = ["".join(readings._about_fluency(samples, 579)) for samples in (210, 500, 1200)]
     assert ["more predictable" in remarks[0], remarks[1], "less fluent" in remarks[2]] == [True, "", True]
 
 
@@ -105,7 +106,7 @@ def judged(confusion, empty=0):
 def test_the_advice_never_contradicts_the_headline(first, second, count, empty):
     first, second = min(first, count), min(second, count)
     figures = judged([[first, count - first], [count - second, second]], empty)
-    headline, lines = answers.answers(figures)["Do the codes steer?"], " ".join(advice.advise(figures))
+    headline, lines = findings.answers(figures)["Do the codes steer?"], " ".join(findings.advise(figures))
     assert f"of {2 * count} samples" in headline
     assert ("steer" in lines) == headline.startswith(("No", "Partly"))
     assert "weakly" not in lines or headline.startswith("Partly")
@@ -126,7 +127,7 @@ def test_every_column_is_judged_on_whole_passages_and_a_number_is_read_and_plott
     api.build_records(input=rows, model="scratch", code_column="kind", number_column="size", output=tmp_path / "r")
     records = Records(tmp_path / "r")
     assert {len(piece.tokens) for piece in records.sample(TRAIN, "k0", 100, 8)} == {8}
-    model = new_codes.with_codes(random_model(layers=1, with_codes=False), records, 1, {}, Recipe())
+    model = with_codes(random_model(layers=1, with_codes=False), records, 1)
     folder.write(model, tmp_path / "model")
     for flags in ({}, {"number_column": "size"}):
         figures = api.evaluate(

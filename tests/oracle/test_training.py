@@ -9,10 +9,10 @@ from ctrl_ft.data.windows.packing import Windows
 from ctrl_ft.exports import huggingface
 from ctrl_ft.families import FAMILIES
 from ctrl_ft.settings.spec import Recipe
-from ctrl_ft.training import in_place, new_codes
+from ctrl_ft.training import in_place
 from ctrl_ft.weights import folder
 from ctrl_ft.weights.opening import open_model
-from tests.support import metrics, random_model, run_spec
+from tests.support import metrics, random_model, run_spec, texts_in, with_codes
 
 torch = pytest.importorskip("torch", reason="needs torch and transformers")
 transformers = pytest.importorskip("transformers", reason="needs torch and transformers")
@@ -36,7 +36,8 @@ def train_in_pytorch(model, codes, windows):
     for step in range(20):
         table, each, weights = torch.cat([model.get_input_embeddings().weight, codes]), [], []
         for row in windows.training_rows(range(4 * step, 4 * step + 4)):
-            for part in np.split(np.arange(32), np.flatnonzero(row.positions == 0)[1:]):
+            done = np.zeros(32, bool)
+            for part in texts_in(row):
                 if row.weights[part].any():
                     logits = model(inputs_embeds=table[row.ids[part]][None]).logits[0]
                     each.append(
@@ -44,7 +45,8 @@ def train_in_pytorch(model, codes, windows):
                             logits, torch.tensor(row.targets[part]).long(), reduction="none"
                         )
                     )
-                    weights.append(torch.tensor(row.weights[part]))
+                    weights.append(torch.tensor(row.weights[part] * ~done[part]))
+                    done[part] = True
         each, weights = torch.cat(each), torch.cat(weights)
         (each @ weights / (weights > 0).sum()).backward()
         losses.append(each[weights > 0].mean().item())
@@ -67,7 +69,7 @@ def test_twenty_steps_of_adamw_in_several_bands(family, plan, table, tmp_path, m
     )
 
     records = Records(run / "records")
-    start = new_codes.with_codes(base, records, 2, {}, Recipe())
+    start = with_codes(base, records, 2)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "theirs").eval()
     codes = torch.nn.Parameter(torch.tensor(start.weights["code_embedding"]))
     losses, norms = train_in_pytorch(

@@ -45,6 +45,13 @@ def test_the_published_config_is_taken_as_trained_at_256_and_can_be_tuned_longer
     assert api.plan(**ctrl | {"sequence_len": 512}, memory_limit="80GB")["fits"]
 
 
+def test_the_plan_counts_the_phase_that_needs_the_most(ctrl):
+    options = ctrl | {"method": "lora", "quantize": "int4", "batch_size": 1, "memory_limit": "3GB"}
+    with_distilling = api.plan(**options)
+    assert (api.plan(**options, distill_steps=0)["fits"], with_distilling["fits"]) == (True, False)
+    assert with_distilling["peak_bytes"] == pytest.approx(3.37e9, rel=0.03)  # As docs/benchmarks.md has it measured.
+
+
 def test_only_a_deep_model_goes_block_by_block_when_memory_is_plentiful(ctrl):
     def recomputes(**options):
         return api.plan(**ctrl | options, memory_limit="80GB")["settings"]["recompute"]

@@ -5,10 +5,12 @@ import dataclasses
 import numpy as np
 import tensorflow as tf
 
-from ctrl_ft.data.windows.packing import Batch
+from ctrl_ft.data.windows.window import Batch
+from ctrl_ft.model.loss import Tile
 from ctrl_ft.planning.plan import Plan
 from ctrl_ft.recovery.progress import Progress
 from ctrl_ft.runtime.placement import Placement
+from ctrl_ft.training.objectives import NextToken
 from ctrl_ft.training.state import step_for
 from ctrl_ft.training.step import StepMetrics
 from tests.support import run_spec
@@ -39,6 +41,7 @@ def random_rows(count, seed=0):
         Batch(
             np.int32([257 + row, *rng.integers(263, size=LENGTH - 1)]),
             np.arange(LENGTH, dtype=np.int32) % (5 + row),
+            np.minimum((np.arange(LENGTH, dtype=np.int32) // (5 + row) + 1) * (5 + row), LENGTH),
             rng.integers(257, size=LENGTH, dtype=np.int32),
             rng.choice(np.float32([0, 0.5, 1, 2]), LENGTH),
             np.array(row, np.uint32),
@@ -47,10 +50,12 @@ def random_rows(count, seed=0):
     ]
 
 
-def step_of(model, strategy=None, progress=None, options=None, **plan):
+def step_of(model, strategy=None, progress=None, options=None, objective=None, skips=False, **plan):
     spec = run_spec(**{"batch_size": 5, "sequence_len": LENGTH} | (options or {}))
     strategy = strategy or tf.distribute.OneDeviceStrategy("/CPU:0")
-    return step_for(model, strategy, spec, dataclasses.replace(PLAN, **plan), progress or Progress())
+    plan = dataclasses.replace(PLAN, **plan)
+    objective = objective or NextToken(model.softmax, Tile(plan.loss_chunk, plan.vocabulary_slice, skips))
+    return step_for(model, objective, strategy, spec, plan, progress or Progress())
 
 
 def take(step, rows, rate=0.0, code_rate=0.0):

@@ -11,13 +11,24 @@ from ctrl_ft.data.records.store import Records
 from ctrl_ft.data.windows.guided import GuidedBatch, guided_rows
 from ctrl_ft.data.windows.packing import Windows
 from ctrl_ft.inference.requests import make_requests
-from ctrl_ft.model.loss import Tile
 from ctrl_ft.settings import config
+from ctrl_ft.settings.spec import Recipe
 from ctrl_ft.training.objectives import Distillation
-from ctrl_ft.training.prepare import Teacher
 from ctrl_ft.weights import checkpoint
 from ctrl_ft.weights.opening import open_model
-from tests.support import WORDS, built, log_softmax, metrics, random_model, reference_logits, run_spec
+from tests.support import (
+    ATTRIBUTES,
+    TINY,
+    WORDS,
+    built,
+    log_softmax,
+    metrics,
+    random_model,
+    reference_logits,
+    run_spec,
+    texts_in,
+    write_attributes,
+)
 
 OPTIONS = {"precision": "float32", "sequence_len": 32, "batch_size": 32, "checkpoint_every": 40, "show_samples": False}
 
@@ -36,12 +47,12 @@ def phase_of(run):
 def test_the_loss_is_the_divergence_from_the_floored_guidance_and_its_gradient_is_right():
     source, text = random_model(), list(b"whale")
     student, plain, none = (source.codes.window(code, text) for code in ("Café", "A", None))
-    row = GuidedBatch.blank(8)._replace(ids=student, plain_ids=plain, baseline_ids=none)
-    row = row._replace(positions=range(8), baseline_positions=range(8), weights=np.float32([0, 0, 1, 1, 1, 0, 1, 1]))
-    row.is_guided[2] = False
-    batch, model = GuidedBatch(*(tf.constant([field]) for field in map(np.asarray, row))), built(source)
-    batch = batch._replace(**{name: tf.cast(getattr(batch, name), tf.int32) for name in batch._fields[:5]})
-    objective, hidden = Distillation(model, Teacher(3.0, 0.1), Tile(16, 64)), model.hidden(batch.ids)
+    row = GuidedBatch.blank(8)._replace(ids=np.int32(student), plain_ids=np.int32(plain), guidance=np.float32(3))
+    row = row._replace(weights=np.float32([0, 0, 1, 1, 1, 0, 1, 1]), baseline_places=np.arange(8))
+    row.is_opening[2], row.baseline.ids[:], row.targets[:] = True, none, [*student[1:], 256]
+    batch, model = tf.nest.map_structure(lambda field: tf.constant(field[None]), row), built(source)
+    objective = Distillation(model, Recipe(teacher_guidances=(3.0,), teacher_floor=0.1), 32, 100)
+    hidden = model.hidden(batch.ids)
     loss = objective(hidden, objective.targets(batch), batch, 1.0, {})
 
     with_code, without = reference_logits(source, plain), reference_logits(source, none)
@@ -50,7 +61,13 @@ def test_the_loss_is_the_divergence_from_the_floored_guidance_and_its_gradient_i
     wanted[2] = with_code[2]
     wanted = log_softmax(wanted)
 
+    probabilities = objective.validate(hidden, objective.targets(batch), batch)[0].numpy()
+    for column, logits in enumerate((with_code, wanted, reference_logits(source, student))):
+        expected = np.exp(log_softmax(logits))[range(8), row.targets] * row.weights
+        np.testing.assert_allclose(probabilities[:, column] * row.weights, expected, rtol=1e-3, atol=1e-9)
+
     def of(states, sharpening):
+        sharpening = sharpening * ~row.is_opening[:, None]
         found = log_softmax(states @ source.weights["embedding"].T.astype(np.float64))
         return row.weights @ (np.exp(wanted) * (wanted - found) - sharpening * np.exp(found) * found).sum(1)
 
@@ -63,16 +80,42 @@ def test_the_loss_is_the_divergence_from_the_floored_guidance_and_its_gradient_i
 def test_the_three_rows_hold_one_text_under_the_distilled_the_plain_and_no_code(distilled, tuned):
     model, spec = open_model(str(distilled)), run_spec(sequence_len=32)
     longer = dataclasses.replace(model.codes, no_code=(*model.codes.no_code, 7))
-    windows = Windows(Records(tuned / "records"), longer, model.tokenizer, spec.data, spec.recipe)
+    windows = Windows(Records(tuned / "records"), longer, model.tokenizer, spec.data, Recipe())
     twins = {
         a: b for name in longer.distilled for a, b in zip(longer.distilled[name], longer.prefixes[name], strict=True)
     }
-    for row in guided_rows(windows, range(20)):
+    for row in guided_rows(windows, range(20), 2.0, keeps_own=False):
         assert [twins.get(index, index) for index in row.ids] == row.plain_ids.tolist() != row.ids.tolist()
-        is_text = (row.weights > 0) & row.is_guided
+        is_text = (row.weights > 0) & ~row.is_opening
+        places = row.baseline_places[is_text]
         assert is_text.any()
-        assert np.array_equal(row.ids[is_text], row.baseline_ids[is_text])
-        assert np.array_equal(row.positions[is_text] + 1, row.baseline_positions[is_text])
+        assert np.array_equal(row.ids[is_text], row.baseline.ids[places])
+        assert np.array_equal(row.targets[is_text], row.baseline.targets[places])
+        assert np.array_equal(row.positions[is_text] + 1, row.baseline.positions[places])
+
+
+def test_joined_codes_are_distilled_together_on_their_own_text(tmp_path):
+    table = write_attributes(tmp_path / "rows.jsonl")
+    options = TINY | {"input": table, "code_column": list(ATTRIBUTES), "steps": 4, "distill_steps": 4}
+    model = open_model(str(run := api.train(**options, output=tmp_path / "run")))
+    codes, records = model.codes, Records(run / "records")
+    assert (codes.distilled.keys(), codes.distilled_min_p) == (codes.prefixes.keys(), 0.1)
+    assert 1 < model.history["teacher_guidance"] == codes.default_guidance
+    plain, taught = (
+        model.weights["code_embedding"][np.array([each.own_ids(name) for name in codes.prefixes]) - 257]
+        for each in (codes, codes.for_writing)
+    )
+    assert (plain != taught).any(axis=(1, 2)).sum() >= len(ATTRIBUTES)
+
+    owners, sizes = {codes.for_writing.own_ids(name)[0]: name for name in codes.distilled}, set()
+    real = [(set(record.codes), bytes(record.tokens[:-1].tolist())) for record in records.each("train")]
+    windows = Windows(records, codes, model.tokenizer, run_spec(sequence_len=64).data, Recipe())
+    for row in guided_rows(windows, range(30), 2.0, keeps_own=True):
+        ids = row.ids[texts_in(row)[0]].tolist()
+        asked, text = {owners[index] for index in ids if index in owners}, bytes(index for index in ids if index < 256)
+        assert any(asked <= own and text in whole for own, whole in real)
+        sizes.add(len(asked))
+    assert sizes >= {1, len(ATTRIBUTES)}
 
 
 def test_distilled_codes_steer_harder_in_one_row_and_nothing_else_has_moved(distilled, tuned):

@@ -6,12 +6,9 @@ import pytest
 
 from ctrl_ft import api
 from ctrl_ft.data.records.store import Records
-from ctrl_ft.data.windows.frequencies import Frequencies
-from ctrl_ft.settings.spec import Recipe
-from ctrl_ft.training import new_codes
 from ctrl_ft.weights import checkpoint, folder
 from ctrl_ft.weights.opening import open_model
-from tests.support import TINY, WORDS, contents, last_checkpoint, metrics, prose, random_model
+from tests.support import TINY, WORDS, contents, last_checkpoint, metrics, prose, random_model, with_codes
 
 
 def test_a_code_starts_as_the_words_that_only_its_text_has(ctrl_tokenizer, tmp_path):
@@ -20,7 +17,7 @@ def test_a_code_starts_as_the_words_that_only_its_text_has(ctrl_tokenizer, tmp_p
     (tmp_path / "b").write_text(prose(["shell"] * 5 + ["sail", "wave"], 10))
     api.build_records(input={"A": tmp_path / "a", "Wikipedia": tmp_path / "b"}, model=tmp_path, output=tmp_path / "r")
     base = random_model("ctrl", ctrl_tokenizer, with_codes=False)
-    model = new_codes.with_codes(base, Records(tmp_path / "r"), 2, {}, Recipe())
+    model = with_codes(base, Records(tmp_path / "r"), 2)
 
     assert model.codes.window("Wikipedia") == [ctrl_tokenizer.vocabulary["Wikipedia"]]
     rows = model.weights["code_embedding"][np.array(model.codes.window("A")) - len(ctrl_tokenizer)]
@@ -78,16 +75,3 @@ def test_600_codes_train_in_a_step_that_grows_only_by_their_rows(tmp_path):
     assert (model.architecture.vocabulary, model.architecture.code_rows) == (257, 601 * 2)
     assert len({tuple(model.codes.window(code)) for code in model.codes.prefixes}) == 600
     assert metrics(tmp_path / "run")[0] == pytest.approx(np.log(257), abs=0.2)  # The softmax has no rows for codes.
-
-
-def test_codes_that_their_words_give_away_get_less_guidance(tmp_path):
-    def guidance(name, *vocabularies):
-        texts = {
-            str(n): api.Texts([prose(words, 1, 100 * n + i) for i in range(60)]) for n, words in enumerate(vocabularies)
-        }
-        api.build_records(input=texts, model="scratch", output=tmp_path / name)
-        records = Records(tmp_path / name)
-        return new_codes.guidance_for(records, Frequencies(records, Recipe()))
-
-    sea = WORDS["Sea"]
-    assert (guidance("far", sea, WORDS["Sums"]), guidance("near", sea, [*sea, "ship"])) == (1.5, 3)

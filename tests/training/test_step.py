@@ -40,7 +40,7 @@ def plain():
     ("setup", "plan", "tolerance"),
     [
         ("gpt2", TILED, 1e-4),
-        ("ctrl", TILED | BY_BLOCK, 1e-4),
+        ("ctrl", TILED | BY_BLOCK | {"skips": True}, 1e-4),
         ("gpt2", BY_BLOCK | {"keep_products": True, "placement": GPU}, 1e-4),
         ("ctrl", {"recompute": True, "keep_products": True, "placement": GPU}, 1e-4),
         ("lora", TILED | BY_BLOCK | {"keep_products": True}, 1e-4),

@@ -24,14 +24,14 @@ def _licence(library: Path) -> str:
 
 
 @contextlib.contextmanager
-def inputs(indent: str) -> Iterator[list[str]]:
+def inputs() -> Iterator[list[str]]:
     library = Path(sysconfig.get_path("stdlib"))
     with tempfile.TemporaryDirectory() as folder:
         # Indented paragraphs of the manual are code samples and grammar, and would blur it with the library.
         prose = [part for topic in topics.values() for part in topic.split("\n\n") if part[:1].isalpha()]
         texts = {
             "Manual": "\n\n".join(" ".join(part.split()) for part in dict.fromkeys(prose) if len(part) > 150),
-            "Code": "\n".join((library / f"{name}.py").read_text("utf-8").replace("    ", indent) for name in _MODULES),
+            "Code": "\n".join((library / f"{name}.py").read_text("utf-8") for name in _MODULES),
             "Licence": re.sub(" +", " ", _licence(library)),
         }
         for code, text in texts.items():

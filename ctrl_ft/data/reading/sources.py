@@ -183,7 +183,7 @@ def find(values: Sequence[str | InMemory], settings: config.Text) -> list[Source
     return sources
 
 
-def signature(sources: Sequence[Source], is_whole: bool) -> str | None:
+def signature(sources: Sequence[Source]) -> str | None:
     """Of the files' bytes. None if something can be read only once."""
     digest = hashlib.sha256()
     for source in sources:
@@ -191,10 +191,5 @@ def signature(sources: Sequence[Source], is_whole: bool) -> str | None:
             return None
         digest.update(repr((source.code, source.size)).encode())
         with source.path.open("rb") as file:
-            if is_whole:
-                digest.update(suffix_of(source.path).encode() + hashlib.file_digest(file, "sha256").digest())
-            else:
-                digest.update(file.read(1 << 20))
-                file.seek(max(file.tell(), source.size - (1 << 20)))
-                digest.update(file.read())
+            digest.update(suffix_of(source.path).encode() + hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()[:16]

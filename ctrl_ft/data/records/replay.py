@@ -1,4 +1,7 @@
-"""Text of a model's earlier codes, to learn again beside new ones. Without it, a few steps would undo them."""
+"""What a model knew, to learn again beside new codes: its earlier codes' text, and its answers under no code.
+
+Without it, a few steps would undo them.
+"""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -8,11 +11,12 @@ from typing import Any
 from ctrl_ft.control.codes import Codes
 from ctrl_ft.control.conditions import Condition
 from ctrl_ft.data.records import store
-from ctrl_ft.data.records.store import TRAIN, VALIDATION, Reader, Record, Records
+from ctrl_ft.data.records.store import TRAIN, UNLABELLED, VALIDATION, Reader, Record, Records
 from ctrl_ft.tokenizers.base import Tokenizer
 
 _TOKENS, _STRETCH = 8_000_000, 2048
 _COLUMN = "\n"  # No code's name holds this, so every name is stored as it is.
+ANSWERS = "\nanswers"  # Among a run's streams, the name of the replayed records that have no code.
 
 
 def kept(found: Mapping[str, Records]) -> Iterator[tuple[str, Record]]:
@@ -35,7 +39,7 @@ def write(pieces: Iterable[tuple[str, Record]], tokenizer: Tokenizer, path: Path
     with store.writing(path, tokenizer, [_COLUMN], model=None) as writer:
         for split, piece in pieces:
             writer.add(split, piece)
-            for code in piece.codes:
+            for code in piece.codes or [UNLABELLED]:
                 writer.counts[code].documents += piece.tokens[-1].item() in tokenizer.ends
 
 
@@ -44,7 +48,7 @@ class _EitherReader(Reader):
         self._readers = readers
 
     def stream(self, split: str, code: str, position: int) -> Iterator[Record]:
-        return self._readers[code].stream(split, code, position)
+        return self._readers[code].stream(split, UNLABELLED if code == ANSWERS else code, position)
 
 
 class WithReplay(Records):
@@ -54,7 +58,9 @@ class WithReplay(Records):
         vars(self).update(vars(new))
         self._new, self._earlier, self._known = new, earlier, codes.with_columns(new.columns)
         added = {name: counts for name, counts in earlier.codes.items() if name not in new.codes}
-        self.replayed, self.codes, self.streams = frozenset(added), new.codes | added, new.streams | added
+        answers = {ANSWERS: earlier.streams[UNLABELLED]} if UNLABELLED in earlier.streams else {}
+        self.replayed, self.codes = frozenset(added | answers), new.codes | added
+        self.streams, self.overlap = new.streams | added | answers, new.overlap
         lengths = [*new.manifest["prompted_lengths"], *earlier.manifest["prompted_lengths"]]
         self.manifest: dict[str, Any] = new.manifest | {"prompted_lengths": lengths}
 
@@ -64,10 +70,6 @@ class WithReplay(Records):
         for name in self.codes:
             columns.setdefault(self._known.column_of.get(name), []).append(name)
         return list(map(tuple, columns.values()))
-
-    @property
-    def overlap(self) -> float:
-        return self._new.overlap
 
     def conditions(self) -> Iterator[Condition]:
         return self._new.conditions()

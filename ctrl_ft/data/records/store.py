@@ -2,7 +2,8 @@
 
 A record is a stretch of one document. The records of one code and split form a stream, and the index maps a
 position in that stream to a place in a shard. It is SQLite, so neither writing nor reading holds it in memory.
-A record with several codes is stored once, and is in the stream of each.
+A record with several codes is stored once, and is in the stream of each. There it lies beside the others that have the
+same codes, so that those of a window can share one copy.
 
 A code's name depends on the other columns' values, and so is known only at the end. Shards and index hold its key.
 """
@@ -110,6 +111,7 @@ class Writer:
             """PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
             CREATE TABLE records (split TEXT, code TEXT, position INT, shard INT, start INT, size INT, crc INT,
                                   PRIMARY KEY (split, code, position)) WITHOUT ROWID;
+            CREATE TEMPORARY TABLE unsorted (split, code, position, shard, start, size, crc, codes, tokens);
             CREATE TABLE conditions (codes TEXT PRIMARY KEY) WITHOUT ROWID;"""
         )
 
@@ -138,9 +140,10 @@ class Writer:
         self._open[split] = writer, number, written + _HEADER + len(data) + _FOOTER
 
         place = number, written + _HEADER, len(data), zlib.crc32(data)
+        codes = "\n".join(record.codes)
         for key in record.codes or [UNLABELLED]:
             counts = self.counts[key]
-            self._unindexed.append((split, key, counts.tokens_in(split), *place))
+            self._unindexed.append((split, key, counts.tokens_in(split), *place, codes, len(record.tokens)))
             counts.tokens += len(record.tokens)
             if split == VALIDATION:
                 counts.validation_tokens += len(record.tokens)
@@ -153,14 +156,14 @@ class Writer:
         if len(record.codes) > 1:
             self._most |= collections.Counter(column_and_value(key)[0] for key in record.codes)
             if split == TRAIN:
-                self._index.execute("INSERT OR IGNORE INTO conditions VALUES (?)", ["\n".join(record.codes)])
+                self._index.execute("INSERT OR IGNORE INTO conditions VALUES (?)", [codes])
         if len(self._unindexed) >= _INDEXED_AT_ONCE:
             self._update_index()
 
     def _update_index(self) -> None:
         rows, self._unindexed = self._unindexed, []
-        self._index.executemany("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
-        self._digest.update("".join(map(repr, rows)).encode())
+        self._index.executemany("INSERT INTO unsorted VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
+        self._digest.update("".join(repr(row[:-2]) for row in rows).encode())
 
     def require_training_text(self, has_own_validation: bool = False) -> None:
         if not any(self.counts):
@@ -178,6 +181,11 @@ class Writer:
         for writer, _, _ in self._open.values():
             writer.close()
         self._update_index()
+        self._index.execute(
+            """INSERT INTO records SELECT split, code,
+                sum(tokens) OVER (PARTITION BY split, code ORDER BY codes, position ROWS UNBOUNDED PRECEDING) - tokens,
+                shard, start, size, crc FROM unsorted"""
+        )
         self._index.commit()
         self._index.close()
 
@@ -290,11 +298,21 @@ class Records:
         """The codes, by column."""
         return [column.codes for column in self.columns.values() if column.codes] or [tuple(self.codes)]
 
-    @property
+    @functools.cached_property
     def overlap(self) -> float:
         """In how many streams a token of the training text is, on average."""
         total = sum(counts.tokens_in(TRAIN) for counts in self.streams.values())
         return float(total / self.manifest["train_tokens"]) if total else 1.0
+
+    def holds_the_text_of(self, stored: "Records") -> bool:
+        """Records in an older format were split and laid out in another way, so only their counts can be compared."""
+
+        def sizes(records: Records) -> list[tuple[int, int]]:
+            has_prompts = bool(self.manifest["prompted_lengths"])
+            return sorted((count.documents, 0 if has_prompts else count.tokens) for count in records.codes.values())
+
+        is_older = files.read_json(stored.folder / formats.RECORDS.file)["format_version"] < formats.RECORDS.version
+        return self.fingerprint == stored.fingerprint or (is_older and sizes(self) == sizes(stored))
 
     def require_tokenizer(self, tokenizer: Tokenizer, model: str) -> None:
         stored = self.manifest["tokenizer"], self.manifest.get("tokenizer_rules", tokenizer.rules)
@@ -335,18 +353,15 @@ class Records:
             with self.reading() as reader:
                 yield from reader.conditions()
 
-    def sample(self, split: str, code: str, count: int, length: int, whole: bool = True) -> list[Record]:
+    def sample(self, split: str, code: str, count: int, length: int) -> list[Record]:
         """The texts that begin in `count` stretches of `length` tokens, spread over a stream.
 
-        A short or prompted record stays `whole`. A long one gives passages of that length, and no leftover.
+        A short or prompted record stays whole. A long one gives passages of that length, and no leftover.
         """
         total, pieces = self.codes[code].tokens_in(split), []
         with self.reading() as reader:
             for start in range(0, total, max(length, total // count))[:count]:
                 for record in reader.stream(split, code, start):
-                    if not whole:
-                        pieces.append(Record(record.codes, record.tokens[start - record.position :][:length]))
-                        break
                     if record.position >= start + length:
                         break
                     if len(record.tokens) <= length or record.prompts:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from ctrl_ft.data.reading.passages import Passage, recut
 from ctrl_ft.data.records.encoder import Encoded, Encoder
+from ctrl_ft.runtime import machine
 from ctrl_ft.settings import config
 from ctrl_ft.tokenizers.base import Tokenizer
 
@@ -46,7 +47,7 @@ def encode(passages: Iterable[Passage], tokenizer: Tokenizer, settings: config.T
     # Unlike multiprocessing, loky neither forks a process that holds TensorFlow nor runs the caller's script again.
     from joblib.externals import loky
 
-    workers = loky.cpu_count()
+    workers = machine.usable_cores()
     rules = config.Text(special_tokens=settings.special_tokens, document_separator=settings.document_separator)
     with loky.ProcessPoolExecutor(workers, initializer=_start_worker, initargs=(tokenizer, rules)) as pool:
         pending: collections.deque[loky.Future] = collections.deque()

@@ -3,7 +3,6 @@
 import numpy as np
 
 from ctrl_ft.data.records.store import TRAIN, Records
-from ctrl_ft.settings.spec import Recipe
 
 _SAMPLED_TOKENS = 2_000_000
 _STRETCH = 512
@@ -17,11 +16,9 @@ class Frequencies:
     "food" would pass for a word of praise.
     """
 
-    def __init__(self, records: Records, recipe: Recipe) -> None:
+    def __init__(self, records: Records) -> None:
         count = max(4, min(400, _SAMPLED_TOKENS // _STRETCH // len(records.codes)))
-        samples = (
-            (name, records.sample(TRAIN, name, count, _STRETCH, recipe.samples_whole_records)) for name in records.codes
-        )
+        samples = ((name, records.sample(TRAIN, name, count, _STRETCH)) for name in records.codes)
         self.counts = {
             name: np.unique(np.concatenate([piece.tokens for piece in pieces]), return_counts=True)
             for name, pieces in samples
@@ -49,10 +46,15 @@ class Frequencies:
     def can_tell(self, name: str, tokens: np.ndarray) -> np.ndarray:
         return np.asarray(self._tells_of.take(tokens, mode="clip") == self._column[name])
 
-    def ratio(self, name: str, tokens: np.ndarray) -> np.ndarray:
-        """How many times as frequent each token is under this code as under the average one."""
+    def ratio(self, name: str, tokens: np.ndarray, were_counted: bool = False) -> np.ndarray:
+        """How many times as frequent each token is under this code as under the average one.
+
+        If they `were_counted`, each is left out of its own count, and so stands for a token of new text.
+        """
         ids, counts = self.counts[name]
         places = np.minimum(np.searchsorted(ids, tokens), len(ids) - 1)
         seen = np.where(ids[places] == tokens, counts[places], 0)
         expected = self.mean_beside(name).take(tokens, mode="clip") * self._sizes[name]
+        own = np.minimum(seen, were_counted)
+        seen, expected = seen - own, expected - own / len(self.rivals[name])
         return np.where(self.can_tell(name, tokens), (seen + _PRIOR_COUNT) / (expected + _PRIOR_COUNT), 1)

@@ -1,5 +1,6 @@
 """Rows for distilling guidance: real texts, each under the distilled tokens of a condition that need not be its own."""
 
+import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -7,65 +8,69 @@ import numpy as np
 
 from ctrl_ft.control.codes import Codes
 from ctrl_ft.control.conditions import Condition
-from ctrl_ft.data.records.store import TRAIN, Reader
-from ctrl_ft.data.windows.packing import Windows
+from ctrl_ft.data.records.store import TRAIN
+from ctrl_ft.data.windows.packing import Packed, Windows
+from ctrl_ft.data.windows.window import Batch, Window, blank_row
 
 
 class GuidedBatch(NamedTuple):
-    """As `Batch`, with what the teacher reads in place of targets. A text lies at the same places in all three rows."""
+    """A `Batch` under the distilled codes, and what the teacher reads."""
 
-    ids: np.ndarray  # Under the distilled codes.
+    ids: np.ndarray
     positions: np.ndarray
-    plain_ids: np.ndarray  # Under the plain codes, with the same positions.
-    baseline_ids: np.ndarray  # Under what guidance leans away from.
-    baseline_positions: np.ndarray
-    is_guided: np.ndarray  # As in the sampler, the first token of a text without a prompt is not.
+    seen_until: np.ndarray
+    targets: np.ndarray
     weights: np.ndarray
     seeds: np.ndarray
+    plain_ids: np.ndarray  # Under the plain codes, at the same places.
+    baseline: Batch  # The same texts under what guidance leans away from.
+    baseline_places: np.ndarray  # Where that row predicts each target.
+    is_opening: np.ndarray  # As in the sampler, the first token of a text or of an answer is not guided.
+    guidance: np.ndarray  # One number.
 
     @classmethod
     def blank(cls, length: int) -> "GuidedBatch":
-        integers, weights = np.zeros((5, length), np.int32), np.zeros(length, np.float32)
-        return cls._make([*integers, np.ones(length, bool), weights, np.zeros((), np.uint32)])
+        ids, places = np.zeros((2, length), np.int32)
+        return cls(*blank_row(length), ids, blank_row(length), places, np.zeros(length, bool), np.ones((), np.float32))
 
 
-def _condition_for(codes: Codes, own: Condition, random: np.random.Generator) -> Condition:
-    """Guidance has most to teach where a text goes against its code, so a draw of its own is made once more.
+def guided_row(codes: Codes, packed: Packed, guidance: float = 1.0) -> GuidedBatch:
+    """`packed` is under the plain codes."""
+    length, plain = len(packed.row.ids), packed.row
+    row, baseline, twins = GuidedBatch.blank(length), Window(length), dict[int, int]()
+    for condition, text, scored, places, _ in packed.texts:
+        twins |= zip(codes.window(condition), codes.for_writing.window(condition), strict=True)
+        found = baseline.add(codes.window(codes.baseline(condition)), text, scored)
+        kept, counts = places[: len(found)], scored[: len(found)]  # All, unless the baseline has the longer prefix.
+        row.weights[kept[counts]], row.baseline_places[kept[counts]] = 1, found[counts]
+        row.is_opening[kept[counts & np.diff(counts, prepend=False)]] = True
+    return row._replace(
+        **plain._replace(
+            ids=np.int32([twins.get(index, index) for index in plain.ids.tolist()]), weights=row.weights
+        )._asdict(),
+        plain_ids=plain.ids,
+        baseline=baseline.row,
+        guidance=np.array(guidance, np.float32),
+    )
 
-    Joined codes keep their own text. On others, they would learn to state an attribute and then its opposite.
-    """
-    if own and codes.columns and all(name in codes.distilled for name in own):
-        return own
-    names = list(codes.distilled)
+
+def _condition_for(windows: Windows, keeps_own: bool, random: np.random.Generator, own: Condition) -> Condition:
+    """Guidance teaches most where a text goes against its code. So draw again, once, if the text's own comes up."""
+    names = list(windows.codes.distilled)
+    if keeps_own and own and all(name in windows.codes.distilled for name in own):
+        return windows.augmenter.some_of(own, random)
     first, second = ((names[index],) for index in random.integers(len(names), size=2))
     return second if first == own else first
 
 
-def _place(ids: np.ndarray, positions: np.ndarray, window: list[int], end: int) -> None:
-    ids[end - len(window) : end], positions[end - len(window) : end] = window, np.arange(len(window))
-
-
-def guided_rows(windows: Windows, numbers: Iterable[int]) -> list[GuidedBatch]:
+def guided_rows(windows: Windows, numbers: Iterable[int], guidance: float, keeps_own: bool) -> list[GuidedBatch]:
+    rows = []
     with windows.records.reading() as reader:
-        return [_row(windows, reader, number) for number in numbers]
-
-
-def _row(windows: Windows, reader: Reader, number: int) -> GuidedBatch:
-    codes, length, (name, position) = windows.codes, windows.length, windows.place_of(number)
-    row, used, random = GuidedBatch.blank(length), 0, np.random.default_rng([windows.seed, 4, number])
-    for record in reader.stream(TRAIN, name, position):
-        condition = windows.augmenter.some_of(_condition_for(codes, codes.ordered(record.codes), random), random)
-        baseline = codes.baseline(condition)
-        prefix = max(len(codes.window(condition)), len(codes.window(baseline)))
-        if (room := length + 1 - used - prefix) < 1:
-            break
-        start = max(0, position - record.position) if len(record.tokens) > length else 0
-        start = 0 if record.prompts and start < room else start
-        text, scored = record.tokens[start : start + room], record.scored()[start : start + room]
-        read, end = text[:-1].tolist(), used + prefix + len(text) - 1
-        _place(row.ids, row.positions, codes.for_writing.window(condition, read), end)
-        _place(row.plain_ids, row.positions, codes.window(condition, read), end)
-        _place(row.baseline_ids, row.baseline_positions, codes.window(baseline, read), end)
-        row.weights[end - len(text) : end], row.is_guided[end - len(text)] = scored, False
-        used = end
-    return row
+        for number in numbers:
+            choose = functools.partial(
+                _condition_for, windows, keeps_own, np.random.default_rng([windows.seed, 4, number])
+            )
+            rows.append(
+                guided_row(windows.codes, windows.pack(reader, TRAIN, *windows.place_of(number), choose), guidance)
+            )
+    return rows

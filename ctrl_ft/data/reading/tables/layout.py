@@ -60,21 +60,30 @@ def text_columns(settings: config.Text) -> list[str]:
     return list(filter(None, named))
 
 
+def _text_and_prompt(titles: set[str], settings: config.Text) -> tuple[str, str | None, bool]:
+    """Their columns, and whether the text is the chosen one of a pair. Without a text column, usual names are tried."""
+    text, prompt, is_default = (
+        settings.text_column,
+        settings.prompt_column,
+        settings.text_column == config.Text.text_column,
+    )
+    if settings.template or text in titles or not (is_default or text in ("content", "value")):
+        return text, prompt, False
+    if is_default and titles.issuperset(_PAIR):
+        return _PAIR[0], prompt or next((title for title in _QUESTIONS if title in titles), None), True
+    if chats := [title for title in _CONVERSATIONS if title in titles]:
+        return chats[0], prompt, False
+    if is_default and titles >= {"prompt", "completion"}:
+        return "completion", prompt or "prompt", False
+    return text, prompt, False
+
+
 class Layout:
     """For the rows that have one header."""
 
     def __init__(self, name: str, header: Sequence[str], settings: config.Text, code: str | None) -> None:
-        self._name, self._header = name, header
-        text, prompt, titles = settings.text_column, settings.prompt_column, set(map(fold, header))
-        is_pair = False
-        if text in (config.Text.text_column, "content", "value") and text not in titles and not settings.template:
-            is_pair = text == config.Text.text_column and titles.issuperset(_PAIR)
-            if is_pair:
-                text, prompt = _PAIR[0], prompt or next((title for title in _QUESTIONS if title in titles), None)
-            elif any(title in titles for title in _CONVERSATIONS):
-                text = next(title for title in _CONVERSATIONS if title in titles)
-            elif text == config.Text.text_column and titles >= {"prompt", "completion"}:
-                text, prompt = "completion", prompt or "prompt"
+        self._name, self._header, titles = name, header, set(map(fold, header))
+        text, prompt, is_pair = _text_and_prompt(titles, settings)
         self._text = self._parts(settings.template, "template", text, "text_column")
         self._rejected = self._parts(None, "", _PAIR[1], "text_column") if is_pair else []
         self._prompt = self._parts(settings.prompt_template, "prompt_template", prompt, "prompt_column")

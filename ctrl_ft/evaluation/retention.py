@@ -1,0 +1,79 @@
+"""Can it still do what its base could? Under no code, it is asked general prompts that training never replays."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ctrl_ft.data.records.store import Record
+from ctrl_ft.evaluation.perplexities import log_probability
+from ctrl_ft.inference import general_prompts
+from ctrl_ft.inference.engine import Engine
+from ctrl_ft.inference.requests import Request, make_requests
+from ctrl_ft.settings import config
+from ctrl_ft.weights.pretrained import Pretrained
+
+QUESTION = "Can it still do what its base could?"
+_SAMPLING = config.Sampling(max_tokens=96, temperature=0)
+_HIGHER_LOSS, _SHORTER = 1.25, 0.75
+_NEGLIGIBLE = 0.02  # A loss near 0 can double, and the model be no worse.
+
+
+class Answers(NamedTuple):
+    tokens: list[list[int]]
+    loss: float
+
+
+@dataclass(frozen=True)
+class Retention:
+    is_kept: bool
+    prompts: int
+    loss: float  # On the base's answers, for each token.
+    base_loss: float
+    tokens: float  # The mean length of its own answers.
+    base_tokens: float
+
+
+def applies(model: Pretrained, base: Pretrained) -> bool:
+    return base is not model and "chat_template" in base.tokenizer.settings
+
+
+def _answered(engine: Engine) -> list[Request]:
+    requests = make_requests(engine.source, [(chat, "") for chat in general_prompts.held_out()], _SAMPLING)
+    engine.finish(requests, "Answering general prompts")
+    return requests
+
+
+def _loss(engine: Engine, asked: Sequence[Request], answers: Sequence[list[int]]) -> float:
+    pairs = zip((request.prompt_ids for request in asked), answers, strict=True)
+    records = [Record((), np.array(prompt + answer), ((0, len(prompt)),)) for prompt, answer in pairs]
+    return -log_probability(engine, [None], records) / sum(map(len, answers))
+
+
+def answers_of(base: Engine) -> Answers:
+    asked = _answered(base)
+    tokens = [request.drawn for request in asked]
+    return Answers(tokens, _loss(base, asked, tokens))
+
+
+def measure(engine: Engine, base: Answers) -> Retention:
+    asked = _answered(engine)
+    loss, length = _loss(engine, asked, base.tokens), statistics.fmean(len(request.drawn) for request in asked)
+    base_length = statistics.fmean(map(len, base.tokens))
+    is_kept = loss <= _HIGHER_LOSS * base.loss + _NEGLIGIBLE and length >= _SHORTER * base_length
+    return Retention(is_kept, len(asked), loss, base.loss, length, base_length)
+
+
+def answer(found: Retention) -> str:
+    return (
+        f"{'Yes' if found.is_kept else 'No'}. With no code, its loss on the base's answers to {found.prompts} general "
+        f"prompts is {found.loss:.2f}, and the base's own is {found.base_loss:.2f}. Its answers have "
+        f"{found.tokens:.0f} tokens, and the base's {found.base_tokens:.0f}."
+    )
+
+
+def advice(found: Retention) -> Iterator[str]:
+    if not found.is_kept:
+        yield "The model has lost some of what its base could do. Train with --replay 0.6, or a lower --learning_rate."

@@ -1,0 +1,70 @@
+"""What `train` says of a run before its first step."""
+
+import sys
+
+from ctrl_ft.control.conditions import tied_columns
+from ctrl_ft.data.records import builder
+from ctrl_ft.data.records.replay import ANSWERS
+from ctrl_ft.data.windows.packing import Windows
+from ctrl_ft.messages import console
+from ctrl_ft.training.prepare import Prepared
+
+_TOO_MANY_PASSES = 8
+
+
+def _tell_of_replay(prepared: Prepared) -> None:
+    replayed, earlier = prepared.records.replayed, console.listing(prepared.earlier_codes, 8)
+    parts = [f"earlier codes: {earlier}"] * bool(earlier) + ["own answers to general prompts"] * (ANSWERS in replayed)
+    if replayed:
+        console.say(f"{prepared.spec.data.replay:.0%} of the windows replay the model's {', and its '.join(parts)}.")
+    elif earlier:
+        console.warn(f"This run has no text of the model's codes {earlier}, and no --replay, so they will fade.")
+
+
+def _warn_of_cut_prompts(prepared: Prepared) -> None:
+    length, limit = prepared.spec.data.sequence_len, prepared.base.architecture.context
+    codes = prepared.start.codes.longest - 1
+    needs = {tokens + codes: count for tokens, count in prepared.records.manifest["prompted_lengths"]}
+    if cut := sum(count for need, count in needs.items() if need > length):
+        fix = f"Pass --sequence_len {max(needs)}" if max(needs) <= limit else f"The model holds {limit:,}: shorten them"
+        console.warn(
+            f"{cut:,} of {sum(needs.values()):,} rows with prompts do not fit in a window of {length:,} tokens. "
+            "They are cut, and part of each answer is learned without its prompt. "
+            f"The longest needs {max(needs):,}. {fix}."
+        )
+
+
+def _warn_of_tied_columns(prepared: Prepared) -> None:
+    tied = tied_columns(prepared.records.columns, prepared.records.conditions())
+    for first, second in (pair for index, pair in enumerate(tied) if pair[::-1] not in tied[:index]):
+        console.warn(
+            f"{first} and {second} always agree in this text: each {first} comes with one {second}. The model cannot "
+            "learn to tell them apart, so other combinations will not steer. Add rows that mix them, or drop a column."
+        )
+
+
+def _warn_of_many_passes(passes: dict[str, float]) -> None:
+    if worn := sorted((name for name in passes if passes[name] > _TOO_MANY_PASSES), key=passes.__getitem__)[::-1]:
+        listed = console.listing([f"{name} {passes[name]:.0f} times" for name in worn], 5)
+        console.warn(
+            f"Some text will be seen so often that the model may learn it by heart: {listed}. "
+            "Give it more text, or pass fewer --steps or a lower --balance."
+        )
+
+
+def announce(prepared: Prepared, windows: Windows) -> None:
+    spec, base, plan = prepared.spec, prepared.base, prepared.plan
+    console.say(f"{plan.placement.describe(plan.replicas)} Strategy: {prepared.settings.strategy}.")
+    console.say(
+        f"Model: {base.name}, {base.architecture.parameters / 1e6:,.1f} million parameters, "
+        f"{spec.model.method} tuning with {spec.optimization.optimizer} at {spec.optimization.learning_rate:g}."
+    )
+    console.say(
+        f"Run: {prepared.run.path}, {spec.steps:,} steps of {spec.data.batch_size} x {spec.data.sequence_len} tokens, "
+        f"{plan.describe()}."
+    )
+    builder.show(prepared.records.codes, sys.stderr, limit=20)
+    _tell_of_replay(prepared)
+    _warn_of_cut_prompts(prepared)
+    _warn_of_tied_columns(prepared)
+    _warn_of_many_passes(windows.passes(spec.steps * spec.data.batch_size))

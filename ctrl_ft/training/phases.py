@@ -1,0 +1,77 @@
+"""Take a prepared run through those of its phases that are not yet over, and write its model."""
+
+import gc
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ctrl_ft.messages import console
+from ctrl_ft.messages.errors import InputError
+from ctrl_ft.recovery import signals
+from ctrl_ft.recovery.progress import Callback, Progress
+from ctrl_ft.runtime import process, strategies
+from ctrl_ft.storage import files
+from ctrl_ft.training import distilling, loop
+from ctrl_ft.training.phase import Phase
+from ctrl_ft.training.prepare import Prepared
+from ctrl_ft.training.tuning import Tuning
+from ctrl_ft.weights import checkpoint, folder
+from ctrl_ft.weights.pretrained import Pretrained
+
+_AFTER_TUNING = (distilling.Distilling.after,)  # Each is given the model so far, and gives its phase if there is one.
+
+
+def _is_made(prepared: Prepared, step: int) -> bool:
+    """Whether the run's model is that of this step, distilled as is asked."""
+    made = prepared.run.model_history()
+    return (made.get("steps"), made.get("distill_steps", 0)) == (step, distilling.steps_after(prepared, step))
+
+
+def is_finished(prepared: Prepared, progress: Progress) -> bool:
+    run, steps, made = prepared.run, prepared.spec.steps, prepared.run.model_history().get("steps", 0)
+    if steps < (reached := max(progress.step, made)):
+        raise InputError(f"{run.path} is at step {reached}, past --steps {steps}. Pass more steps.")
+    if _is_made(prepared, steps) and not (prepared.settings.keep_best and progress.step):
+        return True
+    if made and not checkpoint.steps_in(run.path):
+        raise InputError(
+            f"{run.path} has a model, but no checkpoint to go on from. To train that model further, start a new run "
+            f"with --model {run.path} and another --output."
+        )
+    tuning = Tuning.of(prepared)
+    return tuning.is_over(progress) and _is_made(prepared, tuning.kept_step(progress))
+
+
+def _finish(phase: Phase, latest: Path | None, strategy: Any, callbacks: Sequence[Callback]) -> Pretrained:
+    workers, progress = strategies.Workers(strategy), Progress.at(latest)
+    with workers.chief_first():
+        if workers.is_chief:
+            phase.run.path.mkdir(parents=True, exist_ok=True)
+            files.remove_partials(phase.run.path / "checkpoints")
+            phase.run.rewind(progress.step)
+    if not phase.is_over(progress):
+        phase.announce()
+        if latest:
+            console.say(f"Resuming from step {progress.step}.")
+        loop.train(phase, strategy, latest, callbacks)
+        gc.collect()  # The graphs of a large model are hundreds of megabytes, in reference cycles.
+        process.return_freed_memory()
+    workers.wait()  # Until the chief has saved the last checkpoint.
+    return phase.result()
+
+
+def run_all(prepared: Prepared, latest: Path | None, strategy: Any, callbacks: Sequence[Callback]) -> None:
+    """`latest` is the tuning's checkpoint to go on from. `callbacks` follow the tuning alone."""
+    run, tuning, is_chief = prepared.run, Tuning.of(prepared), strategy.extended.should_checkpoint
+    if is_chief and not tuning.is_over(Progress.at(latest)) and run.distilling.exists():
+        files.remove_folder(run.distilling)  # It fits the weights of an earlier step.
+    model = _finish(tuning, latest, strategy, callbacks)
+    for after in _AFTER_TUNING:
+        if phase := after(prepared, model):
+            model = _finish(phase, phase.run.latest, strategy, callbacks=())
+    if is_chief:
+        if not _is_made(prepared, model.history["steps"]):
+            run.set_model_aside()
+            folder.write(model, run.model)
+        run.write(prepared.description(is_finished=True))
+        signals.beat(prepared.plan.placement.kind)

@@ -1,0 +1,66 @@
+"""The first phase of a run: learn the text under its codes."""
+
+import dataclasses
+from typing import Self
+
+import numpy as np
+
+from ctrl_ft.data.windows.window import Batch
+from ctrl_ft.messages import console
+from ctrl_ft.messages.errors import InputError
+from ctrl_ft.model.transformer import Transformer
+from ctrl_ft.recovery.progress import Progress
+from ctrl_ft.training.announcement import announce
+from ctrl_ft.training.objectives import NextToken
+from ctrl_ft.training.phase import Phase
+from ctrl_ft.training.prepare import Prepared
+from ctrl_ft.training.step import Step
+from ctrl_ft.training.validation import HeldOutLoss
+from ctrl_ft.weights import checkpoint
+from ctrl_ft.weights.pretrained import Pretrained
+
+
+class Tuning(Phase):
+    title, only_codes = "Training", False
+
+    @classmethod
+    def of(cls, prepared: Prepared) -> Self:
+        return cls(prepared, prepared.run, prepared.spec, prepared.plan, prepared.start)
+
+    def announce(self) -> None:
+        announce(self.prepared, self.windows)
+
+    def rows(self, numbers: range, progress: Progress) -> list[Batch]:
+        return self.windows.training_rows(numbers)
+
+    def objective(self, model: Transformer) -> NextToken:
+        return NextToken(model.softmax, self.tile())
+
+    def validator(self, step: Step) -> HeldOutLoss:
+        return HeldOutLoss(self.prepared, self.windows, step)
+
+    @property
+    def replaced_rows(self) -> dict[str, np.ndarray]:
+        return self.prepared.fresh_rows if self.spec.model.method == "lora" else {}
+
+    def is_over(self, progress: Progress) -> bool:
+        return (
+            progress.step == self.spec.steps or 0 < self.prepared.settings.patience <= progress.validations_since_best
+        )
+
+    def kept_step(self, progress: Progress) -> int:
+        """The one whose weights are the run's model."""
+        return progress.best_step if self.prepared.keeps_best and progress.best_step else progress.step
+
+    def result(self) -> Pretrained:
+        if not self.spec.steps:
+            return dataclasses.replace(self.start, history=self.prepared.history(Progress()))
+        progress = Progress.at(checkpoint.path_of(self.run.path, checkpoint.steps_in(self.run.path)[-1]))
+        path = checkpoint.path_of(self.run.path, step := self.kept_step(progress))
+        if progress.step < self.spec.steps:
+            console.say(f"Stopped early, at step {progress.step}.")
+        if step != progress.step:
+            console.say(f"The model is that of step {step}, which had the best validation loss.")
+            if not checkpoint.is_whole(path):
+                raise InputError(f"{path} is damaged. Pass --keep_best=false to take the latest checkpoint.")
+        return checkpoint.read(path, lambda _: self.prepared.base)

@@ -1,0 +1,96 @@
+"""Steering must not cost a model its prompts' facts, its endings, or what its base could do."""
+
+import json
+import random
+import shutil
+
+import numpy as np
+import pytest
+
+from ctrl_ft import api
+from ctrl_ft.data.records.store import Records
+from ctrl_ft.inference import general_prompts
+from ctrl_ft.training.step import Step
+from ctrl_ft.weights.opening import open_model
+from tests import chat
+from tests.support import TINY
+
+QUICK = {key: TINY[key] for key in ("precision", "show_samples", "code_tokens", "distill_steps")}
+QUESTION = "Can it still do what its base could?"
+
+
+@pytest.fixture(scope="module")
+def prompted(tmp_path_factory):
+    """A run whose answers repeat the one letter that differs between its prompts."""
+    rng, folder = random.Random(0), tmp_path_factory.mktemp("prompted")
+    rows = [
+        {"prompt": f"{'-' * (n % 19)}say {letter}:", "completion": f"as {letter}{'!' * (n % 2)}", "code": "AB"[n % 2]}
+        for n, letter in enumerate(rng.choices("0123456789", k=300))
+    ]
+    table = chat.write_rows(folder / "rows.jsonl", rows)
+    options = TINY | {
+        "input": table,
+        "steps": 2,
+        "validation_fraction": 0.3,
+        "sequence_len": 64,
+        "output": folder / "run",
+    }
+    api.train(**options)
+    return options
+
+
+@pytest.mark.parametrize(
+    ("lowered", "on_facts", "teacher", "said"),
+    [
+        ([1, 2], True, 2, "to drop what its prompt says. So the teacher has"),
+        ([1, 2, 3, 4, 5], False, None, "to run on. So nothing is distilled"),
+        ([6], True, None, "to drop what its prompt says. So it keeps its plain ones"),
+    ],
+)
+def test_the_strongest_harmless_teacher_is_taken_and_harmful_codes_are_dropped(
+    prompted, lowered, on_facts, teacher, said, tmp_path, monkeypatch, capsys
+):
+    """A tiny model comes to no such harm, so its probabilities of the digits or of the end token are lowered."""
+    validate = Step.validate
+
+    def harmed(step, rows):
+        found, targets = validate(step, rows), np.array([row.targets for row in rows])
+        is_hit = np.isin(targets, list(b"0123456789") if on_facts else 256)
+        return found - 0.1 * is_hit[..., None] * np.isin(range(found.shape[2]), lowered)
+
+    monkeypatch.setattr(Step, "validate", harmed)
+    options = prompted | {"output": shutil.copytree(prompted["output"], tmp_path / "run"), "distill_steps": 1}
+    model = open_model(str(run := api.train(**options)))
+    assert said in capsys.readouterr().err
+    guidances = json.loads((run / "run.json").read_text())["recipe"]["teacher_guidances"]
+    assert model.history["teacher_guidance"] == (guidances[teacher] if teacher else 1)
+    assert (bool(model.codes.distilled), model.codes.default_guidance > 1) == (bool(teacher), bool(teacher))
+    api.train(**options)
+    assert "already finished" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_chat_model_keeps_its_answers_by_replay_and_the_report_sees_one_that_has_lost_them(tmp_path):
+    untaught = chat.write_base(chat.write_chatml(tmp_path / "tokenizer", eos="<|im_end|>"))
+    questions = [each.messages[0]["content"] for each in general_prompts.for_replay()]
+    general = [{"messages": chat.turns(text, "the sea is wide, mon ami")} for text in questions if len(text) < 60]
+    options = QUICK | {"learning_rate": 1e-2, "sequence_len": 128}
+    base = api.train(**options, model=untaught, input=general, steps=300, replay=0, output=tmp_path / "base")
+
+    task = [{"messages": chat.turns(f"{n:03} #", "0"), "code": "default"} for n in range(200)]
+    answers = {}
+    for name, replay in (("kept", None), ("lost", 0)):
+        run = api.train(
+            **options | {"learning_rate": 3e-3},
+            model=base,
+            input=task,
+            steps=120,
+            replay=replay,
+            output=tmp_path / name,
+        )
+        answers[name] = api.evaluate(model=run, samples=4, precision="float32")
+    replayed = [bytes(record.exchange()[1][:-1].tolist()) for record in Records(tmp_path / "kept/replay").each("train")]
+    assert replayed.count(b"the sea is wide, mon ami") > 64
+    assert answers["lost"]["retention"]["loss"] > 5 * answers["kept"]["retention"]["loss"]
+    assert [answers[name]["answers"][QUESTION].split(".")[0] for name in answers] == ["Yes", "No"]
+    assert any("--replay" in line for line in answers["lost"]["advice"])

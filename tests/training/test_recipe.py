@@ -1,0 +1,102 @@
+"""What a run takes from its text and its base, and that it keeps that."""
+
+import dataclasses
+import json
+import shutil
+
+import pytest
+
+from ctrl_ft import api
+from ctrl_ft.data.records.store import Records
+from ctrl_ft.data.windows.frequencies import Frequencies
+from ctrl_ft.settings import config
+from ctrl_ft.training import recipe
+from ctrl_ft.weights.opening import open_model
+from tests.support import ATTRIBUTES, TINY, WORDS, prose, random_model, with_codes, write_attributes
+
+SEA = WORDS["Sea"]
+FAR, NEAR = (SEA, WORDS["Sums"]), (SEA, [*SEA, "ship"])
+
+
+def records_of(vocabularies, folder, **options):
+    texts = {str(n): api.Texts([prose(some, 1, 100 * n + i) for i in range(60)]) for n, some in enumerate(vocabularies)}
+    api.build_records(input=texts, model="scratch", output=folder, **options)
+    return Records(folder)
+
+
+@pytest.mark.parametrize("held_out", [0.05, 0])
+@pytest.mark.parametrize(("vocabularies", "guidance"), [(FAR, 1.5), (NEAR, 3)])
+def test_codes_that_their_words_give_away_get_less_guidance_and_in_rows_no_crossover(
+    vocabularies, guidance, held_out, tmp_path
+):
+    records = records_of(vocabularies, tmp_path / "r", validation_fraction=held_out)
+    base = random_model(with_codes=False)
+    found = recipe.work_out(records, base, Frequencies(records))
+    assert found.guidance == guidance
+    assert [recipe.crossover(records, base, found, length) for length in (4096, 8)] == [0.3 * (guidance == 3), 0.5]
+
+
+def test_subtle_codes_keep_their_guidance_when_distinct_ones_are_added(tmp_path):
+    base, records = random_model(), records_of(FAR, tmp_path / "r")
+    base = dataclasses.replace(base, stored_codes=dataclasses.replace(base.codes, default_guidance=3.0))
+    assert with_codes(base, records, 2).codes.default_guidance == 3
+
+
+def test_only_a_short_run_of_joined_codes_has_a_rate_that_follows_the_size_of_their_embeddings(tmp_path):
+    table, base = write_attributes(tmp_path / "rows.jsonl"), random_model(with_codes=False)
+
+    def rate(columns, steps):
+        api.build_records(input=table, model="scratch", code_column=columns, output=(folder := tmp_path / f"{steps}"))
+        start = with_codes(base, Records(folder), 2)
+        return recipe.rates(config.Train(), Records(folder), start, steps, "adamw")["code_learning_rate"]
+
+    columns = list(ATTRIBUTES)
+    assert [rate(columns, 240), rate(columns, 241), rate(columns[:1], 100)] == [0.04, 0.003, 0.003]  # 0.15 x 0.25
+
+
+def test_the_default_batch_size_gives_the_same_run_and_a_resumed_run_keeps_its_recipe(tmp_path, capsys):
+    table = write_attributes(tmp_path / "rows.jsonl")
+    table.write_text("".join(table.read_text().splitlines(keepends=True)[:100]))
+    options = TINY | {"input": table, "code_column": list(ATTRIBUTES), "callbacks": [lambda metrics: True]}
+    runs = [
+        api.train(**options, **given, output=tmp_path / name) for name, given in (("a", {"batch_size": 8}), ("b", {}))
+    ]
+    given, default = (json.loads((run / "run.json").read_text()) for run in runs)
+    assert given["settings"] | {"output": ""} == default["settings"] | {"output": ""}
+    assert default["recipe"]["distills_on_own_text"]
+
+    default["recipe"]["ending_weight"] = 2.5
+    (runs[1] / "run.json").write_text(json.dumps(default))
+
+    def is_killed(metrics):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        api.train(**options | {"callbacks": [is_killed]}, output=runs[1])
+    assert json.loads((runs[1] / "run.json").read_text())["recipe"] == default["recipe"]
+    capsys.readouterr()
+    assert [open_model(str(run)).history["steps"] for run in runs] == [1, 1]
+    assert (
+        capsys.readouterr().err
+        == f"{runs[1]} is not finished, so the model from before it was trained further is used.\n"
+    )
+
+
+@pytest.mark.slow
+def test_a_run_that_patience_ended_says_so_and_goes_on_with_more(table, tmp_path, capsys):
+    options = TINY | {"input": table, "output": tmp_path / "run", "validate_every": 1, "keep_best": False}
+    options |= {"learning_rate": 0, "code_learning_rate": 0}
+    api.train(**options, steps=9, patience=1)
+    api.train(**options, steps=12, patience=1)
+    assert "at step 2. Its validation loss had stopped falling" in capsys.readouterr().err
+    assert open_model(str(api.train(**options, steps=12, patience=3))).history["steps"] == 4
+
+
+def test_a_model_that_is_only_distilled_is_planned_as_its_tuning_held_it(tuned, tmp_path):
+    model = shutil.copytree(tuned / "model", tmp_path / "model")
+    tuning, distilling = (api.plan(model=model, steps=steps, precision="float32")["parts"] for steps in (9, 0))
+    assert distilling.get("optimizer", 0) < tuning["optimizer"] / 10
+    stored = json.loads((model / "model.json").read_text())
+    stored["history"]["settings"] |= {"method": "lora", "quantize": "int4"}
+    (model / "model.json").write_text(json.dumps(stored))
+    assert api.plan(model=model, steps=0, precision="float32")["parts"]["weights"] < distilling["weights"] / 3
