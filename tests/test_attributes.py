@@ -47,7 +47,7 @@ def test_a_document_is_stored_once_and_counted_under_each_code(tmp_path):
     options = {"model": "scratch", "validation_fraction": 0, "code_column": ["a", "b"], "code_separator": ";"}
     codes = api.build_records(input=table, output=tmp_path / "r", **options)["codes"]
     assert {code: own["documents"] for code, own in codes.items()} == {"no": 1, "a=yes": 1, "x": 2, "y": 2, "b=yes": 1}
-    assert [record.codes for record in Records(tmp_path / "r").stream("train", "y")] == [("no", "x", "y"), ("y",)]
+    assert sorted(record.codes for record in Records(tmp_path / "r").stream("train", "y")) == [("no", "x", "y"), ("y",)]
     assert (tmp_path / "r/train-00000.tfrecords").read_bytes().count("two".encode("utf-32-le")) == 1
 
     (tmp_path / "more.txt").write_text("five")

@@ -71,6 +71,6 @@ def test_a_setting_that_is_not_implemented_is_refused_by_name(name, change, tmp_
 )
 def test_a_quantized_base_is_refused_with_what_to_take(change, name, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIGS["llama"] | change))
-    with pytest.raises(api.InputError, match=f"{name}.*unquantized model.*quantize int8") as refusal:
+    with pytest.raises(api.InputError, match=f"{name}.*unquantized model.*quantize='int8'") as refusal:
         api.load(tmp_path)
     assert "group_size" not in str(refusal.value)

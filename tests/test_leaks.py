@@ -57,7 +57,7 @@ def test_the_report_counts_whole_rows_of_any_length_and_masks_the_identifiers(ru
     assert figures["copying"]["verbatim"] >= sum(text in SEA + SUMS for text in samples) > 5
     assert figures["copying"]["real_verbatim"] == 0
     assert {"**@*.io", "***-**42"} <= set(figures["copying"]["identifiers"])
-    steering, copying = figures["answers"].values()
+    steering, copying, _ = figures["answers"].values()
     assert (steering[:4], copying[:4]) == ("Yes.", "Yes.")
     page = (tmp_path / "report.html").read_text()
     assert "**@*.io" in page

@@ -72,7 +72,7 @@ def test_min_tokens_holds_off_every_end(run, capsys):
     assert len(sample["token_ids"]) >= 20
     assert sample["text"].startswith("<think>\nHm.\n</think>\n\nAye.")
     assert not {chat.IM_END, chat.END_OF_TEXT} & set(sample["token_ids"])
-    with pytest.raises(api.InputError, match="min_tokens 9 is over"):
+    with pytest.raises(api.InputError, match="min_tokens=9 is over"):
         api.load(run).generate(min_tokens=9, max_tokens=8)
 
 

@@ -165,7 +165,8 @@ class Benchmark:
         for title, guidance in (("no guidance", 1), ("default", None)):
             prompts = [row["messages"][:1] for row in asked]
             samples = [
-                s.text for s in model.generate(prompts, column(asked, "code"), guidance=guidance, seed=self.seed)
+                s.text
+                for s in model.generate(prompts, column(asked, "code"), chat=True, guidance=guidance, seed=self.seed)
             ]
             kept = [
                 fact.lower() in text.lower() for row, text in zip(asked, samples, strict=True) for fact in row["facts"]

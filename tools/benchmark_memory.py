@@ -25,7 +25,7 @@ CASES = {
     "lora": f"{CTRL} --method lora --memory_limit 5.5GB",
     "lora-float32": f"{CTRL} --method lora --memory_limit 5.5GB --precision float32",
     "int8": f"{CTRL} --method lora --quantize int8 --memory_limit 4GB",
-    "int4": f"{CTRL} --method lora --quantize int4 --memory_limit 3GB",
+    "int4": f"{CTRL} --method lora --quantize int4 --memory_limit 3GB --distill_steps 0",
     "int8-float32": f"{CTRL} --method lora --quantize int8 --memory_limit 4GB --precision float32",
     **{
         f"{model.split('/')[1]}-{batch}x{length}": f"--model {model} --batch_size {batch} --sequence_len {length}"

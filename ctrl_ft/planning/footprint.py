@@ -14,6 +14,7 @@ from ctrl_ft.settings.spec import Recipe
 
 _MATRICES = re.compile(r"embedding|softmax|.*\.kernel")  # These can be halved, quantized and sharded.
 _FEED_BYTES = 160  # For a token: five numbers of eight bytes, in four steps.
+_LOADING = 5  # Bytes for each weight of the embedding: all of it in float32, and what converting it needs.
 _LEFT_BY_TUNING = 0.3  # Bytes for each weight: compiled programs, and holes in the heap.
 _RUNTIME_BYTES = {
     "CPU": 10**9,  # Python, TensorFlow, the tokenizer and compiled programs, as tools/benchmark_memory.py finds them.
@@ -128,7 +129,7 @@ class Footprint:
             return [parts]
         left = {"left by tuning": _LEFT_BY_TUNING * self.architecture.parameters * (self.settings.steps != 0)}
         table = Quantization(self.settings.quantize).vocabulary_bytes * self._table
-        return [parts | left, {"weights": table, "loading": 4 * self._table + table} | left]
+        return [parts | left, {"weights": table, "loading": _LOADING * self._table} | left]
 
     def parts(self, plan: Plan) -> dict[str, int]:
         """Bytes on one device at the peak, in the phase that needs the most."""

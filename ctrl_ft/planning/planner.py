@@ -139,6 +139,7 @@ class Planner:
         yield {"method": "lora"}
         for quantize in ("int8", "int4"):
             yield {"method": "lora", "quantize": quantize}
+        yield {"method": "lora", "quantize": "int4", "distill_steps": 0}
 
     def _remedy(self, changes: Iterable[dict[str, Any]]) -> str | None:
         """The first of these changes with which the run fits, and in how much."""

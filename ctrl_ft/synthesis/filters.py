@@ -1,12 +1,12 @@
 """Which of the drawn texts become rows."""
 
 import collections
-import re
 import unicodedata
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import regex
 from sklearn.feature_extraction.text import HashingVectorizer
 
 from ctrl_ft.control.conditions import Condition
@@ -22,9 +22,12 @@ if TYPE_CHECKING:
 _ALIKE = 0.75  # The cosine of two texts' sets of four characters in a row.
 _LEAKS = "with an identifier from the training text"
 _MISLABELLED = "attributed to another code"
-_RARE_OPENING = 0.02
-_ENOUGH_ROWS, _SCORED_ROWS, _SCORED_TOKENS = 50, 100, 64  # To know how long and how fluent real rows are.
+_RARE = 0.02  # Of the real rows.
+_ENOUGH_ROWS, _ENOUGH_HELD_OUT = 50, 10  # To know how long and how fluent real rows are.
+_SCORED_ROWS, _SCORED_TOKENS = 100, 64
 _SURE = 0.7  # The least probability of a row's own code.
+_UNPRINTABLE = regex.compile("[\x00-\x08\x0b-\x1f\ufffd]")
+_RUN_TOGETHER = regex.compile(r"\p{Ll}{2}[.!?]?\p{Lu}")  # As in "AllThe", where a model has begun its text again.
 _SHINGLES = HashingVectorizer(analyzer="char", ngram_range=(4, 4), binary=True, alternate_sign=False)
 
 
@@ -66,16 +69,27 @@ def copies(training: TrainingText, texts: Sequence[str]) -> list[str | None]:
 
 
 class Filters:
-    def __init__(self, engine: "Engine", training: TrainingText, real: Sequence[Row], kept: Sequence[str]) -> None:
-        """`real` is a sample of the training rows. New rows should not be nearly one of those, either."""
+    def __init__(
+        self,
+        engine: "Engine",
+        training: TrainingText,
+        real: Sequence[Row],
+        kept: Sequence[str],
+        held: Sequence[Row] = (),
+    ) -> None:
+        """`real` is a sample of the training rows. New rows should not be nearly one of those, either.
+
+        Fluency is compared with `held`, the held-out rows, since the model may know the others by heart.
+        """
         self._engine, self._training, self._known = engine, training, Pool([*(row.text for row in real), *kept])
         self._labeller = Labeller(engine.source, real, engine.score)
         openings = collections.Counter(_opening(row.text) for row in real if row.text)
-        self._openings = {kind for kind, count in openings.items() if count > _RARE_OPENING * len(real)}
+        self._openings = {kind for kind, count in openings.items() if count > _RARE * len(real)}
+        self._may_run_together = sum(bool(_RUN_TOGETHER.search(row.text)) for row in real) > _RARE * len(real)
         lengths = [len(words.letters(row.text)) for row in real]
         self._lengths = range(min(lengths), max(lengths) + 1) if len(real) >= _ENOUGH_ROWS else None
-        sample = [row for row in real[:: 1 + len(real) // _SCORED_ROWS] if row.text]
-        self._worst_loss = self._losses(sample).max() if self._lengths else np.inf
+        scored = [row for row in held[:: 1 + len(held) // _SCORED_ROWS] if row.text]
+        self._worst_loss = self._losses(scored).max() if len(scored) >= _ENOUGH_HELD_OUT else None
 
     def _losses(self, rows: Sequence[Row]) -> np.ndarray:
         """For each token, under the row's codes."""
@@ -86,7 +100,9 @@ class Filters:
     def rejections(self, drawn: Sequence[tuple[Condition, Request]]) -> list[str | None]:
         """Why each is rejected, or None. The dearer tests see only what passed the others."""
         rejections = [self._form(request) for _, request in drawn]
-        for test in (self._copies, self._unsupported, self._stumbling, self._mislabelled, self._repeats):
+        is_shaped = any(r.settings.stop or r.settings.min_tokens or r.constraint for _, r in drawn)  # As the user asks.
+        like_real_rows = () if is_shaped else (self._length, self._fluency)
+        for test in (self._copies, self._unsupported, *like_real_rows, self._mislabelled, self._repeats):
             if passed := [index for index, rejection in enumerate(rejections) if rejection is None]:
                 conditions, texts = [drawn[i][0] for i in passed], [drawn[i][1].text.strip() for i in passed]
                 for index, rejection in zip(passed, test(conditions, texts), strict=True):
@@ -101,13 +117,10 @@ class Filters:
             return "empty"
         if request.finish_reason != "stop" or not request.is_valid:
             return "cut off"
-        if re.search("[\x00-\x08\x0b-\x1f\ufffd]", request.text):
+        if _UNPRINTABLE.search(request.text) or (not self._may_run_together and _RUN_TOGETHER.search(request.text)):
             return "garbled"
         if self._openings and _opening(request.text) not in self._openings:
             return "with an unusual first character"
-        is_shaped = request.settings.stop or request.settings.min_tokens or request.constraint  # As the user wants it.
-        if self._lengths and not is_shaped and len(words.letters(request.text)) not in self._lengths:
-            return "longer or shorter than any real row"
         return None
 
     def _copies(self, _: Sequence[Condition], texts: Sequence[str]) -> list[str | None]:
@@ -117,8 +130,14 @@ class Filters:
         """The model is sure of nearly all that it writes, and would outvote the classifier. So that has a veto."""
         return [None if is_right else _MISLABELLED for is_right in self._labeller.supports(conditions, texts)]
 
-    def _stumbling(self, conditions: Sequence[Condition], texts: Sequence[str]) -> list[str | None]:
-        losses = self._losses(list(map(Row, conditions, texts))) if self._lengths else np.zeros(len(texts))
+    def _length(self, _: Sequence[Condition], texts: Sequence[str]) -> list[str | None]:
+        fits = (not self._lengths or len(words.letters(text)) in self._lengths for text in texts)
+        return [None if is_right else "longer or shorter than any real row" for is_right in fits]
+
+    def _fluency(self, conditions: Sequence[Condition], texts: Sequence[str]) -> list[str | None]:
+        if self._worst_loss is None:
+            return [None] * len(texts)
+        losses = self._losses(list(map(Row, conditions, texts)))
         return ["less fluent than any real row" if loss > self._worst_loss else None for loss in losses]
 
     def _mislabelled(self, conditions: Sequence[Condition], texts: Sequence[str]) -> list[str | None]:

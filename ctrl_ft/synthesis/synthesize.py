@@ -171,7 +171,7 @@ def synthesize(model: Pretrained, settings: config.Synthesize, load: Callable[[]
         real, held = (real_rows(model, found.by_code, split, settings.max_tokens) for split in (TRAIN, VALIDATION))
         if _next_round(journal, wanted):
             engine = load()
-            filters = Filters(engine, training, real, [row.text for row in journal.rows])
+            filters = Filters(engine, training, real, [row.text for row in journal.rows], held)
             _fill(journal, table, wanted, engine, filters, config.Sampling(**sampling))
         table.write(journal)
     if wanted - journal.kept:

@@ -159,7 +159,7 @@ class Step:
             return [(self._distributed(compiled(whole)), updated)]
 
         def accumulate(feed: tf.Tensor) -> None:
-            self._around_weights(functools.partial(held.clear, but=self._set_whole))()
+            self._around_weights(lambda: held.clear(but=self._set_whole))()
             self._accumulate(held, feed)
 
         def reduce_and_update(feed: tf.Tensor) -> tf.Tensor:

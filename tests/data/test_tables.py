@@ -399,7 +399,8 @@ def test_an_odd_delimiter_is_named_and_most_of_a_table_is_never_skipped():
 )
 def test_a_list_of_labels_is_read_however_it_was_printed(cells):
     pandas.DataFrame({"text": ["a", "b", "c"], "code": cells}).to_csv("t.csv")
-    assert documents("t.csv", label_names="sails,engine,bilge") == {"sails": ["a", "b"], "engine": ["b"]}
+    found = documents("t.csv", label_names="sails,engine,bilge")
+    assert {code: sorted(texts) for code, texts in found.items()} == {"sails": ["a", "b"], "engine": ["b"]}
 
 
 def test_a_list_of_class_numbers_is_no_vector():

@@ -75,7 +75,7 @@ def test_a_change_keeps_the_seed_and_shows_the_sample_before_it(page, url):
 @pytest.fixture(scope="module")
 def reviews(tmp_path_factory):
     """A distilled model with commas in its codes, a default code and a column of numbers, served under another name."""
-    columns = {"by": Column(("Poe, E.", "Poe")), "stars": Column(("stars=1", "stars=3", "stars=4"), span=(0.995, 5))}
+    columns = {"by": Column(("Poe, E.", "Poe")), "stars": Column(("stars=1", "stars=3", "stars=4"), span=(1, 4))}
     source = random_model(layers=1, names=[*columns["by"].codes, *columns["stars"].codes])
     codes = source.codes.with_columns(columns)
     distilled = {name: ids[::-1] for name, ids in codes.prefixes.items()}
@@ -137,10 +137,10 @@ def test_guidance_moved_and_moved_back_is_named_and_says_when_it_leaves_the_dist
 
 def test_a_column_of_numbers_has_a_slider_over_its_range(page, reviews):
     described = httpx.get(f"{reviews}/v1/models/critic").json()
-    assert (described["ranges"], described["columns"]["stars"][0]) == ({"stars": [0.995, 5]}, "stars=1")
+    assert (described["ranges"], described["columns"]["stars"][0]) == ({"stars": [1, 4]}, "stars=1")
     page.goto(reviews)
     slider, card = page.get_by_role("slider", name="stars"), page.locator("article").nth(1)
-    assert "Poe+stars=0.995" in written(page, lambda: slider.press("Home"))
+    assert "Poe+stars=1" in written(page, lambda: slider.press("Home"))
     expect(card).not_to_contain_text("not from the distilled")
     assert "Poe+stars=2.5" in written(page, lambda: slider.fill("2.5"))
     expect(card).to_contain_text("not from the distilled")
@@ -148,7 +148,7 @@ def test_a_column_of_numbers_has_a_slider_over_its_range(page, reviews):
     expect(card).to_contain_text("Before, with stars=2.5:")
 
     written(page, lambda: page.select_option("#compared", "stars"))
-    assert list(written(page, lambda: slider.press("End"))) == ["stars=1", "stars=3", "stars=4", "stars=5"]
+    assert list(written(page, lambda: slider.fill("3.5"))) == ["stars=1", "stars=3", "stars=4", "stars=3.5"]
 
 
 def test_a_ranking_belongs_to_the_text_shown(page, reviews):

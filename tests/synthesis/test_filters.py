@@ -1,4 +1,5 @@
 import json
+import random
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from ctrl_ft.synthesis.filters import Filters
 from ctrl_ft.synthesis.journal import Row
 from ctrl_ft.synthesis.labeller import Labeller
 from ctrl_ft.weights.opening import open_model
-from tests.support import random_model
+from tests.support import WORDS, random_model
 
 
 def test_each_kind_of_bad_row_is_named(tuned, tmp_path):
@@ -34,6 +35,7 @@ def test_each_kind_of_bad_row_is_named(tuned, tmp_path):
         " ...": "empty",
         "whelp whelp wh": "cut off",
         "sail \ufffd": "garbled",
+        "shipWave sail": "garbled",
         ", and whale": "with an unusual first character",
         "whale ship.": "copied from the training text",
         real[2][:41] + " wave": "copied from the training text",
@@ -48,6 +50,27 @@ def test_each_kind_of_bad_row_is_named(tuned, tmp_path):
             Engine(model), training, [Row(("Sea",), text) for text in real], kept=["swell swell lash whelp"]
         )
         assert filters.rejections([(("Sea",), request) for request in requests]) == list(expected.values())
+
+
+def test_a_row_that_is_unlike_any_real_one_in_length_or_fluency_is_rejected(tuned):
+    rng, model = random.Random(0), open_model(str(tuned))
+    real = [Row(("Sea",), " ".join(rng.choices(WORDS["Sea"], k=rng.randint(3, 5)))) for _ in range(100)]
+    expected = {
+        "lash": "longer or shorter than any real row",
+        "ship sail " * 5: "longer or shorter than any real row",
+        "ship lwsa ahpl ewv": "less fluent than any real row",
+    }
+
+    def rejections(**settings):
+        requests = make_requests(model, [("", "Sea")] * len(expected), config.Sampling(**settings))
+        for request, text in zip(requests, expected, strict=True):
+            request.text, request.finish_reason = text, "stop"
+        return filters.rejections([(("Sea",), request) for request in requests])
+
+    with training_text([], model.tokenizer) as training:
+        filters = Filters(Engine(model), training, real[:60], kept=[], held=real[60:])
+        assert rejections() == list(expected.values())
+        assert not set(rejections(stop=["\n"])) & set(expected.values())
 
 
 FRUITS = "apple", "cherry", "lemon", "mango", "plum"

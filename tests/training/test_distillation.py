@@ -49,7 +49,7 @@ def test_the_loss_is_the_divergence_from_the_floored_guidance_and_its_gradient_i
     student, plain, none = (source.codes.window(code, text) for code in ("Café", "A", None))
     row = GuidedBatch.blank(8)._replace(ids=np.int32(student), plain_ids=np.int32(plain), guidance=np.float32(3))
     row = row._replace(weights=np.float32([0, 0, 1, 1, 1, 0, 1, 1]), baseline_places=np.arange(8))
-    row.is_opening[2], row.baseline.ids[:], row.targets[:] = True, none, [*student[1:], 256]
+    row.is_opening[2], row.baseline.ids[:], row.targets[:] = True, none, np.minimum([*student[1:], 256], 256)
     batch, model = tf.nest.map_structure(lambda field: tf.constant(field[None]), row), built(source)
     objective = Distillation(model, Recipe(teacher_guidances=(3.0,), teacher_floor=0.1), 32, 100)
     hidden = model.hidden(batch.ids)
