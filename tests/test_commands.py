@@ -64,7 +64,8 @@ def test_a_mistake_ends_with_status_2_and_one_message(folder, command, message, 
     before, (name, *flags) = contents(folder), command.split()
     monkeypatch.chdir(folder)
     status, printed = __main__.command(name)(flags), capsys.readouterr()
-    said = [line for line in printed.err.splitlines() if not line.startswith("First of ")]  # Text that was read.
+    about_the_text = "First of ", "Stand-ins replace ", "  e-mail address: "
+    said = [line for line in printed.err.splitlines() if not line.startswith(about_the_text)]
     assert (status, printed.out, len(said)) == (2, "", 1), printed.err
     assert message in printed.err
     assert contents(folder) == before

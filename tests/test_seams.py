@@ -21,6 +21,7 @@ from tests.support import TINY, random_model, reference_logits
 GREEDY = {"temperature": 0, "guidance": 1, "max_tokens": 24}
 TUNE = {name: TINY[name] for name in ("precision", "device", "show_samples", "code_tokens")}
 TUNE |= {"steps": 200, "batch_size": 4, "learning_rate": 1e-2, "sequence_len": 64, "validation_fraction": 0}
+TUNE |= {"distill_steps": 0, "replay": 0}
 
 
 def rendered(source, messages, **variables):

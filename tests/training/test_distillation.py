@@ -94,6 +94,7 @@ def test_the_three_rows_hold_one_text_under_the_distilled_the_plain_and_no_code(
         assert np.array_equal(row.positions[is_text] + 1, row.baseline.positions[places])
 
 
+@pytest.mark.slow
 def test_joined_codes_are_distilled_together_on_their_own_text(tmp_path):
     table = write_attributes(tmp_path / "rows.jsonl")
     options = TINY | {"input": table, "code_column": list(ATTRIBUTES), "steps": 4, "distill_steps": 4}

@@ -54,6 +54,7 @@ def test_only_a_short_run_of_joined_codes_has_a_rate_that_follows_the_size_of_th
     assert [rate(columns, 240), rate(columns, 241), rate(columns[:1], 100)] == [0.04, 0.003, 0.003]  # 0.15 x 0.25
 
 
+@pytest.mark.slow
 def test_the_default_batch_size_gives_the_same_run_and_a_resumed_run_keeps_its_recipe(tmp_path, capsys):
     table = write_attributes(tmp_path / "rows.jsonl")
     table.write_text("".join(table.read_text().splitlines(keepends=True)[:100]))
