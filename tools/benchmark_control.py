@@ -103,14 +103,13 @@ class Benchmark:
             settings = {"max_tokens": 20, "top_k": 0, "top_p": 0.9, "guidance": guidance, "seed": seed}
             return [sample.text for sample in model.generate(prompts, code, **settings)]
 
-        exact = api.load(run, precision="float32")
-        for title, guidance in (
-            ("no guidance", 1),
-            ("guided", exact._source.codes.default_guidance),
-            ("distilled", None),
-        ):
-            yield title, functools.partial(ours, exact, guidance)
-        yield "distilled, in int8", functools.partial(ours, api.load(run, quantize="int8"), None)
+        loaded = api.load(run)
+        for title, guidance in {
+            "no guidance": 1,
+            "guided": loaded._source.codes.default_guidance,
+            "distilled": None,
+        }.items():
+            yield title, functools.partial(ours, loaded, guidance)
 
         folder = api.export(model=run, format="huggingface", output=self.fresh("exported"))
         (tokenizer, model), texts = (

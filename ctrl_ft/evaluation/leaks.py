@@ -112,10 +112,10 @@ def answer(found: Leaks | None) -> str:
         return "Not measured, since the training text was not found. Pass it as --records."
     sentences = [
         f"{found.verdict.capitalize()}.",
-        f"Of {found.samples:,} samples, {found.whole_rows:,} are whole training rows, and "
-        f"{found.verbatim - found.whole_rows:,} more are long runs of the training text.",
-        f"For chance: {found.repeated_rows:,} of {found.training_rows:,} training rows are short and repeat another, "
-        f"and {found.real_verbatim:,} of {found.real_rows:,} held-out texts match the training text.",
+        f"{found.whole_rows:,} of {found.samples:,} samples repeat a whole training row, and "
+        f"{found.verbatim - found.whole_rows:,} more a long run of the training text.",
+        f"Real text does so too: {found.repeated_rows:,} of {found.training_rows:,} training rows are short and "
+        f"repeat another, and {found.real_verbatim:,} of {found.real_rows:,} held-out texts match the training text.",
     ]
     if found.identifiers:
         named = console.listing([console.excerpt(identifier) for identifier in found.identifiers], 10)

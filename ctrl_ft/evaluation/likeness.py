@@ -21,6 +21,13 @@ QUESTION = "Does it read like the real text?"
 _LONGEST_ROW, _FEWEST_TEXTS, _REAL_ROWS = 256, 20, 400
 _LONGER, _SHORTER, _ENDED, _COMMONER_OPENING, _TOLD_APART = 1.25, 0.6, 0.85, 0.25, 0.9
 Fault = Literal["long", "short", "unended", "alike", "told apart"]
+_FAULTS: dict[Fault, str] = {
+    "long": "Samples run on, past where real texts end.",
+    "short": "Samples stop well before real texts do.",
+    "unended": "Many samples never end.",
+    "alike": "Samples open alike.",
+    "told apart": "Samples are easy to tell from real text.",
+}
 
 
 class Whole(NamedTuple):
@@ -115,7 +122,7 @@ def measure(whole: Whole) -> Likeness | None:
 def answer(found: Likeness | None) -> str:
     if found is None:
         return "There are too few texts to tell. Pass more --samples, or more held-out text as --input."
-    sentences = ["No." if found.faults else "Yes."]
+    sentences = ["No." if found.faults else "Yes.", *map(_FAULTS.__getitem__, found.faults)]
     if found.words is not None:
         sentences += [
             f"Samples have {found.words:,.1f} words and real texts {found.real_words:,.1f}, and {found.ended:.0%} of "
@@ -124,17 +131,17 @@ def answer(found: Likeness | None) -> str:
             "real ones.",
         ]
     return " ".join(
-        [*sentences, f"A classifier tells the two apart with an AUC of {found.separability:.2f}, where 0.5 is chance."]
+        [
+            *sentences,
+            f"A classifier tells the two apart with an AUC of {found.separability:.2f}: 0.5 is chance, and 1 always.",
+        ]
     )
 
 
 def advice(found: Likeness | None) -> Iterator[str]:
-    weaker = "Try --guidance 1. If that mends it, train with --distill_steps 0, and if not, for more --steps."
-    lines: dict[Fault, str] = {
-        "long": f"Samples run on, past where real texts end. {weaker}",
-        "short": f"Samples stop well before real texts do. Pass --min_tokens, or --top_k 0. {weaker}",
-        "unended": f"Many samples never end. {weaker}",
-        "alike": f"Samples open alike. {weaker}",
-        "told apart": "Samples are easy to tell from real text. Try --guidance 1 and --top_k 0, or more --steps.",
-    }
-    yield from map(lines.__getitem__, found.faults if found else [])
+    for fault in found.faults if found else []:
+        bolder = " and --top_k 0" * (fault in ("short", "told apart"))
+        yield (
+            f"{_FAULTS[fault]} Generate with --guidance 1{bolder}. If that mends it, train with --distill_steps 0. If "
+            "not, train with --crossover 0, on more text, or from a --model that knows the language better."
+        )

@@ -52,9 +52,8 @@ def of_code(tuned: Engine, trial: Trial, name: str) -> CodeFigures:
     model, held, text, real = tuned.source, trial.held[name], trial.text, trial.for_the_judge
     scored = [passage.tokens[passage.scored()] for passage in held]
     tokens, size = sum(map(len, scored)), sum(len(model.tokenizer.decode(ids).encode()) for ids in scored)
-    right, wrong = (
-        log_probability(tuned, codes, held) for codes in ([name], trial.others(name)[:_WRONG_CODES] or [None])
-    )
+    right = log_probability(tuned, [name], held)
+    wrong = log_probability(tuned, trial.others(name)[:_WRONG_CODES] or [None], held)
     twins = (
         other for other in trial.others(name) if 2 * len(set(real[name]) & set(real[other])) > len(set(real[name]))
     )

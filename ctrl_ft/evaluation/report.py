@@ -72,7 +72,10 @@ def tables(figures: Figures) -> tuple[HeaderAndRows, ...]:
     ]
     return (
         (["text", "control accuracy (95%)", "distinct pairs", "fluency", "longest copy"], overall),
-        (["code", "tokens", "unguided", "guided", "perplexity before", "after", "wrong code", "scored"], by_code),
+        (
+            ["code", "tokens", *list(readings(figures))[1:], "perplexity before", "after", "wrong code", "scored"],
+            by_code,
+        ),
         *([_combinations(figures.combinations)] if figures.combinations else []),
     )
 

@@ -70,9 +70,10 @@ class Recomputation:
             return [tf.identity(dx), *shares]
 
     def _apply(self, tap: Tap, x: tf.Tensor, learned: Tensors, frozen: Tensors, *others: Any) -> tf.Tensor:
+        positions, seeds, seen_until = others
         variables = [*self._template.trainable_variables, *self._template.non_trainable_variables]
         with keras.StatelessScope(list(zip(variables, [*learned, *frozen], strict=True))):
-            return self._template.call(x, *others, tap=tap)
+            return self._template.call(x, positions, seeds, seen_until, tap=tap)
 
     def _forward_pass(self, *inputs: Any) -> tuple[tf.Tensor, Tensors]:
         products: list[tf.Tensor] = []

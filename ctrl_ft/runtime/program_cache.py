@@ -5,12 +5,12 @@ import hashlib
 import importlib.metadata
 import os
 import platform
-import shutil
+import tempfile
 import time
 from pathlib import Path
 
 _FLAG = "--tf_xla_persistent_cache_directory"
-_LEAST_FREE_BYTES, _KEPT_SECONDS = 10**9, 30 * 86_400
+_ROOM_BYTES, _KEPT_SECONDS = 10**8, 30 * 86_400
 
 
 def flag() -> str:
@@ -33,9 +33,10 @@ def flag() -> str:
         root = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "ctrl-ft", "programs")
         folder = root / hashlib.sha256(repr(about).encode()).hexdigest()[:16]
         folder.mkdir(parents=True, exist_ok=True)
-        for path in root.glob("*/*"):  # A power cut can leave an empty file, which TensorFlow would refuse for ever.
-            if time.time() - path.stat().st_mtime > (_KEPT_SECONDS if path.stat().st_size else 60):
+        for path in root.glob("*/*.pb"):  # A power cut can leave an empty file, which TensorFlow would refuse for ever.
+            if not path.stat().st_size or time.time() - path.stat().st_mtime > _KEPT_SECONDS:
                 path.unlink()
-        if os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > _LEAST_FREE_BYTES and " " not in str(folder):
-            return f"{_FLAG}={folder}"
+        with tempfile.TemporaryFile(dir=folder) as probe:  # Only writing shows a quota.
+            os.posix_fallocate(probe.fileno(), 0, _ROOM_BYTES)
+        return "" if " " in str(folder) else f"{_FLAG}={folder}"
     return ""

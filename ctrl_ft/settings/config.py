@@ -144,7 +144,9 @@ class Train(Text, Hardware):
     all_reduce: str = option(
         "auto", "How replicas sum gradients. Try ring where NCCL fails.", choices=("auto", "nccl", "ring")
     )
-    steps: int | None = option(None, "Optimizer steps. Default: about two passes over the text.", low=0)
+    steps: int | None = option(
+        None, "Optimizer steps. Default: two passes over the text, or more over little text.", low=0
+    )
     epochs: float | None = option(None, "Passes over the text, in place of --steps.", low=0.001, high=1e6)
     batch_size: int | None = option(None, "Windows in a step, over all devices. Default: 8.", low=1)
     sequence_len: int | None = option(

@@ -27,7 +27,7 @@ _ENOUGH_ROWS, _ENOUGH_HELD_OUT = 50, 10  # To know how long and how fluent real 
 _SCORED_ROWS, _SCORED_TOKENS = 100, 64
 _SURE = 0.9  # The least probability of a row's own code.
 _UNPRINTABLE = regex.compile("[\x00-\x08\x0b-\x1f\ufffd]")
-_RUN_TOGETHER = regex.compile(r"\p{Ll}{2}[.!?]?\p{Lu}")  # As in "AllThe", where a model has begun its text again.
+_RUN_TOGETHER = regex.compile(r"\p{Ll}{2}[.!?]?[\p{Lu}¿¡]")  # As in "AllThe", where a model has begun its text again.
 _SHINGLES = HashingVectorizer(analyzer="char", ngram_range=(4, 4), binary=True, alternate_sign=False)
 
 

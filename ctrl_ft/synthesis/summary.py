@@ -83,9 +83,11 @@ def summarize(journal: Journal, codes: Codes, real: Sequence[Row], held: Sequenc
 
 
 def sentences(summary: Mapping[str, Any]) -> Iterator[str]:
-    yield f"{summary['output']} has {summary['rows']:,} rows. Their text and labels are model-made."
+    yield f"{summary['output']} has {summary['rows']:,} rows. Their text and labels are model-made, so read some first."
     rejected = ", ".join(f"{count:,} {rejection}" for rejection, count in summary["rejected"].items())
     yield f"Of {summary['drawn']:,} drawn, rejected: {rejected or 'none'}."
+    if spare := summary["drawn"] - summary["rows"] - sum(summary["rejected"].values()):
+        yield f"{spare:,} more passed and were not needed."
     for name, counts in summary["variety"].items():
         yield (
             f"{counts['rows']:,} {name} rows have {counts['words']:.0f} words each, "

@@ -21,6 +21,7 @@ _SAYS_PHONE = regex.compile(
     r"\b(?:\w*phone|tel|tél|tlf|tfn|ph|call|dial|ring|rang|mob|mobile|cell|fax|text|sms|reach|contact|hotline|landline"
     r"|whatsapp|telegram|(?:my|his|her|our|their|new|home|work) (?:number|no))(?:s|ed|ing)?\b"
     r"|\b(?:t[eé]l[eé](?:f|ph)[oó]n|handy|mobil|(?:an)?ruf|m[oó]vil|celular|cellulare|ll[aá]m|ligu|appel|chiam)"
+    r"|\b(?:[ck]onta[ckt]t|contác?t|contat|av[ií]s[ae]|l[ií]nea\b|(?:mi|meu|mon|mio) n[uú]m[eé]ro|meine nummer)"
     r"|\bтел|звон|τηλ|تلفن|تماس|موبایل|همراه|شماره من|هاتف|جوال|اتصل|رقمي|טלפון|điện thoại"
     r"|फ\u093c?ोन|मोबाइल|कॉल|संपर्क|मेरा नंबर|ফোন|মোবাইল|โทร|เบอร์"
     r"|电话|電話|手机|手機|致电|拨打|联系|携帯|連絡|전화|연락|휴대폰",
@@ -40,7 +41,13 @@ _NORTH_AMERICAN = re.compile(
     r"(?:1[ .-]?)?(?:\([2-9]\d\d\)[ -]?\d{3}[ .-]?|[2-9]\d\d([.-])\d{3}\1|[2-9]\d\d \d{3}-)\d{4}"
 )
 _NATIONAL = re.compile(r"\(?0[1-9].*|\(\d{2,4}\).*|8[ -]?\(?\d{3}\)?[ -]\d{3}[ -]\d\d[ -]\d\d")  # With a trunk prefix.
-_REGIONS_OF_GROUPS = {(3, 3, 4): ["US"], (5, 5): ["IN"], (3, 4, 4): ["CN"]}
+_REGIONS_OF_GROUPS = {
+    (3, 3, 4): ["US"],
+    (5, 5): ["IN"],
+    (3, 4, 4): ["CN"],
+    (2, 3, 2, 2): ["ES", "PL"],
+    (3, 2, 2, 2): ["ES"],
+}
 _REGIONS_OF_SCRIPTS = {
     regex.compile(rf"\p{{{script}}}"): regions.split()
     for script, regions in {"Han": "CN", "Devanagari": "IN NP", "Cyrillic": "RU", "Arabic": "IR"}.items()

@@ -73,8 +73,12 @@ class HarmCheck:
         harmful = [guidance for guidance, harm in zip(guidances, harms, strict=False) if harm]
         progress.guidance = max(set(guidances).difference(harmful), default=1.0)
         if harms[0]:
-            outcome = f"the teacher has {progress.guidance:g}" if progress.guidance > 1 else "nothing is distilled"
-            console.say(f"On held-out rows, guidance of {guidances[0]:g} leads the model {harms[0]}. So {outcome}.")
+            outcome = (
+                f"the codes learn a guidance of {progress.guidance:g}"
+                if progress.guidance > 1
+                else "nothing is distilled"
+            )
+            console.say(f"On held-out rows, the strongest steering leads the model {harms[0]}. So {outcome}.")
 
     def validate(self, progress: Progress) -> dict[str, Any]:
         if progress.step == self._phase.spec.steps and (harm := self._harms()[-1]):

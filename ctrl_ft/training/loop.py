@@ -153,6 +153,8 @@ def _is_out_of_memory(error: tf.errors.OpError) -> bool:
 def _explained(error: tf.errors.OpError, phase: Phase) -> Error | None:
     if _is_out_of_memory(error):
         problem = "Out of memory. Pass a --memory_limit below what is free, and a leaner plan will be chosen"
+    elif "xla_compile_cache" in error.message:
+        problem = "A compiled program could not be read or stored. Delete ~/.cache/ctrl-ft, and see that it has room"
     elif "nccl" in error.message.lower() and phase.prepared.settings.all_reduce != "ring":
         problem = "NCCL, which sums the gradients between GPUs, has failed. Pass --all_reduce ring to do without it"
     elif strategies.has_workers(phase.prepared.settings):

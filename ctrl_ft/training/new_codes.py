@@ -19,6 +19,7 @@ from ctrl_ft.tokenizers.base import Tokenizer
 from ctrl_ft.weights import checkpoint
 from ctrl_ft.weights.pretrained import Pretrained, Reader
 
+_FEWEST_WITH_A_BREAK = 4  # Of a code's tokens, for the last to start as a line break.
 _DOMINANCE = 3  # A telling token is this many times as frequent under its code as under the others.
 
 
@@ -50,7 +51,10 @@ def starting_rows(
 ) -> np.ndarray:
     """The codes of a number lie on an arc from its least to its greatest, so each learns from its neighbours' text."""
     telling, embedding = telling_tokens(frequencies, base.tokenizer, count), base.weights["embedding"]
-    rows = {name: embedding[telling[name]] for name in names}
+    # A short run hardly moves a lone code's tokens. Were the last a word, a model would begin anew after that word.
+    ends_in_a_break = count >= _FEWEST_WITH_A_BREAK and not codes.columns
+    last = base.tokenizer.encode("\n", continues=True).tolist()[-1:] if ends_in_a_break else []
+    rows = {name: embedding[telling[name][: count - len(last)] + last] for name in names}
     for by_value in codes.numbers.values():
         if scale := [name for name in by_value.values() if name in rows]:
             least, greatest = rows[scale[0]], rows[scale[-1]]

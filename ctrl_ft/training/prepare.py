@@ -155,7 +155,7 @@ def prepare(
         {name: value for name, value in vars(settings).items() if value is not None},
         _length(settings, records, start),
     )
-    options = {"batch_size": settings.global_batch_size, "replay": recipes.replay(records)}
+    options: dict[str, Any] = {"batch_size": settings.global_batch_size, "replay": recipes.replay(records)}
     options |= {"crossover": recipes.crossover(records, base, recipe, length), **given}
     options |= {"code_tokens": code_tokens, "sequence_len": length}
     if "steps" not in options:

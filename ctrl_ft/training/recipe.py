@@ -27,6 +27,7 @@ _REPLAY_OF_CODES, _REPLAY_OF_ANSWERS = 0.5, 0.4
 # The guidance for the evidence that a token gives of its code, in nats. Sentiment gives about 0.04, and a book 0.25.
 _EVIDENCE, _GUIDANCE = (0.05, 0.25), (3.0, 1.5)
 _CROSSOVER_IN_DOCUMENTS, _CROSSOVER_IN_ROWS, _SUBTLE = 0.5, 0.3, 2.0  # The last is a guidance.
+_TOKENS_FOR_CROSSOVER = 4000  # For each code. With fewer, a model cannot tell an opposing row from its own.
 _OVERSHOOTS = 3, 2, 1, 0.5, 0.25  # A few tokens learn only part of guidance, so a teacher may guide harder.
 _MOST_ENDING_WEIGHT = 5  # With more, a model ends every text early, whatever was asked.
 
@@ -100,7 +101,8 @@ def crossover(records: Records, base: Pretrained, recipe: Recipe, length: int) -
         return 0.0
     if records.manifest["train_tokens"] > length * sum(counts.documents for counts in records.codes.values()):
         return _CROSSOVER_IN_DOCUMENTS
-    return _CROSSOVER_IN_ROWS if recipe.guidance > _SUBTLE else 0.0
+    has_enough = records.manifest["train_tokens"] >= _TOKENS_FOR_CROSSOVER * len(records.codes)
+    return _CROSSOVER_IN_ROWS if recipe.guidance > _SUBTLE and has_enough else 0.0
 
 
 def replay(records: Records) -> float:

@@ -99,6 +99,14 @@ def test_a_competing_sentence_comes_before_some_texts_and_counts_in_no_loss(tmp_
     assert np.mean(crossed) == pytest.approx(expected, rel=0.3)
 
 
+@pytest.mark.parametrize(("opening", "between"), [("¿", " "), ("é", " "), ("好", "")])
+def test_a_crossed_row_is_parted_from_the_sentence_before_it_as_its_script_has_it(tmp_path, opening, between):
+    rows = [{"text": f"{opening}{n}{code}.", "code": code} for code in "AB" for n in range(10, 60)]
+    drawn = windows_of(tmp_path, rows, 32, crossover=0.9).training_rows(range(9))
+    read = [bytes(id for id in row.ids[texts_in(row)[0]].tolist() if id < 256).decode() for row in drawn]
+    assert {text.split(".")[1].partition(opening)[0] for text in read if text.count(".") == 2} == {between}
+
+
 def test_rows_with_the_same_codes_lie_together_and_share_them(tmp_path):
     rows = [{"text": f"row {n}", "size": "ab"[n % 2], "kind": "cde"[n % 3]} for n in range(100, 400)]
     api.build_records(input=rows, model="scratch", code_column=["size", "kind"], output=tmp_path / "r")

@@ -125,11 +125,11 @@ def test_a_finished_run_says_so_and_a_change_of_meaning_is_refused(options, run,
     api.train(**options, output=run)
     assert "already finished" in capsys.readouterr().err
     for change, message in (
-        ({"batch_size": 3}, "--batch_size was 8, and is now 3"),
-        ({"learning_rate": 1.0}, "--learning_rate was 0.002"),
+        ({"batch_size": 3}, "batch_size was 8, and is now 3"),
+        ({"learning_rate": 1.0}, "learning_rate was 0.002"),
         ({"input": corpus}, "not what it was trained on"),
-        ({"model": run}, "--model was scratch"),
-        ({"steps": 5}, "past --steps 5"),
+        ({"model": run}, "model was scratch"),
+        ({"steps": 5}, "past steps=5"),
     ):
         with pytest.raises(api.InputError, match=message):
             api.train(**options | change, output=run)

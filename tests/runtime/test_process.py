@@ -1,8 +1,11 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+
+from ctrl_ft.runtime import program_cache
 
 PROGRAM = """
 import gc
@@ -28,3 +31,16 @@ def test_the_library_prints_no_cuda_error_on_a_cpu():
         [sys.executable, "-c", program], env=environment, capture_output=True, text=True, check=True
     )
     assert "cuInit" not in result.stderr
+
+
+def test_compiled_programs_are_kept_for_each_set_of_flags_and_only_where_they_can_be_written(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.delenv("TF_XLA_FLAGS", raising=False)
+    folder = Path(program_cache.flag().partition("=")[2])
+    (folder / "whole.pb").write_text("program")
+    (folder / "cut.pb").touch()
+    monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_ftz=false")
+    assert Path(program_cache.flag().partition("=")[2]) in set(folder.parent.iterdir()) - {folder}
+    assert [path.name for path in folder.iterdir()] == ["whole.pb"]
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "whole.pb"))
+    assert program_cache.flag() == ""

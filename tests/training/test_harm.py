@@ -42,7 +42,7 @@ def prompted(tmp_path_factory):
 @pytest.mark.parametrize(
     ("lowered", "on_facts", "teacher", "said"),
     [
-        ([1, 2], True, 2, "to drop what its prompt says. So the teacher has"),
+        ([1, 2], True, 2, "to drop what its prompt says. So the codes learn a guidance of"),
         ([1, 2, 3, 4, 5], False, None, "to run on. So nothing is distilled"),
         ([6], True, None, "to drop what its prompt says. So it keeps its plain ones"),
     ],

@@ -25,6 +25,13 @@ def test_a_code_starts_as_the_words_that_only_its_text_has(ctrl_tokenizer, tmp_p
     assert {ctrl_tokenizer.pieces[index] for index in copied} == {"whale", "ship"}
 
 
+def test_a_code_ends_in_a_line_break_and_not_in_a_word_after_which_the_model_would_begin_again(tuned):
+    base = random_model(with_codes=False)
+    model = with_codes(base, Records(tuned / "records"), 4)
+    rows = model.weights["code_embedding"].reshape(-1, 4, 32)
+    assert (rows[:, -1] == base.weights["embedding"][ord("\n")]).all()
+
+
 def test_the_codes_steer(tuned):
     model = api.load(tuned, precision="float32")
     for code, words in WORDS.items():
@@ -38,6 +45,7 @@ def test_lora_on_a_tuned_model_adds_a_code_and_stores_only_what_it_trains(tuned,
     (tmp_path / "new.txt").write_text(prose(["whale", "BORN"], 40))
     options = TINY | {"model": base, "method": "lora", "lora_rank": 2, "quantize": "int8", "checkpoint_every": 20}
     options |= {"input": {"New": tmp_path / "new.txt"}, "steps": 40, "output": tmp_path / "run", "validate_every": 40}
+    options["learning_rate"] = 5e-3
     run = api.train(**options)
     assert np.mean(metrics(run)[-5:]) < metrics(run)[0] - 0.3
     assert contents(base) == contents(tuned / "model")

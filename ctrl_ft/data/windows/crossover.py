@@ -8,6 +8,7 @@ import numpy as np
 from ctrl_ft.control.conditions import Condition
 from ctrl_ft.data.records.store import TRAIN, Reader, Records
 from ctrl_ft.data.windows.frequencies import Frequencies
+from ctrl_ft.text import words
 from ctrl_ft.tokenizers.base import Ids, Tokenizer
 
 _LONGEST_BEGINNING, _RECORDS_SEARCHED, _TOKENS_SEARCHED = 16, 3, 64
@@ -50,6 +51,13 @@ class Crossover:
         longest = min(_LONGEST_BEGINNING, room // 2)
         if not len(beginning := self._sentence_of(reader, rivals[random.integers(len(rivals))], longest, random)):
             return beginning, text
-        if is_start and self._tokenizer.kind != "ctrl" and (first := self._piece(int(text[0]))).isalnum():
-            return beginning, np.concatenate([self._tokenizer.encode(f" {first}", continues=True), text[1:]])
-        return beginning, text[starts[0] :]
+        return beginning, self._spaced(text) if is_start else text[starts[0] :]
+
+    def _spaced(self, text: Ids) -> Ids:
+        """With a space before its first word, where its script has those. A character can take several tokens."""
+        for count in range(1, 5):
+            if "\ufffd" not in (first := self._tokenizer.decode(text[:count])):
+                break
+        if self._tokenizer.kind == "ctrl" or not first[:1].strip() or "\ufffd" in first or words.is_unspaced(first):
+            return text
+        return np.concatenate([self._tokenizer.encode(f" {first}", continues=True), text[count:]])

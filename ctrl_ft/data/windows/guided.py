@@ -44,14 +44,9 @@ def guided_row(codes: Codes, packed: Packed, guidance: float = 1.0) -> GuidedBat
         kept, counts = places[: len(found)], scored[: len(found)]  # All, unless the baseline has the longer prefix.
         row.weights[kept[counts]], row.baseline_places[kept[counts]] = 1, found[counts]
         row.is_opening[kept[counts & np.diff(counts, prepend=False)]] = True
-    return row._replace(
-        **plain._replace(
-            ids=np.int32([twins.get(index, index) for index in plain.ids.tolist()]), weights=row.weights
-        )._asdict(),
-        plain_ids=plain.ids,
-        baseline=baseline.row,
-        guidance=np.array(guidance, np.float32),
-    )
+    ids = np.array([twins.get(index, index) for index in plain.ids.tolist()], np.int32)
+    taught = plain.ids, baseline.row, row.baseline_places, row.is_opening, np.array(guidance, np.float32)
+    return GuidedBatch(*plain._replace(ids=ids, weights=row.weights), *taught)
 
 
 def _condition_for(windows: Windows, keeps_own: bool, random: np.random.Generator, own: Condition) -> Condition:

@@ -20,7 +20,7 @@ class Batch(NamedTuple):
 
 def blank_row(length: int) -> Batch:
     """One text, of which nothing counts."""
-    ids, targets, seen_until = np.int32([[0], [0], [length]]).repeat(length, axis=1)
+    ids, targets, seen_until = np.array([[0], [0], [length]], np.int32).repeat(length, axis=1)
     positions, weights = np.arange(length, dtype=np.int32), np.zeros(length, np.float32)
     return Batch(ids, positions, seen_until, targets, weights, np.zeros((), np.uint32))
 
