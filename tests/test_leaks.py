@@ -68,6 +68,10 @@ def test_the_report_counts_whole_rows_of_any_length_and_masks_the_identifiers(ru
     ]
 
 
+def test_rows_that_are_longer_than_a_sample_are_still_seen_to_be_copied(run, tmp_path):
+    assert api.evaluate(model=run, output=tmp_path, **EXACT | {"max_tokens": 4})["copying"]["whole_rows"] > 5
+
+
 @pytest.mark.slow
 def test_rows_that_match_no_more_often_than_real_ones_are_no_copies(tmp_path):
     rng = random.Random(0)

@@ -1,6 +1,6 @@
 """A whole `train` on short rows, beside that of an earlier commit, and how much of a window counts in the loss.
 
-    python tools/benchmark_rows.py [--intents FOLDER] [--against COMMIT] [--rows N] [--epochs N] [TABLE ...]
+    python tools/benchmark_rows.py [--intents FOLDER] [--against COMMIT] [--rows N] [--set NAME=VALUE] [TABLE ...]
 
 The tables are made-up lodgings with three attributes, and with --intents, BANKING77's train.csv. They are left in
 --tables for benchmark_speed.py. Both commits start with no compiled programs on disk.
@@ -38,7 +38,7 @@ def main() -> None:
     parser.add_argument("--tables", type=Path, default=Path("runs/bench"))
     parser.add_argument("--against", default="a72bc36")
     parser.add_argument("--rows", type=int)
-    parser.add_argument("--epochs", help="for both commits, in place of their defaults")
+    parser.add_argument("--set", action="append", default=[], help="a flag of train for both commits, as epochs=1")
     given = parser.parse_args()
     tables = {"lodgings": sets.lodgings(588, 0)[0]}
     if given.intents and given.intents.exists():
@@ -53,7 +53,7 @@ def main() -> None:
             rows, table = tables[name][: given.rows], given.tables / f"{name}.jsonl"
             table.write_text("".join(json.dumps(row) + "\n" for row in rows))
             flags = [f"--code_column={column}" for column in rows[0] if column != "text"]
-            flags += [f"--epochs={given.epochs}"] * bool(given.epochs)
+            flags += [f"--{flag}" for flag in given.set]
             seconds, settings, steps = train(ROOT, Path(folder, name), table, flags)
             share = (
                 statistics.fmean(step["tokens"] for step in steps) / settings["batch_size"] / settings["sequence_len"]

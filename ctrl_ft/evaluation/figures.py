@@ -81,9 +81,9 @@ def measure(
     )
     unprompted = {name: [""] * settings.samples for name in prompts if "" not in prompts[name]}
     every = [text for each in write_samples(engine, unprompted, trial.sampling).values() for text in each]
-    every += [
-        begun + rest for texts in (unguided, guided) for *_, begun, rest in readings.whole_texts(texts, trial.cues)
-    ]
+    every += [begun + rest for *_, begun, rest in readings.whole_texts(unguided, trial.cues)]
+    every += [begun + rest for *_, begun, rest in readings.whole_texts(guided, trial.cues) if begun]
+    every += [request.text for each in whole.samples.values() for request in each]  # These had room for a whole row.
     console.say("Scoring held-out text.")
     codes = {name: perplexities.of_code(engine, trial, name) for name in prompts}
 
