@@ -23,6 +23,7 @@ from tests.support import (
     built,
     log_softmax,
     metrics,
+    prose,
     random_model,
     reference_logits,
     run_spec,
@@ -119,16 +120,23 @@ def test_joined_codes_are_distilled_together_on_their_own_text(tmp_path):
     assert sizes >= {1, len(ATTRIBUTES)}
 
 
-def test_distilled_codes_steer_harder_in_one_row_and_nothing_else_has_moved(distilled, tuned):
+def test_distilled_codes_write_more_as_guidance_does_in_one_row_and_nothing_else_has_moved(distilled, tuned):
     model = open_model(str(distilled))
     for name, weight in open_model(str(tuned)).weights.items():
         assert np.array_equal(model.weights[name][: len(weight)], weight)
 
-    def own_letters(code, prefix):
-        logits = reference_logits(model, [*prefix, *b"ship 42 TO "])[len(prefix) :]
-        return np.exp(log_softmax(logits))[:, list(set("".join(WORDS[code]).encode()))].sum(1).mean()
+    def divergences(code, text):
+        """From guidance of 2.5, of the distilled code and of the plain one."""
+        prefixes = model.codes.distilled[code], model.codes.prefixes[code], model.codes.no_code
+        student, plain, none = (reference_logits(model, [*prefix, *text])[len(prefix) :] for prefix in prefixes)
+        odds = plain - plain.max(1, keepdims=True)
+        wanted = log_softmax(np.where(odds >= np.log(0.02), 2.5 * plain - 1.5 * none + 0.2 * odds, -1e30))
+        return [(np.exp(wanted) * (wanted - log_softmax(logits))).sum(1).mean() for logits in (student, plain)]
 
-    assert all(own_letters(c, model.codes.distilled[c]) > own_letters(c, model.codes.prefixes[c]) for c in WORDS)
+    texts = [prose(words, 1, seed).encode()[:28] for words in WORDS.values() for seed in range(4)]
+    for code in WORDS:
+        of_distilled, of_plain = np.mean([divergences(code, text) for text in texts], axis=0)
+        assert of_distilled < 0.9 * of_plain
 
     def rows(code, top_logprobs=None, **settings):
         (request,) = make_requests(model, [("", code)], config.Sampling(**settings), top_logprobs)
