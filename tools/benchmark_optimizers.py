@@ -13,7 +13,7 @@ from pathlib import Path
 
 from measuring import ctrl_ft
 
-from ctrl_ft.training.defaults import LEARNING_RATES
+from ctrl_ft.training.recipe import LEARNING_RATES
 
 RUN = [
     "--model=distilbert/distilgpt2",
