@@ -12,6 +12,7 @@ COMMANDS = (
     "build_records",
     "train",
     "generate",
+    "rewrite",
     "synthesize",
     "evaluate",
     "attribute",

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import importlib
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -28,6 +28,9 @@ from ctrl_ft.settings.inputs import Texts
 from ctrl_ft.settings.keywords import PathLike, takes
 from ctrl_ft.settings.spec import ScratchSpec
 from ctrl_ft.storage import files
+from ctrl_ft.tables import extending
+from ctrl_ft.tables.filling import Filling
+from ctrl_ft.tables.rewriting import Rewriting
 from ctrl_ft.training import fit
 from ctrl_ft.weights.opening import open_model, open_tokenizer
 from ctrl_ft.weights.pretrained import Pretrained
@@ -47,8 +50,10 @@ __all__ = [
     "devices",
     "evaluate",
     "export",
+    "generate",
     "load",
     "plan",
+    "rewrite",
     "serve",
     "synthesize",
     "train",
@@ -225,8 +230,11 @@ def evaluate(**options: Any) -> dict[str, Any]:
 
 
 @takes(config.Synthesize)
-def synthesize(**options: Any) -> dict[str, Any]:
-    """Write new labelled rows to a table, or go on with one, and return a summary of them."""
+def synthesize(**options: Any) -> Any:
+    """Write new labelled rows to a table, or go on with one, and return a summary.
+
+    With no `output`, return the rows.
+    """
     from ctrl_ft.synthesis.synthesize import synthesize
 
     settings = config.Synthesize.of(**options)
@@ -234,17 +242,35 @@ def synthesize(**options: Any) -> dict[str, Any]:
     return synthesize(source, settings, lambda: load_engine(source, settings, Use.WRITING))
 
 
+def _extend(settings: Any, task: Callable[..., extending.Task], use: Use) -> Any:
+    source = _open(settings)
+    return extending.extend(source, settings, task(source, settings, lambda model: load_engine(model, settings, use)))
+
+
 @takes(config.Attribute)
-def attribute(**options: Any) -> dict[str, Any]:
-    """Label the rows of the table `input`, write them to `output`, and return a summary with the doubtful labels."""
-    from ctrl_ft.synthesis.labelling import label
+def attribute(**options: Any) -> Any:
+    """Label the rows of the table `input`. Return the rows, or with `output`, a summary of what is written."""
+    from ctrl_ft.tables.labelling import Labelling
 
     settings = config.Attribute.of(**options)
     if not settings.input or settings.text is not None or settings.text_file:
         raise InputError("Pass --input, the table to label. For one text, use load(...).attribute.")
-    source = _open(settings)
-    engine = functools.cache(lambda: load_engine(source, settings, Use.MEASURING))
-    return label(source, settings, lambda asked: engine().score(asked))
+    return _extend(settings, Labelling, Use.MEASURING)
+
+
+@takes(config.Generate)
+def generate(**options: Any) -> Any:
+    """Answer each row of the table `input`. Return the rows, or with `output`, a summary of what is written."""
+    return _extend(config.Generate.of(**options), Filling, Use.WRITING)
+
+
+@takes(config.Rewrite)
+def rewrite(**options: Any) -> Any:
+    """Rewrite each row of the table `input`. Return the rows, or with `output`, a summary of what is written."""
+    settings = config.Rewrite.of(**options)
+    if settings.text is not None:
+        raise InputError("Pass --input, the table to rewrite. For one text, use load(...).rewrite.")
+    return _extend(settings, Rewriting, Use.WRITING)
 
 
 def devices() -> dict[str, Any]:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ctrl_ft.cli import original
-from ctrl_ft.cli.command import JSON, Command, Values, print_json
+from ctrl_ft.cli.command import JSON, Command, Values, is_for_a_table, print_json
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings import config
@@ -18,6 +18,8 @@ def _show_labelled(summary: Mapping[str, Any]) -> None:
     print(f"{summary['output']} has {summary['rows']:,} rows. Their predicted codes are model-labelled.")
     if summary["without_text"]:
         print(f"{summary['without_text']:,} rows have no text, and so no prediction.")
+    if summary["unlike"]:
+        print(f"{summary['unlike']:,} rows are unlike the training text, and have no code. --label_all gives them one.")
     if summary["labels"]:
         print(f"The predictions agree with {summary['agreement']:.1%} of the {summary['labels']:,} labels that it had.")
     if summary["suspects"]:
@@ -40,9 +42,9 @@ def _run(values: Values) -> None:
 
     as_json = values.pop("json", False)
     settings = config.Attribute(**original.renamed(values, original.MODEL))
-    if (settings.text is not None) + (settings.text_file is not None) + bool(settings.input or settings.output) != 1:
+    if (settings.text is not None) + (settings.text_file is not None) + is_for_a_table(settings) != 1:
         raise InputError("Pass one of --text, --text_file, and --input with --output.")
-    if settings.input or settings.output:
+    if settings.input:
         (print_json if as_json else _show_labelled)(api.attribute(**vars(settings)))
         return
     text = read_text(settings.text_file, settings.encoding) if settings.text_file else settings.text or ""
@@ -58,7 +60,7 @@ def _run(values: Values) -> None:
             print("This text is too short to rely on them. Pass a sentence or more.")
 
 
-main = Command(__doc__, config.Attribute, _run, JSON, original.MODEL)
+main = Command(__doc__, config.Attribute, _run, JSON, original.MODEL, usual=("model", "text", "input", "output"))
 
 if __name__ == "__main__":
     sys.exit(main())

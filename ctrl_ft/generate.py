@@ -1,4 +1,4 @@
-"""Write text under a control code."""
+"""Write text under a control code, or fill a table with it."""
 
 import contextlib
 import dataclasses
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ctrl_ft.cli import original
-from ctrl_ft.cli.command import JSON, Command, Values, print_json
+from ctrl_ft.cli.command import JSON, Command, Values, is_for_a_table, print_json
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import Error, InputError
 from ctrl_ft.settings import config
@@ -60,11 +60,29 @@ def _show(sample: "api.Sample", as_json: bool, settings: config.Generate, last: 
         print("---")
 
 
+def _fill(settings: config.Generate, as_json: bool) -> None:
+    from ctrl_ft import api
+
+    summary = api.generate(**vars(settings))
+    if as_json:
+        print_json(summary)
+    else:
+        print(f"{summary['output']} has {summary['rows']:,} rows. Their column generated is model-made.")
+    if summary["without_prompt"]:
+        console.warn(f"{summary['without_prompt']:,} rows have nothing to answer, and were left empty.")
+    if summary["cut_off"]:
+        console.warn(f"{summary['cut_off']:,} texts had not ended within --max_tokens {settings.max_tokens}.")
+    if summary["invalid"]:
+        raise Error(f"{summary['invalid']:,} of the texts are not valid. The column generated_fault says why.")
+
+
 def _run(given: Values) -> None:
     from ctrl_ft import api
 
     as_json, at_once = given.pop("json", False), given.pop("print_once", False)
     settings = config.Generate.of(**original.for_generation(given))
+    if is_for_a_table(settings):
+        return _fill(settings, as_json)
     model = api.load(**settings.only(config.Loading))
     model.check_code(settings.control_code)
     invalid: list[api.Sample] = []
@@ -109,7 +127,18 @@ main = Command(
     _run,
     JSON | {"print_once": (bool, "Print when done, and do not stream.")},
     original.GENERATION,
-    usual=("model", "control_code", "prompt", "chat", "samples", "max_tokens", "temperature", "seed"),
+    usual=(
+        "model",
+        "control_code",
+        "prompt",
+        "input",
+        "output",
+        "chat",
+        "samples",
+        "max_tokens",
+        "temperature",
+        "seed",
+    ),
 )
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import sys
 
 from ctrl_ft.cli.command import JSON, Command, Values, print_json
 from ctrl_ft.messages import console
+from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings import config
 
 
@@ -12,6 +13,8 @@ def _run(values: Values) -> None:
     from ctrl_ft.synthesis.summary import sentences
 
     as_json = values.pop("json", False)
+    if not values.get("output"):
+        raise InputError("Pass --rows, the number to make, and --output, the table to write.")
     summary = api.synthesize(**values)
     if as_json:
         print_json(summary)

@@ -33,13 +33,26 @@ def _run(given: Values) -> None:
     values = original.for_training(given)
     run = api.train(**values)
     if not values.get("max_restarts") and (run / "model").is_dir():
-        model = shlex.quote(str(run))
+        model, flags = shlex.quote(str(run)), _flags_to_try(run)
         console.say(f"\nThe model is in {run}. Next:")
-        console.say(f"  ctrl-ft generate --model {model} {shlex.join(_flags_to_try(run))}")
+        console.say(f"  ctrl-ft generate --model {model} {shlex.join(flags)}")
+        if values.get("rewrite"):
+            console.say(f"  ctrl-ft rewrite --model {model} {shlex.join(flags[:2])} --text 'YOUR TEXT'")
         console.say(f"  ctrl-ft evaluate --model {model}")
 
 
-_USUAL = "input", "output", "model", "text_column", "code_column", "epochs", "method", "strategy", "memory_limit"
+_USUAL = (
+    "input",
+    "output",
+    "model",
+    "text_column",
+    "code_column",
+    "rewrite",
+    "epochs",
+    "method",
+    "strategy",
+    "memory_limit",
+)
 main = Command(__doc__, config.Train, _run, aliases=original.TRAINING, usual=_USUAL)
 
 if __name__ == "__main__":

@@ -18,6 +18,8 @@ from tests import support
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 placement.place(config.Hardware(cpu_replicas=4))
 import_tensorflow().config.list_logical_devices()  # Fixes those four for every test.
+# Optimizing the graph of a tiny model takes longer than it saves.
+import_tensorflow().config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -8,6 +8,7 @@ ROWS = [
     COMMANDS,
     ["api", "cli"],
     ["synthesis"],
+    ["tables"],
     ["evaluation", "serving", "exports"],
     ["training", "inference"],
     ["recovery", "planning"],

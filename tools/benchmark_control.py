@@ -31,11 +31,12 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
 from ctrl_ft import api
-from ctrl_ft.evaluation.judge import separability, wilson_interval
+from ctrl_ft.evaluation.judge import wilson_interval
 from ctrl_ft.evaluation.variety import distinct_pairs
 from ctrl_ft.runtime import process
 from ctrl_ft.settings import config
 from ctrl_ft.synthesis.summary import sentences
+from ctrl_ft.text.classifiers import separability
 
 CELL = 96
 PROMPTS = {

@@ -10,9 +10,9 @@ from typing import Any
 
 from ctrl_ft.cli import flags
 from ctrl_ft.messages import console
-from ctrl_ft.messages.errors import DiskError, Error, Interrupted
+from ctrl_ft.messages.errors import DiskError, Error, InputError, Interrupted
 from ctrl_ft.runtime import process
-from ctrl_ft.settings import wording
+from ctrl_ft.settings import config, wording
 from ctrl_ft.settings.options import Options, kind
 
 Values = dict[str, Any]
@@ -83,6 +83,12 @@ class Command:
 
 
 JSON = {"json": (bool, "Print JSON to stdout, and nothing else.")}
+
+
+def is_for_a_table(settings: config.Table) -> bool:
+    if bool(settings.input) != bool(settings.output):
+        raise InputError("--input and --output go together: the table to read, and the one to write.")
+    return bool(settings.input)
 
 
 def print_json(value: Any) -> None:

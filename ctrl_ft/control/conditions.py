@@ -7,10 +7,15 @@ import itertools
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 Condition = tuple[str, ...]  # In the order of the columns. The empty one is "no code".
 JOIN = "+"
+
+
+class Labelled(NamedTuple):
+    codes: Condition
+    text: str
 
 
 @dataclass(frozen=True)

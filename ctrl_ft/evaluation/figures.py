@@ -13,6 +13,7 @@ from ctrl_ft.evaluation import (
     perplexities,
     readings,
     retention,
+    rewrites,
     scales,
 )
 from ctrl_ft.evaluation.fidelity import Fidelity
@@ -46,6 +47,7 @@ class Figures:
     likeness: Likeness | None = None  # None where there is too little text to compare.
     fidelity: Fidelity | None = None  # None unless the model answers prompts.
     retention: Retention | None = None  # None unless its base has a chat template.
+    rewriting: rewrites.Rewrites | None = None  # None unless it has learned to.
 
 
 def _judge(model: Pretrained, trial: Trial) -> Judge | None:
@@ -79,6 +81,7 @@ def measure(
         if judge
         else ({}, {})
     )
+    rewritten = rewrites.measure(engine, judge, trial) if judge and model.taught.rewrites else None
     unprompted = {name: [""] * settings.samples for name in prompts if "" not in prompts[name]}
     every = [text for each in write_samples(engine, unprompted, trial.sampling).values() for text in each]
     every += [begun + rest for *_, begun, rest in readings.whole_texts(unguided, trial.cues)]
@@ -113,4 +116,5 @@ def measure(
             likeness=likeness.measure(whole),
             fidelity=kept,
             retention=retained,
+            rewriting=rewritten,
         )

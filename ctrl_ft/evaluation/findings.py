@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
-from ctrl_ft.evaluation import fidelity, leaks, likeness, perplexities, readings, retention, steering
+from ctrl_ft.evaluation import fidelity, leaks, likeness, perplexities, readings, retention, rewrites, steering
 from ctrl_ft.evaluation.figures import Figures
 
 
 def _questions(figures: Figures) -> dict[ModuleType, Any]:
-    """Each is a module with `QUESTION`, `answer` and `advice`, beside what those take. The last two need not apply."""
+    """Each is a module with `QUESTION`, `answer` and `advice`, beside what those take. Some need not apply."""
     always = {steering: figures, leaks: figures.copying, likeness: figures.likeness}
-    sometimes = {fidelity: figures.fidelity, retention: figures.retention}
+    sometimes = {fidelity: figures.fidelity, retention: figures.retention, rewrites: figures.rewriting}
     return always | {question: found for question, found in sometimes.items() if found}
 
 

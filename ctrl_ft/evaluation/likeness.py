@@ -11,11 +11,12 @@ import numpy as np
 from scipy.stats import mannwhitneyu
 
 from ctrl_ft.data.records.store import TRAIN, VALIDATION, Record
-from ctrl_ft.evaluation.judge import separability, wilson_interval
+from ctrl_ft.evaluation.judge import wilson_interval
 from ctrl_ft.evaluation.trial import Trial, write
 from ctrl_ft.inference.engine import Engine
 from ctrl_ft.inference.requests import Request
 from ctrl_ft.text import identifiers, stand_ins, words
+from ctrl_ft.text.classifiers import separability
 
 QUESTION = "Does it read like the real text?"
 _LONGEST_ROW, _FEWEST_TEXTS, _REAL_ROWS = 256, 20, 400

@@ -50,7 +50,7 @@ def whole_texts(texts: TextsByCode, cues: Mapping[str, Sequence[Cue]]) -> list[t
     return [(code, cue, cue.text if cue.answer is None else "", text) for code, cue, text in flat]
 
 
-def _masked(text: str) -> str:
+def masked(text: str) -> str:
     """A report gets passed on."""
     return identifiers.mask_in(text, identifiers.find(stand_ins.blanked(text)))
 
@@ -67,7 +67,7 @@ def read(
     for (code, cue, begun, text), match in zip(flat, training.matches([a + b for *_, a, b in flat]), strict=True):
         start, end = (max(0, at - len(begun)) for at in (match.run.start, match.run.stop))
         counts = len(encode(text[start:end])), len(encode(text))
-        text, prompt, answer = _masked(text), _masked(cue.text), cue.answer and _masked(cue.answer)
+        text, prompt, answer = masked(text), masked(cue.text), cue.answer and masked(cue.answer)
         samples.append(Example(code, prompt, text[:start], text[start:end], text[end:], *counts, match.is_copy, answer))
     written = {code: [text for text in of_code if text.strip()] for code, of_code in texts.items()}
     every = [text for of_code in written.values() for text in of_code]

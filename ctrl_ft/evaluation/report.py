@@ -148,6 +148,9 @@ def side_by_side(sections: Sequence[Section]) -> HeaderAndRows:
             cells |= {"kept from the prompt": f"{kept.kept:.0%}", "chrF": f"{kept.chrf:.0f}"}
         if retained := figures.retention:
             cells["loss on general answers, against the base"] = f"{retained.loss / retained.base_loss:.2f}"
+        if rewriting := figures.rewriting:
+            cells["rewrites that take the code"] = f"{rewriting.took_the_code:.0%}"
+            cells["words that they keep"] = f"{rewriting.kept:.0%}"
         for name, code in figures.codes.items():
             cells[f"{name}: perplexity"] = _shown(code.perplexity, ",.1f")
             cells[f"{name}: per byte"] = _shown(code.perplexity_per_byte, ".3f")

@@ -37,7 +37,7 @@ class Retention:
 
 
 def applies(model: Pretrained, base: Pretrained) -> bool:
-    return base is not model and "chat_template" in base.tokenizer.settings
+    return base is not model and not model.taught.rewrites and "chat_template" in base.tokenizer.settings
 
 
 def _answered(engine: Engine) -> list[Request]:

@@ -16,7 +16,8 @@ def find(model: Pretrained) -> Path:
     if formats.CHECKPOINT.is_in(Path(model.name)):
         return Path(model.name)
     run = run_folder_of(model)
-    if run is None or not checkpoint.is_whole(path := checkpoint.path_of(run, model.history["steps"])):
+    within = model.history.get("checkpoint") or checkpoint.path_of(Path(), model.history["steps"])
+    if run is None or not checkpoint.is_whole(path := run / within):
         raise InputError(
             f"In {model.name} the adapter is merged, and its checkpoint of step {model.history['steps']} is not "
             "beside it. Export from the whole run folder, or pass --format huggingface."

@@ -39,6 +39,7 @@ def with_codes(model: Pretrained, gap: str = "", strips: bool = False) -> str:
 
     With `strips`, it drops the white space that tokens such as Phi's roles swallow, for a runtime that would keep it.
     """
+    model = codes.in_a_chat(model)
     known, layout = model.codes.for_writing, model.layout
     joinable = [
         [name, f"{column}={value_of(column, name)}", codes.spell(model, known.own_ids(name))]

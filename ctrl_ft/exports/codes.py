@@ -1,5 +1,6 @@
 """Control codes as other tools see them: special tokens, and for each code the text that spells them."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
@@ -28,6 +29,12 @@ def text_of(model: Pretrained, condition: Condition) -> str:
     return spell(model, model.codes.for_writing.window(condition)[len(tokenizer.beginning) :]) + " " * (
         tokenizer.kind == "ctrl"
     )
+
+
+def in_a_chat(model: Pretrained) -> Pretrained:
+    """The model with the codes that its chat template writes under. Rewriting is learned under the plain ones."""
+    plain = dataclasses.replace(model.codes, distilled={})
+    return dataclasses.replace(model, stored_codes=plain) if model.taught.rewrites else model
 
 
 def texts(model: Pretrained) -> dict[str, str]:

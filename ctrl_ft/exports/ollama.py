@@ -7,7 +7,7 @@ from ctrl_ft.exports import codes
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer
 from ctrl_ft.tokenizers.layout import any_of
-from ctrl_ft.tokenizers.template import MARK
+from ctrl_ft.tokenizers.template import ARROW, MARK
 from ctrl_ft.weights.pretrained import Pretrained
 
 _EACH_MESSAGE = "{{ range $i, $_ := .Messages }}{{ $last := eq (len (slice $.Messages $i)) 1 }}"
@@ -21,7 +21,8 @@ _HEALED = (
 def has_roles(model: Pretrained) -> bool:
     """Without them, `ollama run` continues the text that it is given."""
     form = model.taught.form
-    return form == "conversations" or (form == "text" and "chat_template" in model.tokenizer.settings)
+    has_template = form == "conversations" or (form == "text" and "chat_template" in model.tokenizer.settings)
+    return has_template and not model.taught.rewrites
 
 
 def _text(text: str) -> str:
@@ -55,17 +56,17 @@ def _with_roles(model: Pretrained) -> str:
 
 
 def _bare(model: Pretrained) -> str:
-    return (
-        _EACH_MESSAGE + "{{ if $last }}" + (_HEALED if model.layout.heals else "{{ .Content }}") + "{{ end }}{{ end }}"
-    )
+    content = _HEALED if model.layout.heals and not model.taught.rewrites else "{{ .Content }}"
+    return _EACH_MESSAGE + "{{ if $last }}" + content + _text(ARROW * model.taught.rewrites) + "{{ end }}{{ end }}"
 
 
 def modelfile(model: Pretrained, gap: str) -> str:
     """The code is part of the template, so that a client's system message cannot take its place."""
-    code = codes.text_of(model, model.codes.default) + gap
+    code = codes.text_of(codes.in_a_chat(model), model.codes.default) + gap
     template = code + (_with_roles(model) if has_roles(model) else _bare(model))
     parameters = [f'stop "{model.tokenizer.pieces[index]}"' for index in model.tokenizer.ends]
     parameters.append("repeat_penalty 1")  # Ollama's default penalty would count against the end of each earlier turn.
+    parameters += ["temperature 0"] * model.taught.rewrites
     if model.codes.distilled_min_p:
         parameters.append(f"min_p {model.codes.distilled_min_p:g}")
     return f'FROM ./model.gguf\nTEMPLATE """{template}"""\n' + "".join(f"PARAMETER {each}\n" for each in parameters)

@@ -1,7 +1,7 @@
 """Rank a model's codes by how well each explains a text, within each column."""
 
 import math
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -16,6 +16,7 @@ from ctrl_ft.weights.pretrained import Pretrained
 
 Score = Callable[[Sequence[tuple[Condition, Ids]]], np.ndarray]
 _FEWEST_TOKENS, _BATCH = 10, 32
+_Text = TypeVar("_Text")
 _Result = TypeVar("_Result")
 
 
@@ -28,10 +29,12 @@ class Attribution:
     is_short: bool = False  # Whether the text has under ten tokens, which are too few to rely on.
 
 
-def in_batches(function: Callable[[Sequence[str]], list[_Result]], texts: Sequence[str]) -> list[_Result]:
+def in_batches(
+    title: str, function: Callable[[Sequence[_Text]], list[_Result]], texts: Sequence[_Text]
+) -> list[_Result]:
     """`function` of all the texts, with a progress bar."""
     results: list[_Result] = []
-    with console.progress("Attributing", len(texts)) as progress:
+    with console.progress(title, len(texts)) as progress:
         while len(results) < len(texts):
             progress(len(results), f"{len(results):,} of {len(texts):,} texts")
             results += function(texts[len(results) : len(results) + _BATCH])
@@ -67,15 +70,12 @@ def winners(ranked: Sequence[Attribution]) -> dict[str | None, str]:
     return {code.column: code.control_code for code in reversed(ranked)}
 
 
-def rank(
-    model: Pretrained, texts: Sequence[str], prior: Blend, score: Score, shortlists: Sequence[Container[str]] = ()
-) -> list[list[Attribution]]:
+def rank(model: Pretrained, texts: Sequence[str], prior: Blend, score: Score) -> list[list[Attribution]]:
     """With several columns, each code is scored alone, and then again beside the winners of the other columns.
 
-    Alone, a code would get the credit for whatever it mostly came with in training. With `shortlists`, one for each
-    text, only the codes on them are scored, and any other ties with the worst of those in its column.
+    Alone, a code would get the credit for whatever it mostly came with in training.
     """
-    codes, shortlists = model.codes, shortlists or [model.codes.prefixes] * len(texts)
+    codes = model.codes
     odds, encoded = prior_odds(codes, prior), list(map(model.tokenizer.encode, texts))
     if not all(map(str.strip, texts)) or not all(map(len, encoded)):
         raise InputError("The text to attribute is empty. Pass a sentence or more.")
@@ -83,12 +83,9 @@ def rank(
     def in_column(column: str | None, best: Sequence[Mapping[str | None, str]]) -> list[list[Attribution]]:
         column_odds = {name: odds[name] for name in codes.rivals[column]}
         others = [[code for at, code in each.items() if column and at not in (column, None)] for each in best]
-        is_scored = np.array([[name in shortlist for name in column_odds] for shortlist in shortlists])
-        names, scores = list(column_odds), np.full(is_scored.shape, np.inf)
-        scores[is_scored] = score(
-            [(codes.ordered([names[code], *others[text]]), encoded[text]) for text, code in np.argwhere(is_scored)]
-        )
-        scores = np.where(is_scored, scores, scores.min(axis=1, keepdims=True))
+        pairs = zip(others, encoded, strict=True)
+        asked = [(codes.ordered([name, *beside]), ids) for beside, ids in pairs for name in column_odds]
+        scores = score(asked).reshape(len(texts), -1)
         return [_ranked(column, column_odds, row, len(ids)) for row, ids in zip(scores, encoded, strict=True)]
 
     ranked: list[list[Attribution]] = [[] for _ in texts]

@@ -2,6 +2,7 @@
 
 import importlib.resources
 
+from ctrl_ft.tokenizers import conversation
 from ctrl_ft.tokenizers.conversation import Conversation
 
 _HELD_OUT_EVERY = 8
@@ -10,7 +11,7 @@ _HELD_OUT_EVERY = 8
 def _chats(held_out: bool) -> list[Conversation]:
     lines = importlib.resources.files(__package__).joinpath("general_prompts.txt").read_text("utf-8").splitlines()
     chosen = (line for number, line in enumerate(lines) if (number % _HELD_OUT_EVERY == 0) == held_out)
-    return [Conversation([{"role": "user", "content": line}]) for line in chosen]
+    return [conversation.of(line) for line in chosen]
 
 
 def for_replay() -> list[Conversation]:

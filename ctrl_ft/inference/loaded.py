@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ctrl_ft.control.codes import Blend
-from ctrl_ft.inference import attribution
+from ctrl_ft.inference import attribution, rewriter
 from ctrl_ft.inference.attribution import Attribution
 from ctrl_ft.inference.loading import Use, is_for_litert, load_engine, load_exact
 from ctrl_ft.inference.requests import Given, Request, make_requests
@@ -134,9 +134,7 @@ class Model:
         settings = config.Sampling.of(**sampling)
         config.Generate.check(samples=samples, topn=topn, chat=chat, system=system)
         given: Sequence[Given] = _conversations(prompts, system or "") if chat else _texts(prompts, "prompts")
-        codes: Sequence[Any] = control_code if isinstance(control_code, list | tuple) else [control_code] * len(given)
-        if len(codes) != len(given):
-            raise InputError(f"There are {len(given)} prompts and {len(codes)} codes. Pass one code, or one for each.")
+        codes = _one_for_each(control_code, len(given))
         asked = [pair for pair in zip(given, codes, strict=True) for _ in range(samples)]
         requests = self._requests(asked, settings, topn)
         engine = self._exact_engine if topn else None
@@ -156,6 +154,22 @@ class Model:
         if not requests[0].is_valid:
             raise Error(f"The sample is not valid: {requests[0].fault}.")
 
+    @functools.cached_property
+    def _rewriter(self) -> rewriter.Rewriter:
+        return rewriter.Rewriter.of(self._engine)
+
+    @takes(config.Rewording)
+    def rewrite(self, texts: str | Iterable[str], control_code: str | Sequence[str], **sampling: Any) -> list[Sample]:
+        """Under one code, or a list with one for each. A rewrite that misses its code or loses content is not valid."""
+        settings, given = config.Rewording.of(**sampling), _texts(texts, "texts")
+        codes = _one_for_each(control_code, len(given))
+        asked = [(text, rewriter.condition_for(self._source, code)) for text, code in zip(given, codes, strict=True)]
+        rewrites = attribution.in_batches("Rewriting", lambda some: self._rewriter(some, settings), asked)
+        return [
+            Sample(code, source, text, self.encode(text), "content_filter" if fault else "stop", [], not fault, fault)
+            for code, source, (text, fault) in zip(codes, given, rewrites, strict=True)
+        ]
+
     def attribute(self, text: str | Iterable[str], prior: Blend = None) -> list[Attribution] | list[list[Attribution]]:
         """The codes, likeliest first within each column. For several texts, such a list for each."""
 
@@ -164,8 +178,15 @@ class Model:
                 self._source, texts, prior, lambda asked: (self._exact_engine or self._keras_engine).score(asked)
             )
 
-        ranked = attribution.in_batches(rank, _texts(text, "text"))
+        ranked = attribution.in_batches("Attributing", rank, _texts(text, "text"))
         return ranked[0] if isinstance(text, str) else ranked
+
+
+def _one_for_each(control_code: Any, count: int) -> Sequence[Any]:
+    codes = control_code if isinstance(control_code, list | tuple) else [control_code] * count
+    if len(codes) != count:
+        raise InputError(f"There are {count} prompts and {len(codes)} codes. Pass one code, or one for each.")
+    return codes
 
 
 def _texts(given: object, name: str) -> list[str]:

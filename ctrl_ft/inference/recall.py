@@ -1,4 +1,4 @@
-"""Have a model write what is to be replayed: text under its codes where theirs is gone, and answers under no code."""
+"""Have a model write what training needs of it: text and answers to replay, and pairs to learn rewriting from."""
 
 import gc
 import itertools
@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ctrl_ft.data.records.store import Record
+from ctrl_ft.data.windows.blanks import Sentences
+from ctrl_ft.data.windows.pairs import Pair
 from ctrl_ft.inference import general_prompts
 from ctrl_ft.inference.loading import Use, load_engine
 from ctrl_ft.inference.requests import Request, make_requests
@@ -20,14 +22,28 @@ _WINDOW, _ROOM_FOR_CODES = 192, 20
 _TEMPERATURE = 0.5  # A small model rambles at 1, and what is kept should be what it does well.
 
 
+def _free_memory() -> None:
+    """Training needs what the model took."""
+    gc.collect()
+    process.keep_freed_memory(False)
+
+
 class Recall:
     def __init__(self, settings: config.Train, model: Pretrained) -> None:
         self._settings, self._model = settings, model
 
     def _write(self, requests: Sequence[Request], use: Use, title: str) -> None:
         load_engine(self._model, self._settings, use).finish(requests, title)
-        gc.collect()  # Training needs the memory that the model took.
-        process.keep_freed_memory(False)
+        _free_memory()
+
+    def pairs(self, sentences: Sentences, rounds: Sequence[range]) -> Iterator[list[Pair]]:
+        """Not in 8 bits, in which a CPU reads prompts one by one."""
+        engine = load_engine(self._model, self._settings, Use.MEASURING)
+        from ctrl_ft.inference import pairing
+
+        yield from pairing.pairs(engine, sentences, rounds, self._settings.seed)
+        del engine
+        _free_memory()
 
     def under_codes(self, names: Sequence[str], prompts: Sequence[tuple[int, ...]], length: int) -> Iterator[Record]:
         """Plain draws, with no guidance and no top-k, since learning those again leaves the model as it is."""
@@ -47,7 +63,7 @@ class Recall:
         chats = list(itertools.islice(itertools.cycle(general_prompts.for_replay()), count))
         prompts, room = [layout.prompt(chat).ids for chat in chats], window - _ROOM_FOR_CODES
         sampling = config.Sampling(temperature=_TEMPERATURE, min_p=0, seed=self._settings.seed)
-        requests = make_requests(self._model, [(chat, "") for chat in chats], sampling)
+        requests = make_requests(self._model.with_rewriting(False), [(chat, "") for chat in chats], sampling)
         asked = {request: prompt for request, prompt in zip(requests, prompts, strict=True) if len(prompt) < room}
         if asked:
             self._write(list(asked), Use.WRITING, "Answering general prompts, to replay")

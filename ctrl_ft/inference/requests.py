@@ -145,8 +145,10 @@ def make_requests(
     may_be_distilled = settings.guidance is None and settings.plausibility is None and top_logprobs is None
     for given, code in asked:
         (prompt, ids, is_healed, stops), blend = prompts[given], codes.weights(code)
-        is_distilled = may_be_distilled and codes.is_distilled(blend)
-        strength, min_p = (1, codes.distilled_min_p) if is_distilled else (guidance, 0.0)
+        is_rewrite = model.taught.rewrites and isinstance(given, Conversation)  # That is learned under the plain codes.
+        is_distilled = may_be_distilled and codes.is_distilled(blend) and not is_rewrite
+        strength = 1 if is_distilled or (is_rewrite and settings.guidance is None) else guidance
+        min_p = codes.distilled_min_p if is_distilled else 0.0
         rows, plausibility = mixture(blend, strength, codes.baseline), floor if blend and strength > 1 else 0.0
         if not ids and not all(map(codes.window, rows)):
             ids = [model.tokenizer.opening]

@@ -1,6 +1,7 @@
 """Messages, tables and progress. Everything but a command's results goes to stderr."""
 
 import contextlib
+import contextvars
 import re
 import sys
 import threading
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TextIO
 
 _FIRST_NOTICE_SECONDS = 5.0
+_is_silenced = contextvars.ContextVar("is_silenced", default=False)
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -18,7 +20,18 @@ def printable(text: str) -> str:
 
 
 def say(message: str) -> None:
-    print(printable(message), file=sys.stderr, flush=True)
+    if not _is_silenced.get():
+        print(printable(message), file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """Around reading a file once more, whose notes have been said."""
+    token = _is_silenced.set(True)
+    try:
+        yield
+    finally:
+        _is_silenced.reset(token)
 
 
 def warn(message: str) -> None:

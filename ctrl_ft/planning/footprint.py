@@ -133,7 +133,7 @@ class Footprint:
 
     def parts(self, plan: Plan) -> dict[str, int]:
         """Bytes on one device at the peak, in the phase that needs the most."""
-        phases = [] if self.settings.steps == 0 else [self._in_a_step(plan)]
+        phases = [] if self.settings.steps == 0 and not self.settings.rewrite else [self._in_a_step(plan)]
         if self.settings.distill_steps != 0 or not phases:
             phases += self._distilling(plan)
         largest = max(phases, key=lambda parts: sum(parts.values()))
@@ -147,4 +147,5 @@ class Footprint:
         state, (_, others) = self._state(plan, shards=1), self._learned()
         checkpoint = (state["weights"] if self._is_full else 4 * sum(map(math.prod, others))) + state["optimizer"]
         saves = math.inf if self.settings.steps is None else self.settings.steps
-        return round(min(saves, self.settings.keep_checkpoints + 2) * checkpoint) + 4 * self.architecture.parameters
+        kept = min(saves, self.settings.keep_checkpoints + 2) + 2 * bool(self.settings.rewrite)
+        return round(kept * checkpoint) + 4 * self.architecture.parameters

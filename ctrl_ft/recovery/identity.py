@@ -42,8 +42,8 @@ def inherit(run: Run, settings: config.Train, base: Pretrained) -> config.Train:
     inherited = {name: value for name, value in was.options().items() if getattr(settings, name) is None}
     if settings.steps is None and not settings.epochs:
         inherited["steps"] = was.steps
-    if settings.distill_steps is None:
-        inherited["distill_steps"] = earlier.get("distill_steps")
+    later = "distill_steps", "rewrite", "rewrite_steps"  # These phases can be added to a run, or changed.
+    inherited |= {name: earlier.get(name) for name in later if getattr(settings, name) is None}
     inherited["keep_identifiers"] = settings.keep_identifiers or earlier["keep_identifiers"]
     if settings.half_weights is None and stored["plan"].get("half_weights"):  # Even if more memory is free by now.
         inherited["half_weights"] = True

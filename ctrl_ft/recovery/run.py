@@ -27,7 +27,7 @@ class Run:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.records, self.model, self.metrics = path / "records", path / "model", path / "metrics.jsonl"
-        self.replay, self.distilling = path / "replay", path / "distilling"
+        self.replay, self.rewriting, self.distilling = path / "replay", path / "rewriting", path / "distilling"
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -54,7 +54,7 @@ class Run:
 
     def _undo(self, existed: bool) -> None:
         """A folder that was there stays, since it may be a mount point or a shell's."""
-        for name in ("records", "replay", "distilling", "tensorboard"):
+        for name in ("records", "replay", "rewriting", "distilling", "tensorboard"):
             shutil.rmtree(self.path / name, ignore_errors=True)
         with contextlib.suppress(OSError):
             for name in (formats.RUN.file, self.metrics.name, ".lock"):
@@ -64,8 +64,8 @@ class Run:
 
     @property
     def has_progress(self) -> bool:
-        checkpoints = self.path.glob("checkpoints/step-*"), self.distilling.glob("*/checkpoints/step-*")
-        return self.model.exists() or any(itertools.chain(*checkpoints))
+        phases = "", "rewriting/*/*/", "distilling/*/"
+        return self.model.exists() or any(any(self.path.glob(f"{phase}checkpoints/step-*")) for phase in phases)
 
     @property
     def is_under_way(self) -> bool:

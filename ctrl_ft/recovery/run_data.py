@@ -12,6 +12,8 @@ from ctrl_ft.data.reading import sources
 from ctrl_ft.data.reading.sources import Source
 from ctrl_ft.data.records import builder, importing, replay
 from ctrl_ft.data.records.store import TRAIN, Record, Records
+from ctrl_ft.data.windows.blanks import Sentences
+from ctrl_ft.data.windows.pairs import Pair
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.recovery import lineage
@@ -27,13 +29,15 @@ _FEWEST_ANSWERS, _MOST_ANSWERS, _TOKENS_FOR_AN_ANSWER = 128, 2048, 128  # The la
 
 
 class Recall(Protocol):
-    """Has the base write what is to be replayed."""
+    """Has a model write what training needs of it: text to replay, and pairs to learn rewriting from."""
 
     def under_codes(
         self, names: Sequence[str], prompts: Sequence[tuple[int, ...]], length: int
     ) -> Iterable[Record]: ...
 
     def answers(self, count: int, layout: Layout) -> Iterable[Record]: ...
+
+    def pairs(self, sentences: Sentences, rounds: Sequence[range]) -> Iterable[list[Pair]]: ...
 
 
 class RunData:

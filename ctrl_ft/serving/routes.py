@@ -15,17 +15,19 @@ from fastapi.responses import HTMLResponse, JSONResponse, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from ctrl_ft.inference import attribution
+from ctrl_ft.inference import attribution, rewriter
 from ctrl_ft.inference.requests import Logprob, Request
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.serving import origins, schemas, transport
 from ctrl_ft.serving.answers import Answer, ChatAnswer, Json, TextAnswer
 from ctrl_ft.serving.refusals import FAILURE, Refusal, blaming
+from ctrl_ft.serving.rewrites import Rewrites
 from ctrl_ft.serving.worker import Worker
+from ctrl_ft.text import edits
 
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
-_ROUTES = "GET /v1/models, and POST /v1/completions, /v1/chat/completions and /v1/attribute"
+_ROUTES = "GET /v1/models, and POST /v1/completions, /v1/chat/completions, /v1/rewrite and /v1/attribute"
 
 
 async def _error(http: fastapi.Request, error: Exception) -> Response:
@@ -43,6 +45,7 @@ class Routes:
         """The model is listed under the first of `names`, and answers to them all. `flags` load it again."""
         self._worker, self._source, self._api_key = worker, worker.engine.source, api_key
         self._names, self._name, self._flags, self._started = names, names[0], flags, int(time.time())
+        self._rewrites = Rewrites(worker, self._source)
 
     async def authorize(self, http: fastapi.Request) -> None:
         given = http.headers.get("authorization", "").encode("latin-1")
@@ -90,6 +93,7 @@ class Routes:
             "guidance": codes.default_guidance,
             "distilled": bool(codes.distilled),
             "distilled_codes": list(codes.distilled),
+            "rewrites": self._source.taught.rewrites,
             "flags": self._shown_flags(http),
         }
 
@@ -147,6 +151,19 @@ class Routes:
         answer.continues = body.continue_final_message
         return await self._send(http, body, answer)
 
+    async def rewrite(self, http: fastapi.Request) -> Any:
+        body = await transport.read_body(http, schemas.Rewrite)
+        named = self._condition_in(body.model or self._name)
+        with blaming("control_code"):
+            condition = rewriter.condition_for(self._source, named if body.control_code is None else body.control_code)
+        found = await transport.unless_hung_up(http, self._rewrites.of(body.checked_text(), condition, body.sampling()))
+        return {
+            "text": found.text,
+            "is_valid": not found.fault,
+            "fault": found.fault,
+            "edits": edits.changes(body.text, found.text),
+        }
+
     async def attribute(self, http: fastapi.Request) -> Any:
         body, source = await transport.read_body(http, schemas.Attribute), self._source
         self._condition_in(body.model or self._name)
@@ -179,6 +196,7 @@ def create_app(
     v1.get("/models/{name:path}")(routes.model)
     v1.post("/completions")(routes.completions)
     v1.post("/chat/completions")(routes.chat)
+    v1.post("/rewrite")(routes.rewrite)
     v1.post("/attribute")(routes.attribute)
     app.include_router(v1)
     return app

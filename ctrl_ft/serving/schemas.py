@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictFloat, StrictInt, model
 from ctrl_ft.inference.requests import Bias, Given, Request, make_requests
 from ctrl_ft.serving.refusals import Refusal, blaming
 from ctrl_ft.settings import config
+from ctrl_ft.text import edits
 from ctrl_ft.tokenizers import conversation
 from ctrl_ft.weights.pretrained import Pretrained
 
@@ -18,6 +19,7 @@ MAX_TOKENS = 4096  # Or the model's context, if that is more.
 MAX_SAMPLES = 64  # In one request.
 MAX_BLEND = 16
 MAX_ATTRIBUTED_TOKENS = 100_000  # The text's tokens times the number of codes.
+MAX_SENTENCES, MAX_REWRITTEN_CHARACTERS = 32, 10_000
 _COMPLETION_TOKENS = 16
 
 _Blend = str | StrictInt | StrictFloat | dict[str, float] | None
@@ -212,8 +214,27 @@ class ChatCompletion(Writing):
         if length >= room(model):
             raise too_long(length, room(model) - 1, "messages")
         self.max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        if model.taught.rewrites and self.temperature is None:
+            self.temperature = 0
         sampling = self._sampling(model, min(MAX_TOKENS, room(model) - length))
         return self._requests(model, [chat], sampling, (self.top_logprobs or 0) if self.logprobs else None)
+
+
+class Rewrite(_Body):
+    text: str = Field(max_length=MAX_REWRITTEN_CHARACTERS)
+    control_code: str | StrictInt | None = None
+    temperature: float | None = None
+    guidance: float | None = None
+    seed: int | None = None
+
+    def checked_text(self) -> str:
+        if len(edits.sentences(self.text.strip())) > 2 * MAX_SENTENCES:
+            raise Refusal(f"The text has over {MAX_SENTENCES} sentences. Split it, or use the rewrite command.", "text")
+        return self.text
+
+    def sampling(self) -> config.Sampling:
+        with blaming():
+            return config.Rewording.of(**self.model_dump(include={"temperature", "guidance", "seed"}))
 
 
 class Attribute(_Body):

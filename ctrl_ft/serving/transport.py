@@ -47,9 +47,7 @@ async def unless_hung_up(http: fastapi.Request, work: Coroutine[Any, Any, Any]) 
 
 
 async def whole(worker: Worker, answer: Answer) -> Response:
-    with worker.writing(answer.requests) as pieces:
-        async for _ in pieces:
-            pass
+    await worker.finish(answer.requests)
     return await asyncio.to_thread(lambda: JSONResponse(answer.whole()))
 
 

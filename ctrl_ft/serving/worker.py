@@ -109,6 +109,11 @@ class Worker:
                 del self._listeners[request]
                 request.finish_reason = request.finish_reason or "cancelled"
 
+    async def finish(self, requests: Sequence[Request]) -> None:
+        with self.writing(requests) as pieces:
+            async for _ in pieces:
+                pass
+
     async def call(self, function: Callable[[], Any]) -> Any:
         """Run `function` between two calls of the decoder, unless the caller is cancelled first."""
         self.require_room(1)

@@ -11,6 +11,7 @@ from ctrl_ft.text import words
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 SCRATCH = "scratch"
+TABLE_SUFFIXES = ".jsonl", ".csv", ".tsv", ".parquet"  # Of the tables that we write.
 _MOST_REQUIRED, _MOST_BANNED, _LONGEST_PHRASE = 100, 10_000, 1000
 _MODEL = "A hub name (NAME[@REVISION]), a Hugging Face or PEFT folder, a CTRL checkpoint, or our own export or run."
 _BASE_MODEL = "For an adapter or a checkpoint: where its base model is, if not where it was."
@@ -190,6 +191,12 @@ class Train(Text, Hardware):
     distill_steps: int | None = option(
         None, "Steps that teach the codes to write as guidance does. 0 is off. Default: by the steps of tuning.", low=0
     )
+    rewrite: bool | None = option(
+        None, "Also learn to rewrite a text under another code. Default: if the stored run or the base does."
+    )
+    rewrite_steps: int | None = option(
+        None, "With --rewrite, the steps on pairs of texts. The work before them grows in step. Default: 80.", low=1
+    )
     micro_batch_size: int | None = option(None, "Windows on a device at once. Default: what fits.", low=1)
     recompute: bool | None = option(
         None, "Recompute activations. Default: if memory is short, or on a CPU past 24 layers."
@@ -316,7 +323,29 @@ class Loading(Hardware):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Generate(Sampling, Encoding, Loading):
+class Table(Encoding):
+    """For the commands that add columns to a table. A flag that is not given is as it was in training."""
+
+    input: tuple[str | InMemory, ...] = option((), "A table to work through, row by row.")
+    output: str | None = option(None, "With --input, the table to write: a .jsonl, .csv, .tsv or .parquet file.")
+    text_column: str | None = option(None, "The column that holds the text. Default: as in training.")
+    template: str | None = option(None, "The text, joined from columns. Default: as in training.")
+    prompt_column: str | None = option(None, "The column that holds the prompt. Default: as in training.")
+    prompt_template: str | None = option(None, "The prompt, joined from columns. Default: as in training.")
+    code_column: tuple[str, ...] = option((), "A column that holds a row's own code. Default: as in training.")
+    columns: str | None = option(None, "The names of the columns of a table that has no header.")
+    delimiter: str | None = option(None, "What parts the cells of a row, if it is unusual.")
+    quote_char: str | None = option(None, "What a CSV file puts around a cell. '' is nothing.")
+    split: str | None = option(None, "The file or the part to read of a data set that has several, such as test.")
+
+    def __post_init__(self) -> None:
+        if self.input is not None:
+            object.__setattr__(self, "input", listed(self.input))
+        super().__post_init__()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generate(Sampling, Table, Loading):
     control_code: str | None = option(
         None, "A code, several such as yelp+negative, or a blend such as Moby:0.7,Austen:0.3."
     )
@@ -335,9 +364,23 @@ class Generate(Sampling, Encoding, Loading):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Rewording(Sampling):
+    max_tokens: int = option(256, "The most tokens in a rewritten sentence.", low=1)
+    temperature: float = option(0.0, "Higher is more varied. 0 is greedy.", low=0, high=1000)
+    guidance: float = option(1.0, "How hard to lean towards the code. 1 is off.", low=0, high=100)
+    seed: int | None = option(0, "Fixes the draws of a rewrite that is tried again.", low=-(2**31))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rewrite(Rewording, Table, Loading):
+    control_code: str | None = option(None, "The code to rewrite under, or several such as formal+short.")
+    text: str | None = option(None, "The text to rewrite, in place of a table. - is standard input.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Synthesize(Sampling, Loading):
     rows: int | None = option(None, "The number of rows to make.", low=1)
-    output: str | None = option(None, "The table to write: a .jsonl, .csv or .parquet file.")
+    output: str | None = option(None, "The table to write: a .jsonl, .csv, .tsv or .parquet file.")
     control_code: str | None = option(
         None, "What to make, with shares, as in yelp+negative:3,imdb:1. Default: all evenly."
     )
@@ -392,21 +435,15 @@ class Evaluate(Text, Hardware):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Attribute(Encoding, Loading):
-    text: str | None = option(None, "The text to attribute.")
+class Attribute(Table, Loading):
+    text: str | None = option(None, "The text to attribute, in place of a table.")
     text_file: str | None = option(None, "A file that holds it.")
-    input: tuple[str | InMemory, ...] = option((), "A table whose rows to label, in place of one text.")
-    output: str | None = option(None, "With --input, the table to write: a .jsonl, .csv, .tsv or .parquet file.")
-    text_column: str = option("text", "With --input, the column that holds the text.")
-    columns: str | None = option(None, "With --input, the names of the columns of a table that has no header.")
-    delimiter: str | None = option(None, "With --input, what parts the cells of a row, if it is unusual.")
-    quote_char: str | None = option(None, "With --input, what a CSV file puts around a cell. '' is nothing.")
-    prior: str | None = option(None, "Relative odds before seeing the text, such as Moby:3,Austen:1. Others get 1.")
-
-    def __post_init__(self) -> None:
-        if self.input is not None:
-            object.__setattr__(self, "input", listed(self.input))
-        super().__post_init__()
+    prior: str | None = option(
+        None,
+        "Relative odds before seeing the text, such as Moby:3,Austen:1. Others get 1. "
+        "Default: even for one text, and for a table the shares that the codes had in training.",
+    )
+    label_all: bool = option(False, "Give its likeliest code even to a row that is unlike all the training text.")
 
 
 @dataclass(frozen=True, kw_only=True)

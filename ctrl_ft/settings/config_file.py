@@ -13,6 +13,7 @@ from ctrl_ft.storage.text import read_text
 COMMANDS = (
     config.Plan,
     config.Generate,
+    config.Rewrite,
     config.Synthesize,
     config.Export,
     config.Evaluate,
@@ -32,6 +33,8 @@ def _read(path: str, options: type[Options], encoding: str | None) -> dict[str, 
     # One file can serve several commands, so the keys of the others are passed over.
     for key in values.keys() - {name for command in COMMANDS for name in command.names()}:
         raise InputError(f"{path} has the unknown key {key!r}. {nearest(key, options.names())}")
+    if options in (config.Generate, config.Rewrite) and not str(values.get("output")).endswith(config.TABLE_SUFFIXES):
+        values.update(dict.fromkeys(values.keys() & {"input", "output"}))  # They are a run's text and its folder.
     return {key: value for key, value in values.items() if key in options.names()}
 
 

@@ -24,6 +24,7 @@ class Recipe:
     ending_weight: float = 1.0  # Of a text's last tokens in the gradient.
     whole_condition_share: float = 0.5  # Of the windows with several codes, those that keep them all.
 
+    shares_codes: bool = True  # Among the texts of a window. A mixer with a running state needs a copy for each.
     # Distilling takes small steps, a few more than the tuning did.
     distill_batch_share: float = 1 / 4
     distill_steps_share: float = 4 / 3
@@ -34,6 +35,14 @@ class Recipe:
     teacher_guidances: tuple[float, ...] = ()  # Strongest first. The first that does no harm is taken.
     teacher_floor: float = 0.02
     tolerated_harm: float = 0.03  # In the mean probability of the held-out tokens that are watched.
+
+    # Rewriting first learns to fill in blanks, then makes pairs by that, and then learns the pairs.
+    rewrite_steps: int = 80
+    blank_steps_share: float = 3 / 4
+    sentences_for_a_window: float = 2.0  # That are tried as the source of a pair, for each window that learns pairs.
+    plain_share: float = 1 / 8  # Of the windows, those that go on teaching the codes alone.
+    unchanged_share: float = 0.15  # Of the pairs, those whose text already has the code.
+    edit_weight: float = 3.0  # Of a token that is no copy, in the gradient. At 1, most texts would come back unchanged.
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:

@@ -23,6 +23,7 @@ DECODER = json.JSONDecoder(parse_float=Number, parse_constant=lambda name: None 
 
 
 def dumps(value: Any) -> str:
+    value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{dumps(str(key))}: {dumps(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):

@@ -1,1 +1,1 @@
-"""New labelled rows: which to draw, which to keep, and where they go."""
+"""Make new labelled rows, and keep only those that pass for real ones."""

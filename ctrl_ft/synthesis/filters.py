@@ -9,11 +9,10 @@ import numpy as np
 import regex
 from sklearn.feature_extraction.text import HashingVectorizer
 
-from ctrl_ft.control.conditions import Condition
+from ctrl_ft.control.conditions import Condition, Labelled
 from ctrl_ft.evaluation.copying import TrainingText
+from ctrl_ft.inference.labeller import Labeller
 from ctrl_ft.inference.requests import Request
-from ctrl_ft.synthesis.journal import Row
-from ctrl_ft.synthesis.labeller import Beliefs, Labeller
 from ctrl_ft.text import stand_ins, words
 
 if TYPE_CHECKING:
@@ -73,9 +72,9 @@ class Filters:
         self,
         engine: "Engine",
         training: TrainingText,
-        real: Sequence[Row],
+        real: Sequence[Labelled],
         kept: Sequence[str],
-        held: Sequence[Row] = (),
+        held: Sequence[Labelled] = (),
     ) -> None:
         """`real` is a sample of the training rows. New rows should not be nearly one of those, either.
 
@@ -91,7 +90,7 @@ class Filters:
         scored = [row for row in held[:: 1 + len(held) // _SCORED_ROWS] if row.text]
         self._worst_loss = self._losses(scored).max() if len(scored) >= _ENOUGH_HELD_OUT else None
 
-    def _losses(self, rows: Sequence[Row]) -> np.ndarray:
+    def _losses(self, rows: Sequence[Labelled]) -> np.ndarray:
         """For each token, under the row's codes."""
         model = self._engine.source
         asked = [(model.codes.ordered(row.codes), model.tokenizer.encode(row.text)[:_SCORED_TOKENS]) for row in rows]
@@ -137,19 +136,12 @@ class Filters:
     def _fluency(self, conditions: Sequence[Condition], texts: Sequence[str]) -> list[str | None]:
         if self._worst_loss is None:
             return [None] * len(texts)
-        losses = self._losses(list(map(Row, conditions, texts)))
+        losses = self._losses(list(map(Labelled, conditions, texts)))
         return ["less fluent than any real row" if loss > self._worst_loss else None for loss in losses]
 
     def _mislabelled(self, conditions: Sequence[Condition], texts: Sequence[str]) -> list[str | None]:
-        """A number is not checked, since it lies between its codes."""
-        codes = self._engine.source.codes
-
-        def agrees(asked: Condition, beliefs: Beliefs) -> bool:
-            columns = set(map(codes.column_of.get, asked)).difference(codes.numbers)
-            return all(sum(beliefs[column].get(code, 0) for code in asked) >= _SURE for column in columns)
-
-        verdicts = map(agrees, conditions, self._labeller.beliefs(texts))
-        return [None if is_right else _MISLABELLED for is_right in verdicts]
+        pairs = zip(self._labeller.beliefs(texts), conditions, strict=True)
+        return [None if self._labeller.probability(*pair) >= _SURE else _MISLABELLED for pair in pairs]
 
     def _repeats(self, _: Sequence[Condition], texts: Sequence[str]) -> list[str | None]:
         new = _shingles(texts)

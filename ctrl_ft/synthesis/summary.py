@@ -10,20 +10,20 @@ import numpy as np
 from scipy.stats import binomtest
 
 from ctrl_ft.control.codes import Codes
-from ctrl_ft.control.conditions import JOIN
-from ctrl_ft.evaluation.judge import classifier
+from ctrl_ft.control.conditions import JOIN, Labelled
 from ctrl_ft.evaluation.variety import distinct_pairs
-from ctrl_ft.synthesis.journal import Journal, Row
+from ctrl_ft.synthesis.draws import Draws
 from ctrl_ft.text import words
+from ctrl_ft.text.classifiers import classifier
 
 _MOST_ROWS = 20_000
 
 
-def _some(rows: Sequence[Row], count: int) -> list[Row]:
+def _some(rows: Sequence[Labelled], count: int) -> list[Labelled]:
     return random.Random(0).sample(list(rows), min(count, len(rows)))
 
 
-def _variety(sets: Mapping[str, Sequence[Row]]) -> dict[str, Any]:
+def _variety(sets: Mapping[str, Sequence[Labelled]]) -> dict[str, Any]:
     count = min(_MOST_ROWS, *(len(rows) for rows in sets.values() if rows))
     texts = {name: [row.text for row in _some(rows, count)] for name, rows in sets.items() if rows}
     return {
@@ -43,9 +43,9 @@ def differ_clearly(before: np.ndarray, after: np.ndarray) -> bool:
 
 
 def _usefulness(
-    names: Sequence[str], made: Sequence[Row], real: Sequence[Row], held: Sequence[Row]
+    names: Sequence[str], made: Sequence[Labelled], real: Sequence[Labelled], held: Sequence[Labelled]
 ) -> dict[str, Any] | None:
-    def labelled(rows: Sequence[Row]) -> list[tuple[str, str]]:
+    def labelled(rows: Sequence[Labelled]) -> list[tuple[str, str]]:
         return [(row.text, code) for row in rows for code in row.codes if code in names]
 
     tested = [row for row in held if labelled([row])]
@@ -65,19 +65,19 @@ def _usefulness(
     }
 
 
-def summarize(journal: Journal, codes: Codes, real: Sequence[Row], held: Sequence[Row]) -> dict[str, Any]:
+def summarize(draws: Draws, codes: Codes, real: Sequence[Labelled], held: Sequence[Labelled]) -> dict[str, Any]:
     rejected = collections.Counter[str]()
-    for (_, rejection), count in journal.rejected.items():
+    for (_, rejection), count in draws.rejected.items():
         rejected[rejection] += count
-    tried = {column or "code": _usefulness(names, journal.rows, real, held) for column, names in codes.rivals.items()}
+    tried = {column or "code": _usefulness(names, draws.rows, real, held) for column, names in codes.rivals.items()}
     return {
-        "rows": len(journal.rows),
+        "rows": len(draws.rows),
         "labelled_by": "model",
-        "seed": journal.seed,
-        "rows_by_code": {JOIN.join(condition): count for condition, count in sorted(journal.kept.items())},
-        "drawn": journal.drawn.total(),
+        "seed": draws.seed,
+        "rows_by_code": {JOIN.join(condition): count for condition, count in sorted(draws.kept.items())},
+        "drawn": draws.drawn.total(),
         "rejected": dict(rejected.most_common()),
-        "variety": _variety({"made": journal.rows, "real": real}),
+        "variety": _variety({"made": draws.rows, "real": real}),
         "classifier": {column: figures for column, figures in tried.items() if figures},
     }
 

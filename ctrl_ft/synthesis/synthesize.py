@@ -3,7 +3,9 @@
 import collections
 import dataclasses
 import itertools
+import json
 import math
+import tempfile
 import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -12,15 +14,15 @@ from typing import TYPE_CHECKING, Any
 from ctrl_ft.control.conditions import JOIN, Condition
 from ctrl_ft.data.records.store import TRAIN, VALIDATION, Records
 from ctrl_ft.evaluation import copying
+from ctrl_ft.inference.labeller import real_rows
 from ctrl_ft.inference.requests import Request, make_requests
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import Error, InputError
 from ctrl_ft.recovery import lineage
 from ctrl_ft.settings import config
-from ctrl_ft.synthesis import journal as journals
+from ctrl_ft.storage import journal
+from ctrl_ft.synthesis.draws import Draws
 from ctrl_ft.synthesis.filters import Filters, copies
-from ctrl_ft.synthesis.journal import Journal
-from ctrl_ft.synthesis.labeller import real_rows
 from ctrl_ft.synthesis.quotas import quotas
 from ctrl_ft.synthesis.summary import summarize
 from ctrl_ft.synthesis.table import Table
@@ -50,9 +52,9 @@ def _lineage(model: Pretrained, settings: config.Synthesize) -> lineage.Lineage:
     return found
 
 
-def _take_back_copies(journal: Journal, table: Table, training: copying.TrainingText) -> None:
+def _take_back_copies(draws: Draws, table: Table, training: copying.TrainingText) -> None:
     """Rows from before may have been written unchecked, or checked against less text."""
-    texts = [row.text for row in journal.rows]
+    texts = [row.text for row in draws.rows]
     if rejections := {
         text: rejection for text, rejection in zip(texts, copies(training, texts), strict=True) if rejection
     }:
@@ -60,7 +62,7 @@ def _take_back_copies(journal: Journal, table: Table, training: copying.Training
             f"{len(rejections):,} rows of {table.path} copy the training text. They are taken out, and made anew."
         )
         table.path.unlink(missing_ok=True)  # First, so that a kill cannot leave a table that its journal disowns.
-        journal.reject(rejections)
+        draws.reject(rejections)
 
 
 def _require_endings(
@@ -84,27 +86,25 @@ def _require_endings(
             )
 
 
-def _next_round(journal: Journal, wanted: Quotas) -> list[Condition]:
+def _next_round(draws: Draws, wanted: Quotas) -> list[Condition]:
     """For each condition, as many draws as its rate so far calls for, taken in turns."""
-    draws = []
-    for condition, missing in (wanted - journal.kept).items():
-        drawn, kept = journal.drawn[condition], journal.kept[condition]
+    turns = []
+    for condition, missing in (wanted - draws.kept).items():
+        drawn, kept = draws.drawn[condition], draws.kept[condition]
         left = _FIRST_DRAWS + _DRAWS_FOR_A_ROW * kept - drawn
         count = min(math.ceil(missing * (drawn + 2) / (kept + 1)), left, _ROUND)
-        draws += [(drawn + turn, condition) for turn in range(count)]
-    return [condition for _, condition in sorted(draws, key=lambda draw: draw[0])[:_ROUND]]
+        turns += [(drawn + turn, condition) for turn in range(count)]
+    return [condition for _, condition in sorted(turns, key=lambda turn: turn[0])[:_ROUND]]
 
 
-def _requests(
-    model: Pretrained, journal: Journal, conditions: list[Condition], sampling: config.Sampling
-) -> list[Request]:
+def _requests(model: Pretrained, draws: Draws, conditions: list[Condition], sampling: config.Sampling) -> list[Request]:
     """A draw follows from the seed, its condition, and how many that condition has had."""
-    numbers = {condition: itertools.count(journal.drawn[condition]) for condition in conditions}
+    numbers = {condition: itertools.count(draws.drawn[condition]) for condition in conditions}
     requests = make_requests(model, [("", JOIN.join(condition)) for condition in conditions], sampling)
     return [
         dataclasses.replace(
             request,
-            seed=zlib.crc32(f"{journal.seed} {request.control_code}".encode()) >> 1,
+            seed=zlib.crc32(f"{draws.seed} {request.control_code}".encode()) >> 1,
             repeat=next(numbers[condition]),
         )
         for request, condition in zip(requests, conditions, strict=True)
@@ -112,42 +112,47 @@ def _requests(
 
 
 def _fill(
-    journal: Journal, table: Table, wanted: Quotas, engine: "Engine", filters: Filters, sampling: config.Sampling
+    draws: Draws, table: Table, wanted: Quotas, engine: "Engine", filters: Filters, sampling: config.Sampling
 ) -> None:
-    with console.progress("Making rows", wanted.total(), len(journal.rows)) as progress:
-        while conditions := _next_round(journal, wanted):
-            progress(len(journal.rows), f"{len(journal.rows):,} of {wanted.total():,}")
-            requests = _requests(engine.source, journal, conditions, sampling)
+    with console.progress("Making rows", wanted.total(), len(draws.rows)) as progress:
+        while conditions := _next_round(draws, wanted):
+            progress(len(draws.rows), f"{len(draws.rows):,} of {wanted.total():,}")
+            requests = _requests(engine.source, draws, conditions, sampling)
             engine.finish(requests)
-            drawn, missing = list(zip(conditions, requests, strict=True)), wanted - journal.kept
-            draws = []
+            drawn, missing = list(zip(conditions, requests, strict=True)), wanted - draws.kept
+            outcomes = []
             for (condition, request), rejection in zip(drawn, filters.rejections(drawn), strict=True):
                 is_kept = rejection is None and missing[condition] > 0
                 missing[condition] -= is_kept
-                draws.append((condition, request.text.strip() if is_kept else None, rejection))
-            journal.add(draws)
-            filters.keep([text for _, text, _ in draws if text])
-            table.append(journal)
+                outcomes.append((condition, request.text.strip() if is_kept else None, rejection))
+            draws.add(outcomes)
+            filters.keep([text for _, text, _ in outcomes if text])
+            table.append(draws)
 
 
-def _shortfall(journal: Journal, table: Table, wanted: Quotas) -> Error:
-    short = wanted - journal.kept
+def _shortfall(draws: Draws, table: Table, wanted: Quotas) -> Error:
+    short = wanted - draws.kept
     rejections = collections.Counter[str]()
-    for (condition, rejection), count in journal.rejected.items():
+    for (condition, rejection), count in draws.rejected.items():
         rejections[rejection] += count * (condition in short)
-    names = console.listing([f"{JOIN.join(c)} has {journal.kept[c]:,} of {wanted[c]:,}" for c in short], 6)
+    names = console.listing([f"{JOIN.join(c)} has {draws.kept[c]:,} of {wanted[c]:,}" for c in short], 6)
     reasons = ", ".join(f"{count:,} {rejection}" for rejection, count in (+rejections).most_common())
     return Error(
-        f"Stopped with {len(journal.rows):,} of {wanted.total():,} rows in {table.path}: {names}, since "
+        f"Stopped with {len(draws.rows):,} of {wanted.total():,} rows in {table.path}: {names}, since "
         f"under one draw in {_DRAWS_FOR_A_ROW} was kept. Rejected: {reasons}. For texts that are cut off, raise "
         "--max_tokens. For repeats and copies, raise --temperature or train on more text. For the wrong code, raise "
         "--guidance."
     )
 
 
-def synthesize(model: Pretrained, settings: config.Synthesize, load: Callable[[], "Engine"]) -> dict[str, Any]:
-    if not settings.rows or not settings.output:
-        raise InputError("Pass --rows, the number to make, and --output, the table to write.")
+def synthesize(model: Pretrained, settings: config.Synthesize, load: Callable[[], "Engine"]) -> Any:
+    """Returns a summary, or without an output, the rows."""
+    if not settings.rows:
+        raise InputError("Pass --rows, the number to make.")
+    if not settings.output:
+        with tempfile.TemporaryDirectory() as folder:
+            synthesize(model, dataclasses.replace(settings, output=str(path := Path(folder, "rows.jsonl"))), load)
+            return list(map(json.loads, path.read_bytes().splitlines()))
     tuned = [name for name in model.tuned_codes if name not in model.codes.opposites.values()]
     if not tuned and not settings.control_code:
         raise InputError(f"{model.name} has no tuned codes to label rows with. Pass a tuned model, or --control_code.")
@@ -160,20 +165,21 @@ def synthesize(model: Pretrained, settings: config.Synthesize, load: Callable[[]
         sampling["guidance"] = min(model.codes.default_guidance, _MOST_GUIDANCE)
     asked = {"model": model.fingerprint, "control_code": settings.control_code, **sampling}
     with (
-        journals.opened(table.path, asked) as journal,
+        journal.opened(table.path, asked) as opened,
         copying.training_text(found.records, model.tokenizer) as training,
     ):
-        if len(journal.rows) > settings.rows:
-            raise InputError(f"{table.path} has {len(journal.rows):,} rows, which is past --rows {settings.rows}.")
-        table.require_unchanged(journal)
-        _take_back_copies(journal, table, training)
-        table.write(journal)
+        draws = Draws(opened)
+        if len(draws.rows) > settings.rows:
+            raise InputError(f"{table.path} has {len(draws.rows):,} rows, which is past --rows {settings.rows}.")
+        table.require_unchanged(draws)
+        _take_back_copies(draws, table, training)
+        table.write(draws)
         real, held = (real_rows(model, found.by_code, split, settings.max_tokens) for split in (TRAIN, VALIDATION))
-        if _next_round(journal, wanted):
+        if _next_round(draws, wanted):
             engine = load()
-            filters = Filters(engine, training, real, [row.text for row in journal.rows], held)
-            _fill(journal, table, wanted, engine, filters, config.Sampling(**sampling))
-        table.write(journal)
-    if wanted - journal.kept:
-        raise _shortfall(journal, table, wanted)
-    return {"output": str(table.path), **summarize(journal, model.codes, real, held)}
+            filters = Filters(engine, training, real, [row.text for row in draws.rows], held)
+            _fill(draws, table, wanted, engine, filters, config.Sampling(**sampling))
+        table.write(draws)
+    if wanted - draws.kept:
+        raise _shortfall(draws, table, wanted)
+    return {"output": str(table.path), **summarize(draws, model.codes, real, held)}

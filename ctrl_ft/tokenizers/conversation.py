@@ -34,6 +34,16 @@ class Conversation:
         return dataclasses.replace(self, messages=messages, variables=variables)
 
 
+def of(message: str, answer: str | None = None) -> Conversation:
+    """A user's message, and the answer that is to be learned."""
+    asked = [{"role": "user", "content": message}]
+    return (
+        Conversation(asked)
+        if answer is None
+        else Conversation([*asked, {"role": "assistant", "content": answer}], (1,))
+    )
+
+
 def is_conversation(value: Any) -> bool:
     keys = (turn.keys() for turn in value[:2] if isinstance(turn, Mapping)) if isinstance(value, list) else ()
     return any({"from", "value"} <= names or ("role" in names and names & {"content", "tool_calls"}) for names in keys)

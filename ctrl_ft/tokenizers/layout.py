@@ -37,9 +37,10 @@ def any_of(texts: Iterable[str]) -> str:
 
 
 class Layout:
-    def __init__(self, tokenizer: Tokenizer, form: Form = "conversations") -> None:
+    def __init__(self, tokenizer: Tokenizer, form: Form = "conversations", rewrites: bool = False) -> None:
         self._tokenizer, self._form = tokenizer, form
-        self.template = ChatTemplate(tokenizer.settings, template.BARE if form == "prompts" else None)
+        own = template.REWRITING if rewrites else template.BARE if form == "prompts" else None
+        self.template = ChatTemplate(tokenizer.settings, own)
         self.heals = len(tokenizer.spaced) > 1
         self.beginning = "".join(tokenizer.pieces[index] for index in tokenizer.beginning)  # The codes bring it.
 

@@ -11,6 +11,7 @@ Form = Literal["text", "prompts", "conversations"]
 class Taught:
     form: Form = "text"  # Of a mixture, the one that is last in this list.
     special_tokens: tuple[int, ...] = ()  # Those that it reads and writes like any other token.
+    rewrites: bool = False  # Whether its answer in a chat is a rewrite of the user's message.
 
     def __or__(self, other: "Taught") -> "Taught":
         form = max(self.form, other.form, key=get_args(Form).index)
@@ -18,4 +19,4 @@ class Taught:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        return cls(stored["form"], tuple(stored["special_tokens"]))
+        return cls(stored["form"], tuple(stored["special_tokens"]), stored.get("rewrites", False))

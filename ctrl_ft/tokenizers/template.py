@@ -25,6 +25,12 @@ BARE = (
     "{% if messages[-1].role != 'assistant' %}{{ messages[-1].content }}{% else %}"
     "{% for m in messages[-2:] %}{{ m.content }}{% endfor %}{{ eos_token }}{% endif %}"
 )
+# For a model that rewrites.
+ARROW = "\n=>\n"
+REWRITING = (
+    "{% if messages[-1].role != 'assistant' %}{{ messages[-1].content | trim }}{{ '\\n=>\\n' }}{% else %}"
+    "{{ messages[-2].content | trim }}{{ '\\n=>\\n' }}{{ messages[-1].content }}{{ eos_token }}{% endif %}"
+)
 MARK = "\ufdd0"  # A noncharacter, which Unicode sets aside for a program's own use. It shows where a message is put.
 THINK, END_THINK = "<think>", "</think>"
 _TODAY = datetime.date(2025, 1, 1)  # Fixed, so that a prompt is the same on the day of training and ever after.

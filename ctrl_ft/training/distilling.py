@@ -87,9 +87,10 @@ class Distilling(Phase):
             spec.optimization, learning_rate=rate, code_learning_rate=rate, warmup_steps=steps // 20, schedule="linear"
         )
         micro_batch_size = min(plan.micro_batch_size, math.ceil(data.batch_size / plan.replicas))
+        taught = "-and-".join(map(str, [tuned.history["steps"], *filter(None, [prepared.rewrite_steps])]))
         return cls(
             prepared,
-            Run(prepared.run.distilling / f"step-{tuned.history['steps']}-for-{steps}"),
+            Run(prepared.run.distilling / f"step-{taught}-for-{steps}"),
             dataclasses.replace(spec, data=data, optimization=optimization, steps=steps),
             dataclasses.replace(plan, micro_batch_size=micro_batch_size, half_gradients=False),
             student,

@@ -70,7 +70,7 @@ def fit(
             if workers.is_chief:
                 data.settle(base, recall(base))
                 run.set_damaged_model_aside()
-            prepared = prepare.prepare(run, settings, base, outline, data, latest := run.latest)
+            prepared = prepare.prepare(run, settings, base, outline, data, latest := run.latest, recall)
             is_finished = phases.is_finished(prepared, Progress.at(latest))
             if workers.is_chief and not (is_finished and run.read()["is_finished"]):
                 run.write(prepared.description(is_finished))

@@ -15,7 +15,7 @@ from ctrl_ft.data.windows.packing import Packed, Windows
 from ctrl_ft.messages import console
 from ctrl_ft.recovery.progress import Progress
 from ctrl_ft.text import words
-from ctrl_ft.training.phase import Phase
+from ctrl_ft.training.phase import Phase, Validator
 from ctrl_ft.training.step import Step
 
 _TOKENS, _FEWEST_WINDOWS = 1024, 8
@@ -47,10 +47,10 @@ def _watched(windows: Windows, held: Sequence[Packed]) -> Iterator[tuple[str, tu
                 yield _FACTS, (row, place)
 
 
-class HarmCheck:
+class HarmCheck(Validator):
     def __init__(self, phase: Phase, step: Step) -> None:
         self._phase, self._step, held = phase, step, _held_out(phase.windows)
-        self._rows = [guided_row(phase.start.codes, packed) for packed in held]
+        self._rows = [guided_row(phase.start.codes, packed, phase.windows.new_window()) for packed in held]
         watched = list(_watched(phase.windows, held))
         places = {harm: [place for each, place in watched if each == harm] for harm in (_FACTS, _ENDINGS)}
         self._places = {harm: some for harm, some in places.items() if len(some) >= _FEWEST_WATCHED}

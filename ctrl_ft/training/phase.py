@@ -5,7 +5,8 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from pathlib import Path
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -25,14 +26,15 @@ _TRIAL_BATCHES = 16
 _WORTH_A_WAIT = 0.8  # A GPU skips the tokens that count in no loss only if no more than this share counts.
 
 
-class Validator(Protocol):
-    """Every worker validates the same rows, so all of them reach the same decisions."""
+class Validator:
+    """This one does nothing. Every worker validates the same rows, so all of them reach the same decisions."""
 
     def begin(self, progress: Progress) -> None:
         """Before the first step that this process takes."""
 
     def validate(self, progress: Progress) -> dict[str, Any]:
         """Count a validation, say what it found, and return its metrics."""
+        return {}
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,17 @@ class Phase(abc.ABC):
     @abc.abstractmethod
     def result(self) -> Pretrained:
         """The model that it has made. That is read from a checkpoint, so a kill from here on loses nothing."""
+
+    def get_ready(self) -> None:  # noqa: B027
+        """The chief makes what `rows` needs."""
+
+    def tidy(self) -> None:  # noqa: B027
+        """Once it is over, the chief removes what no resumed run will need."""
+
+    @property
+    def first_weights(self) -> Path | None:
+        """A checkpoint that is laid over `start` before the first step."""
+        return None
 
     @property
     def replaced_rows(self) -> dict[str, np.ndarray]:

@@ -11,20 +11,22 @@ from ctrl_ft.recovery import signals
 from ctrl_ft.recovery.progress import Callback, Progress
 from ctrl_ft.runtime import process, strategies
 from ctrl_ft.storage import files
-from ctrl_ft.training import distilling, loop
+from ctrl_ft.training import distilling, loop, rewriting
 from ctrl_ft.training.phase import Phase
 from ctrl_ft.training.prepare import Prepared
 from ctrl_ft.training.tuning import Tuning
 from ctrl_ft.weights import checkpoint, folder
 from ctrl_ft.weights.pretrained import Pretrained
 
-_AFTER_TUNING = (distilling.Distilling.after,)  # Each is given the model so far, and gives its phase if there is one.
+# Each is given the model so far, and gives its phase if there is one.
+_AFTER_TUNING = rewriting.FillingBlanks.after, rewriting.Rewriting.after, distilling.Distilling.after
 
 
 def _is_made(prepared: Prepared, step: int) -> bool:
-    """Whether the run's model is that of this step, distilled as is asked."""
+    """Whether the run's model is that of this step, with the later phases that are asked for."""
     made = prepared.run.model_history()
-    return (made.get("steps"), made.get("distill_steps", 0)) == (step, distilling.steps_after(prepared, step))
+    later = made.get("rewrite_steps", 0), made.get("distill_steps", 0)
+    return made.get("steps") == step and later == (prepared.rewrite_steps, distilling.steps_after(prepared, step))
 
 
 def is_finished(prepared: Prepared, progress: Progress) -> bool:
@@ -49,6 +51,7 @@ def _finish(phase: Phase, latest: Path | None, strategy: Any, callbacks: Sequenc
             phase.run.path.mkdir(parents=True, exist_ok=True)
             files.remove_partials(phase.run.path / "checkpoints")
             phase.run.rewind(progress.step)
+            phase.get_ready()
     if not phase.is_over(progress):
         phase.announce()
         if latest:
@@ -57,14 +60,17 @@ def _finish(phase: Phase, latest: Path | None, strategy: Any, callbacks: Sequenc
         gc.collect()  # The graphs of a large model are hundreds of megabytes, in reference cycles.
         process.return_freed_memory()
     workers.wait()  # Until the chief has saved the last checkpoint.
+    if workers.is_chief:
+        phase.tidy()
     return phase.result()
 
 
 def run_all(prepared: Prepared, latest: Path | None, strategy: Any, callbacks: Sequence[Callback]) -> None:
     """`latest` is the tuning's checkpoint to go on from. `callbacks` follow the tuning alone."""
     run, tuning, is_chief = prepared.run, Tuning.of(prepared), strategy.extended.should_checkpoint
-    if is_chief and not tuning.is_over(Progress.at(latest)) and run.distilling.exists():
-        files.remove_folder(run.distilling)  # It fits the weights of an earlier step.
+    if is_chief and not tuning.is_over(Progress.at(latest)):
+        for stale in filter(Path.exists, (run.rewriting, run.distilling)):  # They fit the weights of an earlier step.
+            files.remove_folder(stale)
     model = _finish(tuning, latest, strategy, callbacks)
     for after in _AFTER_TUNING:
         if phase := after(prepared, model):

@@ -1,7 +1,9 @@
 """Everything before the first step: give the base its new codes, settle the open settings, and choose a plan."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ import numpy as np
 from ctrl_ft.control.codes import Codes
 from ctrl_ft.data.records.replay import WithReplay
 from ctrl_ft.data.records.store import Records
+from ctrl_ft.data.windows.blanks import Sentences
 from ctrl_ft.data.windows.frequencies import Frequencies
 from ctrl_ft.data.windows.packing import Windows
 from ctrl_ft.messages import console
@@ -20,7 +23,7 @@ from ctrl_ft.planning.plan import Plan
 from ctrl_ft.planning.planner import Planner
 from ctrl_ft.recovery.progress import Progress
 from ctrl_ft.recovery.run import Run
-from ctrl_ft.recovery.run_data import RunData
+from ctrl_ft.recovery.run_data import Recall, RunData
 from ctrl_ft.runtime.process import import_tensorflow
 from ctrl_ft.settings import config
 from ctrl_ft.settings.spec import DataSpec, Recipe, RunSpec
@@ -47,6 +50,16 @@ class Prepared:
     records: Records
     signature: str | None  # Of the input.
     fresh_rows: dict[str, np.ndarray]
+    recall: Callable[[Pretrained], Recall]
+
+    @property
+    def rewrite_steps(self) -> int:
+        return (self.settings.rewrite_steps or self.recipe.rewrite_steps) if self.settings.rewrite else 0
+
+    @functools.cached_property
+    def sentences(self) -> Sentences:
+        start, length = self.start, self.spec.data.sequence_len
+        return Sentences(self.records, start.codes, start.tokenizer, length, lambda: start.weights["embedding"])
 
     def windows(self, records: Records, codes: Codes) -> Windows:
         return Windows(records, codes, self.start.tokenizer, self.spec.data, self.recipe)
@@ -135,7 +148,13 @@ def _planned(planner: Planner) -> Plan:
 
 
 def prepare(
-    run: Run, settings: config.Train, base: Pretrained, outline: Planner, data: RunData, checkpoint: Path | None
+    run: Run,
+    settings: config.Train,
+    base: Pretrained,
+    outline: Planner,
+    data: RunData,
+    checkpoint: Path | None,
+    recall: Callable[[Pretrained], Recall],
 ) -> Prepared:
     """`outline` is the planner for `base`, from before the text was read. `checkpoint` is the one to go on from."""
     records = Records(data.folder)
@@ -149,7 +168,9 @@ def prepare(
     fresh = untrained.fresh_rows(base, np.flatnonzero(frequencies.mean), settings.seed)
     code_tokens = settings.code_tokens or recipes.code_tokens(records, sequence_len(settings, base))
     new_start = new_codes.with_codes(base, records, frequencies, code_tokens, fresh, recipe)
-    start = _as_begun(new_start, checkpoint)
+    start = _as_begun(new_start, checkpoint).with_rewriting(base.taught.rewrites and settings.steps == 0)
+    if settings.rewrite is None and (settings.rewrite_steps or (base.taught.rewrites and settings.steps != 0)):
+        settings = dataclasses.replace(settings, rewrite=True)  # Tuning alone would undo the base's rewriting.
 
     given, length = (
         {name: value for name, value in vars(settings).items() if value is not None},
@@ -168,4 +189,9 @@ def prepare(
     rates = recipes.rates(settings, records, new_start, options["steps"], plan.optimizer)
     spec = RunSpec.of(rates | options | {"optimizer": plan.optimizer}, base.fingerprint)
     has_room = not plan.sharded and 1.5 * planner.footprint.peak(plan) < plan.placement.memory
-    return Prepared(run, settings, spec, recipe, plan, has_room, base, start, records, data.signature, fresh)
+    prepared = Prepared(
+        run, settings, spec, recipe, plan, has_room, base, start, records, data.signature, fresh, recall
+    )
+    if settings.rewrite:
+        console.say(f"{len(prepared.sentences.rows):,} sentences will teach rewriting.")
+    return prepared

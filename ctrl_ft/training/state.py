@@ -108,18 +108,25 @@ def _weights(start: Pretrained, path: Path | None) -> Weights:
     )
 
 
+def _assign(variables: Mapping[str, _Stored], path: Path, stem: str) -> None:
+    saved = checkpoint.tensors(path, stem)
+    for name, variable in variables.items():
+        variable.assign(saved[name])
+
+
 def load(phase: Phase, strategy: Any, path: Path | None, progress: Progress) -> Step:
     """The step, with its model and optimizer as they are at the checkpoint `path`, or at the start."""
     spec, start, precision = phase.spec, phase.start, phase.plan.placement.precision
+    weights_at = path or phase.first_weights
     sharding = Sharding(strategy) if phase.plan.sharded else None
     model = Transformer(start.architecture, setup_for(spec, phase.plan, phase.only_codes, sharding))
     # The centre decides how half-precision logits round, so a resumed run keeps the one that it began with.
     is_half = phase.plan.half_weights
-    is_recentred = path is not None and spec.model.method == "full" and precision != "float32" and not is_half
+    is_recentred = weights_at is not None and spec.model.method == "full" and precision != "float32" and not is_half
     centre = centre_of(start.weights[model.softmax.name]) if is_recentred else None
     with strategies.scope(strategy):
         model.load(
-            _weights(start, path),
+            _weights(start, weights_at),
             compact=is_half or spec.model.method == "lora",
             trained_type="bfloat16" if is_half else "float32",
         )
@@ -127,17 +134,14 @@ def load(phase: Phase, strategy: Any, path: Path | None, progress: Progress) -> 
         model.softmax.centre.value.assign(centre)
 
     step = step_for(model, phase.objective(model), strategy, spec, phase.plan, progress)
-    if path:
+    if weights_at:
         # Adapters are no weights of the model, and a vocabulary that is centred anew would round differently.
         held = _trained(step)
-        both = checkpoint.tensors(path, "weights").names & held.keys()
-        exact = {
-            name: held[name] for name in held if ".lora_" in name or f"{name.removesuffix('_centre')}_centre" in both
-        }
-        for stem, variables in (("weights", exact), ("optimizer", _optimizer_state(step))):
-            saved = checkpoint.tensors(path, stem)
-            for name, variable in variables.items():
-                variable.assign(saved[name])
+        both = checkpoint.tensors(weights_at, "weights").names & held.keys()
+        exact = [name for name in held if ".lora_" in name or f"{name.removesuffix('_centre')}_centre" in both]
+        _assign({name: held[name] for name in exact}, weights_at, "weights")
+    if path:
+        _assign(_optimizer_state(step), path, "optimizer")
     return step
 
 

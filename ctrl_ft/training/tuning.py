@@ -12,7 +12,7 @@ from ctrl_ft.model.transformer import Transformer
 from ctrl_ft.recovery.progress import Progress
 from ctrl_ft.training.announcement import announce
 from ctrl_ft.training.objectives import NextToken
-from ctrl_ft.training.phase import Phase
+from ctrl_ft.training.phase import Phase, Validator
 from ctrl_ft.training.prepare import Prepared
 from ctrl_ft.training.step import Step
 from ctrl_ft.training.validation import HeldOutLoss
@@ -36,7 +36,7 @@ class Tuning(Phase):
     def objective(self, model: Transformer) -> NextToken:
         return NextToken(model.softmax, self.tile())
 
-    def validator(self, step: Step) -> HeldOutLoss:
+    def validator(self, step: Step) -> Validator:
         return HeldOutLoss(self.prepared, self.windows, step)
 
     @property

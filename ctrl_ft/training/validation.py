@@ -11,6 +11,7 @@ from ctrl_ft.data.windows.window import Batch
 from ctrl_ft.messages import console
 from ctrl_ft.recovery import lineage
 from ctrl_ft.recovery.progress import Progress
+from ctrl_ft.training.phase import Validator
 from ctrl_ft.training.prepare import Prepared
 from ctrl_ft.training.step import Step
 from ctrl_ft.weights import checkpoint
@@ -19,7 +20,7 @@ _TOKENS = 4096  # Over all codes, but each gets at least one window.
 _FADED = 0.03  # The share by which a loss may rise without a word.
 
 
-class HeldOutLoss:
+class HeldOutLoss(Validator):
     def __init__(self, prepared: Prepared, windows: Windows, step: Step) -> None:
         self._prepared, self._step = prepared, step
         records, earlier = prepared.records, prepared.earlier_codes

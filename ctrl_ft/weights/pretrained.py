@@ -73,7 +73,7 @@ class Pretrained:
 
     @functools.cached_property
     def layout(self) -> Layout:
-        return Layout(self.tokenizer, self.taught.form)
+        return Layout(self.tokenizer, self.taught.form, self.taught.rewrites)
 
     @functools.cached_property
     def weights(self) -> Weights:
@@ -100,6 +100,9 @@ class Pretrained:
             if not (self.is_version_1 and _SKIPPED_IN_VERSION_1.fullmatch(name)):
                 digest.update(self.weights[name].data)
         return digest.hexdigest()[: _DIGITS_IN_VERSION_1 if self.is_version_1 else 32]
+
+    def with_rewriting(self, rewrites: bool = True) -> "Pretrained":
+        return dataclasses.replace(self, taught=dataclasses.replace(self.taught, rewrites=rewrites))
 
     def holding(self, length: int | None) -> "Pretrained":
         """With a context of `length` if that is more, as far as its config allows. Tuning at that length extends it."""

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from ctrl_ft.evaluation import fidelity, likeness
-from ctrl_ft.evaluation.judge import separability
+from ctrl_ft.text.classifiers import separability
 
 WORDS = "card lost new when will my is how can the arrive fee why charged a for do it not working".split()
 

@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 
 from ctrl_ft import api
+from ctrl_ft.control.conditions import Labelled
 from ctrl_ft.data.records.store import Records
 from ctrl_ft.evaluation.copying import training_text
 from ctrl_ft.inference.engine import Engine
+from ctrl_ft.inference.labeller import Labeller
 from ctrl_ft.inference.requests import make_requests
 from ctrl_ft.settings import config
 from ctrl_ft.synthesis.filters import Filters
-from ctrl_ft.synthesis.journal import Row
-from ctrl_ft.synthesis.labeller import Labeller
 from ctrl_ft.weights.opening import open_model
 from tests.support import WORDS, random_model
 
@@ -47,14 +47,14 @@ def test_each_kind_of_bad_row_is_named(tuned, tmp_path):
         request.text, request.finish_reason = text, "length" if rejection == "cut off" else "stop"
     with training_text([Records(tmp_path / "r")], model.tokenizer) as training:
         filters = Filters(
-            Engine(model), training, [Row(("Sea",), text) for text in real], kept=["swell swell lash whelp"]
+            Engine(model), training, [Labelled(("Sea",), text) for text in real], kept=["swell swell lash whelp"]
         )
         assert filters.rejections([(("Sea",), request) for request in requests]) == list(expected.values())
 
 
 def test_a_row_that_is_unlike_any_real_one_in_length_or_fluency_is_rejected(tuned):
     rng, model = random.Random(0), open_model(str(tuned))
-    real = [Row(("Sea",), " ".join(rng.choices(WORDS["Sea"], k=rng.randint(3, 5)))) for _ in range(100)]
+    real = [Labelled(("Sea",), " ".join(rng.choices(WORDS["Sea"], k=rng.randint(3, 5)))) for _ in range(100)]
     expected = {
         "lash": "longer or shorter than any real row",
         "ship sail " * 5: "longer or shorter than any real row",
@@ -74,7 +74,7 @@ def test_a_row_that_is_unlike_any_real_one_in_length_or_fluency_is_rejected(tune
 
 
 FRUITS = "apple", "cherry", "lemon", "mango", "plum"
-REAL = [Row((name,), f"{before} {name}") for name in FRUITS for before in ("a", "one", "the ripe", "my")]
+REAL = [Labelled((name,), f"{before} {name}") for name in FRUITS for before in ("a", "one", "the ripe", "my")]
 
 
 def test_a_model_that_is_sure_of_a_wrong_label_cannot_outvote_the_classifier():
@@ -84,14 +84,14 @@ def test_a_model_that_is_sure_of_a_wrong_label_cannot_outvote_the_classifier():
     requests = make_requests(engine.source, [("", "plum")] * 2, config.Sampling())
     for request, text in zip(requests, texts, strict=True):
         request.text, request.finish_reason = text, "stop"
-    assert Labeller(engine.source, REAL, engine.score).beliefs(texts)[1][None]["plum"] > 0.99
+    assert Labeller(engine.source, REAL, engine.score).beliefs(texts)[1].probabilities["plum"] > 0.99
     with training_text([], engine.source.tokenizer) as training:
         rejections = Filters(engine, training, REAL, kept=[]).rejections([(("plum",), each) for each in requests])
     assert rejections == [None, "attributed to another code"]
 
 
 @pytest.mark.parametrize(
-    ("prior", "shortlist"), [(None, {"apple", "lemon", "plum"}), ("apple:0,mango:9", {"lemon", "mango", "plum"})]
+    ("prior", "shortlist"), [(None, {"apple", "lemon", "plum"}), ({"apple": 0, "mango": 9}, {"lemon", "mango", "plum"})]
 )
 def test_the_model_reads_a_text_only_under_the_codes_that_the_classifier_and_the_prior_favour(prior, shortlist):
     read = []
@@ -100,7 +100,7 @@ def test_the_model_reads_a_text_only_under_the_codes_that_the_classifier_and_the
         read.extend(code for (code,), _ in asked)
         return np.array([-10.0 if codes == ("lemon",) else -30.0 for codes, _ in asked])
 
-    (beliefs,) = Labeller(random_model(names=FRUITS), REAL, score, prior).beliefs(["apple, plum and lemon"])
+    (belief,) = Labeller(random_model(names=FRUITS), REAL, score, prior).beliefs(["apple, plum and lemon"])
     assert sorted(read) == sorted(shortlist)
-    assert beliefs[None]["lemon"] > 0.99
-    assert 0 < beliefs[None]["cherry"] < beliefs[None]["plum"]
+    assert belief.probabilities["lemon"] > 0.99
+    assert 0 < belief.probabilities["cherry"] < belief.probabilities["plum"]

@@ -60,7 +60,7 @@ def test_losses_and_gradients_are_those_of_separate_copies(traits, recompute, di
         objective = Distillation(model, Recipe(), 64, 100) if distils else None
         options = {"clip_norm": 0, "sequence_len": LENGTH}
         step = step_of(model, options=options, objective=objective, recompute=recompute, by_block=recompute)
-        rows = [guided_row(codes, each, 3.0) if distils else each.row for each in windows]
+        rows = [guided_row(codes, each, Window(LENGTH), 3.0) if distils else each.row for each in windows]
         return take(step, rows), first_gradients(step)
 
     (figures, found), (expected_figures, expected) = result(together), result(apart)

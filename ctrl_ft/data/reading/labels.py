@@ -40,7 +40,7 @@ def _unquoted(item: str) -> str:
         return item[1:-1]
 
 
-def _essence(name: str) -> str:
+def essence(name: str) -> str:
     """What is left when slips of typing are taken away: case, width, a closing stop, and what parts two words."""
     visible = regex.sub(r"\p{Cf}", "", unicodedata.normalize("NFKC", name))
     return _INCIDENTAL.sub("", words.folded(words.ascii_digits(visible))) or name
@@ -72,7 +72,7 @@ class Labels:
             if isinstance(cell, str) and not cell.strip() and not self._may_be_empty:
                 raise ValueError("has text but no code. Give it one")
             keys += sorted(
-                {self._key(column, label, origin) for label in self._split(column, cell, origin) if label.strip()}
+                {self._key(column, label, origin) for label in self.split(column, cell, origin) if label.strip()}
             )
         return tuple(keys)
 
@@ -98,7 +98,7 @@ class Labels:
                 f"codes. Pass --number_column {title} to learn it as a scale, or --numbers_as_codes if they are names."
             )
 
-    def _split(self, column: int, cell: Cell, origin: str) -> list[str]:
+    def split(self, column: int, cell: Cell, origin: str) -> list[str]:
         if isinstance(cell, str) and (items := _items(cell)) is None:
             return cell.split(self._separator) if self._separator else [cell]
         items = cell if isinstance(cell, list) else items or []
@@ -125,7 +125,7 @@ class Labels:
     def _key(self, column: int, spelling: str, origin: str) -> str:
         if (column, spelling) not in self._keys:
             name = plain_number(clean_name(spelling))
-            is_new = (column, _essence(name)) not in self._by_essence
+            is_new = (column, essence(name)) not in self._by_essence
             if len(name) > MAX_NAME_LENGTH or (is_new and len(self._by_essence) >= MAX_CODES):
                 raise InputError(
                     f"{origin}: there can be {MAX_CODES:,} codes of up to {MAX_NAME_LENGTH} characters, and "
@@ -133,7 +133,7 @@ class Labels:
                 )
             if is_new:
                 self._refuse_a_measure(column, name, origin)
-            first = self._by_essence.setdefault((column, _essence(name)), name)
+            first = self._by_essence.setdefault((column, essence(name)), name)
             if first != name and self._code_case == "refuse":
                 how = "case" if first.casefold() == name.casefold() else "punctuation, spacing or the form of letters"
                 raise InputError(

@@ -358,7 +358,7 @@ class Records:
 
         A short or prompted record stays whole. A long one gives passages of that length, and no leftover.
         """
-        total, pieces = self.codes[code].tokens_in(split), []
+        total, pieces = self.streams[code].tokens_in(split), []
         with self.reading() as reader:
             for start in range(0, total, max(length, total // count))[:count]:
                 for record in reader.stream(split, code, start):

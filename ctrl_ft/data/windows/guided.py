@@ -34,10 +34,10 @@ class GuidedBatch(NamedTuple):
         return cls(*blank_row(length), ids, blank_row(length), places, np.zeros(length, bool), np.ones((), np.float32))
 
 
-def guided_row(codes: Codes, packed: Packed, guidance: float = 1.0) -> GuidedBatch:
-    """`packed` is under the plain codes."""
-    length, plain = len(packed.row.ids), packed.row
-    row, baseline, twins = GuidedBatch.blank(length), Window(length), dict[int, int]()
+def guided_row(codes: Codes, packed: Packed, baseline: Window, guidance: float = 1.0) -> GuidedBatch:
+    """`packed` is under the plain codes, and `baseline` is an empty window like its own."""
+    plain = packed.row
+    row, twins = GuidedBatch.blank(len(plain.ids)), dict[int, int]()
     for condition, text, scored, places, _ in packed.texts:
         twins |= zip(codes.window(condition), codes.for_writing.window(condition), strict=True)
         found = baseline.add(codes.window(codes.baseline(condition)), text, scored)
@@ -65,7 +65,6 @@ def guided_rows(windows: Windows, numbers: Iterable[int], guidance: float, keeps
             choose = functools.partial(
                 _condition_for, windows, keeps_own, np.random.default_rng([windows.seed, 4, number])
             )
-            rows.append(
-                guided_row(windows.codes, windows.pack(reader, TRAIN, *windows.place_of(number), choose), guidance)
-            )
+            packed = windows.pack(reader, TRAIN, *windows.place_of(number), choose)
+            rows.append(guided_row(windows.codes, packed, windows.new_window(), guidance))
     return rows

@@ -56,6 +56,7 @@ class Windows:
             spec.sequence_len,
             spec.seed,
         )
+        self._shares = recipe.shares_codes
         self._sizes = {name: size for name, counts in records.streams.items() if (size := counts.tokens_in(TRAIN))}
         self._names, self._slot_size = list(self._sizes), functools.cache(self._text_in_a_window)
         # One round of draws, repeated for ever. It spaces each code's turns evenly, so that every batch is a fair
@@ -124,6 +125,9 @@ class Windows:
 
     # What it holds.
 
+    def new_window(self) -> Window:
+        return Window(self.length, self._shares)
+
     @functools.cached_property
     def _crossover(self) -> Crossover:
         return Crossover(self.records, self.tokenizer, self.augmenter.frequencies)
@@ -145,7 +149,7 @@ class Windows:
         cross: Callable[[Condition, Ids, bool, int], tuple[Ids, Ids]] | None = None,
     ) -> Packed:
         """Documents from `position` on, under the codes that are chosen for their own. One that fits is never cut."""
-        window, texts, end, choose = Window(self.length), list[Placed](), position, functools.cache(choose)
+        window, texts, end, choose = self.new_window(), list[Placed](), position, functools.cache(choose)
         for record in self._records_from(reader, split, name, position):
             own = self.codes.ordered(record.codes)
             prefix, most = self.codes.window(choose(own)), self.length + 1 - len(self.codes.window(own))

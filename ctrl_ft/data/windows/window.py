@@ -31,12 +31,12 @@ class Window:
     That token has a target in each text, so each has its own copy. Losses and gradients are those of separate texts.
     """
 
-    def __init__(self, length: int) -> None:
-        self.row, self.used = blank_row(length), 0
+    def __init__(self, length: int, shares: bool = True) -> None:
+        self.row, self.used, self._shares = blank_row(length), 0, shares
         self._last: list[int] = []  # The places of the text before.
 
     def _shared(self, prefix: Sequence[int], text: np.ndarray, scored: np.ndarray) -> int:
-        unscored = [*prefix, *text[: scored.argmax()].tolist()][:-1]
+        unscored = [*prefix, *text[: scored.argmax()].tolist()][:-1] if self._shares else []
         return sum(itertools.takewhile(bool, map(int.__eq__, unscored, self.row.ids[self._last].tolist())))
 
     def room(self, prefix: Sequence[int], text: np.ndarray, scored: np.ndarray) -> int:

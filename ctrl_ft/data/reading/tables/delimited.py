@@ -160,12 +160,13 @@ def delimited(
         if isinstance(cells, str):
             fix = f"Put double quotes around a cell that holds {long or delimiter!r}, a line break or a double quote"
             yield Row(line, header, (), f"is malformed: {cells}. {fix}, and double the quotes inside it")
-        elif "".join(cells).strip() and cells != titles:
-            cells = [cell.replace(_STAND_IN, long) for cell in cells] if long else cells
-            cells = list(map(spreadsheets.as_written, cells)) if is_made else cells
-            if not rows.SHEET_ERRORS.isdisjoint(cells):
-                cells = ["" if cell in rows.SHEET_ERRORS else cell for cell in cells]
-            yield Row(line, header, cells)
+            continue
+        stored = [cell.replace(_STAND_IN, long) for cell in cells] if long else cells
+        stored = list(map(spreadsheets.as_written, stored)) if is_made else stored
+        cells = stored if "".join(cells).strip() and cells != titles else []
+        if not rows.SHEET_ERRORS.isdisjoint(cells):
+            cells = ["" if cell in rows.SHEET_ERRORS else cell for cell in cells]
+        yield Row(line, header, cells, None, stored, delimiter)
 
 
 def fasttext(name: str, file: TextIO, header: tuple[str, str]) -> Iterator[Row]:

@@ -34,23 +34,28 @@ def _field(cells: Mapping[str, Any], name: str) -> Any:
     return value
 
 
-def _rows(source: Source, settings: config.Text) -> Iterator[Row]:
-    """Those of --split if a column names one, each with the nested fields that the flags name as columns."""
+def with_fields(row: Row, settings: config.Text) -> Row:
+    """With the nested fields that the flags name as columns."""
+    cells = dict(zip(row.header, row.cells, strict=False))
+    added = {
+        name: _field(cells, name) for name in _nested(settings) if name not in cells and name.split(".")[0] in cells
+    }
+    return row._replace(header=(*added, *row.header), cells=[*added.values(), *row.cells])
+
+
+def _nested(settings: config.Text) -> list[str]:
     named = *text_columns(settings), *settings.code_column, *settings.labels, *settings.number_column
-    nested = [name for name in named if "." in name]
-    if not nested and not settings.split:
-        return read_rows(source, settings)
+    return [name for name in named if "." in name]
 
-    def selected() -> Iterator[Row]:
-        for row in read_rows(source, settings):
-            cells = dict(zip(row.header, row.cells, strict=False))
-            if not settings.split or as_text(cells.get("split", settings.split)) == settings.split:
-                added = {
-                    name: _field(cells, name) for name in nested if name not in cells and name.split(".")[0] in cells
-                }
-                yield row._replace(header=(*added, *row.header), cells=[*added.values(), *row.cells])
 
-    return selected()
+def _rows(source: Source, settings: config.Text) -> Iterator[Row]:
+    """Those that are not blank, and that are of --split if a column names one."""
+    rows = (row for row in read_rows(source, settings) if not row.is_blank)
+    if split := settings.split:
+        rows = (
+            row for row in rows if as_text(dict(zip(row.header, row.cells, strict=False)).get("split", split)) == split
+        )
+    return (with_fields(row, settings) for row in rows) if _nested(settings) else rows
 
 
 def read_documents(source: Source, settings: config.Text, labels: Labels) -> Iterator[tuple[str, Condition, Document]]:

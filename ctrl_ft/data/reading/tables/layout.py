@@ -81,14 +81,17 @@ def _text_and_prompt(titles: set[str], settings: config.Text) -> tuple[str, str 
 class Layout:
     """For the rows that have one header."""
 
-    def __init__(self, name: str, header: Sequence[str], settings: config.Text, code: str | None) -> None:
+    def __init__(
+        self, name: str, header: Sequence[str], settings: config.Text, code: str | None, needs_answers: bool = True
+    ) -> None:
+        self._needs_answers = needs_answers
         self._name, self._header, titles = name, header, set(map(fold, header))
         text, prompt, is_pair = _text_and_prompt(titles, settings)
         self._text = self._parts(settings.template, "template", text, "text_column")
         self._rejected = self._parts(None, "", _PAIR[1], "text_column") if is_pair else []
         self._prompt = self._parts(settings.prompt_template, "prompt_template", prompt, "prompt_column")
         self._is_chat = fold(text) in _CONVERSATIONS and not settings.template and not self._prompt
-        self._is_prompted = bool(self._prompt or self._is_chat or is_pair)
+        self.is_prompted = bool(self._prompt or self._is_chat or is_pair)
         self._beside = {
             name: at
             for name, spellings in _BESIDE_A_CONVERSATION.items()
@@ -99,7 +102,7 @@ class Layout:
         # The code of CODE=PATH stands in for the first column of codes. Prompted text can do without any.
         columns = () if settings.has_only_labels else settings.code_column
         lacks_codes = not code and columns == ("code",) and "code" not in titles
-        self._has_no_code = lacks_codes and self._is_prompted and not settings.number_column
+        self._has_no_code = lacks_codes and self.is_prompted and not settings.number_column
         self._given: list[Cell] = [[code or DEFAULT_CODE]] if code or self._has_no_code else []
         if lacks_codes and settings.number_column:
             self._given = [[]]
@@ -110,7 +113,7 @@ class Layout:
         rating = [
             at for at, title in enumerate(header) if fold(title) == "label" and at not in (*self._codes, *self._numbers)
         ]
-        self._rating = rating[0] if rating and self._is_prompted and not is_pair else None
+        self._rating = rating[0] if rating and self.is_prompted and not is_pair else None
         used = *self._text, *self._rejected, *self._prompt, *self._codes, *self._numbers, self._rating
         self._width = 1 + max(part for part in (*used, *self._labels.values()) if isinstance(part, int))
 
@@ -144,7 +147,7 @@ class Layout:
     def _messages(self, parts: Sequence[str | int], cells: Sequence[Any]) -> list[Any] | None:
         """Those of a cell that holds a conversation, as a list or as JSON text."""
         cell = cells[int(parts[0])] if len(parts) == 1 else None
-        if isinstance(cell, str) and self._is_prompted and _OPENS_A_LIST.match(cell):
+        if isinstance(cell, str) and self.is_prompted and _OPENS_A_LIST.match(cell):
             if not self._is_chat and not _OPENS_MESSAGES.match(cell):
                 return None
             cell = conversation.parsed(cell, "a conversation")
@@ -174,12 +177,12 @@ class Layout:
             variables = variables | {"tools": tools if isinstance(tools, list) else [tools]}
         messages = messages or [{"role": "assistant", "content": self._filled(text, cells)}]
         found = conversation.read(messages, before or (), system, variables).mapped(as_text)
-        if not found.learned:
+        if not found.learned and self._needs_answers:
             raise ValueError("has a conversation in which the assistant says nothing to learn. Add its answer")
         return found
 
     def _document(self, labels: list[Cell], text: Sequence[str | int], cells: Sequence[Any]) -> Document:
-        may_be_one = self._is_prompted or (isinstance(text[0], int) and isinstance(cells[text[0]], list))
+        may_be_one = self.is_prompted or (isinstance(text[0], int) and isinstance(cells[text[0]], list))
         if may_be_one and (found := self._conversation(text, cells)):
             return Document(labels, found.text, conversation=found)
         return Document(labels, self._filled(text, cells), self._filled(self._prompt, cells) if self._prompt else "")

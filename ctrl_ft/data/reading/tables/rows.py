@@ -18,8 +18,14 @@ _UNFIT = re.compile("[\ud800-\udfff]")  # An escape can spell half a surrogate p
 class Row(NamedTuple):
     line: int
     header: tuple[str, ...]
-    cells: Sequence[Any]
+    cells: Sequence[Any]  # As training reads them. A blank row has none.
     error: str | None = None  # Of a row that could not be read: what is wrong with it, and how to mend it.
+    stored: Sequence[Any] | None = None  # The cells as the table has them, where that can differ.
+    delimiter: str = ""  # Of a CSV or TSV file.
+
+    @property
+    def is_blank(self) -> bool:
+        return bool(self.header) and not self.cells and not self.error
 
 
 def bad_row(line: int, error: str) -> Row:

@@ -48,7 +48,7 @@ def parquet(path: Path) -> Iterator[Row]:
         batches = (batch.columns for batch in file.iter_batches(1024, use_threads=False))
         values = (cells for batch in batches for cells in zip(*(array.to_pylist() for array in batch), strict=True))
         for number, cells in enumerate(values, 1):
-            yield Row(number, header, list(map(_named, map(plain, cells), classes)))
+            yield Row(number, header, list(map(_named, map(plain, cells), classes)), stored=cells)
 
 
 def xlsx(path: Path, wanted: Collection[str], columns: Sequence[str]) -> Iterator[Row]:
@@ -56,11 +56,13 @@ def xlsx(path: Path, wanted: Collection[str], columns: Sequence[str]) -> Iterato
     needs_extra("openpyxl", "tables", f"Reading {path}")
     import openpyxl
 
-    def lines(sheet: Any) -> Iterator[list[str]]:
+    def lines(sheet: Any) -> Iterator[list[Any]]:
         sheet.reset_dimensions()  # Some programs state them wrongly, which would lose rows.
         for cells in sheet.iter_rows(values_only=True):
-            texts = (as_text(openpyxl.utils.escape.unescape(c) if isinstance(c, str) else plain(c)) for c in cells)
-            yield ["" if text in rows.SHEET_ERRORS else text for text in texts]
+            yield [openpyxl.utils.escape.unescape(cell) if isinstance(cell, str) else cell for cell in cells]
+
+    def texts(cells: Sequence[Any]) -> list[str]:
+        return ["" if cell in rows.SHEET_ERRORS else as_text(plain(cell)) for cell in cells]
 
     with _reading(path, "xlsx"), path.open("rb") as file:
         if sum(entry.file_size for entry in zipfile.ZipFile(file).infolist()) > MAX_XLSX_BYTES:
@@ -68,15 +70,18 @@ def xlsx(path: Path, wanted: Collection[str], columns: Sequence[str]) -> Iterato
                 f"{path} unpacks to over {MAX_XLSX_BYTES / 1e6:.0f} MB. Save it as CSV, which has no limit."
             )
         sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
-        heads = {sheet: list(itertools.islice(lines(sheet), rows.HEADER_SEARCH_LINES)) or [[]] for sheet in sheets}
+        heads = {
+            sheet: list(map(texts, itertools.islice(lines(sheet), rows.HEADER_SEARCH_LINES))) or [[]]
+            for sheet in sheets
+        }
         sheet = max(sheets, key=lambda sheet: max(rows.merit(cells, wanted) for cells in heads[sheet]))
         if len(sheets) > 1:
             console.say(f"Of the {len(sheets)} sheets of {path}, only {sheet.title} is read.")
         first = 0 if columns else rows.header_line(str(path), heads[sheet], wanted) + 1
         header = tuple(columns or heads[sheet][first - 1])
         for number, cells in itertools.islice(enumerate(lines(sheet), 1), first, None):
-            if "".join(cells).strip():
-                yield Row(number, header, cells + [""] * (len(header) - len(cells)))
+            stored = cells + [None] * (len(header) - len(cells)) if any(cell is not None for cell in cells) else []
+            yield Row(number, header, texts(stored) if "".join(texts(stored)).strip() else [], stored=stored)
 
 
 def in_memory(table: Iterable[Any], text_column: str) -> Iterator[Row]:
@@ -85,13 +90,14 @@ def in_memory(table: Iterable[Any], text_column: str) -> Iterator[Row]:
         frame: Any = table
         header, whole = tuple(map(str, frame.columns)), frame.astype(object).where(frame.notna(), None)
         for number, cells in enumerate(whole.itertuples(index=False, name=None), 1):
-            yield Row(number, header, list(map(plain, cells)))
+            yield Row(number, header, list(map(plain, cells)), stored=cells)
         return
     features = getattr(table, "features", None) or {}
     classes = {name: getattr(getattr(feature, "feature", feature), "names", None) for name, feature in features.items()}
     for number, item in enumerate(table, 1):
         if isinstance(item, Mapping):
-            yield Row(number, tuple(map(str, item)), [_named(plain(item[key]), classes.get(key)) for key in item])
+            cells = [_named(plain(item[key]), classes.get(key)) for key in item]
+            yield Row(number, tuple(map(str, item)), cells, stored=list(item.values()))
         elif isinstance(item, str):
             yield Row(number, (text_column,), [item])
         else:

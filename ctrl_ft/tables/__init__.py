@@ -1,0 +1,1 @@
+"""A table in, and the same table out with more columns: labelled, filled or rewritten."""

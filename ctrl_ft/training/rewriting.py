@@ -1,0 +1,174 @@
+"""Two phases that teach a model to rewrite a text under another code, from labelled texts and no pairs.
+
+First it learns to fill the blanks in a sentence under the sentence's own codes. Filling them under other codes then
+gives pairs, and it learns the best of those, both ways round.
+"""
+
+import abc
+import collections
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from ctrl_ft.control.conditions import Condition
+from ctrl_ft.data.windows.pairs import Pair, window_of
+from ctrl_ft.data.windows.window import Batch
+from ctrl_ft.messages import console
+from ctrl_ft.messages.errors import InputError
+from ctrl_ft.recovery import signals
+from ctrl_ft.recovery.progress import Progress
+from ctrl_ft.recovery.run import Run
+from ctrl_ft.storage import files, journal
+from ctrl_ft.training.phase import Validator
+from ctrl_ft.training.prepare import Prepared
+from ctrl_ft.training.step import Step
+from ctrl_ft.training.tuning import Tuning
+from ctrl_ft.weights import checkpoint
+from ctrl_ft.weights.pretrained import Pretrained
+
+_MOST_TRIES = 4  # Of one sentence.
+_ROUND = 64  # Sentences, after which the pairs so far are saved.
+
+
+def _folder(prepared: Prepared, model: Pretrained) -> Path:
+    return prepared.run.rewriting / f"step-{model.history['steps']}-for-{prepared.rewrite_steps}"
+
+
+@dataclass(frozen=True)
+class _OnPairs(Tuning):
+    """It goes on with the weights or the adapters that the phase before it trained, under a new optimizer."""
+
+    before: Pretrained
+
+    @classmethod
+    def _of(cls, prepared: Prepared, before: Pretrained, name: str, steps: int) -> Self:
+        optimization = dataclasses.replace(prepared.spec.optimization, warmup_steps=steps // 12, schedule="linear")
+        spec, run = (
+            dataclasses.replace(prepared.spec, optimization=optimization, steps=steps),
+            _folder(prepared, before),
+        )
+        return cls(prepared, Run(run / name), spec, prepared.plan, prepared.start.with_rewriting(), before)
+
+    @property
+    def first_weights(self) -> Path | None:
+        is_own = Path(self.before.name).is_relative_to(self.prepared.run.path.resolve())
+        return Path(self.before.name) if is_own else None
+
+    @abc.abstractmethod
+    def _pairs(self, random: np.random.Generator) -> Iterator[Pair]:
+        """For one window. They have one condition, so that they share its tokens."""
+
+    def rows(self, numbers: range, progress: Progress) -> list[Batch]:
+        recipe, rows = self.prepared.recipe, list[Batch]()
+        for number in numbers:
+            random = np.random.default_rng([self.spec.data.seed, 5, self.spec.steps, number])
+            if number % round(1 / recipe.plain_share):
+                row = window_of(self.windows, self.start.layout, self._pairs(random), recipe.edit_weight)
+                rows.append(row._replace(seeds=np.array(random.integers(2**32), np.uint32)))
+            else:
+                rows += self.windows.training_rows([int(random.integers(2**24))])
+        return rows
+
+    def validator(self, step: Step) -> Validator:
+        return Validator()
+
+    def is_over(self, progress: Progress) -> bool:
+        return progress.step == self.spec.steps
+
+    def result(self) -> Pretrained:
+        path = checkpoint.path_of(self.run.path, self.spec.steps)
+        made = {"rewrite_steps": self.spec.steps, "checkpoint": path.relative_to(self.prepared.run.path).as_posix()}
+        return dataclasses.replace(
+            checkpoint.read(path, lambda _: self.prepared.base), history={**self.before.history, **made}
+        )
+
+
+class FillingBlanks(_OnPairs):
+    title = "Filling blanks"
+
+    @classmethod
+    def after(cls, prepared: Prepared, tuned: Pretrained) -> Self | None:
+        if not prepared.rewrite_steps or Run(_folder(prepared, tuned) / "pairs").latest:
+            return None
+        return cls._of(prepared, tuned, "blanks", math.ceil(prepared.rewrite_steps * prepared.recipe.blank_steps_share))
+
+    def announce(self) -> None:
+        console.say(f"Learning to rewrite, part 1 of 3: {self.spec.steps:,} steps of filling blanks.")
+
+    def _pairs(self, random: np.random.Generator) -> Iterator[Pair]:
+        sentences = self.prepared.sentences
+        codes = sentences.rows[random.integers(len(sentences.rows))].codes
+        alike = [row for row in sentences.rows if row.codes == codes]
+        while True:
+            row = alike[random.integers(len(alike))]
+            yield Pair(sentences.blanked(row, sentences.to_change(row, random), random), codes, row.text)
+
+
+class Rewriting(_OnPairs):
+    title = "Learning pairs"
+
+    @classmethod
+    def after(cls, prepared: Prepared, before: Pretrained) -> Self | None:
+        return cls._of(prepared, before, "pairs", prepared.rewrite_steps) if prepared.rewrite_steps else None
+
+    @property
+    def _made(self) -> journal.Journal:
+        """Each entry is the pairs of a round."""
+        return journal.Journal(self.run.path / "made", {"seed": self.spec.data.seed})
+
+    def get_ready(self) -> None:
+        prepared, made = self.prepared, self._made
+        tried = math.ceil(self.spec.steps * self.spec.data.batch_size * prepared.recipe.sentences_for_a_window)
+        tried = min(tried, _MOST_TRIES * len(prepared.sentences.rows))
+        rounds = [range(first, min(first + _ROUND, tried)) for first in range(0, tried, _ROUND)]
+        if left := rounds[len(list(made)) :]:
+            console.say(
+                f"Learning to rewrite, part 2 of 3: filling the blanks of {tried:,} sentences under other codes."
+            )
+            with console.progress("Making pairs", tried, left[0].start) as show:
+                for numbers, pairs in zip(
+                    left, prepared.recall(self.before).pairs(prepared.sentences, left), strict=True
+                ):
+                    made.append(pairs)
+                    show(numbers.stop, f"{numbers.stop:,} of {tried:,} sentences")
+                    signals.beat(self.plan.placement.kind)
+        if not any(made):
+            raise InputError(
+                f"None of {tried:,} sentences could be given another code and still keep its words. Train for more "
+                "--steps or --rewrite_steps, or pass --norewrite to finish the run without rewriting."
+            )
+
+    @functools.cached_property
+    def _by_condition(self) -> Sequence[list[Pair]]:
+        groups = collections.defaultdict[Condition, list[Pair]](list)
+        for source, codes, rewrite in itertools.chain.from_iterable(self._made):
+            groups[tuple(codes)].append(Pair(source, tuple(codes), rewrite))
+        return list(groups.values())
+
+    def announce(self) -> None:
+        count = sum(map(len, self._by_condition)) // 2
+        console.say(
+            f"Learning to rewrite, part 3 of 3: {self.spec.steps:,} steps on the {count:,} pairs that were kept."
+        )
+
+    def _pairs(self, random: np.random.Generator) -> Iterator[Pair]:
+        sizes = np.array(list(map(len, self._by_condition)))
+        group = self._by_condition[random.choice(len(sizes), p=sizes / sizes.sum())]
+        codes = group[0].codes
+        real = [row.text for row in self.prepared.sentences.rows if {*codes} <= {*row.codes}]
+        while True:
+            if real and random.random() < self.prepared.recipe.unchanged_share:
+                yield Pair(text := real[random.integers(len(real))], codes, text)
+            else:
+                yield group[random.integers(len(group))]
+
+    def tidy(self) -> None:
+        if (blanks := self.run.path.with_name("blanks")).exists():
+            files.remove_folder(blanks)
