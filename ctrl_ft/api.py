@@ -19,6 +19,7 @@ from ctrl_ft.inference.loaded import Model, Sample
 from ctrl_ft.inference.loading import Use, load_engine
 from ctrl_ft.inference.recall import Recall
 from ctrl_ft.inference.showing import show_samples
+from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import DiskError, Diverged, Error, InputError, Interrupted
 from ctrl_ft.recovery import identity, lineage, signals, supervisor
 from ctrl_ft.recovery.progress import Callback
@@ -209,7 +210,11 @@ def export(**options: Any) -> Path:
             raise InputError(f"--control_code is for the formats with a chat template: {', '.join(_WITH_A_TEMPLATE)}.")
         codes = dataclasses.replace(model.codes, default=model.codes.condition(settings.control_code))
         model = dataclasses.replace(model, stored_codes=codes)
+    if settings.format == "litert" and not model.architecture.runs_in_litert:
+        raise InputError(f"ctrl-ft writes no LiteRT file for {model.architecture.family}. Pass --format gguf.")
     if settings.format not in ("adapter", "peft"):
+        if model.architecture.nested_in:
+            console.say("This export is a text model: the parts of its base that read images are left out.")
         model = model.with_stored_softmax()
         sizes = model.architecture
         untied = sizes.vocabulary * sizes.width * (sizes.tied and settings.format in _WITH_A_TEMPLATE)

@@ -22,12 +22,38 @@ def test_logits_before_and_after_an_export(name, tmp_path):
         np.testing.assert_allclose(logits[families.SHOWN], families.stored(name)["logits"], atol=1e-4)
 
 
+@pytest.mark.parametrize("name", families.NESTED)
+def test_a_base_that_also_reads_images_opens_and_is_exported_as_its_text_model(name, tmp_path):
+    exported = api.export(
+        model=families.write_nested(tmp_path / "base", name), format="huggingface", output=tmp_path / "out"
+    )
+    logits = logits_of(built(open_model(str(exported))), IDS)
+    np.testing.assert_allclose(logits[families.SHOWN], families.stored(name)["logits"], atol=1e-4)
+    assert json.loads((exported / "config.json").read_text())["model_type"] == CONFIGS[name]["model_type"]
+    assert "images" in (exported / "README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "words"),
+    [
+        ("granite4", {"layer_types": ["mamba", "attention"]}, "Mamba"),
+        ("granite4", {"num_local_experts": 8}, "experts"),
+        ("gemma4", {"enable_moe_block": True}, "experts"),
+        ("qwen3.5", {"model_type": "qwen3_5_moe"}, "experts.*qwen3_5"),
+    ],
+)
+def test_experts_and_mamba_are_refused_by_name(name, change, words, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS[name] | change))
+    with pytest.raises(api.InputError, match=words):
+        api.load(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("name", "recompute"),
     [
-        *((name, True) for name in ("gemma3", "phi4-mini", "smollm3", "olmo2")),
+        *((name, True) for name in ("gemma3", "phi4-mini", "granite4", "gemma4", "lfm2", "qwen3.5")),
         *((name, False) for name in ("gpt2", "ctrl", "llama")),
-        *(pytest.param(name, False, marks=pytest.mark.slow) for name in ("gemma3", "phi4-mini", "smollm3", "olmo2")),
+        *(pytest.param(name, False, marks=pytest.mark.slow) for name in ("smollm3", "olmo3", "ministral3", "gemma4")),
     ],
 )
 def test_losses_of_adamw(name, recompute, tmp_path):

@@ -45,6 +45,7 @@ def write(model: Pretrained, folder: Path, layout: str, base_folder: str = "") -
         base_folder=None if is_on_hub else base_folder,
         is_chat=model.taught.form == "conversations" or model.taught.rewrites,
         rewrites=model.taught.rewrites,
+        nested_in=model.architecture.nested_in,
         commit=history.get("base_commit"),
         licence=_licence(model),
         is_distilled=bool(model.codes.distilled),

@@ -29,6 +29,8 @@ def _tensors(model: Pretrained, precision: str) -> Iterator[tuple[str, np.ndarra
         tensor = tensor if name.endswith(".scale") else tensor.astype(precision, copy=False)
         if name == "embedding" and architecture.code_rows:
             tensor = np.concatenate([tensor, model.weights["code_embedding"].astype(precision)])
+        if name == "layer_embedding":
+            tensor = np.pad(tensor, [(0, architecture.code_rows), (0, 0)])
         for key, part in family.split(name, tensor, architecture).items():
             yield key, family.to_theirs(name, part).astype(precision, copy=False)
 

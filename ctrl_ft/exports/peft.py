@@ -1,12 +1,15 @@
 """Write a LoRA adapter that stock PEFT lays over the base model. The codes are its "trainable tokens"."""
 
+import functools
+import re
 from pathlib import Path
 
 import numpy as np
 
 from ctrl_ft.exports import adapter, card, huggingface, tokenizer_files, unwritten
-from ctrl_ft.families import FAMILIES
+from ctrl_ft.families import FAMILIES, nested
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.settings.spec import ModelSpec
 from ctrl_ft.storage import files, formats
 from ctrl_ft.weights import checkpoint, locations, peft, shards
 from ctrl_ft.weights.pretrained import Pretrained
@@ -49,26 +52,36 @@ def write(model: Pretrained, path: Path, precision: str) -> None:
         whole[embedding] = np.concatenate([model.weights["embedding"], model.weights["code_embedding"]])
     else:
         tokens[embedding] = _token_rows(model, trained, "embedding")
+    if rows := model.architecture.code_rows * bool(every := model.architecture.layers * model.architecture.layer_width):
+        new = range(model.architecture.vocabulary, model.architecture.vocabulary + rows)
+        tokens[family.their_names("layer_embedding")[0].removesuffix(".weight")] = list(new), np.zeros((rows, every))
     tensors = _lora(model, trained) | {f"{layer}.weight": table for layer, table in whole.items()}
     tensors |= {layer + peft.TOKEN_ROWS: rows for layer, (_, rows) in tokens.items()}
     if "softmax" in model.architecture.biases:
         tensors[f"{softmax}.token_adapter.base_layer.bias"] = unwritten.bias(model)
-    rank = history["settings"]["lora_rank"]
+    spec, named = (
+        ModelSpec.of(history["settings"]),
+        functools.partial(nested.whole_key, nested_in=model.architecture.nested_in),
+    )
+    targets = sorted(named(key.removesuffix(".lora_A.weight")) for key in tensors if ".lora_A." in key)
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": locations.shareable(repository, Path.cwd()),
         "revision": history.get("base_commit") or revision or None,
-        "r": rank,
-        "lora_alpha": rank,
+        "r": spec.lora_rank,
+        "lora_alpha": spec.lora_alpha or spec.lora_rank,
         "fan_in_fan_out": family.transposes_kernels,
-        "target_modules": [theirs for ours in model.architecture.linears() for theirs in family.names[ours]],
-        "modules_to_save": list(whole) or None,
-        "trainable_token_indices": {layer: ids for layer, (ids, _) in tokens.items()},
+        "target_modules": targets
+        if named("model.") != "model."
+        else sorted({re.split(r"\.\d+\.", key)[1] for key in targets}),
+        "modules_to_save": list(map(named, whole)) or None,
+        "trainable_token_indices": {named(layer): ids for layer, (ids, _) in tokens.items()},
     }
     with files.new_folder(path) as folder:
         shards.save(
-            folder / "adapter_model.safetensors", {peft.ROOT + k: t.astype(precision) for k, t in tensors.items()}
+            folder / "adapter_model.safetensors",
+            {peft.ROOT + named(k): t.astype(precision) for k, t in tensors.items()},
         )
         files.write_json(folder / peft.CONFIG, settings)
         formats.PEFT.write(folder, huggingface.about(model) | {"base": locations.shareable(repository, path)})

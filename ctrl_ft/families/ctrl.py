@@ -41,7 +41,7 @@ class Ctrl(Family):
             tied=bool(config.values.get("tie_word_embeddings", True)),
             mlp="relu",
             biases=("qkv", "out", "up", "down", "softmax"),
-            scaled_embedding=True,
+            embedding_scale=width**0.5,
         )
 
     def trained_context(self, config: Config) -> int | None:

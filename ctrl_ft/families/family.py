@@ -18,6 +18,12 @@ class Config:
     model: str
     values: Mapping[str, Any]
 
+    def without(self, what: str, is_there: object, nearest: str) -> None:
+        if is_there:
+            raise InputError(
+                f"{self.model} has {what}, which ctrl-ft does not implement. The nearest that it takes is {nearest}."
+            )
+
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
         return Config(self.model, {**defaults, **self.values})
 
@@ -64,6 +70,7 @@ class Family(abc.ABC):
     names: ClassVar[Mapping[str, list[str]]]  # For each of our layers and tables, theirs that make it up when stacked.
     transposes_kernels: ClassVar[bool] = False
     ships_its_code: ClassVar[bool] = False  # Whether its configs name code of their own, which transformers has too.
+    stores_scales_less_one: ClassVar[bool] = False  # Of the norms, but for that of the delta rule.
     gguf: ClassVar[str | None] = None  # Its architecture's name in llama.cpp, if we export to that.
 
     @abc.abstractmethod
@@ -87,6 +94,8 @@ class Family(abc.ABC):
         if not path:
             return [key if key.startswith("lm_head") else self.prefix + key for key in self.names[leaf]]
         block = f"{self.block}{path[1]}." if path[0] == "blocks" else ""
+        if block and len(path) == 2:  # A tensor that belongs to no layer of its own.
+            return [self.prefix + block + key for key in self.names[leaf]]
         leaf = "bias" if leaf == "bias" else "weight"
         return [f"{self.prefix}{block}{layer}.{leaf}" for layer in self.names[path[-1]]]
 
@@ -94,13 +103,23 @@ class Family(abc.ABC):
         """One of our tensors as theirs, which may keep apart what we stack. They are not transposed."""
         keys = self.their_names(name)
         if len(keys) == 1:
-            return {keys[0]: tensor}
-        ends = np.cumsum(architecture.outputs()[name.split(".")[-2]])[:-1]
+            return {keys[0]: tensor.reshape(-1, 1, architecture.taps) if name.endswith(".taps") else tensor}
+        _, block, layer, _ = name.split(".")
+        ends = np.cumsum(architecture.outputs(architecture.blocks[int(block)])[layer])[:-1]
         return dict(zip(keys, np.split(tensor, ends), strict=True))
+
+    def _is_less_one(self, name: str) -> bool:
+        return self.stores_scales_less_one and name.endswith(".scale") and "delta_norm" not in name
 
     def from_theirs(self, name: str, tensor: np.ndarray) -> np.ndarray:
         """Our weight `name`, from its family's tensors once they are stacked."""
+        if self._is_less_one(name):
+            return tensor.astype(np.float32) + 1
+        if name.endswith(".taps"):
+            return tensor.ravel()
         return tensor.T if self.transposes_kernels and name.endswith(".kernel") else tensor
 
     def to_theirs(self, name: str, tensor: np.ndarray) -> np.ndarray:
+        if self._is_less_one(name):
+            return np.asarray(tensor - 1)
         return tensor.T if self.transposes_kernels and name.endswith(".kernel") else tensor

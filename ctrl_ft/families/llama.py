@@ -9,16 +9,39 @@ from ctrl_ft.families import rope
 from ctrl_ft.families.family import Config, Family
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.model.architecture import Architecture, BlockTraits
+from ctrl_ft.model.rope import Rope
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 
 
-def windows(config: Config, usually_slides: Sequence[bool]) -> list[int | None]:
-    """The sliding window of each block, by `layer_types` if the config has them."""
-    kinds = config.values.get("layer_types") or [SLIDING if slides else FULL for slides in usually_slides]
-    if not isinstance(kinds, list) or len(kinds) != len(usually_slides) or not all(k in (SLIDING, FULL) for k in kinds):
+def kinds_of(config: Config, usual: Sequence[str], *known: str) -> list[str]:
+    """The kind of each block, by `layer_types` if the config has them."""
+    kinds = config.values.get("layer_types") or list(usual)
+    if not isinstance(kinds, list) or len(kinds) != len(usual) or not all(kind in known for kind in kinds):
         raise InputError(f"{config.model} sets layer_types to {kinds!r:.200}, which ctrl-ft does not implement.")
+    return kinds
+
+
+def windows(config: Config, usually_slides: Sequence[bool]) -> list[int | None]:
+    """The sliding window of each block."""
+    kinds = kinds_of(config, [SLIDING if slides else FULL for slides in usually_slides], SLIDING, FULL)
     return [config.size("sliding_window", 0) or None if kind == SLIDING else None for kind in kinds]
+
+
+def rope_of(config: Config, kind: str, theta: float, head_width: int) -> Rope:
+    """For a family whose blocks with a window have rotary positions of their own, which are never stretched."""
+    own = {"rope_theta": theta, "rope_parameters": config.with_section("rope_parameters").values.get(kind)}
+    return rope.read(
+        Config(config.model, {**config.values, **own} | ({"rope_scaling": None} if kind == SLIDING else {})), head_width
+    )
+
+
+def ropes_by_kind(architecture: Architecture) -> dict[str, Any]:
+    """What `rope_of` reads."""
+    pairs = zip(layer_types(architecture), architecture.blocks, strict=True)
+    each = {kind: rope.parameters(block.rope, architecture.context) for kind, block in pairs if block.rope}
+    each = dict.fromkeys((SLIDING, FULL), next(iter(each.values()))) | each  # transformers wants both.
+    return {"rope_parameters": each, "layer_types": layer_types(architecture)}
 
 
 def layer_types(architecture: Architecture) -> list[str]:
@@ -121,6 +144,37 @@ class Mistral(Llama):
     def blocks(self, config: Config, layers: int, head_width: int) -> list[BlockTraits]:
         config.require("layer_types", None)
         return [BlockTraits(rope.read(config, head_width), config.size("sliding_window", 0) or None)] * layers
+
+
+class Ministral(Mistral):
+    """Some of its blocks have no window."""
+
+    name = "ministral"
+
+    def blocks(self, config: Config, layers: int, head_width: int) -> list[BlockTraits]:
+        return [BlockTraits(rope.read(config, head_width), window) for window in windows(config, [True] * layers)]
+
+    def write(self, architecture: Architecture) -> dict[str, Any]:
+        return super().write(architecture) | {"layer_types": layer_types(architecture)}
+
+
+class Ministral3(Mistral):
+    name, gguf = "ministral3", "mistral3"
+    defaults = {
+        "vocab_size": 131072,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 34,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "max_position_embeddings": 262144,
+        "rms_norm_eps": 1e-5,
+    }
+
+    def write(self, architecture: Architecture) -> dict[str, Any]:
+        config = {key: value for key, value in super().write(architecture).items() if not key.startswith("rope_")}
+        assert architecture.rope
+        usual = {"llama_4_scaling_beta": 0.0, "original_max_position_embeddings": architecture.context}
+        return config | {"rope_parameters": usual | rope.parameters(architecture.rope, architecture.context)}
 
 
 class Qwen2(Llama):

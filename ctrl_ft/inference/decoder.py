@@ -106,7 +106,7 @@ class Decoder:
             Offsets(tf.TensorSpec([None, 2], tf.int32), _FLOATS, _FLOATS),
         ]
         self.seeds = traced(sampling.sample_seeds, input_signature=[_INTS, _TABLE, _INTS])
-        self.prefill = traced(self._prefill, input_signature=[_TABLE, _COUNT, _COUNT])
+        self.prefill = traced(self._prefill, input_signature=[_TABLE, _INTS, _COUNT, _COUNT])
         self.decode = traced(self._decode, input_signature=inputs)
         self.programs: dict[tuple[int, ...], Callable[..., Decoded]] = {}
         self._no_mask = functools.cache(lambda count: tf.zeros([count, len(tokenizer)], tf.bool))
@@ -125,24 +125,25 @@ class Decoder:
         for variable, tensor in zip(self.pool.variables, tensors, strict=True):
             variable.assign(tensor, read_value=False)
 
-    def _prefill(self, ids: tf.Tensor, first: tf.Tensor, chunk: tf.Tensor) -> None:
+    def _prefill(self, ids: tf.Tensor, lengths: tf.Tensor, first: tf.Tensor, chunk: tf.Tensor) -> None:
         """Into the rows of the pool from `first` on."""
-        self._keep(self.read(KVCache(list(map(tf.identity, self.pool.variables)), tf.shape(ids)[1], first), ids, chunk))
+        cache = KVCache(list(map(tf.identity, self.pool.variables)), tf.shape(ids)[1], first)
+        self._keep(self.read(cache, ids, lengths, chunk))
 
     def _decode(self, rows: Rows, samples: Samples, offsets: Offsets) -> Decoded:
         tensors, (count, capacity) = list(map(tf.identity, self.pool.variables)), samples.seen.shape
         if is_compiling():
-            tensors = [tf.ensure_shape(held, [count, None, capacity, None]) for held in tensors]
+            tensors = [tf.ensure_shape(held, [count, None, held.shape[2] or capacity, None]) for held in tensors]
         decoded, tensors = self.write(KVCache(tensors, tf.shape(samples.seen)[1]), rows, samples, offsets)
         self._keep(tensors)
         return decoded
 
-    def read(self, cache: KVCache, ids: tf.Tensor, chunk: tf.Tensor) -> Tensors:
-        """Put `[rows, length]` ids into the cache, `chunk` of each row at a time, and return its tensors."""
+    def read(self, cache: KVCache, ids: tf.Tensor, lengths: tf.Tensor, chunk: tf.Tensor) -> Tensors:
+        """Put the first `lengths` of `[rows, any]` ids into the cache, `chunk` at a time, and return its tensors."""
 
         def read_chunk(at: tf.Tensor, tensors: Tensors) -> tuple[tf.Tensor, Tensors]:
             part = ids[:, at : at + chunk]
-            so_far = KVCache(tensors, at + tf.shape(part)[1], cache.first)
+            so_far = cache.holding(tensors, reach=at + tf.shape(part)[1], ends=lengths)
             self._model.hidden(part, tf.broadcast_to(at + tf.range(tf.shape(part)[1]), tf.shape(part)), cache=so_far)
             return at + chunk, so_far.tensors
 
@@ -166,6 +167,8 @@ class Decoder:
         # These go before the floor, which could otherwise rule out every token that a constraint allows.
         unlisted = len(self._banned) - tf.shape(samples.forbidden)[1]
         forbidden = tf.pad(samples.forbidden, [[0, 0], [0, unlisted]]) | self._banned
+
+        ends = rows.position + tf.gather(samples.steps, rows.sample)  # A compiled call runs on past these.
 
         def logits_of(hidden: tf.Tensor, number: tf.Tensor) -> tf.Tensor:
             banned = ((samples.is_healed & (number == 0))[:, None] & self._unspaced) | forbidden
@@ -197,7 +200,7 @@ class Decoder:
             return skipping(is_biased, biased, lambda: logits)
 
         def step(index: tf.Tensor, token: tf.Tensor, so_far: Decoded, tensors: Tensors) -> tuple[Any, ...]:
-            held, number = cache.holding(tensors), samples.written + index
+            held, number = cache.holding(tensors, ends=ends), samples.written + index
             hidden = model.hidden(token[:, None], (rows.position + index)[:, None], cache=held)[:, 0]
             drawn = sampling.sample(adjusted(logits_of(hidden, number), so_far.tokens), params, number)
             is_now = tf.range(most) == index

@@ -17,6 +17,7 @@ from ctrl_ft.inference.pool import DevicePool, Pool
 from ctrl_ft.inference.requests import Logprob, Request
 from ctrl_ft.inference.scheduler import Scheduler
 from ctrl_ft.inference.scoring import Scorer
+from ctrl_ft.inference.slots import numbers_kept
 from ctrl_ft.messages import console
 from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.model.cache import KVCache
@@ -31,7 +32,7 @@ _POOL_SHARE = 0.5  # Of the memory that the weights leave. Prompts, logits and a
 
 def pool_tokens(architecture: Architecture, precision: str, free_bytes: float) -> int:
     """How many tokens the pool may hold, over all its rows."""
-    numbers = 2 * architecture.layers * architecture.kv_heads * architecture.head_width
+    numbers, _ = numbers_kept(architecture)
     return int(_POOL_SHARE * (free_bytes - _RUNTIME_BYTES) / numbers / tf.as_dtype(precision).size)
 
 

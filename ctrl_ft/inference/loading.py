@@ -27,7 +27,7 @@ class Use(enum.Enum):
     BRIEF = enum.auto()  # It ends sooner than compiling or converting for it would, and gets the Keras model.
 
 
-def is_for_litert(source: Pretrained, hardware: config.Hardware, place: Placement, use: Use) -> bool:
+def _wants_litert(source: Pretrained, hardware: config.Hardware, place: Placement, use: Use) -> bool:
     """Where memory is too short for LiteRT's copies, --quantize int8 is left to TensorFlow, which is slower."""
     size = source.architecture.parameters
     if place.kind != "CPU" or use is Use.BRIEF or _LITERT_BYTES * size + _RUNTIME_BYTES > place.memory:
@@ -35,6 +35,10 @@ def is_for_litert(source: Pretrained, hardware: config.Hardware, place: Placemen
     if hardware.quantize == Quantization.NONE:
         return use is Use.WRITING and hardware.precision == "auto" and size >= _WORTH_ROUNDING
     return hardware.quantize == Quantization.INT8 and hardware.precision in ("auto", "float32")
+
+
+def is_for_litert(source: Pretrained, hardware: config.Hardware, place: Placement, use: Use) -> bool:
+    return source.architecture.runs_in_litert and _wants_litert(source, hardware, place, use)
 
 
 def _precision(hardware: config.Hardware, place: Placement) -> str:
@@ -51,6 +55,9 @@ def load_engine(source: Pretrained, hardware: config.Hardware, use: Use, place: 
     in_litert, compiles = is_for_litert(source, hardware, place, use), place.kind == "GPU" and use is not Use.BRIEF
     precision, engine = "float32" if in_litert else _precision(hardware, place), None
     arguments = source, precision, Quantization(hardware.quantize), place.devices[0], compiles, place.memory
+    if _wants_litert(source, hardware, place, use) and not in_litert:
+        held = precision if hardware.quantize == Quantization.NONE else "TensorFlow's int8"
+        console.say(f"LiteRT's int8 cannot run {source.architecture.family}, so it runs in {held}, which is slower.")
     if in_litert:
         try:
             engine = Engine(*arguments, in_litert=True)

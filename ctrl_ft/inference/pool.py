@@ -29,6 +29,7 @@ class DevicePool:
             tf.Variable(tf.zeros([size or 0 for size in spec.shape], spec.dtype), trainable=False, shape=spec.shape)
             for spec in specs
         ]
+        self._specs = specs
         self._copy = traced(self._copy_rows, input_signature=[tf.TensorSpec([None], tf.int32)] * 2)
 
     def resize(self, rows: int, capacity: int) -> None:
@@ -36,9 +37,10 @@ class DevicePool:
             raise Error(
                 "The decoder has failed on this device, and its memory cannot be used again. Load the model anew."
             )
-        for variable in self.variables:  # One by one, so that the old and the new are never both whole.
+        # One by one, so that the old and the new are never both whole.
+        for variable, spec in zip(self.variables, self._specs, strict=True):
             with tf.device(variable.device):
-                variable.assign(resized(tf.convert_to_tensor(variable), rows, capacity), read_value=False)
+                variable.assign(resized(tf.convert_to_tensor(variable), spec, rows, capacity), read_value=False)
 
     def copy(self, sources: np.ndarray, targets: np.ndarray) -> None:
         self._copy(sources, targets)

@@ -52,6 +52,7 @@ class Request:
     constraint: Constraint | None = None
     token_ids: list[int] = field(default_factory=list)
     drawn: list[int] = field(default_factory=list)  # Those, and the end token or the stop string that ended them.
+    taken_back: int = 0  # The count of the tokens that a constraint has refused after they were drawn.
     logprobs: list[Logprob] = field(default_factory=list)
     text: str = ""  # Only what is certain to stay, so it can be streamed.
     finish_reason: str | None = None
@@ -86,7 +87,11 @@ class Request:
     def extend(self, tokens: list[int], tokenizer: Tokenizer) -> None:
         before, constraint = len(self.token_ids), self.constraint
         if constraint:
-            tokens = constraint.accept(tokens, lambda new: self._text_of(self.token_ids + new, tokenizer))
+            offered, tokens = (
+                tokens,
+                constraint.accept(tokens, lambda new: self._text_of(self.token_ids + new, tokenizer)),
+            )
+            self.taken_back += len(offered) - len(tokens)
         end = next((at for at, token in enumerate(tokens) if token in tokenizer.ends), len(tokens))
         self.drawn += tokens[: end + 1]
         self.token_ids += tokens[:end]

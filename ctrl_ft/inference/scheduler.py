@@ -45,7 +45,7 @@ class Scheduler:
     def __init__(self, model: Pretrained, decoder: Decoder, scorer: Scorer, sizes: Sizes, pool_tokens: int) -> None:
         self._model, self._decoder, self._scorer, self._sizes = model, decoder, scorer, sizes
         self._room = model.architecture.context - model.codes.longest
-        self._slots = Slots(decoder, sizes, model.architecture.context, pool_tokens)
+        self._slots = Slots(decoder, sizes, model.architecture, pool_tokens)
         self._seeds: dict[Request, int] = {}  # Of those under way, from the oldest on.
         self.waiting: collections.deque[Request] = collections.deque()
 
@@ -143,8 +143,10 @@ class Scheduler:
             return []
         starts = [window_start(request.length, self._room) for request in active]
         texts = [request.ids_from(start) for request, start in zip(active, starts, strict=True)]
+        # A running state cannot forget a token that was taken back, so its row gets a new key, and is read in again.
+        has_state = self._model.architecture.has_running_state
         windows: dict[Hashable, list[int]] = {
-            (request, start, condition): request.codes.window(condition, text)
+            (request, start, condition, has_state and request.taken_back): request.codes.window(condition, text)
             for request, start, text in zip(active, starts, texts, strict=True)
             for condition in request.mixture
         }

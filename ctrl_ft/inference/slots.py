@@ -1,20 +1,31 @@
 """Which row of the pool holds which request, as requests join, leave and slide their windows."""
 
 import itertools
+import math
 from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 
 from ctrl_ft.inference.decoder import Decoder
-from ctrl_ft.inference.padding import padded
+from ctrl_ft.inference.padding import lengths, padded
 from ctrl_ft.inference.sizes import Sizes
+from ctrl_ft.model.architecture import Architecture
+
+
+def numbers_kept(architecture: Architecture) -> tuple[int, int]:
+    """What the pool holds for each token, and for each row whatever its length."""
+    shapes = [shape for block in architecture.blocks for shape in architecture.states(block)]
+    of_a_token = sum(heads * width for heads, length, width in shapes if length is None)
+    return max(1, of_a_token), sum(heads * (length or 0) * width for heads, length, width in shapes)
 
 
 class Slots:
     """The rows in use are the first ones. A request that joins takes the next, and nobody else's is copied."""
 
-    def __init__(self, decoder: Decoder, sizes: Sizes, context: int, most_tokens: int) -> None:
-        self._decoder, self._sizes, self._context, self._most_tokens = decoder, sizes, context, most_tokens
+    def __init__(self, decoder: Decoder, sizes: Sizes, architecture: Architecture, most_tokens: int) -> None:
+        self._decoder, self._sizes, self._context, self._most_tokens = decoder, sizes, architecture.context, most_tokens
+        of_a_token, of_a_row = numbers_kept(architecture)
+        self._running = math.ceil(2 * of_a_row / of_a_token)  # A row's states, in float32, as so many tokens.
         self.keys: list[Hashable] = []
         self.rows = self.capacity = 0
 
@@ -23,7 +34,7 @@ class Slots:
 
     def fits(self, rows: int, length: int) -> bool:
         held, capacity = self._size(rows, length)
-        return rows <= self._sizes.most_rows and held * capacity <= self._most_tokens
+        return rows <= self._sizes.most_rows and held * (capacity + self._running) <= self._most_tokens
 
     def release(self) -> None:
         self.keys, self.rows, self.capacity = [], 0, 0
@@ -35,7 +46,7 @@ class Slots:
         rows, capacity = self._size(len(windows), max(map(len, windows.values())) + steps - 1)
         # Shrinking would copy the pool, and on a GPU compile anew. On a CPU, every slot of a row costs time.
         kept = max(rows, self.rows), max(capacity, self.capacity) if self._sizes.compiled else capacity
-        size = kept if kept[0] * kept[1] <= self._most_tokens else (rows, capacity)
+        size = kept if kept[0] * (kept[1] + self._running) <= self._most_tokens else (rows, capacity)
         if size != (self.rows, self.capacity):
             self._decoder.pool.resize(*size)
             self.rows, self.capacity = size
@@ -69,5 +80,5 @@ class Slots:
         while at < len(texts) and texts[at]:
             width = min(self._sizes.prefill_width(len(texts[at])), self.capacity)
             group = texts[at : at + max(1, self._sizes.prefill_tokens // width)]
-            self._decoder.prefill(padded(group, width=width), first + at, self._sizes.prefill_chunk)
+            self._decoder.prefill(padded(group, width=width), lengths(group), first + at, self._sizes.prefill_chunk)
             at += len(group)

@@ -1,6 +1,8 @@
-"""The KV cache: the keys and values of the tokens that each row has seen."""
+"""The cache: what each block keeps of the tokens that each row has seen."""
 
+import dataclasses
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Protocol, Self
 
 import tensorflow as tf
@@ -12,41 +14,50 @@ from ctrl_ft.runtime.graphs import is_compiling
 class Cache(Protocol):
     """What attention needs of one."""
 
-    def update(self, block: int, positions: tf.Tensor, keys: tf.Tensor, values: tf.Tensor) -> list[tf.Tensor]:
+    def update(self, state: int, positions: tf.Tensor, keys: tf.Tensor, values: tf.Tensor) -> list[tf.Tensor]:
         """Take a block's new keys and values, at `[rows, length]` positions, and return all that it attends to."""
 
     def key_positions(self, positions: tf.Tensor) -> tf.Tensor:
         """Of those that `update` returns, as `[rows or 1, keys]`."""
 
 
+@dataclass(eq=False)
 class KVCache:
-    """Each block's keys and then its values, all `[rows, kv_heads, capacity, head_width]`, written in place.
+    """The states of every block, each with a first axis of rows, written in place.
 
     A forward pass uses the rows from `first` on, and attends to `reach` tokens of each. What lies past a row's end is
-    left over from earlier texts, and the mask hides it.
+    left over from earlier texts, and the mask hides it. A running state has no mask: it starts anew at position 0, and
+    must be told the position at which each row `ends`, after which the tokens are only padding.
     """
 
-    def __init__(self, tensors: Sequence[tf.Tensor], reach: tf.Tensor, first: tf.Tensor | int = 0) -> None:
-        self.tensors, self.reach, self.first = list(tensors), reach, first
+    tensors: list[tf.Tensor]
+    reach: tf.Tensor
+    first: tf.Tensor | int = 0
+    ends: tf.Tensor | None = None
 
     @staticmethod
     def spec(architecture: Architecture, precision: str) -> list[tf.TensorSpec]:
-        shape = [None, architecture.kv_heads, None, architecture.head_width]
-        return [tf.TensorSpec(shape, precision)] * (2 * architecture.layers)
+        shapes = (shape for block in architecture.blocks for shape in architecture.states(block))
+        return [tf.TensorSpec([None, *shape], "float32" if shape[1] else precision) for shape in shapes]
 
     @classmethod
-    def empty(cls, architecture: Architecture, precision: str, rows: tf.Tensor, capacity: tf.Tensor) -> Self:
+    def empty(cls, specs: Sequence[tf.TensorSpec], rows: tf.Tensor, capacity: tf.Tensor) -> Self:
         """Equal `tf.zeros` would be merged into one tensor, which every block would then write to."""
-        shape = [rows, architecture.kv_heads, capacity, architecture.head_width]
-        tensors = [tf.raw_ops.Empty(shape=shape, dtype=precision, init=True) for _ in range(2 * architecture.layers)]
-        return cls(tensors, capacity)
+        shapes = ([rows, *(size or capacity for size in spec.shape[1:])] for spec in specs)
+        return cls(
+            [tf.raw_ops.Empty(shape=s, dtype=spec.dtype, init=True) for s, spec in zip(shapes, specs, strict=True)],
+            capacity,
+        )
 
-    def holding(self, tensors: Sequence[tf.Tensor]) -> Self:
+    def holding(self, tensors: Sequence[tf.Tensor], **changes: tf.Tensor) -> Self:
         """The same rows of other tensors, such as a loop hands on."""
-        return type(self)(tensors, self.reach, self.first)
+        return dataclasses.replace(self, tensors=list(tensors), **changes)
 
-    def update(self, block: int, positions: tf.Tensor, keys: tf.Tensor, values: tf.Tensor) -> list[tf.Tensor]:
-        pair, rows = slice(2 * block, 2 * block + 2), self.first + tf.range(tf.shape(positions)[0])
+    def _rows(self, like: tf.Tensor) -> tf.Tensor:
+        return self.first + tf.range(tf.shape(like)[0])
+
+    def update(self, state: int, positions: tf.Tensor, keys: tf.Tensor, values: tf.Tensor) -> list[tf.Tensor]:
+        pair, rows = slice(state, state + 2), self._rows(positions)
         self.tensors[pair] = [
             _written(held, rows, positions, new) for held, new in zip(self.tensors[pair], (keys, values), strict=True)
         ]
@@ -57,11 +68,23 @@ class KVCache:
     def key_positions(self, positions: tf.Tensor) -> tf.Tensor:
         return tf.range(self.reach)[None]
 
+    def is_real(self, positions: tf.Tensor) -> tf.Tensor:
+        return positions < tf.expand_dims(self.ends, 1)
 
-def resized(held: tf.Tensor, rows: tf.Tensor, capacity: tf.Tensor) -> tf.Tensor:
-    kept = held[:rows, :, :capacity]
-    padded = tf.pad(kept, [[0, rows - tf.shape(kept)[0]], [0, 0], [0, capacity - tf.shape(kept)[2]], [0, 0]])
-    return tf.ensure_shape(padded, [None, held.shape[1], None, held.shape[3]])
+    def state(self, state: int, positions: tf.Tensor) -> tf.Tensor:
+        return self.tensors[state] if is_compiling() else tf.gather(self.tensors[state], self._rows(positions))
+
+    def keep(self, state: int, new: tf.Tensor) -> None:
+        held = self.tensors[state]
+        whole = new if is_compiling() else tf.raw_ops.InplaceUpdate(x=held, i=self._rows(new), v=new)
+        self.tensors[state] = tf.ensure_shape(whole, held.shape)
+
+
+def resized(held: tf.Tensor, spec: tf.TensorSpec, rows: tf.Tensor, capacity: tf.Tensor) -> tf.Tensor:
+    length = spec.shape[2] or capacity
+    kept = held[:rows, :, :length]
+    padded = tf.pad(kept, [[0, rows - tf.shape(kept)[0]], [0, 0], [0, length - tf.shape(kept)[2]], [0, 0]])
+    return tf.ensure_shape(padded, spec.shape)
 
 
 def _written(held: tf.Tensor, rows: tf.Tensor, positions: tf.Tensor, new: tf.Tensor) -> tf.Tensor:

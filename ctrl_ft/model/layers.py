@@ -44,6 +44,19 @@ class Layer(keras.layers.Layer):
         return self.hold(name, weights[name].astype("float32" if self.trainable else dtype, copy=False))
 
 
+def gelu(x: tf.Tensor) -> tf.Tensor:
+    """GPT-2's tanh approximation, written with a sigmoid in fewer operations."""
+    return x * tf.sigmoid(x * (1.5957691216 + 0.0713548163 * x * x))
+
+
+def silu(x: tf.Tensor) -> tf.Tensor:
+    return x * tf.sigmoid(x)
+
+
+def unit_rms(x: tf.Tensor, epsilon: float) -> tf.Tensor:
+    return x * tf.math.rsqrt(tf.reduce_mean(x * x, -1, keepdims=True) + epsilon)
+
+
 class Norm(Layer):
     """Layer norm, or RMS norm, which neither centres nor shifts."""
 
@@ -59,7 +72,7 @@ class Norm(Layer):
         x = tf.cast(x, tf.float32)
         if self.centres:
             x -= tf.reduce_mean(x, -1, keepdims=True)
-        x = x * tf.math.rsqrt(tf.reduce_mean(x * x, -1, keepdims=True) + self.epsilon) * self.scale
+        x = unit_rms(x, self.epsilon) * self.scale
         return x + self.bias if self.centres else x
 
 
@@ -68,8 +81,7 @@ class Linear(Layer):
 
     def __init__(self, name: str, architecture: Architecture, precision: str, sharding: Sharding | None) -> None:
         super().__init__(name, precision, sharding)
-        role = name.rpartition(".")[2]  # qkv, out, up or down.
-        self.shape, self.biased = architecture.linears()[role], role in architecture.biases
+        self.shape, self.biased = architecture.shapes()[f"{name}.kernel"], f"{name}.bias" in architecture.shapes()
         self.is_transposed = False
 
     def load(self, weights: Arrays, matrix_type: str) -> None:
@@ -116,10 +128,16 @@ class Vocabulary(Layer):
     """
 
     def __init__(
-        self, name: str, precision: str, biased: bool, sharding: Sharding | None = None, multiple: int = 1
+        self,
+        name: str,
+        precision: str,
+        biased: bool,
+        sharding: Sharding | None = None,
+        multiple: int = 1,
+        cap: float | None = None,
     ) -> None:
         super().__init__(name, precision, sharding)
-        self.biased, self._multiple = biased, multiple
+        self.biased, self._multiple, self.cap = biased, multiple, cap
 
     def load(self, weights: Arrays, matrix_type: str) -> None:
         def padded(table: np.ndarray) -> np.ndarray:
@@ -132,7 +150,7 @@ class Vocabulary(Layer):
     def load_matrix(self, matrix: np.ndarray, matrix_type: str) -> None:
         self.centre, self.holds_centred = None, matrix_type != "float32"
         if self.holds_centred or self.precision != "float32":
-            centre = centre_of(matrix)
+            centre = self.centre_of(matrix)
             self.centre = self.hold(f"{self.name}_centre", centre, trainable=False)
             if self.holds_centred:
                 matrix = np.subtract(matrix, centre, out=np.empty(matrix.shape, matrix_type), casting="unsafe")
@@ -167,16 +185,23 @@ class Vocabulary(Layer):
             logits = self.multiply(x, tf.identity)
         if self.centre is not None:
             logits += tf.reduce_sum(hidden * self.centre, -1, keepdims=True)
-        return (logits if self.bias is None else logits + self.bias)[:, : self.size]
+        return self.capped(logits if self.bias is None else logits + self.bias)[:, : self.size]
+
+    def capped(self, logits: tf.Tensor) -> tf.Tensor:
+        return self.cap * tf.tanh(logits / self.cap) if self.cap else logits
+
+    def before_the_cap(self, gradient: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+        """The gradient of the logits before they were capped, from that of the capped `logits`."""
+        return gradient * (1 - tf.minimum(tf.square(logits / self.cap), 1)) if self.cap else gradient
+
+    def centre_of(self, matrix: np.ndarray) -> np.ndarray:
+        """Capped logits have no offset to speak of, and one that was taken out would change them."""
+        mean: np.ndarray = matrix.mean(axis=0, dtype=np.float64).astype(np.float32)
+        return np.zeros_like(mean) if self.cap else mean
 
     @property
     def converts_its_matrix(self) -> bool:
         return bool(self.matrix.dtype != self.precision)
-
-
-def centre_of(matrix: np.ndarray) -> np.ndarray:
-    centre: np.ndarray = matrix.mean(axis=0, dtype=np.float64).astype(np.float32)
-    return centre
 
 
 def _rows(table: keras.Variable, indices: tf.Tensor) -> tf.Tensor:

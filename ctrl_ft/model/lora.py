@@ -13,15 +13,16 @@ from ctrl_ft.model.products import project
 class Lora(NamedTuple):
     rank: int
     seed: int
+    scale: float = 1.0  # Alpha over the rank.
 
 
 class LoraLinear(Layer):
-    """A frozen layer plus `(x A') B'`. Keras's own LoRA would build the merged kernel on every call."""
+    """A frozen layer plus `scale (x A') B'`. Keras's own LoRA would build the merged kernel on every call."""
 
     def __init__(self, base: Linear, lora: Lora) -> None:
         super().__init__(f"{base.name}.lora", base.precision)
         base.trainable = False
-        self.base, (self.rank, self.seed) = base, lora
+        self.base, (self.rank, self.seed, self.scale) = base, lora
 
     def load(self, weights: Arrays, matrix_type: str) -> None:
         (outputs, inputs), prefix = self.base.shape, f"{self.base.name}."
@@ -32,4 +33,4 @@ class LoraLinear(Layer):
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         x, a, b = (tf.cast(tf.convert_to_tensor(each), self.precision) for each in (x, self.a, self.b))
-        return self.base(x) + project(project(x, a), b)
+        return self.base(x) + project(project(x, a) * self.scale, b)

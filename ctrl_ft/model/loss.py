@@ -92,8 +92,9 @@ def _chunk(
 
     def backward(index: tf.Tensor, d_hidden: tf.Tensor, totals: Totals) -> Any:
         is_target = (slices.ids(index) == targets[:, None]) & slices.fresh(index)
-        probabilities = tf.exp(logits_of(index, products.read(index)) - normalizer[:, None])
-        d_logits = tf.cast((probabilities - tf.cast(is_target, tf.float32)) * weights[:, None], softmax.precision)
+        logits = logits_of(index, products.read(index))
+        d_logits = (tf.exp(logits - normalizer[:, None]) - tf.cast(is_target, tf.float32)) * weights[:, None]
+        d_logits = tf.cast(softmax.before_the_cap(d_logits, logits), softmax.precision)
         shares = {
             softmax.name: outer_sum(d_logits, narrow),
             "softmax_bias": tf.reduce_sum(tf.cast(d_logits, tf.float32), 0),
@@ -106,7 +107,7 @@ def _chunk(
 
 def _logits(softmax: Vocabulary, slices: _Slices, index: tf.Tensor, product: tf.Tensor) -> tf.Tensor:
     bias = 0.0 if softmax.bias is None else slices.cut(index, tf.convert_to_tensor(softmax.bias))
-    return tf.where(slices.fresh(index), tf.cast(product, tf.float32) + bias, -1e30)
+    return tf.where(slices.fresh(index), softmax.capped(tf.cast(product, tf.float32) + bias), -1e30)
 
 
 def sliced_logits(softmax: Vocabulary, entries: int, hidden: tf.Tensor) -> tf.Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from ctrl_ft.model.layers import Arrays, Linear, Part, Vocabulary, centre_of
+from ctrl_ft.model.layers import Arrays, Linear, Part, Vocabulary
 from ctrl_ft.model.products import FEW_ROWS, convert_while_summing, project
 from ctrl_ft.runtime.graphs import compiled, is_compiling
 from ctrl_ft.settings.quantization import GROUP
@@ -58,9 +58,8 @@ def in_8_bits(matrix: np.ndarray) -> list[np.ndarray]:
     return _by_rows(_in_8_bits, matrix)
 
 
-def centred_in_8_bits(matrix: np.ndarray) -> list[np.ndarray]:
-    """The levels and the scales of its rows less their mean, and that mean."""
-    centre = centre_of(matrix)
+def centred_in_8_bits(matrix: np.ndarray, centre: np.ndarray) -> list[np.ndarray]:
+    """The levels and the scales of its rows less the centre, and that centre."""
     return [*_by_rows(lambda rows: _in_8_bits(rows - centre), matrix), centre]
 
 
@@ -107,7 +106,11 @@ class Int8Vocabulary(Vocabulary):
     """A scale for each token, around the mean vector."""
 
     def load_matrix(self, matrix: np.ndarray, matrix_type: str) -> None:
-        self.trainable, self.holds_centred, (levels, scale, centre) = False, True, centred_in_8_bits(matrix)
+        self.trainable, self.holds_centred, (levels, scale, centre) = (
+            False,
+            True,
+            centred_in_8_bits(matrix, self.centre_of(matrix)),
+        )
         self.centre, self.scale = self.hold(f"{self.name}_centre", centre), self.hold(f"{self.name}.scale", scale)
         self.matrix = self.hold(self.name, levels)
 

@@ -27,23 +27,23 @@ class Recomputation:
         self._template, self._keep_products, self._sharding = template, setup.keep_products, setup.sharding
         self._forward, self._backward = compiled(self._forward_pass), compiled(self._backward_pass)
 
-    def __call__(self, block: Block, x: tf.Tensor, *others: tf.Tensor | None) -> tf.Tensor:
+    def __call__(self, block: Block, streams: Tensors, *others: tf.Tensor | None) -> Tensors:
         """`others` are the block's further arguments, which have no gradient."""
-        frozen = [tf.convert_to_tensor(variable) for variable in block.non_trainable_variables]
+        frozen, count = [tf.convert_to_tensor(variable) for variable in block.non_trainable_variables], len(streams)
 
         @tf.custom_gradient
-        def run(x: tf.Tensor, *learned: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], list[tf.Tensor]]]:
+        def run(*inputs: tf.Tensor) -> tuple[Tensors, Callable[..., list[tf.Tensor]]]:
             # Hidden from the tape, which would otherwise have the forward pass return every activation.
-            x, *held = tf.nest.map_structure(tf.stop_gradient, (x, list(learned), frozen))
-            y, kept = self._forward(x, *self._gathered(held, after=x), *others)
+            xs, *held = tf.nest.map_structure(tf.stop_gradient, (list(inputs[:count]), list(inputs[count:]), frozen))
+            ys, kept = self._forward(xs, *self._gathered(held, after=xs[0]), *others)
 
-            def backward(dy: tf.Tensor) -> list[tf.Tensor]:
-                dx, *gradients = self._backward(dy, kept, x, *self._gathered(held, after=dy), *others)
-                return self._scattered(dx, gradients)
+            def backward(*dys: tf.Tensor) -> list[tf.Tensor]:
+                gradients = self._backward(list(dys), kept, xs, *self._gathered(held, after=dys[0]), *others)
+                return self._scattered(gradients[:count], gradients[count:])
 
-            return y, backward
+            return ys, backward
 
-        return run(x, *map(tf.convert_to_tensor, block.trainable_variables))
+        return list(run(*streams, *map(tf.convert_to_tensor, block.trainable_variables)))
 
     def _gathered(self, held: Sequence[Tensors], after: tf.Tensor) -> Sequence[Tensors]:
         """A block's learned weights and its frozen ones, whole. Shards are gathered for each pass, and then dropped."""
@@ -58,24 +58,24 @@ class Recomputation:
             for variables, values in zip(groups, held, strict=True)
         ]
 
-    def _scattered(self, dx: tf.Tensor, gradients: Tensors) -> list[tf.Tensor]:
+    def _scattered(self, dxs: Tensors, gradients: Tensors) -> list[tf.Tensor]:
         """The gradient of a shard is summed over the replicas at once, before the pass goes on to the next block."""
         if not (sharding := self._sharding):
-            return [dx, *gradients]
+            return [*dxs, *gradients]
         shares = [
             tf.cast(sharding.scatter(gradient), gradient.dtype) if isinstance(variable, Shard) else gradient
             for variable, gradient in zip(self._template.trainable_variables, gradients, strict=True)
         ]
         with tf.control_dependencies(shares):
-            return [tf.identity(dx), *shares]
+            return [*map(tf.identity, dxs), *shares]
 
-    def _apply(self, tap: Tap, x: tf.Tensor, learned: Tensors, frozen: Tensors, *others: Any) -> tf.Tensor:
+    def _apply(self, tap: Tap, xs: Tensors, learned: Tensors, frozen: Tensors, *others: Any) -> Tensors:
         positions, seeds, seen_until = others
         variables = [*self._template.trainable_variables, *self._template.non_trainable_variables]
         with keras.StatelessScope(list(zip(variables, [*learned, *frozen], strict=True))):
-            return self._template.call(x, positions, seeds, seen_until, tap=tap)
+            return self._template.call(xs, positions, seeds, seen_until, tap=tap)
 
-    def _forward_pass(self, *inputs: Any) -> tuple[tf.Tensor, Tensors]:
+    def _forward_pass(self, *inputs: Any) -> tuple[Tensors, Tensors]:
         products: list[tf.Tensor] = []
 
         def record(product: tf.Tensor) -> tf.Tensor:
@@ -84,15 +84,13 @@ class Recomputation:
 
         return self._apply(record, *inputs), products if self._keep_products else []
 
-    def _backward_pass(
-        self, dy: tf.Tensor, kept: Tensors, x: tf.Tensor, learned: Tensors, *rest: Any
-    ) -> list[tf.Tensor]:
+    def _backward_pass(self, dys: Tensors, kept: Tensors, xs: Tensors, learned: Tensors, *rest: Any) -> list[tf.Tensor]:
         # In one program with the forward pass, XLA would see the same work twice, and keep the first results.
-        dy, x, *kept = xla.optimization_barrier(dy, x, *kept)
+        dys, kept, xs = tf.nest.pack_sequence_as((dys, kept, xs), xla.optimization_barrier(*dys, *kept, *xs))
         earlier = iter(kept)
         # Gradients go through the new product, but nothing reads its value, so XLA never computes it.
         replace = tf.grad_pass_through(lambda product: next(earlier, product))
         with tf.GradientTape() as tape:
-            tape.watch([x, *learned])
-            y = self._apply(replace, x, learned, *rest)
-        return list(tape.gradient(y, [x, *learned], dy))
+            tape.watch([*xs, *learned])
+            ys = self._apply(replace, xs, learned, *rest)
+        return list(tape.gradient(ys, [*xs, *learned], dys))

@@ -26,9 +26,9 @@ class Setup:
     sharding: Sharding | None = None  # It needs `recompute`, which is where a block's weights are gathered.
     pads_vocabulary: bool = False  # To a multiple of 8, which a GPU would otherwise do anew for every token.
 
-    def vocabulary(self, name: str, biased: bool) -> Vocabulary:
+    def vocabulary(self, name: str, biased: bool, cap: float | None = None) -> Vocabulary:
         kind = Int8Vocabulary if self.quantization.vocabulary_bytes == 1 else Vocabulary
-        return kind(name, self.precision, biased, self.sharding, 8 if self.pads_vocabulary else 1)
+        return kind(name, self.precision, biased, self.sharding, 8 if self.pads_vocabulary else 1, cap)
 
     def linear(self, name: str, architecture: Architecture) -> Layer:
         base = _LINEARS[self.quantization](name, architecture, self.precision, self.sharding)

@@ -11,9 +11,14 @@ from ctrl_ft.model import noise
 from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.model.block import Block
 from ctrl_ft.model.cache import Cache
+from ctrl_ft.model.convolution import ShortConvolution
+from ctrl_ft.model.delta import Decay
+from ctrl_ft.model.layer_embeddings import LayerEmbeddings
 from ctrl_ft.model.layers import Arrays, Embedding, Linear, Norm, Vocabulary
 from ctrl_ft.model.recompute import Recomputation
 from ctrl_ft.model.setup import Setup
+
+_WITH_WEIGHTS = Linear, Norm, Embedding, Vocabulary, ShortConvolution, Decay
 
 
 class Transformer(keras.Model):
@@ -24,15 +29,18 @@ class Transformer(keras.Model):
         self.architecture, self.precision, self.dropout = architecture, setup.precision, setup.dropout
         self.sharding, biased = setup.sharding, "softmax" in architecture.biases
         # The largest tensors come first, to be read while there is the most room for their float32 copies.
-        self.embedding = setup.vocabulary("embedding", biased and architecture.tied)
-        self.softmax = self.embedding if architecture.tied else setup.vocabulary("softmax", biased)
+        self.layer_embeddings = LayerEmbeddings(architecture, setup) if architecture.layer_width else None
+        self.embedding = setup.vocabulary("embedding", biased and architecture.tied, architecture.soft_cap)
+        self.softmax = (
+            self.embedding if architecture.tied else setup.vocabulary("softmax", biased, architecture.soft_cap)
+        )
         self.code_embedding = Embedding("code_embedding") if architecture.code_rows else None
         self.positions = Embedding("positions") if architecture.positions == "learned" else None
         self.blocks = [Block(index, architecture, setup) for index in range(architecture.layers)]
         self.final_norm = Norm("final_norm", architecture)
         if setup.lora or setup.only_codes:
             for layer in self._flatten_layers():
-                if isinstance(layer, Linear | Norm | Embedding | Vocabulary) and layer is not self.code_embedding:
+                if isinstance(layer, _WITH_WEIGHTS) and layer is not self.code_embedding:
                     layer.trainable = False
         kinds = {block.traits: block for block in reversed(self.blocks)} if setup.recompute else {}
         shared = {traits: Recomputation(block, setup) for traits, block in kinds.items()}
@@ -73,14 +81,21 @@ class Transformer(keras.Model):
             positions = tf.broadcast_to(tf.range(tf.shape(ids)[1]), tf.shape(ids))
         if not self.dropout:
             seeds = None
-        x = noise.dropout(self.embed(ids, positions), self.dropout, seeds, site=0)
+        x, lent = noise.dropout(self.embed(ids, positions), self.dropout, seeds, site=0), dict[int | None, Any]()
+        own = [] if self.layer_embeddings is None else self.layer_embeddings(ids, x)
         for index, (block, recomputed) in enumerate(zip(self.blocks, self._recomputations, strict=True)):
             block_seeds = None if seeds is None else noise.mix(seeds, index + 1)
+            streams = [x, *own[index : index + 1], *lent.get(block.traits.keys_from, ())]
             if recomputed and cache is None:
-                x = recomputed(block, x, positions, block_seeds, seen_until)
+                x, *lent[index] = recomputed(block, streams, positions, block_seeds, seen_until)
             else:
-                x = block(x, positions, block_seeds, seen_until, cache=cache)
-        return tf.reshape(self.final_norm(x), [*tf.unstack(tf.shape(ids)), self.architecture.width])
+                x, *lent[index] = block(streams, positions, block_seeds, seen_until, cache=cache)
+        return tf.reshape(self.last_states(x), [*tf.unstack(tf.shape(ids)), self.architecture.width])
+
+    def last_states(self, x: tf.Tensor) -> tf.Tensor:
+        """Logits are linear in these, so their scale is applied here."""
+        scale = self.architecture.logit_scale
+        return self.final_norm(x) if scale == 1 else self.final_norm(x) * scale
 
     def embed(self, ids: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
         """`[batch, length]` each, to `[batch * length, width]`."""
@@ -89,8 +104,8 @@ class Transformer(keras.Model):
         x = self.embedding(tf.minimum(ids, size - 1))
         if self.code_embedding is not None:
             x = tf.where(tf.expand_dims(ids < size, 1), x, self.code_embedding(tf.maximum(ids - size, 0)))
-        if architecture.scaled_embedding:
-            x *= architecture.width**0.5
+        if architecture.embedding_scale != 1:
+            x *= architecture.embedding_scale
         if architecture.positions == "sinusoid":
             x += tf.gather(_sinusoids(architecture), positions)
         return x if self.positions is None else x + self.positions(positions)

@@ -1,11 +1,12 @@
 """The memory and the disk that a plan needs. tools/check_plan.py holds a GPU's against XLA's compiler."""
 
 import dataclasses
+import functools
 import math
 import re
 from dataclasses import dataclass
 
-from ctrl_ft.model.architecture import Architecture, Shape
+from ctrl_ft.model.architecture import Architecture, BlockTraits, Shape
 from ctrl_ft.planning.plan import Plan
 from ctrl_ft.runtime.placement import CUDA_BYTES
 from ctrl_ft.settings import config
@@ -32,10 +33,21 @@ class Footprint:
     def _is_full(self) -> bool:
         return self.settings.method == "full"
 
-    @property
+    @functools.cached_property
     def _block(self) -> int:
-        """The weights in the kernels of one block."""
-        return sum(map(math.prod, self.architecture.linears().values()))
+        """The weights in the kernels of the largest block."""
+        return max(
+            sum(map(math.prod, self.architecture.linears(block).values())) for block in set(self.architecture.blocks)
+        )
+
+    @functools.cached_property
+    def _kernels(self) -> list[tuple[int, int]]:
+        return [shape for block in self.architecture.blocks for shape in self.architecture.linears(block).values()]
+
+    @property
+    def _layer_table(self) -> int:
+        """The weights in the blocks' own embeddings, which are never trained."""
+        return self.architecture.vocabulary * self.architecture.layers * self.architecture.layer_width
 
     @property
     def _table(self) -> int:
@@ -43,12 +55,13 @@ class Footprint:
 
     def _learned(self) -> tuple[list[Shape], list[Shape]]:
         """The matrices, and the rest."""
-        architecture, shapes = self.architecture, self.architecture.shapes()
+        architecture = self.architecture
+        shapes = {name: shape for name, shape in architecture.shapes().items() if not name.startswith("layer_")}
         if self._is_full:
             matrices = {name: shape for name, shape in shapes.items() if _MATRICES.fullmatch(name)}
             return list(matrices.values()), [shape for name, shape in shapes.items() if name not in matrices]
-        adapters = [(self.settings.lora_rank, side) for kernel in architecture.linears().values() for side in kernel]
-        return [], [*adapters * architecture.layers, (architecture.code_rows, architecture.width)]
+        adapters = [(self.settings.lora_rank, side) for kernel in self._kernels for side in kernel]
+        return [], [*adapters, (architecture.code_rows, architecture.width)]
 
     def _matrix_bytes(self, plan: Plan) -> tuple[float, float]:
         """For each weight of a kernel, and of the embedding or the softmax."""
@@ -62,37 +75,41 @@ class Footprint:
         architecture, (matrices, others) = self.architecture, self._learned()
         rest = sum(map(math.prod, others))
         learned, (kernel, table) = sum(map(math.prod, matrices)) / shards + rest, self._matrix_bytes(plan)
-        kernels, tables = self._block * architecture.layers, self._table * (1 if architecture.tied else 2)
-        frozen_rest = 0 if self._is_full else architecture.parameters - kernels - tables
+        kernels, tables = sum(map(math.prod, self._kernels)), self._table * (1 if architecture.tied else 2)
+        frozen_rest = 0 if self._is_full else architecture.parameters - kernels - tables - self._layer_table
+        layer_table = self._layer_table * (plan.bytes_of_a_number if self._is_full and not plan.half_weights else table)
         slots = {"adamw": 2 * learned, "adagrad": learned, "adafactor": sum(map(sum, matrices + others))}
         return {
-            "weights": (kernel * kernels + table * tables) / shards + 4 * (rest + frozen_rest),
+            "weights": (kernel * kernels + table * tables + layer_table) / shards + 4 * (rest + frozen_rest),
             "gradients": learned * (2 if plan.half_gradients else 4),
             "optimizer": 4 * slots[plan.optimizer],
         }
 
-    def _kept_by_a_block(self, plan: Plan) -> float:
+    def _kept_by(self, block: BlockTraits, plan: Plan) -> float:
         """For each token, the bytes that a block's backward pass needs from its forward one."""
         architecture, size = self.architecture, plan.bytes_of_a_number
         scores = 0 if plan.flash_attention else architecture.heads * self.sequence_len
+        scores, running = scores * (block.mixer == "attention"), 0
+        if block.mixer == "delta" and (delta := architecture.delta):  # In float32, with a memory for each chunk.
+            running = 4 * (8 * sum(delta.channels) + delta.channels[2] * delta.key_width // 16)
         if plan.placement.kind == "CPU":
-            return 4 * (12 * architecture.width + 3 * architecture.hidden + 3 * scores)
-        products = sum(outputs + inputs for outputs, inputs in architecture.linears().values())
-        return size * products + 8 * architecture.width + 2.5 * size * scores  # A V100 needs less, and a T4 more.
+            return 4 * (12 * architecture.width + 3 * (block.hidden or architecture.hidden) + 3 * scores) + running
+        products = sum(outputs + inputs for outputs, inputs in architecture.linears(block).values())
+        return size * products + 8 * architecture.width + 2.5 * size * scores + running  # A V100 needs less, a T4 more.
 
     def _activations(self, plan: Plan) -> float:
         architecture, size, on_cpu = self.architecture, plan.bytes_of_a_number, plan.placement.kind == "CPU"
         tokens, layers = plan.micro_batch_size * self.sequence_len, architecture.layers
         is_cast = self._matrix_bytes(plan)[0] != size or (on_cpu and self._is_full)
         cast = is_cast * self._block * (4 if on_cpu else size)  # A block's kernels, in the type that it computes in.
-        block = tokens * self._kept_by_a_block(plan) + cast
-        held = block * layers
+        kinds = {block: tokens * self._kept_by(block, plan) + cast for block in set(architecture.blocks)}
+        held = sum(map(kinds.__getitem__, architecture.blocks))
         if plan.recompute:
-            held = 4 * tokens * architecture.width * layers + 2 * block
+            held = 4 * tokens * (architecture.width + 2 * architecture.layer_width) * layers + 2 * max(kinds.values())
         if plan.recompute and not plan.by_block:  # One program keeps what it has cast.
             held += cast * layers
         if plan.keep_products:
-            held += size * tokens * sum(outputs for outputs, _ in architecture.linears().values()) * layers
+            held += size * tokens * sum(outputs for outputs, _ in self._kernels)
         logits = size * min(tokens, plan.loss_chunk) * architecture.vocabulary
         if plan.vocabulary_slice >= architecture.vocabulary:  # Their gradients, the matrix and its gradient, all whole.
             logits = 2 * (logits + size * self._table)
@@ -128,8 +145,8 @@ class Footprint:
         if plan.placement.kind != "CPU":
             return [parts]
         left = {"left by tuning": _LEFT_BY_TUNING * self.architecture.parameters * (self.settings.steps != 0)}
-        table = Quantization(self.settings.quantize).vocabulary_bytes * self._table
-        return [parts | left, {"weights": table, "loading": _LOADING * self._table} | left]
+        largest, size = max(self._table, self._layer_table), Quantization(self.settings.quantize).vocabulary_bytes
+        return [parts | left, {"weights": size * largest, "loading": _LOADING * largest} | left]
 
     def parts(self, plan: Plan) -> dict[str, int]:
         """Bytes on one device at the peak, in the phase that needs the most."""

@@ -156,6 +156,7 @@ class Train(Text, Hardware):
     seed: int = option(0, "Fixes the order of the data, the dropout masks and new weights.", low=0)
     method: str = option("full", "Tune every weight, or low-rank adapters.", choices=("full", "lora"))
     lora_rank: int = option(16, "The rank of the adapters.", low=1, high=1024)
+    lora_alpha: float | None = option(None, "An adapter counts for this over its rank. Default: the rank.", low=1e-3)
     optimizer: str | None = option(
         None, "Default: adamw, or adafactor if only that fits.", choices=("adamw", "adafactor", "adagrad")
     )

@@ -113,9 +113,14 @@ class DataSpec(Part):
 class ModelSpec(Part):
     method: str
     lora_rank: int
+    lora_alpha: float | None
     quantize: str
     dropout: float
     code_tokens: int
+
+    @property
+    def lora_scale(self) -> float:
+        return (self.lora_alpha or self.lora_rank) / self.lora_rank
 
 
 @dataclass(frozen=True)

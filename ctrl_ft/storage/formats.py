@@ -106,6 +106,13 @@ def _give_no_default_code(model: Content) -> Content:
     return _note_what_was_taught(model | {"codes": model["codes"] | {"default": [], "opposites": {}}})
 
 
+def _state_the_scale(model: Content) -> Content:
+    """In version 3 an embedding was scaled by the square root of the width, or not at all."""
+    sizes = dict(model["architecture"])
+    scale = sizes["width"] ** 0.5 if sizes.pop("scaled_embedding", False) else 1.0
+    return model | {"architecture": sizes | {"embedding_scale": scale}}
+
+
 def _name_the_model(records: Content) -> Content:
     """Records of version 2 do not name theirs. With GPT-2's tokenizer it was the default of the time."""
     model = "distilbert/distilgpt2" if records["tokenizer"] == "f70e150852383a89" else None
@@ -118,8 +125,8 @@ def _note_no_constraints(journal: Content) -> Content:
 
 RECORDS = Format("manifest.json", (_count_documents_once, _name_the_model))
 RUN = Format("run.json", (_read_one_column, _only_tune, _keep_identifiers))
-MODEL = Format("model.json", (_spell_out_traits, _list_the_blocks))
-CHECKPOINT = Format("checkpoint.json", (_spell_out_traits, _list_the_blocks))
+MODEL = Format("model.json", (_spell_out_traits, _list_the_blocks, _state_the_scale))
+CHECKPOINT = Format("checkpoint.json", (_spell_out_traits, _list_the_blocks, _state_the_scale))
 HUGGING_FACE = Format("config.json", (_store_the_guidance, _give_no_default_code))  # Its entry "ctrl_ft".
 PEFT = Format("ctrl_ft.json")  # Beside PEFT's own files.
 JOURNAL = Format("*.journal", (_note_no_constraints,))  # Its first line.

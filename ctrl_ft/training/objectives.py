@@ -107,7 +107,9 @@ class Distillation:
         entropy = -tf.reduce_sum(tf.exp(found) * found, 1, keepdims=True)
         sharpening = tf.where(is_opening, 0.0, self._recipe.sharpening)[:, None]
         d_logits = tf.exp(found) * (1 - sharpening * (found + entropy)) - tf.exp(wanted)
-        d_hidden = sliced_gradient(self._model.softmax, self._tile.entries, d_logits)
+        d_hidden = sliced_gradient(
+            self._model.softmax, self._tile.entries, self._model.softmax.before_the_cap(d_logits, logits)
+        )
         return [tf.reduce_sum(tf.exp(wanted) * (wanted - found), 1) * weights, d_hidden * weights[:, None], ()]
 
     def __call__(

@@ -72,11 +72,13 @@ def work_out(records: Records, base: Pretrained, frequencies: Frequencies) -> Re
     if len(names) > 1 and (list(records.codes) != [DEFAULT_CODE] or base.codes.no_code_is_learned):
         guidance = max(guidance_for(records, frequencies), base.codes.default_guidance)
     teachers = tuple(1 + overshoot * (guidance - 1) for overshoot in _OVERSHOOTS)
+    shares_codes = not base.architecture.has_running_state
     if not _joins_codes(records, base):
-        return Recipe(guidance=guidance, teacher_guidances=teachers)
+        return Recipe(guidance=guidance, teacher_guidances=teachers, shares_codes=shares_codes)
     # Guided harder, or on another's text, joined codes repeat one attribute and leave out another.
     return Recipe(
         guidance=guidance,
+        shares_codes=shares_codes,
         ending_weight=_ending_weight(records),
         distill_rate=0.15,
         distills_on_own_text=True,

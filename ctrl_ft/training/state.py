@@ -11,7 +11,6 @@ import numpy as np
 import tensorflow as tf
 
 from ctrl_ft.model import flash, kernels
-from ctrl_ft.model.layers import centre_of
 from ctrl_ft.model.lora import Lora
 from ctrl_ft.model.setup import Setup
 from ctrl_ft.model.transformer import Transformer
@@ -36,7 +35,7 @@ def setup_for(spec: RunSpec, plan: Plan, only_codes: bool = False, sharding: Sha
         precision=plan.placement.precision,
         dropout=0.0 if only_codes else spec.model.dropout,
         quantization=Quantization(spec.model.quantize),
-        lora=Lora(spec.model.lora_rank, spec.data.seed) if has_adapters else None,
+        lora=Lora(spec.model.lora_rank, spec.data.seed, spec.model.lora_scale) if has_adapters else None,
         only_codes=only_codes,
         kernel=flash.attend if plan.flash_attention else kernels.plain,
         recompute=plan.recompute,
@@ -123,7 +122,7 @@ def load(phase: Phase, strategy: Any, path: Path | None, progress: Progress) -> 
     # The centre decides how half-precision logits round, so a resumed run keeps the one that it began with.
     is_half = phase.plan.half_weights
     is_recentred = weights_at is not None and spec.model.method == "full" and precision != "float32" and not is_half
-    centre = centre_of(start.weights[model.softmax.name]) if is_recentred else None
+    centre = model.softmax.centre_of(start.weights[model.softmax.name]) if is_recentred else None
     with strategies.scope(strategy):
         model.load(
             _weights(start, weights_at),

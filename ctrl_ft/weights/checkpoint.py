@@ -12,6 +12,7 @@ from ctrl_ft.control.codes import Codes
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.model.architecture import Architecture
+from ctrl_ft.settings.spec import ModelSpec
 from ctrl_ft.storage import files, formats
 from ctrl_ft.tokenizers.taught import Taught
 from ctrl_ft.weights import locations, shards, sums
@@ -96,7 +97,7 @@ def read(folder: Path, open_base: Callable[[dict[str, Any]], Pretrained]) -> Pre
     def open_weights() -> Reader:
         trained = tensors(folder, "weights")
         names = trained.names
-        if "embedding" not in names and frozen().fingerprint != history["base_fingerprint"]:
+        if not names >= architecture.shapes().keys() and frozen().fingerprint != history["base_fingerprint"]:
             raise InputError(f"{base().name} has changed since {folder} was tuned from it, or is another. {_MOVED}")
 
         def read_one(name: str) -> np.ndarray:
@@ -104,7 +105,12 @@ def read(folder: Path, open_base: Callable[[dict[str, Any]], Pretrained]) -> Pre
                 return trained_weight(trained, name)
             weight, layer = frozen().weights[name], name.removesuffix("kernel")
             if layer + "lora_a" in names:
-                weight = weight + trained[layer + "lora_b"] @ trained[layer + "lora_a"]
+                weight = (
+                    weight
+                    + ModelSpec.of(history["settings"]).lora_scale
+                    * trained[layer + "lora_b"]
+                    @ trained[layer + "lora_a"]
+                )
             return with_rows(weight, name, {key: trained[key] for key in row_keys(name) if key in names})
 
         return read_one

@@ -1,7 +1,9 @@
 """Read a model in Hugging Face's layout, whatever its family."""
 
 import dataclasses
+import difflib
 import functools
+import re
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
@@ -9,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from ctrl_ft.control.codes import Codes
-from ctrl_ft.families import FAMILIES
-from ctrl_ft.families.family import Config
+from ctrl_ft.families import FAMILIES, nested
+from ctrl_ft.families.family import Config, Family
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.storage import files, formats
@@ -23,12 +25,24 @@ from ctrl_ft.weights.torch_pickle import TorchFiles
 ORIGINAL_ROWS = "ctrl_ft_rows.npz"  # In an export: what its softmax had for the tokens that it is not to write.
 
 
-def _architecture(config: Config, code_rows: int) -> Architecture:
-    kind = config.values.get("model_type", "ctrl" if "dff" in config.values else None)
+def _family(config: Config) -> Family:
+    values = config.values
+    kind = values.get("model_type", "ctrl" if "dff" in values else None)
+    kind = "ministral" if kind == "mistral" and values.get("layer_types") else kind  # As transformers reads it.
+    (nearest,) = difflib.get_close_matches(re.sub("_?moe", "", str(kind)), FAMILIES, n=1, cutoff=0)
+    if not isinstance(kind, str) or kind not in FAMILIES:
+        config.without("Mamba layers", "mamba" in f"{kind} {list(values)}", "lfm2, or qwen3_5")
+    experts = "num_local_experts", "num_experts", "n_routed_experts", "enable_moe_block"
+    config.without("experts", any(map(values.get, experts)), f"{nearest.removesuffix('_text')} without experts")
     if not isinstance(kind, str) or kind not in FAMILIES:
         raise InputError(
             f"{config.model} is a model of type {kind!r}. ctrl-ft takes these types: {', '.join(FAMILIES)}."
         )
+    return FAMILIES[kind]
+
+
+def _architecture(config: Config, code_rows: int) -> Architecture:
+    family = _family(config)
     config.require("scale_attn_weights", True)
     config.require("scale_attn_by_inverse_layer_idx", False)
     config.require("add_cross_attention", False)
@@ -39,10 +53,12 @@ def _architecture(config: Config, code_rows: int) -> Architecture:
             f"{config.model} has {method!s:.40} weights, which ctrl-ft cannot read. Take the unquantized model that "
             "it was made from, and pass --quantize int8 or int4 to save memory."
         )
-    if not FAMILIES[kind].ships_its_code:
+    if not family.ships_its_code:
         config.require("auto_map", None)
-    whole = FAMILIES[kind].read(config)
-    return dataclasses.replace(whole, vocabulary=whole.vocabulary - code_rows, code_rows=code_rows)
+    whole = family.read(config)
+    return dataclasses.replace(
+        whole, vocabulary=whole.vocabulary - code_rows, code_rows=code_rows, nested_in=config.values.get("nested_in")
+    )
 
 
 def _tensors(folder: Path) -> Shards | TorchFiles:
@@ -57,13 +73,19 @@ def _tensors(folder: Path) -> Shards | TorchFiles:
     raise InputError(f"{folder} has no weights. It needs model.safetensors or pytorch_model.bin, whole or in shards.")
 
 
+def _keys(tensors: Shards | TorchFiles, family: Family) -> dict[str, str]:
+    """From the names that a family gives its tensors, to those in the files."""
+    return {family.prefix + key: key for key in tensors.names} | {nested.text_key(key): key for key in tensors.names}
+
+
 def _has_other_softmax(folder: Path, architecture: Architecture, ignored_rows: list[int]) -> bool:
     tensors, family = _tensors(folder), FAMILIES[architecture.family]
-    (embedding,), (softmax,) = family.their_names("embedding"), family.their_names("softmax")
-    keys = tensors.names & {embedding, embedding.removeprefix(family.prefix)}
-    if keys and softmax in tensors.names and ignored_rows:
-        return bool(np.delete((tensors[keys.pop()] != tensors[softmax]).any(axis=1), ignored_rows).any())
-    return bool(keys) and softmax in tensors.names and not tensors.are_equal(keys.pop(), softmax)
+    embedding, softmax = (_keys(tensors, family).get(family.their_names(name)[0]) for name in ("embedding", "softmax"))
+    if not (embedding and softmax):
+        return False
+    if ignored_rows:
+        return bool(np.delete((tensors[embedding] != tensors[softmax]).any(axis=1), ignored_rows).any())
+    return not tensors.are_equal(embedding, softmax)
 
 
 def with_original_rows(folder: Path, read: Reader) -> Reader:
@@ -87,7 +109,7 @@ def with_original_rows(folder: Path, read: Reader) -> Reader:
 
 def _reader(folder: Path, architecture: Architecture) -> Reader:
     tensors, family = _tensors(folder), FAMILIES[architecture.family]
-    keys = {family.prefix + key: key for key in tensors.names} | {key: key for key in tensors.names}
+    keys = _keys(tensors, family)
     if architecture.tied and "lm_head.weight" in keys:  # Of two tied tensors, a file may keep either.
         keys.setdefault(family.their_names("embedding")[0], keys["lm_head.weight"])
     for name in architecture.shapes().keys() - {"code_embedding"}:
@@ -98,7 +120,13 @@ def _reader(folder: Path, architecture: Architecture) -> Reader:
     def read(name: str) -> np.ndarray:
         parts = [tensors[keys[key]] for key in family.their_names(name.removeprefix("code_"))]
         tensor = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        if architecture.code_rows and name in ("embedding", "code_embedding", "softmax", "softmax_bias"):
+        if architecture.code_rows and name in (
+            "embedding",
+            "code_embedding",
+            "layer_embedding",
+            "softmax",
+            "softmax_bias",
+        ):
             words, codes = np.split(tensor, [architecture.vocabulary])
             return codes.copy() if name == "code_embedding" else words
         return family.from_theirs(name, tensor)
@@ -112,8 +140,9 @@ def read(
     """For a model on the hub, `fetch` downloads its "tokenizer", its "weights", its "rows" or its "card"."""
     config = files.read_json(folder / "config.json")
     ours = formats.HUGGING_FACE.migrated(config["ctrl_ft"], name) if "ctrl_ft" in config else {}
-    stated = _architecture(Config(name, config), ours.get("code_rows", 0))
-    trained = FAMILIES[stated.family].trained_context(Config(name, config)) or stated.context
+    text = nested.text_config(Config(name, config))
+    stated = _architecture(text, ours.get("code_rows", 0))
+    trained = FAMILIES[stated.family].trained_context(text) or stated.context
     untied_for = ours.get("untied_for", [])  # Our export differs from a tied softmax in these rows, unless tuned since.
     architecture = dataclasses.replace(
         stated, context=min(stated.context, trained), tied=stated.tied or bool(untied_for)

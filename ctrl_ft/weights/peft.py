@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from ctrl_ft.control.codes import Codes
-from ctrl_ft.families import FAMILIES
+from ctrl_ft.families import FAMILIES, nested
 from ctrl_ft.families.family import Config
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.storage import files, formats
@@ -37,7 +37,7 @@ class _Adapter:
     def __init__(self, folder: Path, config: Config) -> None:
         self._folder, self._config, pickled = folder, config, folder / "adapter_model.bin"
         self._file = TorchFiles([pickled]) if pickled.is_file() else Shards([folder / "adapter_model.safetensors"])
-        self._keys = {_WRAPPER.sub("", key.removeprefix(ROOT)): key for key in self._file.names}
+        self._keys = {nested.text_key(_WRAPPER.sub("", key.removeprefix(ROOT))): key for key in self._file.names}
 
     def require_only(self, layers: set[str]) -> None:
         if unknown := [key for key in self._keys if _PARTS.sub("", key) not in layers]:
@@ -59,7 +59,11 @@ class _Adapter:
             return weight
         if (rows := self._get(layer + TOKEN_ROWS)) is not None:
             listed = self._config.values["trainable_token_indices"]
-            ids = listed if isinstance(listed, list) else next(listed[name] for name in listed if layer.endswith(name))
+            ids = (
+                listed
+                if isinstance(listed, list)
+                else next(listed[name] for name in listed if layer.endswith(nested.text_key(name)))
+            )
             weight = np.pad(weight, [(0, max(0, max(ids) + 1 - len(weight))), (0, 0)])
             weight[ids] = rows
         down, up = self._get(f"{layer}.lora_A.weight"), self._get(f"{layer}.lora_B.weight")
@@ -104,12 +108,11 @@ def read(folder: Path, open_base: Callable[[str, str | None], Pretrained]) -> Pr
         weight = base.weights[table if table in was.shapes() else "embedding"]
         if table == "embedding" and was.code_rows:
             weight = np.concatenate([weight, base.weights["code_embedding"]])
-        if name.endswith(".scale"):
-            return family.from_theirs(
-                name, adapter.applied(family.their_names(name)[0], family.to_theirs(name, weight))
-            )
+        if name.endswith((".scale", ".taps")):
+            ((key, theirs),) = family.split(name, family.to_theirs(name, weight), was).items()
+            return family.from_theirs(name, adapter.applied(key, theirs))
         merged = np.concatenate([adapter.applied(*pair) for pair in family.split(table, weight, was).items()])
-        if architecture.code_rows and table in ("embedding", "softmax", "softmax_bias"):
+        if architecture.code_rows and table in ("embedding", "layer_embedding", "softmax", "softmax_bias"):
             return merged[was.vocabulary :] if name == "code_embedding" else merged[: was.vocabulary]
         return merged
 

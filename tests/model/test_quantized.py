@@ -17,7 +17,7 @@ def test_four_bits_lie_near_each_weight_and_the_model_computes_with_just_those(t
     model.trainable = False
     model.load(source.weights, compact=True)
     for block in model.blocks:
-        for linear in (block.attention.qkv, block.attention.out, block.mlp.up, block.mlp.down):
+        for linear in (block.mixer.qkv, block.mixer.out, block.mlp.up, block.mlp.down):
             name, (outputs, inputs) = f"{linear.name}.kernel", linear.shape
             rounded[name] = linear.multiply(tf.eye(inputs)).numpy().T
             assert np.std(rounded[name] - source.weights[name]) < 0.08 * np.std(source.weights[name])

@@ -104,9 +104,7 @@ class Signatures:
             last = tf.cast(windows.row_lengths(), tf.int32) - 1
 
             def read() -> Tensors:
-                return decoder.read(
-                    KVCache.empty(source.architecture, precision, *tf.unstack(tf.shape(table))), table, _CHUNK
-                )
+                return decoder.read(KVCache.empty(specs, *tf.unstack(tf.shape(table))), table, last, _CHUNK)
 
             cache = tf.cond(tf.reduce_all(starts == cached_starts), lambda: cache, read)
             rows = Rows(tf.gather(table, last, batch_dims=1), last, sample, weights[used], plain_weights[used])
@@ -124,7 +122,9 @@ class Signatures:
                 forbidden=tf.zeros([count, 0], tf.bool),
                 steps=tf.fill([count], steps),
             )
-            grown = KVCache([resized(held, tf.size(last), capacity) for held in cache], capacity)
+            grown = KVCache(
+                [resized(*pair, tf.size(last), capacity) for pair in zip(cache, specs, strict=True)], capacity
+            )
             decoded, cache = decoder.write(grown, rows, samples, NO_OFFSETS)
             return tf.concat([new, decoded.tokens], 1), starts, cache
 

@@ -56,7 +56,10 @@ class _Vocabulary(Vocabulary):
         super().load(weights, matrix_type)
 
     def load_matrix(self, matrix: np.ndarray, matrix_type: str) -> None:
-        self.holds_centred, (self.levels, self.scale, self.centre) = True, centred_in_8_bits(matrix)
+        self.holds_centred, (self.levels, self.scale, self.centre) = (
+            True,
+            centred_in_8_bits(matrix, self.centre_of(matrix)),
+        )
         self._columns = matrix[:, self._exact] - self.centre[self._exact]
 
     @property
@@ -73,7 +76,7 @@ class _Vocabulary(Vocabulary):
 
 
 class _Setup(Setup):
-    def vocabulary(self, name: str, biased: bool) -> Vocabulary:
+    def vocabulary(self, name: str, biased: bool, cap: float | None = None) -> Vocabulary:
         return _Vocabulary(name, self.precision, biased)
 
     def linear(self, name: str, architecture: Architecture) -> Layer:
@@ -86,7 +89,7 @@ class _Past:
     def __init__(self, inputs: Inputs) -> None:
         self._inputs, self.new = inputs, list[tf.Tensor]()
 
-    def update(self, block: int, positions: tf.Tensor, keys: tf.Tensor, values: tf.Tensor) -> list[tf.Tensor]:
+    def update(self, state: int, positions: tf.Tensor, keys: tf.Tensor, values: tf.Tensor) -> list[tf.Tensor]:
         self.new = [keys, values]
         return [tf.concat([self._inputs["keys"], keys], 2), tf.concat([self._inputs["values"], values], 2)]
 
@@ -111,7 +114,7 @@ def _block_part(block: Block, architecture: Architecture, rows: int | None, leng
             linear.operand = inputs[f"matrix_{at}"]
         past, vectors = _Past(inputs), [(each, inputs[f"vector_{at}"]) for at, each in enumerate(block.variables)]
         with keras.StatelessScope(vectors):
-            return block.call(inputs["x"], inputs["positions"], cache=past), *past.new
+            return *block.call([inputs["x"]], inputs["positions"], cache=past), *past.new
 
     cached = [rows, architecture.kv_heads, None, architecture.head_width]
     shapes: dict[str, Sequence[int | None]] = {"x": [None, architecture.width], "keys": cached, "values": cached}
@@ -133,7 +136,7 @@ def _parts_around_the_blocks(model: Transformer) -> tuple[Any, Any, Any]:
     integers = [tf.TensorSpec([None, None], "int32", name) for name in ("ids", "positions")]
     return (
         convert(embed, [*integers, tf.TensorSpec(table, "int8", "table")]),
-        convert(lambda inputs: [model.final_norm(inputs["x"])], [tf.TensorSpec(states, name="x")]),
+        convert(lambda inputs: [model.last_states(inputs["x"])], [tf.TensorSpec(states, name="x")]),
         convert(logits, [tf.TensorSpec(states, name="hidden"), tf.TensorSpec(table, name="matrix")]),
     )
 
