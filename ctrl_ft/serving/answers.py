@@ -2,12 +2,16 @@
 
 import abc
 import codecs
+import collections
+import json
 import secrets
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+from ctrl_ft.inference.constraints.tools import Call
 from ctrl_ft.inference.requests import Logprob, Request
+from ctrl_ft.serving import replies
 from ctrl_ft.serving.worker import Piece
 from ctrl_ft.tokenizers.base import Tokenizer
 
@@ -35,13 +39,13 @@ class _Choice:
         self, tokenizer: Tokenizer, request: Request, echoes: bool, of_prompt: Sequence[Logprob] | None
     ) -> None:
         self._tokenizer, self._request, self._of_prompt = tokenizer, request, of_prompt
-        self._characters, self._tokens, self._echoes = 0, 0, echoes
+        self._characters, self._tokens, self._echoes = collections.Counter[str](), 0, echoes
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._previous = request.prompt_ids[-1:] if request.prompt and of_prompt is None else []
         self._offset = len(request.prompt) - request.is_healed if of_prompt is None else 0
 
-    def new_text(self, text: str) -> str:
-        new, self._characters = text[self._characters :], len(text)
+    def new_text(self, text: str, part: str = "text") -> str:
+        new, self._characters[part] = text[self._characters[part] :], len(text)
         return new
 
     def new_tokens(self, piece: Piece) -> list[Token]:
@@ -90,10 +94,7 @@ class Answer(abc.ABC):
         self._head = {"id": f"{self.id_prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
 
     @abc.abstractmethod
-    def _shown(self, request: Request, text: str) -> str: ...
-
-    @abc.abstractmethod
-    def _content(self, text: str, is_chunk: bool) -> Json: ...
+    def _content(self, piece: Piece, is_chunk: bool) -> Json: ...
 
     @abc.abstractmethod
     def _logprobs(self, tokens: Sequence[Token]) -> Json: ...
@@ -102,10 +103,9 @@ class Answer(abc.ABC):
         request, sent = piece.request, self._choices[piece.request]
         return {
             "index": self.requests.index(request),
-            **self._content(sent.new_text(self._shown(request, piece.text)), is_chunk),
             "logprobs": None if request.top_logprobs is None else self._logprobs(sent.new_tokens(piece)),
             "finish_reason": piece.finish_reason,
-        }
+        } | self._content(piece, is_chunk)
 
     def _usage(self) -> Json:
         prompt = sum(len(request.prompt_ids) for request in self.requests) // self._n
@@ -132,11 +132,8 @@ class Answer(abc.ABC):
 class TextAnswer(Answer):
     id_prefix, objects = "cmpl", ("text_completion", "text_completion")
 
-    def _shown(self, request: Request, text: str) -> str:
-        return request.prompt + text if self._echoes else text
-
-    def _content(self, text: str, is_chunk: bool) -> Json:
-        return {"text": text}
+    def _content(self, piece: Piece, is_chunk: bool) -> Json:
+        return {"text": self._choices[piece.request].new_text(piece.request.prompt * self._echoes + piece.text)}
 
     def _logprobs(self, tokens: Sequence[Token]) -> Json:
         def likeliest(token: Token) -> Json | None:
@@ -151,17 +148,33 @@ class TextAnswer(Answer):
         }
 
 
+def _tool_call(call: Call) -> Json:
+    """Mistral's templates refuse an id that is not nine letters or digits."""
+    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    return {"id": secrets.token_hex(5)[:9], "type": "function", "function": function}
+
+
 class ChatAnswer(Answer):
     id_prefix, objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
     continues = False  # Whether it goes on from the final message.
 
-    def _shown(self, request: Request, text: str) -> str:
-        return text if self.continues else text.lstrip(" ")  # The space after "Assistant:" is the template's.
+    def _reply(self, piece: Piece) -> replies.Reply:
+        request, constraint = piece.request, piece.request.constraint
+        if self.continues:
+            return replies.Reply("", piece.text, [])
+        prompt = "" if request.settings.json_schema or request.settings.regex else request.prompt  # No room to think.
+        return replies.parted(prompt, piece.text, piece.finish_reason, constraint.tools if constraint else None)
 
-    def _content(self, text: str, is_chunk: bool) -> Json:
-        if is_chunk:
-            return {"delta": {"content": text}}
-        return {"message": {"role": "assistant", "content": text, "refusal": None}}
+    def _content(self, piece: Piece, is_chunk: bool) -> Json:
+        reply, sent = self._reply(piece), self._choices[piece.request]
+        message: Json = {"content": sent.new_text(reply.content)}
+        if thought := sent.new_text(reply.thought, "thought"):
+            message["reasoning_content"] = thought
+        if reply.calls:
+            calls = [_tool_call(call) | ({"index": at} if is_chunk else {}) for at, call in enumerate(reply.calls)]
+            message |= {"content": message["content"] or None, "tool_calls": calls}
+        content = {"delta": message} if is_chunk else {"message": {"role": "assistant", **message, "refusal": None}}
+        return content | {"finish_reason": "tool_calls" if reply.calls else piece.finish_reason}
 
     def _logprobs(self, tokens: Sequence[Token]) -> Json:
         def entry(spelling: bytes, logprob: float | None) -> Json:
@@ -181,6 +194,7 @@ class ChatAnswer(Answer):
         return (self._bare_chunk(request, {"role": "assistant", "content": ""}) for request in self.requests)
 
     def chunks(self, piece: Piece) -> Iterator[Json]:
-        yield self._chunk(self._choice(piece, is_chunk=True) | {"finish_reason": None})
+        choice = self._choice(piece, is_chunk=True)
+        yield self._chunk(choice | {"finish_reason": None})
         if piece.finish_reason:
-            yield self._bare_chunk(piece.request, {}, piece.finish_reason)
+            yield self._bare_chunk(piece.request, {}, choice["finish_reason"])

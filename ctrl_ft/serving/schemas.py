@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictFloat, StrictInt, model
 
 from ctrl_ft.inference.requests import Bias, Given, Request, make_requests
 from ctrl_ft.serving.refusals import Refusal, blaming
+from ctrl_ft.serving.tools import Offer
 from ctrl_ft.settings import config
 from ctrl_ft.text import edits
 from ctrl_ft.tokenizers import conversation
@@ -166,7 +167,7 @@ class Completion(Writing):
         return requests
 
 
-class ChatCompletion(Writing):
+class ChatCompletion(Writing, Offer):
     messages: list[dict[str, Any]] = Field(min_length=1)
     max_completion_tokens: _Length | None = None
     logprobs: bool | None = False
@@ -174,11 +175,9 @@ class ChatCompletion(Writing):
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
 
     # Clients send these by habit. Any value that would have an effect is refused.
-    tools: list[Any] | None = Field(None, max_length=0)
-    tool_choice: Literal["none", "auto"] | None = None
-    parallel_tool_calls: bool | None = None
     modalities: list[Literal["text"]] | None = None
     store: Literal[False] | None = None
     metadata: dict[str, str] | None = None
@@ -186,12 +185,19 @@ class ChatCompletion(Writing):
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
 
-    def _conversation(self) -> conversation.Conversation:
+    def _variables(self, model: Pretrained) -> dict[str, Any]:
+        """Templates have three names for whether to think."""
+        variables: dict[str, Any] = {"tools": tools} if (tools := self.shown_tools(model)) else {}
+        if effort := self.reasoning_effort:
+            variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none", "thinking": effort != "none"}
+        return variables | self.chat_template_kwargs
+
+    def _conversation(self, model: Pretrained) -> conversation.Conversation:
         if self.add_generation_prompt == self.continue_final_message:
             message = "A reply either begins a turn or continues the final message. Drop add_generation_prompt."
             raise Refusal(message, "add_generation_prompt")
         try:
-            found = conversation.read(self.messages, variables=self.chat_template_kwargs)
+            found = conversation.read(self.messages, variables=self._variables(model))
         except ValueError as error:
             raise Refusal(f"The conversation {error}.", "messages") from None
         if self.continue_final_message and found.messages[-1]["role"] != "assistant":
@@ -208,7 +214,7 @@ class ChatCompletion(Writing):
     def requests(self, model: Pretrained) -> list[Request]:
         if self.top_logprobs and not self.logprobs:
             raise Refusal("top_logprobs needs logprobs to be true.", "top_logprobs")
-        chat = self._conversation()
+        chat = self._conversation(model)
         with blaming("messages"):
             length = len(model.layout.prompt(chat).ids)
         if length >= room(model):
@@ -217,7 +223,10 @@ class ChatCompletion(Writing):
         if model.taught.rewrites and self.temperature is None:
             self.temperature = 0
         sampling = self._sampling(model, min(MAX_TOKENS, room(model) - length))
-        return self._requests(model, [chat], sampling, (self.top_logprobs or 0) if self.logprobs else None)
+        requests = self._requests(model, [chat], sampling, (self.top_logprobs or 0) if self.logprobs else None)
+        for request in () if chat.continues else requests:
+            self.hold_to_the_tools(model, request)
+        return requests
 
 
 class Rewrite(_Body):

@@ -26,7 +26,8 @@ class Tokenizer(abc.ABC):
     ends: tuple[int, ...] = ()  # Each of these ends a sample: the end of text, and the end of a turn.
     is_for_chat = False  # Whether it has a chat template, and its model's configs end a text where that ends a turn.
     added: tuple[str, ...] = ()  # The texts of its added tokens, special or not.
-    special: Collection[int] = ()  # No text can spell these, and decoding leaves them out.
+    special: Collection[int] = ()  # No text can spell these. Decoding leaves them out, but for the markers.
+    markers: Collection[int] = ()  # The special tokens with which a chat model writes a thought or calls a tool.
     unknown: int | None = None
     newline: int | None = None  # Set where the repetition penalty spares it.
     banned: Sequence[int] = ()  # Never written.

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import re
 import sys
@@ -16,7 +17,8 @@ from ctrl_ft.messages.errors import InputError
 from ctrl_ft.storage import files
 from ctrl_ft.tokenizers import byte_level
 from ctrl_ft.tokenizers.base import Ids, Merges, Tokenizer, digest
-from ctrl_ft.tokenizers.template import ChatTemplate
+from ctrl_ft.tokenizers.calls import CallForm
+from ctrl_ft.tokenizers.template import THOUGHTS, ChatTemplate
 
 Json = dict[str, Any]
 GPT2_SPLIT = [{"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}]
@@ -83,7 +85,10 @@ class HuggingFaceTokenizer(Tokenizer):
         ends = self.end_of_text, self._end_of_turn(), *stated_ends
         self.is_for_chat = "chat_template" in settings and ends[1] in (None, self.end_of_text, *stated_ends)
         self.ends = tuple(dict.fromkeys(index for index in ends if index is not None and 0 <= index < len(self)))
-        self.banned = sorted(self.special.difference(self.ends))
+        self.markers = self._markers() if self.is_for_chat else frozenset()
+        self.banned = sorted(self.special.difference(self.ends, self.markers))
+        if self.markers:
+            _, self._decode = _library(with_ordinary(description, self.taught | self.markers))
         self.spaced = [index for piece, index in vocabulary.items() if piece.startswith(("\u0120", "\u2581"))]
         framed, bare = self._encode("a").ids, self._ids("a")
         self.beginning = tuple(framed[: framed.index(bare[0])]) if bare else ()
@@ -132,6 +137,11 @@ class HuggingFaceTokenizer(Tokenizer):
             found = (token["id"] for token in self.description["added_tokens"] if after.startswith(token["content"]))
             return max(found, key=lambda index: len(self.pieces[index]), default=None)
         return None
+
+    def _markers(self) -> frozenset[int]:
+        calls = CallForm.of(ChatTemplate(self.settings), [self.pieces[index] for index in self.ends])
+        markup = " ".join([*itertools.chain(*THOUGHTS), calls.markup if calls else ""])
+        return frozenset(index for index in self.special if self.pieces[index] in markup).difference(self.ends)
 
     @functools.cached_property
     def split(self) -> list[Json]:

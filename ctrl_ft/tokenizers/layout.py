@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from ctrl_ft.tokenizers import template
 from ctrl_ft.tokenizers.base import Tokenizer
+from ctrl_ft.tokenizers.calls import CallForm
 from ctrl_ft.tokenizers.conversation import Conversation
 from ctrl_ft.tokenizers.taught import Form
 from ctrl_ft.tokenizers.template import MARK, ChatTemplate
@@ -49,6 +50,10 @@ class Layout:
         reserved = {tokenizer.pieces[index] for index in (*tokenizer.special, *tokenizer.ends)}
         self.reserved = re.compile(any_of(reserved - {template.THINK, template.END_THINK}))  # For the template alone.
         self._turn_ids = functools.lru_cache(4096)(tokenizer.encode_markup)  # Each prompt repeats the turns before it.
+
+    @functools.cached_property
+    def calls(self) -> CallForm | None:
+        return CallForm.of(self.template, [self._tokenizer.pieces[index] for index in self._tokenizer.ends])
 
     def prompt(self, given: str | Conversation, heals: bool = True) -> Prompt:
         """A space is part of the word after it, and a model is misled by one that stands alone. So it is healed."""

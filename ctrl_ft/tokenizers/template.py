@@ -33,6 +33,7 @@ REWRITING = (
 )
 MARK = "\ufdd0"  # A noncharacter, which Unicode sets aside for a program's own use. It shows where a message is put.
 THINK, END_THINK = "<think>", "</think>"
+THOUGHTS = (THINK, END_THINK), ("<|channel>thought", "<channel|>"), ("[THINK]", "[/THINK]")  # Then Gemma's, Mistral's.
 _TODAY = datetime.date(2025, 1, 1)  # Fixed, so that a prompt is the same on the day of training and ever after.
 _TOKENS = "bos_token", "eos_token", "pad_token"
 _OTHER_MODEL = "Use a --model whose template has"

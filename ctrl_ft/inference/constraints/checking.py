@@ -9,7 +9,7 @@ import regex
 
 from ctrl_ft.inference.constraints import schemas
 from ctrl_ft.messages import console
-from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.errors import InputError, needs_extra
 from ctrl_ft.settings import config
 from ctrl_ft.text import words
 
@@ -17,14 +17,15 @@ Check = Callable[[str], str | None]  # What is wrong with a text, if anything.
 _MOST_SECONDS = 2
 
 
-@functools.lru_cache(8)
-def _schema_check(schema: str) -> Check:
+@functools.lru_cache(256)
+def schema_check(schema: str, what: str = "--json_schema") -> Check:
+    needs_extra("jsonschema_rs", "constraints", "A schema")
     import jsonschema_rs
 
     try:
         validator = jsonschema_rs.validator_for(json.loads(schema), validate_formats=True, offline=True)
     except ValueError as error:
-        raise InputError(f"--json_schema cannot be checked: {str(error).splitlines()[0][:300]}. Fix it.") from None
+        raise InputError(f"{what} cannot be checked: {str(error).splitlines()[0][:300]}. Fix it.") from None
 
     def check(text: str) -> str | None:
         try:
@@ -58,7 +59,7 @@ def _regex_check(pattern: str) -> Check:
 
 def checker(settings: config.Sampling) -> Check:
     """Raises if the schema or the regex is one that cannot be checked."""
-    form = _schema_check(settings.json_schema) if settings.json_schema else None
+    form = schema_check(settings.json_schema) if settings.json_schema else None
     form = _regex_check(settings.regex) if settings.regex else form
 
     def check(text: str) -> str | None:

@@ -8,6 +8,7 @@ import numpy as np
 from ctrl_ft.inference.constraints import checking
 from ctrl_ft.inference.constraints.bans import bans_of
 from ctrl_ft.inference.constraints.required import RequiredWords
+from ctrl_ft.inference.constraints.tools import Tools
 from ctrl_ft.messages.errors import needs_extra
 from ctrl_ft.settings import config
 from ctrl_ft.tokenizers.base import Tokenizer
@@ -18,19 +19,21 @@ if TYPE_CHECKING:
 _STEPS_UNDER_BANS = 4  # Tokens in a call of the decoder. Those after one that is taken back are wasted.
 
 
-def _grammar(tokenizer: Tokenizer, settings: config.Sampling, prompt: str, is_healed: bool) -> "Grammar":
+def _grammar(tokenizer: Tokenizer, form: config.Sampling | Tools, prompt: str, is_healed: bool) -> "Grammar":
     for package in ("llguidance", "jsonschema_rs"):
-        needs_extra(package, "constraints", "A schema or a regex")
+        needs_extra(package, "constraints", "A schema, a regex or a tool")
     from ctrl_ft.inference.constraints.grammar import Grammar
 
     drops_a_space = not tokenizer.decode(tokenizer.encode(" a", continues=True), prompt).startswith(" ")
-    return Grammar(tokenizer, settings, after_a_space=is_healed or drops_a_space)
+    return Grammar(tokenizer, form, after_a_space=is_healed or drops_a_space)
 
 
 class Constraint:
-    def __init__(self, tokenizer: Tokenizer, settings: config.Sampling, prompt: str, is_healed: bool) -> None:
-        phrases, has_form = settings.must_include, settings.json_schema or settings.regex
-        self._grammar = _grammar(tokenizer, settings, prompt, is_healed) if has_form else None
+    def __init__(
+        self, tokenizer: Tokenizer, settings: config.Sampling, prompt: str, is_healed: bool, tools: Tools | None = None
+    ) -> None:
+        phrases, has_form, self.tools = settings.must_include, settings.json_schema or settings.regex or tools, tools
+        self._grammar = _grammar(tokenizer, tools or settings, prompt, is_healed) if has_form else None
         self._required = RequiredWords(tokenizer, phrases, settings.max_tokens, is_healed) if phrases else None
         self._matcher = self._grammar or self._required  # The settings allow only one of them.
         self._bans = bans_of(tokenizer, settings.ban) if settings.ban else None
@@ -81,5 +84,5 @@ class Constraint:
             return f"its schema or regex is too complex to enforce ({self._grammar.failure}). Simplify it"
         if self.is_stuck:
             return "its constraints left no token that could come next. Loosen them"
-        fault = self._check(text)
+        fault = self._check(text) or (self.tools.fault(text) if self.tools else None)
         return "it ran out of tokens" if finish_reason == "length" and (fault or self._grammar) else fault

@@ -1,6 +1,7 @@
-"""Which tokens a JSON schema or a regular expression allows next, as llguidance works out."""
+"""Which tokens a JSON schema, a regular expression or a list of tools allows next, as llguidance works out."""
 
 import functools
+import itertools
 import json
 import re
 
@@ -9,13 +10,13 @@ import numpy as np
 
 from ctrl_ft.inference.constraints import schemas
 from ctrl_ft.inference.constraints.spellings import spellings
+from ctrl_ft.inference.constraints.tools import Tools
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings import config
 from ctrl_ft.tokenizers.base import Tokenizer
+from ctrl_ft.tokenizers.layout import any_of
 
 _SPECIAL = b"\xff"  # llguidance's mark for a token that no text can match.
-# With free white space, a small model can go on writing it for ever.
-_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 # Ten times its defaults, which keep a mask under 15 ms and refuse ordinary schemas for that.
 _LIMITS = llguidance.LLParserLimits(
     max_items_in_row=20_000, step_lexer_fuel=2_000_000, step_max_items=500_000, verbose_errors=False
@@ -29,12 +30,15 @@ class _Lexicon:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self.eos_token_id = tokenizer, len(tokenizer)
+        self._markers = {tokenizer.pieces[index]: index for index in tokenizer.markers}
         self.tokens = [token or _SPECIAL + b"<%d>" % index for index, token in enumerate([*spellings(tokenizer), b""])]
 
     def __call__(self, text: str) -> list[int]:
         if not isinstance(text, str):  # That is how llguidance asks whether bytes are taken.
             raise TypeError
-        return list(map(int, self._tokenizer.encode(text, continues=True)))
+        parts = re.split(f"({any_of(self._markers)})", text)
+        ids = ([self._markers[p]] if p in self._markers else self._tokenizer.encode(p, continues=True) for p in parts)
+        return list(map(int, itertools.chain(*ids)))
 
 
 @functools.lru_cache(2)
@@ -42,26 +46,27 @@ def _compiled(tokenizer: Tokenizer) -> llguidance.LLTokenizer:
     return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Lexicon(tokenizer)))
 
 
-def _lark(settings: config.Sampling, after_a_space: bool) -> str:
+def _lark(form: config.Sampling | Tools, after_a_space: bool) -> str:
     space = '" " ' * after_a_space
-    if settings.regex:
-        return f"start: TEXT\nTEXT: {space}/{llguidance.regex_to_lark(schemas.with_ascii_digits(settings.regex))}/"
-    schema = {"x-guidance": _ONE_LINE} | schemas.closed(json.loads(settings.json_schema or ""))
-    return f"start: {space}body\nbody: %json {json.dumps(schema)}"
+    if isinstance(form, Tools):
+        return "\n".join([f"start: {space}body", *form.rules()])
+    if form.regex:
+        return f"start: TEXT\nTEXT: {space}/{llguidance.regex_to_lark(schemas.with_ascii_digits(form.regex))}/"
+    return f"start: {space}body\nbody: {schemas.as_lark(json.loads(form.json_schema or ''))}"
 
 
 class Grammar:
     """The state of one sample. `after_a_space` is for a first space that is in the tokens and not in the text."""
 
-    def __init__(self, tokenizer: Tokenizer, settings: config.Sampling, after_a_space: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, form: config.Sampling | Tools, after_a_space: bool) -> None:
         if not tokenizer.spaced:
             raise InputError("This model's tokenizer does not keep white space, so it cannot follow a schema or regex.")
-        lark, self._ends = _lark(settings, after_a_space), list(tokenizer.ends)
+        lark, self._ends = _lark(form, after_a_space), list(tokenizer.ends)
         self._matcher = llguidance.LLMatcher(_compiled(tokenizer), lark, log_level=0, limits=_LIMITS)
         self.allowed()
         if self.failure:
-            flag = "--regex" if settings.regex else "--json_schema"
-            raise InputError(f"{flag} cannot be enforced: {self.failure}. Fix or simplify it.")
+            what = "A tool's schema" if isinstance(form, Tools) else "--regex" if form.regex else "--json_schema"
+            raise InputError(f"{what} cannot be enforced: {self.failure}. Fix or simplify it.")
 
     @property
     def failure(self) -> str:

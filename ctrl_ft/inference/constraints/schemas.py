@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +13,8 @@ _OTHER_KEYS = {"additionalProperties", "patternProperties", "unevaluatedProperti
 _BY_NAME = "properties", "patternProperties", "$defs", "definitions"
 _COMBINED = "allOf", "anyOf", "oneOf"
 _NESTED = *_BY_NAME, *_COMBINED, "items", "prefixItems", "additionalProperties"
+# With free white space, a small model can go on writing it for ever.
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
 def with_ascii_digits(pattern: str) -> str:
@@ -65,3 +68,8 @@ def closed(schema: Schema) -> Schema:
     except (AttributeError, TypeError):  # It is malformed, which llguidance will explain.
         return schema
     return root
+
+
+def as_lark(schema: Schema, is_lenient: bool = False) -> str:
+    """For llguidance. If it `is_lenient`, a keyword that cannot be enforced is left to the check at the end."""
+    return "%json " + json.dumps({"x-guidance": _ONE_LINE | {"lenient": is_lenient}} | closed(schema))
