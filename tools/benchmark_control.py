@@ -19,6 +19,7 @@ import urllib.request
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import control_sets as sets
 import numpy as np
@@ -62,6 +63,10 @@ def tfidf_is_right(trained: Rows, tested: Rows, name: str) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Benchmark:
+    parts: ClassVar[tuple[str, ...]] = (
+        *("sentiment", "combinations", "made_reviews", "made_intents", "made_bare_intents"),
+        *("facts", "feedback", "numbers", "constraints"),
+    )
     reviews: Path
     intents: Path
     work: Path
@@ -78,12 +83,12 @@ class Benchmark:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
         return self.work / name
 
-    def train(self, name: str, rows: Rows, *flags: str) -> Path:
+    def train(self, name: str, rows: Rows, *flags: str, base: str | None = None) -> Path:
         """Distilling is timed in CPU-seconds, which other work on the machine changes least."""
         if ((run := self.work / name) / "model").exists():
             return run
         command = [sys.executable, "-m", "ctrl_ft.train", f"--input={self.table(name, rows)}", f"--output={run}"]
-        command += [f"--model={self.model}", f"--seed={self.seed}", "--noshow_samples", *flags]
+        command += [base or f"--model={self.model}", f"--seed={self.seed}", "--noshow_samples", *flags]
         with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as training:
             log = [(line, sum(training.cpu_times()[:2])) for line in training.stderr]
         if training.returncode:
@@ -183,7 +188,7 @@ class Benchmark:
             rights = [sets.stated(text) == set(cell) for cell, some in zip(cells, texts, strict=True) for text in some]
             print(f"{title}: {share(rights)}", flush=True)
 
-    def _small_run(self) -> Path:
+    def small_run(self) -> Path:
         """Making rows and labelling use only the plain codes."""
         return self.train("few-films", self.films[:300], "--code_column=sentiment", "--distill_steps=0")
 
@@ -207,7 +212,7 @@ class Benchmark:
             print(f"{title}: {share(tfidf_is_right(own, tested, name))}", flush=True)
 
     def made_reviews(self) -> None:
-        self._made_rows(self._small_run(), self.films, self.films[600:], "sentiment", sentiments_of)
+        self._made_rows(self.small_run(), self.films, self.films[600:], "sentiment", sentiments_of)
 
     def made_bare_intents(self) -> None:
         self.made_intents("bare-intents", sets.bare)
@@ -217,17 +222,6 @@ class Benchmark:
         judge = LogisticRegression(C=10, max_iter=500).fit(sets.embedded(column(rows, "text")), column(rows, "code"))
         run = self.train(name, rows[:300], "--distill_steps=0")
         self._made_rows(run, rows, tested, "code", lambda texts: judge.predict(sets.embedded(texts)))
-
-    def labelling(self) -> None:
-        rows, tested = (sets.intents(self.intents / f"{split}.csv") for split in ("train", "test"))
-        few = self.train("few-intents", rows[:300], "--distill_steps=0")
-        cases = (self._small_run(), self.films[:300], self.films[300:], "sentiment"), (few, rows[:300], tested, "code")
-        for run, trained, held, name in cases:
-            summary = api.attribute(model=run, input=self.table("held", held), output=self.fresh("labelled.jsonl"))
-            print(
-                f"{name}: {summary['agreement']:.1%}, and TF-IDF {share(tfidf_is_right(trained, held, name))}",
-                flush=True,
-            )
 
     def feedback(self) -> None:
         bad, good = ([row["text"] for row in self.films if row["sentiment"] == code] for code in SENTIMENTS)
@@ -252,7 +246,7 @@ class Benchmark:
     def constraints(self) -> None:
         import jsonschema
 
-        model, words = api.load(self._small_run()), ["soundtrack", "Tuesday"]
+        model, words = api.load(self.small_run()), ["soundtrack", "Tuesday"]
         fields = {
             "review": {"type": "string", "maxLength": 80},
             "stars": {"type": "integer", "minimum": 1, "maximum": 5},
@@ -266,21 +260,9 @@ class Benchmark:
         print(*(repr(sample.text) for sample in samples[:2]), sep="\n", flush=True)
 
 
-def main() -> None:
-    parts = (
-        "sentiment",
-        "combinations",
-        "made_reviews",
-        "made_intents",
-        "made_bare_intents",
-        "facts",
-        "labelling",
-        "feedback",
-        "numbers",
-        "constraints",
-    )
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=parts, help=", ".join(parts))
+def main(kind: type[Benchmark], description: str | None) -> None:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=kind.parts, help=", ".join(kind.parts))
     for name in ("reviews", "intents", "work"):
         parser.add_argument(f"--{name}", type=Path, required=True)
     parser.add_argument("--model", default=config.DEFAULT_MODEL)
@@ -291,8 +273,8 @@ def main() -> None:
     process.own()
     for part in given.parts:
         print(f"\n{part}: {given.model}, seed {given.seed}", flush=True)
-        getattr(Benchmark(given.reviews, given.intents, work, given.model, given.seed), part)()
+        getattr(kind(given.reviews, given.intents, work, given.model, given.seed), part)()
 
 
 if __name__ == "__main__":
-    main()
+    main(Benchmark, __doc__)
