@@ -81,7 +81,8 @@ class Extending(Benchmark):
         passed = [row for row in turned if not row["rewritten_fault"]]
         judge_rewrites("those not marked as failed", passed, column(passed, "rewritten"))
         judge_rewrites("one pass in transformers", held, self._rewritten_in_transformers(run, held))
-        same = api.rewrite(model=run, input=held[-100:], control_code=held[-1]["sentiment"], seed=self.seed)
+        own = [row for row in rows[:HELD_OUT] if row["sentiment"] == "positive"]
+        same = api.rewrite(model=run, input=own, control_code="positive", seed=self.seed)
         print("unchanged under their own code:", share([row["text"] == row["rewritten"] for row in same]))
         texts = self._written(api.load(run), SENTIMENTS, 48, 40)
         print("from nothing:", share(sentiments_of([*texts[0], *texts[1]]) == np.repeat(SENTIMENTS, 48)))

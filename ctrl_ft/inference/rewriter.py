@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ctrl_ft.inference.engine import Engine
     from ctrl_ft.inference.labeller import Labeller
 
-_TAKEN = 0.5  # The least probability of the code in a rewrite.
+_TAKEN, _SURE = 0.5, 0.8  # The least probability of the code in a rewrite, and in a text that is left as it is.
 _RETRIES, _RETRY = 4, {"temperature": 0.8, "guidance": 2.0}
 _KEEPING, _FLUENCY = 2.0, 0.5  # In a draft's merit, beside the log-probability of its code.
 
@@ -97,9 +97,9 @@ class Rewriter:
         return drafts
 
     def _best(self, asked: Sequence[Asked], sampling: config.Sampling) -> list[Draft]:
-        """A sentence whose first rewrite fails is drawn a few times more, with guidance."""
+        """A sentence whose first rewrite fails, or is in doubt, is drawn a few times more, with guidance."""
         drafts = self.judged(asked, written(self._model, self._write, asked, sampling))
-        failed = [at for at, draft in enumerate(drafts) if draft.fault or draft.probability < _TAKEN] * _RETRIES
+        failed = [at for at, draft in enumerate(drafts) if draft.fault or draft.probability < _SURE] * _RETRIES
         again = [asked[at] for at in failed]
         bolder: dict[str, Any] = {name: max(value, getattr(sampling, name) or 0) for name, value in _RETRY.items()}
         for at, draft in zip(
@@ -107,8 +107,14 @@ class Rewriter:
             self.judged(again, written(self._model, self._write, again, dataclasses.replace(sampling, **bolder))),
             strict=True,
         ):
-            drafts[at] = max(drafts[at], draft, key=lambda d: (not d.fault, d.probability >= _TAKEN, d.merit))
+            drafts[at] = max(drafts[at], draft, key=lambda d: (not d.fault, min(d.probability, _SURE), d.merit))
         return drafts
+
+    def _already_there(self, asked: Sequence[Asked]) -> dict[Asked, Draft]:
+        """A sentence that surely has the code is its own rewrite."""
+        beliefs = self._labeller.beliefs([text for text, _ in asked])
+        found = (self._labeller.probability(belief, codes) for belief, (_, codes) in zip(beliefs, asked, strict=True))
+        return {each: Draft(each[0], p, 0, None) for each, p in zip(asked, found, strict=True) if p >= _SURE}
 
     def __call__(self, asked: Sequence[Asked], sampling: config.Sampling) -> list[Rewrite]:
         """Not every sentence of a long text need show the code, so that is asked of their mean."""
@@ -118,7 +124,9 @@ class Rewriter:
                 (" ".join(part.split()), codes) for parts, codes in split for part in parts if words.letters(part)
             )
         )
-        best, rewrites = dict(zip(sentences, self._best(sentences, sampling), strict=True)), []
+        best, rewrites = self._already_there(sentences), []
+        others = [sentence for sentence in sentences if sentence not in best]
+        best.update(zip(others, self._best(others, sampling), strict=True))
         for parts, codes in split:
             own = {at: best[" ".join(part.split()), codes] for at, part in enumerate(parts) if words.letters(part)}
             changed = {at: draft.text for at, draft in own.items() if draft.text.split() != parts[at].split()}

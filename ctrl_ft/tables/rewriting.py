@@ -21,15 +21,22 @@ class Rewriting(Task):
     def __init__(self, model: Pretrained, settings: config.Rewrite, load: Load) -> None:
         self._settings, self._condition = settings, rewriter.condition_for(model, settings.control_code)
         self._rewriter = functools.cache(lambda: rewriter.Rewriter.of(load(model)))
+        columns = (names for names in model.codes.rivals.values() if {*names} & {*self._condition})
+        self._rivals = set().union(*columns).difference(self._condition)
         self.added = {"rewritten": str, _FAULT: str}
+
+    def _cells(self, line: Line, rewrite: rewriter.Rewrite) -> Cells:
+        """The row's own label can show a failure that the model does not see."""
+        text, fault = rewrite
+        if text == line.document.text and text.strip() and self._rivals.intersection(line.codes):
+            fault = fault or "it is unchanged"
+        return {"rewritten": text, _FAULT: fault} if text.strip() or fault else {}
 
     def __call__(self, lines: Sequence[Line], first: int, seed: int) -> list[Cells]:
         texts = [line.document.text for line in lines]
         sampling = config.Rewording.of(**self._settings.only(config.Rewording) | {"seed": seed})
         rewrites = self._rewriter()([(text, self._condition) for text in texts], sampling)
-        return [
-            {"rewritten": each.text, _FAULT: each.fault} if each.text.strip() or each.fault else {} for each in rewrites
-        ]
+        return list(map(self._cells, lines, rewrites))
 
     def summarize(self, done: Done) -> dict[str, Any]:
         counts = collections.Counter(without_text=0, failed=0)

@@ -21,8 +21,22 @@ from tests.oracle.test_llama import assert_exported, their_logits, their_model, 
 from tests.support import TINY, built, log_softmax, logits_of
 from tools.check_exports import free_port, running
 
-peft = pytest.importorskip("peft")
+peft, transformers = map(pytest.importorskip, ("peft", "transformers"))
 ROTARY = [name for name in families.CONFIGS if name not in ("gpt2", "ctrl")]
+
+
+def with_a_vision_tower(path, name):
+    """The whole model that the text model in `path` is a part of, as transformers saves it."""
+    text, outer = their_model(path), families.NESTED[name][0]
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    tower |= {"depth": 1, "num_heads": 2, "head_dim": 8, "num_key_value_heads": 2, "image_size": 28, "patch_size": 14}
+    sizes = transformers.AutoConfig.for_model(
+        outer, text_config=text.config.to_dict(), vision_config=tower, tie_word_embeddings=True
+    )
+    whole = transformers.AutoModelForImageTextToText.from_config(sizes)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.save_pretrained(path)
+    return path
 
 
 @pytest.mark.parametrize("name", ROTARY)
@@ -43,11 +57,13 @@ def test_logits_past_the_window_without_a_cache_and_with_one_and_after_an_export
     np.testing.assert_allclose([each.value for each in request.logprobs], chosen, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["gemma3", "phi4-mini", "smollm3", "olmo2"])
+@pytest.mark.parametrize("name", ["phi4-mini", "granite4", "lfm2", *families.NESTED])
 def test_a_recomputed_lora_run_has_our_logits_in_transformers_and_peft(name, corpus, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     options = TINY | {"method": "lora", "lora_rank": 2, "steps": 6, "learning_rate": 2e-2, "recompute": True}
-    options |= {"model": families.write_stored(tmp_path / "base", name), "validation_fraction": 0}
+    base = families.write_stored(tmp_path / "base", name)
+    options |= {"model": with_a_vision_tower(base, name) if name in families.NESTED else base}
+    options |= {"validation_fraction": 0, "lora_alpha": 6}
     run = api.train(**options, input=corpus, output=tmp_path / "run")
     ours = api.load(run, precision="float32")
     ids = ours.code_ids("Sea") + IDS
@@ -68,7 +84,9 @@ def llama_server(path):
 
 @pytest.mark.parametrize("name", ROTARY)
 def test_llama_cpp_writes_our_greedy_text(name, tmp_path):
-    unbounded = {} if name == "gemma3" else {"sliding_window": None, "use_sliding_window": False}  # It has no other.
+    has_window = name.startswith(("gemma", "olmo3"))  # In llama.cpp.
+    unbounded = {} if has_window else {"sliding_window": None, "use_sliding_window": False}
+    unbounded |= {"layer_types": ["full_attention"] * 2} if name == "ministral" else {}
     base = families.write_stored(tmp_path / "base", name, **unbounded)
     source = open_model(str(base))
     (request,) = make_requests(source, [(" whale ship" * 3, None)], config.Sampling(max_tokens=24, temperature=0))
