@@ -4,7 +4,7 @@
 
 On a CPU it runs the races against llama.cpp, which needs llama-server, the server's, and those of training.
 On a GPU it runs gpt2's and SmolLM2's, of which a CPU that is asked for them gets an eighth of each batch. CTRL's need
---ctrl, such as the folder that benchmark_memory.py makes.
+--ctrl, such as the folder that benchmark_memory.py makes. qwen3.5-lora and qwen3.5-sample run only if they are named.
 """
 
 import argparse
@@ -58,6 +58,21 @@ def cpu_races(tables: Path) -> dict[str, tuple[str, Race]]:
     }
 
 
+QWEN_RACES: dict[str, Race] = {
+    "qwen3.5-lora": (['train_ctrl_ft batch=2 length=256 method="lora"'], ["train_transformers batch=2 lora=true"]),
+    "qwen3.5-sample": (['sample_ctrl_ft precision="auto" tokens=48'], ["sample_transformers tokens=48"]),
+}
+
+
+def plan_against_the_peak(model: Path, output: Path) -> None:
+    flags = "--model", model, "--method=lora", "--batch_size=2", "--sequence_len=256", "--distill_steps=0"
+    planned = json.loads(ctrl_ft("plan", "--json", *flags).output)["peak_bytes"]
+    used = ctrl_ft(
+        "train", *flags, "--steps=2", f"--input=Text={json.__file__}", "--noshow_samples", "--output", output
+    )
+    print(f"plan says {planned / 1e9:.2f} GB, and a whole train peaks at {used.peak_bytes / 1e9:.2f}")
+
+
 def gpu_races(on_gpu: bool) -> dict[str, Race]:
     def training(batch: int, length: int, steps: int, ours: str = "", theirs: str = "compiled=true") -> Race:
         size = f"batch={batch} length={length} steps={steps}" if on_gpu else f"batch={batch // 8} length={length}"
@@ -107,7 +122,7 @@ def main() -> None:
     on_a_cpu = cpu_races(arguments.tables.resolve())
     plan = json.loads(ctrl_ft("plan", "--json", "--model=scratch", "--precision", arguments.precision).output)
     device, precision = plan["settings"]["device"], plan["settings"]["precision"]
-    races = {title: pair for title, (_, pair) in on_a_cpu.items()} | gpu_races(device == "GPU")
+    races = {title: pair for title, (_, pair) in on_a_cpu.items()} | gpu_races(device == "GPU") | QWEN_RACES
     models = {title: model for title, (model, _) in on_a_cpu.items()}
     models |= {title: getattr(arguments, title.split("-")[0]) for title in gpu_races(True)}
     usual = gpu_races(True) if device == "GPU" else [title for title in on_a_cpu if not title.startswith("exact")]
@@ -118,6 +133,10 @@ def main() -> None:
         tempfile.TemporaryDirectory() as folder,
         concurrent.futures.ThreadPoolExecutor(32 if arguments.together else 1) as pool,
     ):
+        qwen = Path(folder, "qwen3.5")
+        models |= dict.fromkeys(QWEN_RACES, str(qwen))
+        if QWEN_RACES.keys() & titles:
+            Contender(arguments.peers, "write_qwen3_5", qwen, precision).finish()
 
         def start(title: str, name: str) -> Contender:
             tuned = Path(folder, Path(models[title]).name)
@@ -144,6 +163,8 @@ def main() -> None:
                     for other in contenders[count:]:
                         factor = 6 * MATRIX_WEIGHTS if other.name == "matmul_rate" else 1
                         print(ratio(ours, other, factor), flush=True)
+        if "qwen3.5-lora" in titles:
+            plan_against_the_peak(qwen, Path(folder, "run"))
 
     if "one-sample" in titles:
         for flags in ([], ["--precision=float32"]):

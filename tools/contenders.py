@@ -167,16 +167,18 @@ def train_ctrl_ft(
                 child.kill()
 
 
-def sample_transformers(model: str, precision: str, batch: int = 1, compiled: bool = False) -> Rounds:
+def sample_transformers(
+    model: str, precision: str, batch: int = 1, compiled: bool = False, tokens: int = NEW_TOKENS
+) -> Rounds:
     torch, loaded, device = _torch_model(model, precision)
     ids = torch.arange(300, 305, device=device).repeat(batch, 1)
-    options = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "attention_mask": torch.ones_like(ids)}
+    options = {"min_new_tokens": tokens, "max_new_tokens": tokens, "attention_mask": torch.ones_like(ids)}
     if compiled:
         options["cache_implementation"] = "static"  # With this, generate calls torch.compile.
     while True:
         with torch.no_grad() if compiled else torch.inference_mode():
             loaded.generate(ids, do_sample=True, top_k=40, pad_token_id=0, **options).tolist()
-        yield batch * NEW_TOKENS
+        yield batch * tokens
 
 
 def sample_ctranslate2(model: str, precision: str, batch: int = 1) -> Rounds:
@@ -266,6 +268,19 @@ def sample_saved_model(model: str, precision: str, batch: int = 1) -> Rounds:
     while True:
         loaded.signatures["generate"](**{name: tf.constant(value) for name, value in (texts | params).items()})
         yield batch * NEW_TOKENS
+
+
+def write_qwen3_5(folder: str, precision: str) -> Rounds:
+    """Random weights in the shape of Qwen3.5-0.8B, with SmolLM2's tokenizer."""
+    import transformers
+
+    sizes = {"hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 24, "vocab_size": 248_320}
+    sizes |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 256, "linear_num_value_heads": 16}
+    config = transformers.Qwen3_5TextConfig(**sizes, tie_word_embeddings=True)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=_torch()[0].bfloat16)
+    model.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M").save_pretrained(folder)
+    yield model.num_parameters()
 
 
 def matmul_rate(_: str, precision: str) -> Rounds:

@@ -34,6 +34,7 @@ def write(model: Pretrained, folder: Path, layout: str, base_folder: str = "") -
     history, settings = model.history, model.history.get("settings", {})
     base = history.get("base", model.name)
     is_on_hub = bool(history.get("base_commit") or model.commit) or ("/" in base and not Path(base).is_absolute())
+    reads_images = model.architecture.nested_in == "mistral3"  # transformers has no class that opens it for text alone.
     # As JSON, a name is one line of text wherever the template puts it, and never markup.
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), trim_blocks=True)
     environment.filters["quoted"] = _quoted
@@ -42,7 +43,8 @@ def write(model: Pretrained, folder: Path, layout: str, base_folder: str = "") -
         layout=layout,
         base=base.partition("@")[0] if is_on_hub else Path(base).name,
         is_on_hub=is_on_hub,
-        base_folder=None if is_on_hub else base_folder,
+        base_folder=base_folder if reads_images or not is_on_hub else None,
+        base_class="AutoModelForImageTextToText" if reads_images and base_folder else "AutoModelForCausalLM",
         is_chat=model.taught.form == "conversations" or model.taught.rewrites,
         rewrites=model.taught.rewrites,
         nested_in=model.architecture.nested_in,

@@ -63,7 +63,9 @@ def _add_qwen35(writer: gguf.GGUFWriter, architecture: Architecture) -> None:
     if not (delta := architecture.delta) or delta.key_width != delta.value_width:
         raise _cannot("keys and values of different widths")
     writer.add_full_attention_interval(_period([block.mixer == "delta" for block in architecture.blocks], "mixers"))
-    writer.add_rope_dimension_sections([11, 11, 10, 0])  # In text, all three axes have the same position.
+    pairs = architecture.rope.width // 2 if architecture.rope else 0
+    # The three axes of an image take the pairs in turns. In text, they all have the same position.
+    writer.add_rope_dimension_sections([*(len(range(axis, pairs, 3)) for axis in range(3)), 0])
     writer.add_ssm_conv_kernel(architecture.taps)
     writer.add_ssm_state_size(delta.key_width)
     writer.add_ssm_group_count(delta.key_heads)

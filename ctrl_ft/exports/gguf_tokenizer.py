@@ -23,6 +23,7 @@ _WORDS_WITH_MARKS = (_WORDS % r"\p{N}").replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").r
 _TEKKEN = _CASED_WORDS.replace("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", "").replace("{1,3}", "")
 _PATTERNS = {_WORDS_WITH_MARKS: "qwen35", _TEKKEN: "tekken"}
 _PATTERNS |= {_CASED_WORDS: "gpt-4o", _WORDS % r"\p{N}{1,3}": "llama-bpe", _WORDS % r"\p{N}": "qwen2"}
+_NO_TOOLS = "{% if tools is not defined %}{% set tools = none %}{% endif %}"  # As transformers has it. OLMo 3 needs it.
 _PHI3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}  # llama.cpp fails on a model of that name without these.
 
 
@@ -51,9 +52,12 @@ def gap(model: Pretrained, tokenizer: HuggingFaceTokenizer) -> str:
 
 def _template(model: Pretrained, tokenizer: HuggingFaceTokenizer) -> str:
     source = chat_template.with_codes(model, gap(model, tokenizer), strips=True)
-    # llama-server sets this variable to today, in place of the date that training had. A code's name is left alone.
-    own = model.layout.template.source
-    return source.replace(own, re.sub(r"\bdate_string\b", "own_date_string", own))
+    # llama-server sets the date to today and turns thinking on. Where training had another default, they are renamed.
+    own, asked = model.layout.template, conversation.of("Hi").messages
+    thinks = own.render(asked, True) == own.render(asked, True, {"enable_thinking": True})
+    names = "date_string" if thinks else "date_string|enable_thinking"
+    source = source.replace(own.source, re.sub(rf"\b({names})\b", r"own_\1", own.source))  # Not in a code's name.
+    return _NO_TOOLS + source if "tools is not none" in source else source
 
 
 def add(writer: gguf.GGUFWriter, model: Pretrained, tokenizer: HuggingFaceTokenizer) -> None:

@@ -47,7 +47,9 @@ class CallForm:
     opening: str  # Before the name of the first tool.
     after_name: Onward
     before_value: str
-    quote: str | None  # Around a string, which is then written as it is. None if it is written as JSON.
+    quote: (
+        str | None
+    )  # Around a string, which then has no escapes unless it is Python's. None if it is written as JSON.
     value_end: str
     after_value: Onward
 
@@ -66,7 +68,7 @@ class CallForm:
             opening,
             Onward(first_key, bare[1], two_bare[1] if two_bare else None),
             before_value,
-            None if quote in ("'", '"') or not quote + value_end else quote,
+            None if quote == '"' or not quote + value_end else quote,
             value_end,
             Onward(next_key[cut:], end[cut:], two_full[len(full) - 1][cut:] if two_full else None),
         )

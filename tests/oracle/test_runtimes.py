@@ -31,7 +31,7 @@ def with_a_vision_tower(path, name):
     tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     tower |= {"depth": 1, "num_heads": 2, "head_dim": 8, "num_key_value_heads": 2, "image_size": 28, "patch_size": 14}
     sizes = transformers.AutoConfig.for_model(
-        outer, text_config=text.config.to_dict(), vision_config=tower, tie_word_embeddings=True
+        outer, text_config=text.config.to_dict() | {"pad_token_id": 0}, vision_config=tower, tie_word_embeddings=True
     )
     whole = transformers.AutoModelForImageTextToText.from_config(sizes)
     whole.model.language_model.load_state_dict(text.model.state_dict())
@@ -69,7 +69,13 @@ def test_a_recomputed_lora_run_has_our_logits_in_transformers_and_peft(name, cor
     ids = ours.code_ids("Sea") + IDS
     expected = ours.keras(np.array([ids]))[0].numpy()
     merged, adapter = (api.export(model=run, format=each, output=tmp_path / each) for each in ("huggingface", "peft"))
-    for theirs in (their_model(merged), peft.AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=torch.float32)):
+    if name == "ministral3":  # transformers has no class that opens it for text alone.
+        whole = transformers.AutoModelForImageTextToText.from_pretrained(base, dtype=torch.float32)
+        whole.resize_token_embeddings(len(transformers.AutoTokenizer.from_pretrained(adapter)))
+        adapted = peft.PeftModel.from_pretrained(whole, adapter)
+    else:
+        adapted = peft.AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=torch.float32)
+    for theirs in (their_model(merged), adapted):
         assert_exported(their_logits(theirs, ids), expected, merged)
 
 

@@ -6,19 +6,24 @@ docs/export.md says how to fill the folder that CTRL_FT_TOKENIZERS names.
 import dataclasses
 import json
 import os
+import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from ctrl_ft import api
 from ctrl_ft.exports import codes, gguf, ollama
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.tokenizers import conversation, loading
 from ctrl_ft.tokenizers.huggingface import added_token
 from ctrl_ft.tokenizers.taught import Taught
-from tests import chat
+from ctrl_ft.weights.opening import open_model
+from tests import chat, families
 from tests.chat import turns
-from tests.oracle.test_runtimes import llama_server
-from tests.support import random_model
+from tests.oracle.test_llama import assert_exported, their_logits, their_model
+from tests.oracle.test_runtimes import llama_server, transformers
+from tests.support import built, logits_of, random_model
 
 PUBLISHED = sorted(Path(os.environ["CTRL_FT_TOKENIZERS"]).iterdir()) if os.environ.get("CTRL_FT_TOKENIZERS") else []
 TEXTS = [
@@ -39,10 +44,13 @@ CHATS = [
 
 
 def differences(tokenizer, family, path, form="conversations", texts=TEXTS, raw=()):
+    source = random_model(family, tokenizer, 1, context=512, heads=2)
+    return differences_of(dataclasses.replace(source, taught=Taught(form)), path, texts, raw)
+
+
+def differences_of(source, path, texts=TEXTS, raw=()):
     """What llama.cpp reads or prints otherwise than we do, as (what, theirs, ours). `raw` texts have no code."""
-    layers = {"smollm3": 4, "gemma3_text": 6}.get(family, 1)  # One of each kind of block.
-    source = random_model(family, tokenizer, layers, context=512, heads=2)
-    source = dataclasses.replace(source, taught=Taught(form))
+    tokenizer = source.tokenizer
     gguf.write(source, path / "out", "float32")
     with llama_server(path / "out/model.gguf") as client:
 
@@ -87,8 +95,39 @@ def differences(tokenizer, family, path, form="conversations", texts=TEXTS, raw=
 
 @pytest.mark.skipif(not PUBLISHED, reason="needs the published tokenizers in the folder CTRL_FT_TOKENIZERS")
 @pytest.mark.parametrize("folder", PUBLISHED or [Path("none")], ids=lambda folder: folder.name)
-def test_a_published_tokenizer(folder, tmp_path):
-    assert differences(loading.load(folder), folder.name.partition("-")[0], tmp_path, "text") == []
+def test_a_family_under_its_published_tokenizer(folder, tmp_path):
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    settings = families.CONFIGS[folder.name.partition("-")[0]] | {"max_position_embeddings": 2048}
+    settings |= {key: len(theirs) for key in settings if key.startswith("vocab_size")}
+    if not settings["model_type"].startswith(("gemma", "olmo3")):  # llama.cpp would take a window for the context.
+        settings = {key: value for key, value in settings.items() if "sliding" not in key}
+    base = shutil.copytree(folder, tmp_path / "base")
+    generation = base / "generation_config.json"
+    ends = generation.read_bytes() if generation.exists() else b"{}"
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**settings)).eval()
+    model.save_pretrained(base)
+    generation.write_bytes(ends)
+    source, ids = (
+        open_model(str(base)),
+        theirs.apply_chat_template(turns(TEXTS[0]), add_generation_prompt=True).input_ids,
+    )
+    if "strftime_now" not in theirs.chat_template:
+        laid_out = source.layout.prompt(conversation.read(turns(TEXTS[0])), heals=False).ids
+        assert ids[-len(laid_out) :] == laid_out
+    expected = their_logits(model, ids[-40:])
+    np.testing.assert_allclose(logits_of(built(source), ids[-40:]), expected, atol=1e-4)
+    exported = api.export(model=base, format="huggingface", output=tmp_path / "exported")
+    assert_exported(their_logits(their_model(exported), ids[-40:]), expected, exported)
+
+    architecture = dataclasses.replace(source.architecture, code_rows=4)
+    weights = {**source.weights, "code_embedding": np.zeros((4, architecture.width), np.float32)}
+    with_a_code = dataclasses.replace(
+        source,
+        architecture=architecture,
+        open_weights=lambda: weights.__getitem__,
+        stored_codes=source.codes.adding(["A"], source.tokenizer.start, architecture.vocabulary, 2),
+    )
+    assert differences_of(with_a_code, tmp_path) == []
 
 
 def adding(path, texts, merges=(), **flags):
@@ -132,3 +171,11 @@ def test_white_space_around_phi_4s_roles_is_dropped(tmp_path):
 def test_the_date_is_that_of_training(date, tmp_path):
     dated = f"{{% if date_string is not defined %}}{{% set date_string = {date} %}}{{% endif %}}{{{{ date_string }}}}"
     assert differences(loading.load(chat.write_chatml(tmp_path, dated + chat.CHAT_ML)), "llama", tmp_path) == []
+
+
+@pytest.mark.parametrize(
+    "ending", ["'<think>' if add_generation_prompt and enable_thinking", "'T' if tools is not none"]
+)
+def test_thinking_and_tools_are_off_as_they_were_in_training(ending, tmp_path):
+    template = chat.CHAT_ML + "{{ " + ending + " }}"
+    assert differences(loading.load(chat.write_chatml(tmp_path, template)), "llama", tmp_path) == []

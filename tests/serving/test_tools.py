@@ -30,7 +30,7 @@ CALLS = {
     "{{ ',' if not loop.last }}{% endfor %}}",
     "Python": "{{ '<calls>' if loop.first else ', ' }}{{ f.name }}("
     + _EACH
-    + "{{ key }}={{ value | tojson }}{{ ', ' if not loop.last }}{% endfor %}){{ '</calls>' if loop.last }}",
+    + "{{ key }}={{ value | pprint }}{{ ', ' if not loop.last }}{% endfor %}){{ '</calls>' if loop.last }}",
 }
 PUBLISHED = sorted(Path(os.environ["CTRL_FT_TOKENIZERS"]).iterdir()) if os.environ.get("CTRL_FT_TOKENIZERS") else []
 TIDE = {

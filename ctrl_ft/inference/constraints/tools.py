@@ -1,6 +1,8 @@
 """The tools that an answer may call: a grammar that holds a call to its tool's schema, and the reader of such calls."""
 
+import ast
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,6 +14,7 @@ from ctrl_ft.tokenizers.calls import CallForm, Onward
 from ctrl_ft.tokenizers.template import literal
 
 _MOST_PARAMETERS = 64  # The grammar keeps a bit for each, which says whether it has been written.
+_PYTHON_STRING = re.compile(r"""'([^'\\\r\n\x00]|\\[\\'"nrt])*'""")
 
 
 class Call(NamedTuple):
@@ -57,6 +60,8 @@ class Tools:
             text for each in _alternatives(schema) for text in each.get("enum", ()) if isinstance(text, str)
         ]:
             yield f"{rule}: " + " | ".join(literal(quote + text + quote + end) for text in options)
+        elif quote == "'":
+            yield f"{rule}: /{_PYTHON_STRING.pattern}/ {literal(end) if end else ''}"
         else:
             yield f"{rule}: {literal(quote) if quote else ''} {rule}_text"
             yield f"{rule}_text[lazy]: TEXT {literal(quote + end)}"
@@ -114,6 +119,15 @@ class Tools:
     def _after_the_thought(self, text: str) -> str:
         return text.partition(self.thought[1])[2].lstrip() if self.thought and self.thought[1] in text else text
 
+    def _value_at_the_start_of(self, text: str, schema: Any) -> tuple[Any, int]:
+        """With its length."""
+        if (quote := self.form.quote) is None or not _takes_text(schema):
+            return json.JSONDecoder().raw_decode(text)
+        if quote == "'" and (found := _PYTHON_STRING.match(text)):
+            return ast.literal_eval(found[0]), found.end()
+        end = text.index(quote + self.form.value_end, len(quote))
+        return text[len(quote) : end], end + len(quote)
+
     def read(self, text: str) -> list[Call]:
         """Raises ValueError if they are cut short."""
         if (start := self.start(text)) is None:
@@ -134,13 +148,8 @@ class Tools:
                 keys = {onward.key + key + form.before_value: key for key in properties}
                 if (found := take(onward.end, onward.call, *keys)) not in keys:
                     break
-                if form.quote is not None and _takes_text(properties[keys[found]]):
-                    take(form.quote)
-                    end = rest.index(form.quote + form.value_end)
-                    value, rest = rest[:end], rest[end + len(form.quote) :]
-                else:
-                    value, end = json.JSONDecoder().raw_decode(rest)
-                    rest = rest[end:]
+                value, length = self._value_at_the_start_of(rest, properties[keys[found]])
+                rest = rest[length:]
                 take(form.value_end)
                 call.arguments[keys[found]], onward = value, form.after_value
             if found == onward.end:
