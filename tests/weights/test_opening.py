@@ -30,7 +30,7 @@ def test_an_export_in_shards_opens_elsewhere_with_the_same_weights_and_codes(
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "mamba"}, "type 'mamba'"),
+        ({"model_type": "mamba"}, "Mamba layers.*nearest"),
         ({"scale_attn_by_inverse_layer_idx": True}, "does not implement"),
         ({"tie_word_embeddings": False}, "lack lm_head.weight"),
         ({"n_layer": 2}, "lack h.1"),
