@@ -135,6 +135,7 @@ def test_synthesize_writes_even_new_rows_that_read_back(run, read, tmp_path):
         assert {own["documents"] for own in codes.values()} == {24}
 
 
+@pytest.mark.slow
 def test_synthesize_resumes_to_the_same_rows_and_overwrites_nothing(run, tmp_path, monkeypatch, capsys):
     options = EXACT | {"model": run, "rows": 120, "control_code": "cat:3,dog+loud:1"}
     whole, resumed = tmp_path / "whole.jsonl", tmp_path / "resumed.jsonl"

@@ -51,9 +51,13 @@ def test_experts_and_mamba_are_refused_by_name(name, change, words, tmp_path):
 @pytest.mark.parametrize(
     ("name", "recompute"),
     [
-        *((name, True) for name in ("gemma3", "phi4-mini", "granite4", "gemma4", "lfm2", "qwen3.5")),
+        ("qwen3.5", True),
         *((name, False) for name in ("gpt2", "ctrl", "llama")),
-        *(pytest.param(name, False, marks=pytest.mark.slow) for name in ("smollm3", "olmo3", "ministral3", "gemma4")),
+        *(pytest.param(name, True, marks=pytest.mark.slow) for name in ("gemma3", "granite4", "gemma4", "lfm2")),
+        *(
+            pytest.param(name, False, marks=pytest.mark.slow)
+            for name in ("phi4-mini", "smollm3", "olmo3", "ministral3")
+        ),
     ],
 )
 def test_losses_of_adamw(name, recompute, tmp_path):

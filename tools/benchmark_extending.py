@@ -28,11 +28,12 @@ def calibration_error(probabilities: np.ndarray, rights: np.ndarray) -> float:
 
 def tickets(count: int, seed: int) -> Rows:
     """One in twenty is urgent. Nine in ten of those say so, and one in a hundred of the others."""
-    rng, words = random.Random(seed), [a + b for a in sets.SYLLABLES[:6] for b in sets.SYLLABLES[6:11]]
-    rows = []
+    rng, rows = random.Random(seed), []
     for is_urgent in (rng.random() < 0.05 for _ in range(count)):
-        text = rng.sample(words, 5) + ["asap"] * (rng.random() < (0.9 if is_urgent else 0.01))
-        rows.append({"text": " ".join(rng.sample(text, len(text))), "code": "urgent" if is_urgent else "normal"})
+        cue = "asap" if rng.random() < (0.9 if is_urgent else 0.01) else "soon"
+        rows.append(
+            {"text": " ".join([*rng.sample(sets.SYLLABLES, 3), cue]), "code": "urgent" if is_urgent else "normal"}
+        )
     return rows
 
 
@@ -108,7 +109,7 @@ class Extending(Benchmark):
             print(f"no label: known kinds {share(has_none[:400])}, others {share(has_none[400:])}", flush=True)
 
     def _tiny_run(self) -> Path:
-        flags = "--distill_steps=0", "--rewrite", "--rewrite_steps=40"
+        flags = "--distill_steps=0", "--rewrite", "--rewrite_steps=200"
         return self.train("tickets", tickets(4000, self.seed), *flags, base=TINY)
 
     def rare_class(self) -> None:
@@ -117,7 +118,7 @@ class Extending(Benchmark):
 
     def scaling(self) -> None:
         commands = {"attribute": [], "generate": ["--prompt_column=text", "--max_tokens=8"]}
-        for command, flags in (commands | {"rewrite": ["--control_code=normal"]}).items():
+        for command, flags in (commands | {"rewrite": ["--control_code=urgent"]}).items():
             for count in (10_000, 100_000):
                 given = f"--input={self.table('asked', tickets(count, 1000))}", f"--output={self.fresh('done.jsonl')}"
                 used = ctrl_ft(command, f"--model={self._tiny_run()}", *given, *flags)

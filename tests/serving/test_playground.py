@@ -135,6 +135,7 @@ def test_guidance_moved_and_moved_back_is_named_and_says_when_it_leaves_the_dist
     assert card.locator(".before").text_content() == f"Before, with length 64:{first}"
 
 
+@pytest.mark.slow
 def test_a_column_of_numbers_has_a_slider_over_its_range(page, reviews):
     described = httpx.get(f"{reviews}/v1/models/critic").json()
     assert (described["ranges"], described["columns"]["stars"][0]) == ({"stars": [1, 4]}, "stars=1")
@@ -248,6 +249,7 @@ def test_a_stopped_card_says_so_and_a_silent_server_is_given_up(page, url):
     expect(page.locator("#stop")).to_be_disabled()
 
 
+@pytest.mark.slow
 def test_a_key_then_600_codes_then_a_restart_with_attributes(page):
     with serving_here(random_model(names=[f"c{number}" for number in range(600)]), api_key="clé東") as url:
         page.goto(url)

@@ -38,6 +38,7 @@ def test_a_model_scores_as_it_did(expected, model):
     assert {code.control_code: code.perplexity for code in ranked} == pytest.approx(expected["perplexities"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_trained_further(expected):
     run = api.train(**expected["options"] | {"steps": 4})
     assert last_checkpoint(run).name == "step-00000004"

@@ -29,6 +29,7 @@ def losses(model):
 
 
 @pytest.mark.parametrize("has_records", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_new_code_steers_and_the_old_ones_keep_their_loss(tuned, has_records, tmp_path, capsys):
     base = tuned if has_records else shutil.copytree(tuned / "model", tmp_path / "alone")
     run = api.train(**OPTIONS, model=base, output=tmp_path / "run")
@@ -71,6 +72,7 @@ def rated(tmp_path_factory):
     return TINY | {"input": table, "steps": 120, "learning_rate": 1e-2, "output": folder / "run"}
 
 
+@pytest.mark.slow
 def test_a_model_of_rated_rows_writes_as_preferred_and_leans_away_from_rejected(rated, capsys):
     assert __main__.command("train")(as_flags(rated)) == 0
     assert "--control_code preferred --prompt Q" in capsys.readouterr().err
