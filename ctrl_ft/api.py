@@ -124,7 +124,9 @@ def _held_as_it_was_tuned(settings: _Train) -> _Train:
     ):
         return settings
     tuning = open_model(settings.model).history.get("settings", {})
-    return dataclasses.replace(settings, **{name: tuning[name] for name in tuning.keys() & {"method", "quantize"}})
+    if tuning.get("method") != "lora":
+        return settings
+    return dataclasses.replace(settings, method="lora", quantize=tuning.get("quantize", settings.quantize))
 
 
 @contextlib.contextmanager

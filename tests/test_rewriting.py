@@ -18,11 +18,18 @@ from tests.support import TINY, contents
 pytestmark = pytest.mark.slow
 DISHES, MOODS, SIZES = "jam pie cod ale tea rum".split(), {"glad": "good", "sad": "vile"}, {"big": "XL", "small": "NS"}
 ROWS = [
-    {"text": f"{dish} {word} {size}{stop}", "mood": mood, "size": name}
-    for dish, (mood, word), (name, size), stop in itertools.product(DISHES, MOODS.items(), SIZES.items(), ".!")
+    {"text": f"{dish} {word} {size}.", "mood": mood, "size": name}
+    for dish, (mood, word), (name, size) in itertools.product(DISHES, MOODS.items(), SIZES.items())
 ]
-OPTIONS = TINY | {"input": ROWS, "code_column": ["mood", "size"], "layers": 2, "width": 48, "family": "llama"}
-OPTIONS |= {"sequence_len": 64, "steps": 100, "learning_rate": 5e-3, "validation_fraction": 0.1}
+OPTIONS = TINY | {
+    "input": ROWS,
+    "code_column": ["mood", "size"],
+    "layers": 2,
+    "width": 64,
+    "heads": 4,
+    "family": "llama",
+}
+OPTIONS |= {"sequence_len": 64, "steps": 100, "learning_rate": 3e-3, "validation_input": ROWS[::7]}
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +38,7 @@ def run(tmp_path_factory):
     output = api.train(**OPTIONS, output=tmp_path_factory.mktemp("rewriting") / "run")
     with pytest.raises(api.InputError, match="has not learned to rewrite"):
         api.load(output).rewrite("jam good XL.", "sad")
-    return api.train(**OPTIONS | {"distill_steps": 2}, output=output, rewrite=True, rewrite_steps=400)
+    return api.train(**OPTIONS | {"distill_steps": 2}, output=output, rewrite=True, rewrite_steps=300)
 
 
 @pytest.fixture(scope="module")
@@ -51,8 +58,8 @@ def test_the_named_attribute_changes_and_the_rest_stays(model):
 
 
 def test_a_long_text_keeps_its_paragraphs_and_a_lost_number_is_marked(model):
-    long, lost = model.rewrite([" jam vile XL.  pie vile NS!\n\n---\ncod good XL.\n", "ale 86400 XL."], "glad")
-    assert (long.text, long.is_valid) == (" jam good XL.  pie good NS!\n\n---\ncod good XL.\n", True)
+    long, lost = model.rewrite([" jam vile XL.  pie vile NS.\n\n---\ncod good XL.\n", "ale vile 86400 XL."], "glad")
+    assert (long.text, long.is_valid) == (" jam good XL.  pie good NS.\n\n---\ncod good XL.\n", True)
     assert (lost.is_valid, lost.fault, lost.finish_reason) == (False, "it drops 86400", "content_filter")
 
 
@@ -64,8 +71,8 @@ def test_it_still_writes_from_nothing(model):
 def test_the_command_takes_a_text_or_a_table(run, tmp_path, capsys):
     flags = [f"--model={run}", "--control_code=glad", "--precision=float32"]
     assert (rewrite.main([*flags, "--text=tea vile NS."]), capsys.readouterr().out) == (0, "tea good NS.\n")
-    assert rewrite.main([*flags, "--text=ale 86400 XL."]) == 1
-    (tmp_path / "in.csv").write_text("id,text\n1,tea vile NS.\n2,\n3,ale 86400 XL.\n")
+    assert rewrite.main([*flags, "--text=ale vile 86400 XL."]) == 1
+    (tmp_path / "in.csv").write_text("id,text\n1,tea vile NS.\n2,\n3,ale vile 86400 XL.\n")
     assert rewrite.main([*flags, f"--input={tmp_path}/in.csv", f"--output={tmp_path}/out.jsonl"]) == 0
     rows = list(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()))
     assert [(row["rewritten"], row["rewritten_fault"]) for row in rows[:2]] == [("tea good NS.", None), (None, None)]

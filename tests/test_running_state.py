@@ -102,5 +102,5 @@ def test_a_sharded_run_in_four_bits_tunes_distils_writes_and_is_exported(source,
     model = api.load(run, precision="float32", quantize="none")
     (expected,) = model.generate([" whale"], model.codes[0], temperature=0, max_tokens=9)
     loaded = tf.saved_model.load(str(api.export(model=run, output=tmp_path / "out")))
-    asked = {"prompt": tf.constant([" whale"]), "control_code": tf.constant(model.codes[:1])}
-    assert loaded.generate(**asked, temperature=0.0, max_tokens=9)["text"].numpy()[0].decode() == expected.text
+    asked = {"ids": tf.constant([model.encode(" whale")]), "control_code": tf.constant(model.codes[:1])}
+    assert loaded.generate(**asked, temperature=0.0, max_tokens=9)["ids"].numpy()[0].tolist() == expected.token_ids

@@ -158,6 +158,8 @@ class Labeller:
         by_the_model, best = [np.full(each.shape, np.inf) for each in found], np.full(len(texts), -np.inf)
         for (at, text, option), key in asked.items():
             by_the_model[at][text, option], best[text] = scores[key], max(best[text], scores[key])
+        if not self._choices:  # It has only numbers.
+            best = self._score([((), each) for each in ids])
         # An option that was not read ties with the worst that was.
         filled = (np.where(np.isinf(each), each.min(axis=1, keepdims=True), each) for each in by_the_model)
         return [np.stack(pair, 2) for pair in zip(filled, found, strict=True)], -best / [

@@ -1,6 +1,7 @@
 """Rewrite texts under a code, sentence by sentence, and check that each took the code and kept its content."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -32,6 +33,10 @@ class Draft(NamedTuple):
     probability: float  # Of the codes that were asked for.
     merit: float
     fault: str | None  # How it fails to keep the content.
+
+    @property
+    def rank(self) -> tuple[float, ...]:
+        return not self.fault, self.probability >= _SURE, self.probability >= _TAKEN, self.merit
 
 
 class Rewrite(NamedTuple):
@@ -107,14 +112,16 @@ class Rewriter:
             self.judged(again, written(self._model, self._write, again, dataclasses.replace(sampling, **bolder))),
             strict=True,
         ):
-            drafts[at] = max(drafts[at], draft, key=lambda d: (not d.fault, min(d.probability, _SURE), d.merit))
+            drafts[at] = max(drafts[at], draft, key=lambda each: each.rank)
         return drafts
 
     def _already_there(self, asked: Sequence[Asked]) -> dict[Asked, Draft]:
-        """A sentence that surely has the code is its own rewrite."""
-        beliefs = self._labeller.beliefs([text for text, _ in asked])
-        found = (self._labeller.probability(belief, codes) for belief, (_, codes) in zip(beliefs, asked, strict=True))
-        return {each: Draft(each[0], p, 0, None) for each, p in zip(asked, found, strict=True) if p >= _SURE}
+        """A sentence that surely has the code is its own rewrite. The classifier must agree, with no help."""
+        agreed = self._labeller.supports([codes for _, codes in asked], [text for text, _ in asked]) if asked else []
+        likely = list(itertools.compress(asked, agreed))
+        beliefs = self._labeller.beliefs([text for text, _ in likely])
+        found = (self._labeller.probability(belief, codes) for belief, (_, codes) in zip(beliefs, likely, strict=True))
+        return {each: Draft(each[0], p, 0, None) for each, p in zip(likely, found, strict=True) if p >= _SURE}
 
     def __call__(self, asked: Sequence[Asked], sampling: config.Sampling) -> list[Rewrite]:
         """Not every sentence of a long text need show the code, so that is asked of their mean."""
