@@ -17,7 +17,7 @@ from ctrl_ft.storage.text import read_text
 def _show_labelled(summary: Mapping[str, Any]) -> None:
     print(f"{summary['output']} has {summary['rows']:,} rows. Their predicted codes are model-labelled.")
     if summary["without_text"]:
-        print(f"{summary['without_text']:,} rows have no text, and so no prediction.")
+        print(f"Rows with no text, and so no prediction: {summary['without_text']:,}.")
     if summary["unlike"]:
         print(f"{summary['unlike']:,} rows are unlike the training text, and have no code. --label_all gives them one.")
     if summary["labels"]:

@@ -17,9 +17,9 @@ def _of_a_table(settings: config.Rewrite, as_json: bool) -> None:
         return print_json(summary)
     print(f"{summary['output']} has {summary['rows']:,} rows. Their rewrites are model-made, so read some first.")
     if summary["without_text"]:
-        print(f"{summary['without_text']:,} rows have no text, and so no rewrite.")
+        print(f"Rows with no text, and so no rewrite: {summary['without_text']:,}.")
     if summary["failed"]:
-        print(f"{summary['failed']:,} rewrites have failed. The column rewritten_fault says why.")
+        print(f"Rewrites that have failed: {summary['failed']:,}. The column rewritten_fault says why.")
 
 
 def _run(values: Values) -> None:

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 from ctrl_ft import api
+from ctrl_ft.data.records.store import Records
 from ctrl_ft.data.windows.window import blank_row
 from ctrl_ft.weights.opening import open_model
 from tests import families
 from tests.families import CONFIGS, IDS
-from tests.support import built, logits_of
+from tests.support import built, logits_of, with_codes
 from tests.training.steps import step_of, take
 
 
@@ -104,3 +105,12 @@ def test_a_quantized_base_is_refused_with_what_to_take(change, name, tmp_path):
     with pytest.raises(api.InputError, match=f"{name}.*unquantized model.*quantize='int8'") as refusal:
         api.load(tmp_path)
     assert "group_size" not in str(refusal.value)
+
+
+def test_granites_codes_do_not_follow_its_end_of_text(corpus, tmp_path):
+    base = families.write(tmp_path / "base", CONFIGS["granite"], families.stored("granite")["shapes"])
+    description = json.loads((base / "tokenizer.json").read_text())
+    (base / "tokenizer.json").write_text(json.dumps(description | {"post_processor": None}))  # It has no BOS.
+    api.build_records(input=corpus, model=base, output=tmp_path / "records")
+    model = with_codes(open_model(str(base)), Records(tmp_path / "records"), 2)
+    assert model.tokenizer.decode(model.codes.window("Sea")[:1]) == "."

@@ -71,6 +71,7 @@ class Family(abc.ABC):
     transposes_kernels: ClassVar[bool] = False
     ships_its_code: ClassVar[bool] = False  # Whether its configs name code of their own, which transformers has too.
     stores_scales_less_one: ClassVar[bool] = False  # Of the norms, but for that of the delta rule.
+    first_text: ClassVar[str | None] = None  # What takes position 0, where the tokenizer's own choice is a bad one.
     gguf: ClassVar[str | None] = None  # Its architecture's name in llama.cpp, if we export to that.
 
     @abc.abstractmethod

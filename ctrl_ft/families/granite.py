@@ -11,6 +11,7 @@ from ctrl_ft.model.architecture import Architecture, BlockTraits
 
 class Granite(Llama):
     name, gguf = "granite", "granite"
+    first_text = "."  # Its end of text makes no attention sink, and a later token becomes one at random.
 
     def read(self, config: Config) -> Architecture:
         architecture = super().read(config)

@@ -156,7 +156,7 @@ def make_requests(
         min_p = codes.distilled_min_p if is_distilled else 0.0
         rows, plausibility = mixture(blend, strength, codes.baseline), floor if blend and strength > 1 else 0.0
         if not ids and not all(map(codes.window, rows)):
-            ids = [model.tokenizer.opening]
+            ids = [model.opening]
         has_form = settings.json_schema or settings.regex
         sampling = dataclasses.replace(settings, stop=settings.stop + stops) if stops and not has_form else settings
         request = Request(

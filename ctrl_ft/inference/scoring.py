@@ -31,7 +31,7 @@ class Scorer:
         self.windows = traced(self._windows, input_signature=[table, vector, vector])
 
     def prefix(self, name: Asked) -> list[int]:
-        return self._source.codes.window(name) or [self._source.tokenizer.opening]
+        return self._source.codes.window(name) or [self._source.opening]
 
     def _logprobs(self, hidden: tf.Tensor, tokens: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """After each of `[tokens, width]` states: the log-probability of its token, and those of the vocabulary."""

@@ -42,7 +42,7 @@ def _absolute(name: str) -> str | None:
 def names_of(settings: config.Serve) -> list[str]:
     """What clients may call the model: a short name, and its name on the hub. A local path is never shown."""
     given = settings.model or ""
-    short = settings.served_model_name or Path(_absolute(given) or given).name
+    short = settings.served_model_name or Path(os.path.abspath(given)).name  # Of a link, its own name.
     return [short] if _absolute(given) else list(dict.fromkeys([short, given]))
 
 

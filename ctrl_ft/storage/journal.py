@@ -65,7 +65,8 @@ class Journal:
 def opened(output: Path, asked: Mapping[str, Any]) -> Iterator[Journal]:
     output.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with filelock.FileLock(output.with_name(f".{output.name}.lock"), timeout=0):
+        with filelock.FileLock(lock := output.with_name(f".{output.name}.lock"), timeout=0):
             yield Journal(output, asked)
+            lock.unlink()
     except filelock.Timeout:
         raise InputError(f"Another process is writing {output}. Stop it, or choose another --output.") from None

@@ -5,6 +5,7 @@ In between, the added cells are in a journal.
 """
 
 import abc
+import codecs
 import contextlib
 import hashlib
 import itertools
@@ -135,12 +136,21 @@ def _delimited_lines(kind: str, task: Task, survey: _Survey, done: Callable[[], 
         yield writing.delimited_line([*cells, *origin], delimiter)
 
 
+def _has_a_bom(source: Source) -> bool:
+    """Excel saves UTF-8 with one, and misreads it without."""
+    if source.rows is not None:
+        return False
+    with source.path.open("rb") as file:
+        return file.read(3) == codecs.BOM_UTF8
+
+
 def _write(output: Path, table: Table, task: Task, survey: _Survey, done: Callable[[], Done]) -> None:
     with files.replacing(output) as path:
         if (kind := writing.kind_of(output)) == ".parquet":
             return _write_parquet(path, table, task, survey, done)
         is_json = kind == ".jsonl"
         with path.open("wb") as file:
+            file.write(codecs.BOM_UTF8 * (not is_json and any(map(_has_a_bom, table.sources))))
             file.writelines(
                 map(writing.json_line, _joined(task, done())) if is_json else _delimited_lines(kind, task, survey, done)
             )

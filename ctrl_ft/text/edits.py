@@ -55,7 +55,7 @@ def changes(before: str, after: str) -> list[tuple[str, str]]:
 def lost(before: str, after: str) -> str | None:
     """How a rewrite fails to keep the content of a sentence, if it does."""
     if missing := names_and_numbers(before) - {*_NUMBER.findall(after), *words.split(after)}:
-        return f"it drops {min(missing)}"
+        return f"it drops {', '.join(sorted(missing))}"
     if added := {*_NUMBER.findall(after)} - {*_NUMBER.findall(before)}:
         return f"it adds the number {min(added)}"
     matched, old, new = _matched(before, after)

@@ -77,13 +77,8 @@ class Tokenizer(abc.ABC):
 
     @property
     def start(self) -> tuple[int, ...]:
-        """What precedes a new code. Models spend position 0 as an attention sink, and would ignore a code there."""
+        """Its BOS, or else its end of text."""
         return self.beginning or (() if self.end_of_text is None else (self.end_of_text,))
-
-    @property
-    def opening(self) -> int:
-        """What to condition on when there is neither a code nor a prompt."""
-        return self.end_of_text if self.end_of_text is not None else int(self.encode("\n")[0])
 
     @functools.cached_property
     def fingerprint(self) -> str:

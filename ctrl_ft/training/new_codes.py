@@ -84,9 +84,9 @@ def with_codes(
     )
     first_id = architecture.vocabulary + architecture.code_rows
     if list(records.codes) == [DEFAULT_CODE] and not known.no_code_is_learned:
-        known = known.adding([], tokenizer.start, first_id, count)
+        known = known.adding([], base.start, first_id, count)
         known = dataclasses.replace(known, prefixes={**known.prefixes, DEFAULT_CODE: known.no_code})
-    codes = known.adding(list(records.codes), tokenizer.start, first_id, count).with_columns(records.columns)
+    codes = known.adding(list(records.codes), base.start, first_id, count).with_columns(records.columns)
     codes = dataclasses.replace(codes, default_guidance=recipe.guidance, default_plausibility=recipe.plausibility)
     if codes.prefixes.keys() >= set(FEEDBACK):
         codes = dataclasses.replace(codes, default=(PREFERRED,), opposites={PREFERRED: REJECTED})

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ctrl_ft.control.codes import Codes
+from ctrl_ft.families import FAMILIES
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.tokenizers.base import Tokenizer
@@ -70,6 +71,17 @@ class Pretrained:
                 f"{self.architecture.vocabulary:,}. They belong to different models."
             )
         return tokenizer.teaching(self.taught.special_tokens)
+
+    @property
+    def start(self) -> tuple[int, ...]:
+        """What precedes a new code. Models spend position 0 as an attention sink, and would ignore a code there."""
+        text = None if self.tokenizer.beginning else FAMILIES[self.architecture.family].first_text
+        return tuple(self.tokenizer.encode(text).tolist()) if text else self.tokenizer.start
+
+    @property
+    def opening(self) -> int:
+        """What to condition on when there is neither a code nor a prompt."""
+        return self.start[0] if self.start else int(self.tokenizer.encode("\n")[0])
 
     @functools.cached_property
     def layout(self) -> Layout:

@@ -134,12 +134,14 @@ def test_without_a_key_only_its_own_page_and_the_allowed_origins_are_answered():
         origins.checked("app.example")
 
 
-def test_a_model_goes_by_its_short_name_and_its_name_on_the_hub(tuned, monkeypatch):
+def test_a_model_goes_by_its_short_name_and_its_name_on_the_hub(tuned, monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tuned.parent))
     assert server.names_of(config.Serve(model="~/tuned")) == ["tuned"]
     assert server.names_of(config.Serve(model=tuned / "model.ckpt-9")) == ["model.ckpt-9"]
     assert server.flags_of(config.Serve(model="~/tuned", quantize="int8")) == {"model": str(tuned), "quantize": "int8"}
     assert server.names_of(config.Serve(model=tuned, served_model_name="gpt")) == ["gpt"]
+    (tmp_path / "latest").symlink_to(tuned)
+    assert server.names_of(config.Serve(model=tmp_path / "latest")) == ["latest"]
     assert server.names_of(config.Serve(model="owner/name")) == ["name", "owner/name"]
 
 

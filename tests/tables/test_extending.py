@@ -44,7 +44,7 @@ def shouted(given, output=None, task=None, trained=None, **options):
 
 
 def cells_of(path, delimiter=","):
-    with path.open(encoding="utf-8", newline="") as file:
+    with path.open(encoding="utf-8-sig", newline="") as file:
         return list(csv.reader(file, delimiter=delimiter))
 
 
@@ -61,6 +61,13 @@ def test_a_csv_file_keeps_every_row_cell_and_title(tmp_path):
     assert cells_of(tmp_path / "out.csv", ";") == [
         [*r, new] for r, new in zip(rows, ["loud", "A", "", ""], strict=True)
     ]
+
+
+def test_a_byte_order_mark_stays_and_nothing_else_is_left_behind(tmp_path):
+    (tmp_path / "in.csv").write_text("text\ncafé\n", encoding="utf-8-sig")
+    shouted(tmp_path / "in.csv", tmp_path / "out.csv")
+    assert (tmp_path / "out.csv").read_bytes().startswith(b"\xef\xbb\xbftext,")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.csv", "out.csv"]
 
 
 def test_a_gap_in_a_file_of_one_column_is_a_row(tmp_path):

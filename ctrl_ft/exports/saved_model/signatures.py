@@ -81,7 +81,7 @@ class Signatures:
 
         prompts = tf.ragged.boolean_mask(ids, ids >= 0)
         is_bare = prompts.row_lengths() + tf.math.segment_min(prefixes.row_lengths(), sample) == 0
-        openings = tf.ragged.boolean_mask(tf.fill([count, 1], source.tokenizer.opening), is_bare[:, None])
+        openings = tf.ragged.boolean_mask(tf.fill([count, 1], source.opening), is_bare[:, None])
         prompts = tf.concat([prompts, openings], 1)
         same = (
             tf.reduce_all(ids[:, None] == ids, 2)
