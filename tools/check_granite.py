@@ -55,9 +55,9 @@ class Granite(Benchmark):
         from langchain_core.utils.function_calling import convert_to_openai_tool
         from langchain_openai import ChatOpenAI
 
-        with serving(self._run()) as (url, _):
+        with serving(self.model) as (url, _):
             where, messages = {"base_url": f"{url}/v1", "api_key": "unused"}, [{"role": "user", "content": ASKED}]
-            body = {"model": self._run().name, "tools": [convert_to_openai_tool(get_weather)], "temperature": 0}
+            body = {"model": self.model, "tools": [convert_to_openai_tool(get_weather)], "temperature": 0}
             create = openai.OpenAI(**where).chat.completions.create
             (call,) = (said := create(messages=messages, **body).choices[0].message).tool_calls
             result = {
