@@ -114,3 +114,9 @@ def test_granites_codes_do_not_follow_its_end_of_text(corpus, tmp_path):
     api.build_records(input=corpus, model=base, output=tmp_path / "records")
     model = with_codes(open_model(str(base)), Records(tmp_path / "records"), 2)
     assert model.tokenizer.decode(model.codes.window("Sea")[:1]) == "."
+
+
+@pytest.mark.parametrize(("name", "by_block"), [("qwen3", False), ("qwen3.5", True)])
+def test_on_a_cpu_24_blocks_of_the_delta_rule_are_not_compiled_as_one_program(name, by_block, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS[name] | {"num_hidden_layers": 24, "layer_types": None}))
+    assert api.plan(model=tmp_path, device="cpu")["settings"]["by_block"] == by_block

@@ -59,11 +59,11 @@ def write(model: Pretrained, path: Path, precision: str) -> None:
     tensors |= {layer + peft.TOKEN_ROWS: rows for layer, (_, rows) in tokens.items()}
     if "softmax" in model.architecture.biases:
         tensors[f"{softmax}.token_adapter.base_layer.bias"] = unwritten.bias(model)
-    spec, named = (
-        ModelSpec.of(history["settings"]),
-        functools.partial(nested.whole_key, nested_in=model.architecture.nested_in),
-    )
+    spec = ModelSpec.of(history["settings"])
+    named = functools.partial(nested.whole_key, nested_in=model.architecture.nested_in)
     targets = sorted(named(key.removesuffix(".lora_A.weight")) for key in tensors if ".lora_A." in key)
+    if named("model.") == "model.":  # With no vision tower to leave out, the short names will do.
+        targets = sorted({re.split(r"\.\d+\.", key)[1] for key in targets})
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -72,9 +72,7 @@ def write(model: Pretrained, path: Path, precision: str) -> None:
         "r": spec.lora_rank,
         "lora_alpha": spec.lora_alpha or spec.lora_rank,
         "fan_in_fan_out": family.transposes_kernels,
-        "target_modules": targets
-        if named("model.") != "model."
-        else sorted({re.split(r"\.\d+\.", key)[1] for key in targets}),
+        "target_modules": targets,
         "modules_to_save": list(map(named, whole)) or None,
         "trainable_token_indices": {named(layer): ids for layer, (ids, _) in tokens.items()},
     }

@@ -162,9 +162,8 @@ class Labeller:
             best = self._score([((), each) for each in ids])
         # An option that was not read ties with the worst that was.
         filled = (np.where(np.isinf(each), each.min(axis=1, keepdims=True), each) for each in by_the_model)
-        return [np.stack(pair, 2) for pair in zip(filled, found, strict=True)], -best / [
-            max(1, len(each)) for each in ids
-        ]
+        losses = -best / [max(1, len(each)) for each in ids]
+        return [np.stack(pair, 2) for pair in zip(filled, found, strict=True)], losses
 
     def beliefs(self, texts: Sequence[str]) -> list[Belief]:
         """A number goes by a regression alone, and is shared between the two codes around it."""

@@ -107,11 +107,8 @@ class Rewriter:
         failed = [at for at, draft in enumerate(drafts) if draft.fault or draft.probability < _SURE] * _RETRIES
         again = [asked[at] for at in failed]
         bolder: dict[str, Any] = {name: max(value, getattr(sampling, name) or 0) for name, value in _RETRY.items()}
-        for at, draft in zip(
-            failed,
-            self.judged(again, written(self._model, self._write, again, dataclasses.replace(sampling, **bolder))),
-            strict=True,
-        ):
+        requests = written(self._model, self._write, again, dataclasses.replace(sampling, **bolder))
+        for at, draft in zip(failed, self.judged(again, requests), strict=True):
             drafts[at] = max(drafts[at], draft, key=lambda each: each.rank)
         return drafts
 

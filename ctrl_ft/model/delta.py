@@ -71,9 +71,8 @@ def in_chunks(memory: tf.Tensor, positions: tf.Tensor, *inputs: tf.Tensor) -> Re
     chunks = solved @ (beta * values), solved @ (beta * from_start * keys), from_start * queries, scores, at_the_end
     start = tf.zeros_like(values[0]), memory
     found, memories = tf.scan(add_chunk, (*chunks, from_start[..., -1:, :]), start, parallel_iterations=1)
-    return tf.reshape(tf.transpose(found, [1, 2, 0, 3, 4]), [batch, heads, -1, memory.shape[3]])[
-        :, :, :length
-    ], memories[-1]
+    found = tf.reshape(tf.transpose(found, [1, 2, 0, 3, 4]), [batch, heads, -1, memory.shape[3]])
+    return found[:, :, :length], memories[-1]
 
 
 class Decay(Layer):

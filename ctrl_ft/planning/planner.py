@@ -55,7 +55,8 @@ class Planner:
 
     def _schedules(self) -> list[_Schedule]:
         """Fastest first."""
-        is_deep = self.placement.kind == "CPU" and self.architecture.layers > _MOST_LAYERS_ON_A_CPU
+        depth = sum(1 + (block.mixer == "delta") for block in self.architecture.blocks)  # Its loop compiles slowly.
+        is_deep = self.placement.kind == "CPU" and depth > _MOST_LAYERS_ON_A_CPU
         fewer = _Activations.PRODUCTS, _Activations.BLOCK_INPUTS
         whole, recomputed = [_Schedule(_Activations.ALL)], [_Schedule(kept, by_block=True) for kept in fewer]
         if self.is_sharded:

@@ -96,10 +96,9 @@ class Layout:
         whole = self._ids(rendered.removeprefix(self.beginning) + answer)
         if whole[: len(prompt.ids)] != prompt.ids:  # A token would lie across the seam, where no model can write it.
             whole = prompt.ids + self._ids(" " * prompt.is_healed + answer, continues=True)
-        return prompt.ids, whole if end or self._tokenizer.end_of_text is None else [
-            *whole,
-            self._tokenizer.end_of_text,
-        ]
+        if not end and self._tokenizer.end_of_text is not None:
+            whole = [*whole, self._tokenizer.end_of_text]
+        return prompt.ids, whole
 
     def _guarded(self, text: str) -> str:
         clean = text.replace(_BREAK, "").replace(MARK, "")

@@ -50,11 +50,15 @@ class _OnPairs(Tuning):
     @classmethod
     def _of(cls, prepared: Prepared, before: Pretrained, name: str, steps: int) -> Self:
         optimization = dataclasses.replace(prepared.spec.optimization, warmup_steps=steps // 12, schedule="linear")
-        spec, run = (
-            dataclasses.replace(prepared.spec, optimization=optimization, steps=steps),
-            _folder(prepared, before),
+        spec = dataclasses.replace(prepared.spec, optimization=optimization, steps=steps)
+        return cls(
+            prepared,
+            Run(_folder(prepared, before) / name),
+            spec,
+            prepared.plan,
+            prepared.start.with_rewriting(),
+            before,
         )
-        return cls(prepared, Run(run / name), spec, prepared.plan, prepared.start.with_rewriting(), before)
 
     @property
     def first_weights(self) -> Path | None:

@@ -98,9 +98,9 @@ class Tools:
             if self.thought:
                 begins, ends = self.thought
                 yield f"thought[lazy]: {literal(begins) if begins else ''} TEXT {literal(ends)}"
-            yield (
-                f"body: (thought /\\n{{1,2}}/?){'?' * bool(self.thought[0])} answer" if self.thought else "body: answer"
-            )
+                yield rf"body: (thought /\n{{1,2}}/?){'?' if begins else ''} answer"
+            else:
+                yield "body: answer"
         else:
             rest = opening.removeprefix(tag or opening)
             yield f"before_a_call[lazy]: {'TEXT' if tag else ''} {literal(tag or opening)}"
