@@ -114,7 +114,9 @@ class Rewriter:
 
     def _already_there(self, asked: Sequence[Asked]) -> dict[Asked, Draft]:
         """A sentence that surely has the code is its own rewrite. The classifier must agree, with no help."""
-        agreed = self._labeller.supports([codes for _, codes in asked], [text for text, _ in asked]) if asked else []
+        if not asked:
+            return {}
+        agreed = self._labeller.supports([codes for _, codes in asked], [text for text, _ in asked])
         likely = list(itertools.compress(asked, agreed))
         beliefs = self._labeller.beliefs([text for text, _ in likely])
         found = (self._labeller.probability(belief, codes) for belief, (_, codes) in zip(beliefs, likely, strict=True))

@@ -50,7 +50,8 @@ def assert_exported(found, expected, export, atol=1e-4):
     unwritten = json.loads((export / "generation_config.json").read_text())["suppress_tokens"]
     written = [index for index in range(found.shape[1]) if index not in unwritten]
     np.testing.assert_allclose(found[:, written], expected[:, written], atol=atol)
-    if cap := json.loads((export / "config.json").read_text()).get("final_logit_softcapping"):  # The mean is before it.
+    caps = (json.loads(path.read_text()).get("final_logit_softcapping") for path in export.glob("config.json"))
+    if cap := next(caps, None):  # The mean is taken before it.
         found, expected = (cap * np.arctanh(logits / cap) for logits in (found, expected))
     assert (found[:, unwritten].max(1) <= expected[:, written].mean(1) + atol).all()
 
