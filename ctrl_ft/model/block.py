@@ -24,10 +24,9 @@ class Mlp(Layer):
         x = tap(self.up(x))
         if self.kind == "relu":
             return self.down(tf.nn.relu(x))
-        x = tf.cast(x, tf.float32)
         if self.kind == "gelu":
-            return self.down(gelu(x))
-        gate, x = tf.split(x, 2, axis=1)
+            return self.down(gelu(tf.cast(x, tf.float32)))
+        gate, x = (tf.cast(half, tf.float32) for half in tf.split(x, 2, axis=1))  # So their gradients join in 16 bits.
         return self.down((silu if self.kind == "gated_silu" else gelu)(gate) * x)
 
 

@@ -50,10 +50,15 @@ def outer_sum(left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
     """`[rows, a]` and `[rows, b]` to `[a, b]`.
 
     On a CPU, XLA computes a product whose left side is transposed in float32, at half the speed. So that side is copied
-    into place first. The inner barrier keeps its computation out of the strided copy, and the outer one, on a flat
-    tensor, keeps the copy from being turned back into a layout.
+    into place first, apart from the work that makes it. The copy is slow, so a much wider side goes on the right.
     """
     if tf.config.get_visible_devices("GPU"):
         return tf.matmul(left, right, transpose_a=True)
-    (flat,) = xla.optimization_barrier(tf.reshape(tf.transpose(xla.optimization_barrier(left)[0]), [-1]))
-    return tf.matmul(tf.reshape(flat, left.shape[::-1]), right)
+    if left.shape[1] > 2 * right.shape[1]:
+        return tf.transpose(_in_memory(outer_sum(right, left)))
+    return tf.matmul(_in_memory(tf.transpose(_in_memory(left))), right)
+
+
+def _in_memory(x: tf.Tensor) -> tf.Tensor:
+    """XLA has to write `x` out row by row here. Only a flat tensor cannot be given another layout."""
+    return tf.reshape(xla.optimization_barrier(tf.reshape(x, [-1]))[0], x.shape)
