@@ -41,7 +41,7 @@ def applies(model: Pretrained, base: Pretrained) -> bool:
 
 
 def _answered(engine: Engine) -> list[Request]:
-    requests = make_requests(engine.source, [(chat, "") for chat in general_prompts.held_out()], _SAMPLING)
+    requests = make_requests(engine.source, [(chat, "") for chat in general_prompts.plain(held_out=True)], _SAMPLING)
     engine.finish(requests, "Answering general prompts")
     return requests
 

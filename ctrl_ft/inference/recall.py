@@ -12,13 +12,14 @@ from ctrl_ft.data.windows.pairs import Pair
 from ctrl_ft.inference import general_prompts
 from ctrl_ft.inference.loading import Use, load_engine
 from ctrl_ft.inference.requests import Request, make_requests
+from ctrl_ft.messages import console
 from ctrl_ft.runtime import process
 from ctrl_ft.settings import config
 from ctrl_ft.tokenizers.layout import Layout
 from ctrl_ft.weights.pretrained import Pretrained
 
 _SAMPLES, _MOST_FOR_A_CODE, _FEWEST_FOR_A_CODE = 512, 256, 4
-_WINDOW, _ROOM_FOR_CODES = 192, 20
+_WINDOW, _ROOM_FOR_CODES, _ROOM_FOR_A_CALL = 192, 20, 32
 _TEMPERATURE = 0.5  # A small model rambles at 1, and what is kept should be what it does well.
 
 
@@ -59,13 +60,19 @@ class Recall:
 
     def answers(self, count: int, layout: Layout) -> Iterator[Record]:
         """To general prompts, as the tuned model's `layout` has them. One that does not fit a window is cut."""
-        window = self._settings.sequence_len or min(_WINDOW, self._model.architecture.context)
-        chats = list(itertools.islice(itertools.cycle(general_prompts.for_replay()), count))
-        prompts, room = [layout.prompt(chat).ids for chat in chats], window - _ROOM_FOR_CODES
+        chats = general_prompts.for_replay(count, calls_tools=bool(layout.calls))
+        prompts = [layout.prompt(chat).ids for chat in chats]
+        fitting = max(_WINDOW, max(map(len, prompts)) + _ROOM_FOR_CODES + _ROOM_FOR_A_CALL)
+        room = (self._settings.sequence_len or min(fitting, self._model.architecture.context)) - _ROOM_FOR_CODES
         sampling = config.Sampling(temperature=_TEMPERATURE, min_p=0, seed=self._settings.seed)
         requests = make_requests(self._model.with_rewriting(False), [(chat, "") for chat in chats], sampling)
         asked = {request: prompt for request, prompt in zip(requests, prompts, strict=True) if len(prompt) < room}
         if asked:
             self._write(list(asked), Use.WRITING, "Answering general prompts, to replay")
+        if self._settings.sequence_len and len(asked) < len(chats):
+            console.warn(
+                f"{len(chats) - len(asked)} of {len(chats)} general prompts are too long to replay, so the model may "
+                f"lose some of what its base could do, such as calling tools. Pass --sequence_len {fitting} or more."
+            )
         for request, prompt in asked.items():
             yield Record((), np.array((prompt + request.drawn)[:room], np.int32), ((0, len(prompt)),))
