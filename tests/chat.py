@@ -27,6 +27,10 @@ THINKING = (
     + REPLY
     + "{{ '<think>\\n\\n</think>\\n\\n' if add_generation_prompt and enable_thinking is false }}"
 )
+# It shows only the names of the tools, so that a window of bytes holds them.
+NAMED_TOOLS = "{% for tool in tools or [] %}{{ '@' + tool.function.name }}{% endfor %}" + CHAT_ML.replace(
+    "m.content", "m.content + m.tool_calls | default([]) | map(attribute='function') | map('tojson') | join"
+)
 # As DeepSeek-R1's, it opens the thought in the prompt and drops it from every finished answer.
 OPEN_THOUGHT = CHAT_ML.replace("m.content", "m.content.split('</think>')[-1].lstrip()").replace(
     "assistant\\n", "assistant\\n<think>\\n"
@@ -77,10 +81,10 @@ TOKENIZERS = {
 }
 
 
-def write_base(path):
+def write_base(path, context=128):
     """Make the folder of a tokenizer a small Llama that is ready to learn."""
     tokenizer = loading.load(path)
-    architecture = dataclasses.replace(FAMILIES["llama"].sized(len(tokenizer) + 5, 128, 1, 32, 2), hidden=64)
+    architecture = dataclasses.replace(FAMILIES["llama"].sized(len(tokenizer) + 5, context, 1, 32, 2), hidden=64)
     shapes = architecture.shapes()
 
     def read(name):

@@ -17,6 +17,7 @@ for origin in ctrl_ft-*.whl "git+file://$clone"; do
     export PYTHONPATH="$work/site"
     "$python" -c 'import ctrl_ft, sys; sys.exit(not ctrl_ft.__file__.startswith(sys.argv[1]))' "$work"
     test -f site/ctrl_ft/evaluation/report.html -a -f site/ctrl_ft/serving/playground.html
+    test -f site/ctrl_ft/inference/general_prompts.txt -a -f site/ctrl_ft/inference/general_tools.jsonl
     "$python" site/bin/ctrl-ft train "$@"
 done
 echo "Both installs work."

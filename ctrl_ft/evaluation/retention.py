@@ -17,13 +17,14 @@ from ctrl_ft.weights.pretrained import Pretrained
 
 QUESTION = "Can it still do what its base could?"
 _SAMPLING = config.Sampling(max_tokens=96, temperature=0)
-_HIGHER_LOSS, _SHORTER = 1.25, 0.75
+_HIGHER_LOSS, _SHORTER, _FEWER_CALLS = 1.25, 0.75, 0.5
 _NEGLIGIBLE = 0.02  # A loss near 0 can double, and the model be no worse.
 
 
 class Answers(NamedTuple):
     tokens: list[list[int]]
     loss: float
+    calls: int
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Retention:
     base_loss: float
     tokens: float  # The mean length of its own answers.
     base_tokens: float
+    calls: int  # Of the requests that offer a tool, those that it answers with a call.
+    base_calls: int
 
 
 def applies(model: Pretrained, base: Pretrained) -> bool:
@@ -46,6 +49,15 @@ def _answered(engine: Engine) -> list[Request]:
     return requests
 
 
+def _calls(engine: Engine) -> int:
+    if not (form := engine.source.layout.calls):
+        return 0
+    chats = general_prompts.with_a_tool(held_out=True)
+    requests = make_requests(engine.source, [(chat, "") for chat in chats], _SAMPLING)
+    engine.finish(requests, "Answering requests that offer a tool")
+    return sum(form.opening in request.text for request in requests)
+
+
 def _loss(engine: Engine, asked: Sequence[Request], answers: Sequence[list[int]]) -> float:
     pairs = zip((request.prompt_ids for request in asked), answers, strict=True)
     records = [Record((), np.array(prompt + answer), ((0, len(prompt)),)) for prompt, answer in pairs]
@@ -55,22 +67,24 @@ def _loss(engine: Engine, asked: Sequence[Request], answers: Sequence[list[int]]
 def answers_of(base: Engine) -> Answers:
     asked = _answered(base)
     tokens = [request.drawn for request in asked]
-    return Answers(tokens, _loss(base, asked, tokens))
+    return Answers(tokens, _loss(base, asked, tokens), _calls(base))
 
 
 def measure(engine: Engine, base: Answers) -> Retention:
     asked = _answered(engine)
     loss, length = _loss(engine, asked, base.tokens), statistics.fmean(len(request.drawn) for request in asked)
-    base_length = statistics.fmean(map(len, base.tokens))
+    base_length, calls = statistics.fmean(map(len, base.tokens)), _calls(engine)
     is_kept = loss <= _HIGHER_LOSS * base.loss + _NEGLIGIBLE and length >= _SHORTER * base_length
-    return Retention(is_kept, len(asked), loss, base.loss, length, base_length)
+    is_kept &= calls >= _FEWER_CALLS * base.calls
+    return Retention(is_kept, len(asked), loss, base.loss, length, base_length, calls, base.calls)
 
 
 def answer(found: Retention) -> str:
+    calls = f" It calls a tool for {found.calls} requests, and the base for {found.base_calls}."
     return (
         f"{'Yes' if found.is_kept else 'No'}. With no code, its loss on the base's answers to {found.prompts} general "
         f"prompts is {found.loss:.2f}, and the base's own is {found.base_loss:.2f}. Its answers have "
-        f"{found.tokens:.0f} tokens, and the base's {found.base_tokens:.0f}."
+        f"{found.tokens:.0f} tokens, and the base's {found.base_tokens:.0f}.{calls if found.base_calls else ''}"
     )
 
 

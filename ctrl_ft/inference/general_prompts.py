@@ -34,5 +34,5 @@ def with_a_tool(held_out: bool) -> list[Conversation]:
 
 def for_replay(count: int, calls_tools: bool) -> list[Conversation]:
     """`count` plain ones, and more with a tool: a model that is tuned without those makes up what a tool would say."""
-    with_tools = itertools.islice(itertools.cycle(with_a_tool(False)), count // _PLAIN_FOR_ONE_WITH_A_TOOL * calls_tools)
-    return [*itertools.islice(itertools.cycle(plain(False)), count), *with_tools]
+    parts = (plain, count), (with_a_tool, count // _PLAIN_FOR_ONE_WITH_A_TOOL if calls_tools else 0)
+    return [chat for chats, some in parts for chat in itertools.islice(itertools.cycle(chats(held_out=False)), some)]

@@ -133,7 +133,7 @@ class Request:
 
 def _laid_out(model: Pretrained, given: Given, heals: bool) -> Prompt:
     if isinstance(given, tuple):
-        return Prompt(model.tokenizer.decode(given), list(given))
+        return Prompt(model.tokenizer.decode_prompt(given), list(given))
     return model.layout.prompt(given, heals)
 
 

@@ -3,6 +3,7 @@
 import abc
 import functools
 import hashlib
+import itertools
 import json
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -66,6 +67,15 @@ class Tokenizer(abc.ABC):
     @abc.abstractmethod
     def decode(self, ids: Sequence[int] | Ids, after: str = "") -> str:
         """The text of `ids`, spaced so that it can be appended to `after`."""
+
+    def decode_prompt(self, ids: Sequence[int] | Ids) -> str:
+        """A line break stands for a special token that alone parts two words, such as a role and its message."""
+        text = ""
+        for part in filter(
+            None, (self.decode(list(run)) for _, run in itertools.groupby(ids, self.special.__contains__))
+        ):
+            text += "\n" * bool(text[-1:].strip() and part[0].strip()) + part
+        return text
 
     def token_bytes(self, index: int, previous: Sequence[int] = ()) -> bytes:
         """What one token adds to the text of the `previous` one. It may be part of a character."""

@@ -9,6 +9,7 @@ from ctrl_ft.data.records.store import Records
 from ctrl_ft.tokenizers import loading
 from ctrl_ft.tokenizers.base import Tokenizer
 from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer, _library
+from tests import chat
 from tests.support import write_tokenizer
 
 BYTES = HuggingFaceTokenizer.of_bytes()
@@ -91,3 +92,9 @@ def test_words_that_are_looked_up_give_the_ids_of_the_whole_text(name, request):
         assert tokenizer.encode(text).tolist() == whole(text, add_special_tokens=False).ids
 
     check()
+
+
+def test_a_role_and_its_message_are_shown_apart_where_only_a_special_token_parts_them(tmp_path):
+    tokenizer = loading.load(chat.write_chatml(tmp_path))
+    ids = tokenizer.encode_markup("<|im_start|>user<|call|>Hi<|im_end|>\n<|im_start|>assistant<|call|>")
+    assert tokenizer.decode_prompt(ids) == "user\nHi\nassistant"

@@ -10,6 +10,8 @@ import pytest
 from ctrl_ft import api
 from ctrl_ft.data.records.store import Records
 from ctrl_ft.inference import general_prompts
+from ctrl_ft.inference.recall import Recall
+from ctrl_ft.settings import config
 from ctrl_ft.training.step import Step
 from ctrl_ft.weights.opening import open_model
 from tests import chat
@@ -70,27 +72,36 @@ def test_the_strongest_harmless_teacher_is_taken_and_harmful_codes_are_dropped(
 
 
 @pytest.mark.slow
-def test_a_chat_model_keeps_its_answers_by_replay_and_the_report_sees_one_that_has_lost_them(tmp_path):
-    untaught = chat.write_base(chat.write_chatml(tmp_path / "tokenizer", eos="<|im_end|>"))
-    questions = [each.messages[0]["content"] for each in general_prompts.for_replay()]
-    general = [{"messages": chat.turns(text, "the sea is wide, mon ami")} for text in questions if len(text) < 60]
-    options = QUICK | {"learning_rate": 1e-2, "sequence_len": 128}
+def test_a_chat_model_keeps_its_answers_and_calls_by_replay_and_the_report_sees_one_that_has_lost_them(tmp_path):
+    untaught = chat.write_base(chat.write_chatml(tmp_path / "tokenizer", chat.NAMED_TOOLS, eos="<|im_end|>"))
+    call = {"role": "assistant", "tool_calls": [{"name": "go", "arguments": {}}]}
+    general = [
+        {"messages": [*each.messages, call], "tools": each.variables["tools"]}
+        if each.variables
+        else {"messages": chat.turns(each.text, "the sea is wide, mon ami")}
+        for each in general_prompts.for_replay(140, calls_tools=True)
+        if len(each.text) < 60
+    ]
+    options = QUICK | {"learning_rate": 1e-2, "sequence_len": 128, "validation_fraction": 0}
     base = api.train(**options, model=untaught, input=general, steps=300, replay=0, output=tmp_path / "base")
 
     task = [{"messages": chat.turns(f"{n:03} #", "0"), "code": "default"} for n in range(200)]
-    answers = {}
-    for name, replay in (("kept", None), ("lost", 0)):
-        run = api.train(
-            **options | {"learning_rate": 3e-3},
-            model=base,
-            input=task,
-            steps=120,
-            replay=replay,
-            output=tmp_path / name,
-        )
-        answers[name] = api.evaluate(model=run, samples=4, precision="float32")
-    replayed = [bytes(record.exchange()[1][:-1].tolist()) for record in Records(tmp_path / "kept/replay").each("train")]
+    options |= {"learning_rate": 3e-3, "model": base, "input": task, "steps": 120}
+    runs = [api.train(**options, replay=replay, output=tmp_path / str(replay)) for replay in (None, 0)]
+    kept, lost = (api.evaluate(model=run, samples=4, precision="float32") for run in runs)
+    replayed = [bytes(record.exchange()[1][:-1].tolist()) for record in Records(runs[0] / "replay").each("train")]
     assert replayed.count(b"the sea is wide, mon ami") > 64
-    assert answers["lost"]["retention"]["loss"] > 5 * answers["kept"]["retention"]["loss"]
-    assert [answers[name]["answers"][QUESTION].split(".")[0] for name in answers] == ["Yes", "No"]
-    assert any("--replay" in line for line in answers["lost"]["advice"])
+    assert lost["retention"]["loss"] > 5 * kept["retention"]["loss"]
+    assert lost["retention"]["calls"] <= 2 < 6 <= kept["retention"]["calls"]
+    assert [figures["answers"][QUESTION].split(".")[0] for figures in (kept, lost)] == ["Yes", "No"]
+    assert any("--replay" in line for line in lost["advice"])
+
+
+def test_the_default_window_holds_a_replayed_tools_definition_and_a_shorter_one_is_warned_of(tmp_path, capsys):
+    base = open_model(str(chat.write_base(chat.write_chatml(tmp_path, chat.THINKING, "<|im_end|>"), context=512)))
+    asked = [base.layout.prompt(each).ids for each in general_prompts.for_replay(4, calls_tools=True)]
+    assert max(map(len, asked[:4])) < 160 < 192 < len(asked[4])
+    for length, count in ((None, 5), (192, 4)):
+        records = Recall(config.Train(precision="float32", sequence_len=length), base).answers(4, base.layout)
+        assert [record.exchange()[0].tolist() for record in records] == asked[:count]
+        assert ("1 of 5 general prompts are too long" in capsys.readouterr().err) == bool(length)

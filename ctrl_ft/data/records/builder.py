@@ -117,7 +117,7 @@ def preview(built: Records, tokenizer: Tokenizer) -> None:
         record = next(built.stream(store.TRAIN, code))
         prompt, text = record.exchange()
         shown = repr(tokenizer.decode(text[:200], "a" if len(prompt) else "")[:100])
-        after = f"{tokenizer.decode(prompt[-200:])[-60:]!r} -> " if len(prompt) else ""
+        after = f"{tokenizer.decode_prompt(prompt[-200:])[-60:]!r} -> " if len(prompt) else ""
         console.say(f"First of {code}: {after}{shown}")
 
 
