@@ -3,6 +3,7 @@ VENV ?= .venv
 INTENTS ?= ../shared/intents
 BIN = $(VENV)/bin
 PIP = $(BIN)/python -m pip install --quiet --disable-pip-version-check --prefer-binary
+SITE = import sysconfig; print(sysconfig.get_path("purelib"))
 PYTEST = PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 .PHONY: install demo test test-slow test-oracle lint generated bench
@@ -58,8 +59,10 @@ $(VENV)/.lint: $(VENV)/.installed
 	$(PIP) --editable '.[lint,serve,tables]'
 	touch $@
 
-.venv-oracle/.installed: pyproject.toml
+# It lies over the usual environment, and holds only what that one lacks or has in another version.
+.venv-oracle/.installed: $(VENV)/.test
 	$(PYTHON) -m venv .venv-oracle
+	$(VENV)/bin/python -c '$(SITE)' > "$$(.venv-oracle/bin/python -c '$(SITE)')/usual.pth"
 	.venv-oracle/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[test,serve,oracle]'
 	touch $@
 

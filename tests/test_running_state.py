@@ -94,10 +94,10 @@ def test_tokens_that_are_taken_back_or_spare_leave_no_trace(source, engine, comp
 
 
 @pytest.mark.slow
-def test_a_sharded_run_in_four_bits_tunes_distils_writes_and_is_exported(source, table, tmp_path):
-    options = TINY | {"model": source.name, "input": table, "method": "lora", "lora_rank": 2, "lora_alpha": 8}
+def test_a_sharded_run_in_four_bits_tunes_distils_writes_and_is_exported(source, corpus, tmp_path):
+    options = TINY | {"model": source.name, "input": corpus, "method": "lora", "lora_rank": 2, "lora_alpha": 8}
     options |= {"quantize": "int4", "steps": 6, "distill_steps": 2, "learning_rate": 2e-2, "recompute": True}
-    run = api.train(**options, strategy="sharded", cpu_replicas=2, output=tmp_path / "run")
+    run = api.train(**options, validation_fraction=0, strategy="sharded", cpu_replicas=2, output=tmp_path / "run")
     assert np.isfinite(metrics(run)).all()
     model = api.load(run, precision="float32", quantize="none")
     (expected,) = model.generate([" whale"], model.codes[0], temperature=0, max_tokens=9)

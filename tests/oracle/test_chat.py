@@ -48,7 +48,7 @@ def test_a_merged_peft_model_never_prefers_a_codes_token(kind, corpus, tmp_path,
     monkeypatch.chdir(tmp_path)
     save_random(kind, tmp_path / "base", num_hidden_layers=1)
     options = TINY | {"model": "base", "method": "lora", "lora_rank": 2, "steps": 10, "code_learning_rate": 1.0}
-    run = api.train(**options, input=corpus, output="run")
+    run = api.train(**options, input=corpus, validation_fraction=0, output="run")
     ours = api.load(run, precision="float32")
     ids = ours.code_ids("Sea") + ours.encode("whale ship lash")
     expected = ours.keras(np.array([ids]))[0].numpy()

@@ -72,7 +72,7 @@ def test_a_lora_run_writes_the_same_from_each_export(kind, tokenizer, tied, corp
     save_random(kind, tmp_path / "base", tokenizer, num_hidden_layers=1, tie_word_embeddings=tied)
     (tmp_path / "base/README.md").write_text("---\nlicense: mit\n---\n")
     options = TINY | {"model": tmp_path / "base", "method": "lora", "lora_rank": 2, "steps": 10, "learning_rate": 2e-2}
-    run = api.train(**options, input=corpus, output=tmp_path / "run")
+    run = api.train(**options, input=corpus, validation_fraction=0, output=tmp_path / "run")
     ours = api.load(run, precision="float32")
     ids = ours.code_ids("Sea") + ours.encode("whale ship")
     expected = ours.keras(np.array([ids]))[0].numpy()

@@ -11,7 +11,7 @@ import pytest
 from ctrl_ft import api
 from ctrl_ft.exports import gguf_tokenizer
 from ctrl_ft.inference.engine import Engine
-from ctrl_ft.inference.requests import Bias, make_requests
+from ctrl_ft.inference.requests import make_requests
 from ctrl_ft.settings import config
 from ctrl_ft.weights import folder
 from ctrl_ft.weights.opening import open_model
@@ -95,20 +95,20 @@ def test_llama_cpp_writes_our_greedy_text(name, tmp_path):
     unbounded |= {"layer_types": ["full_attention"] * 2} if name == "ministral" else {}
     base = families.write_stored(tmp_path / "base", name, **unbounded)
     source = open_model(str(base))
-    (request,) = make_requests(source, [(" whale ship" * 3, None)], config.Sampling(max_tokens=24, temperature=0))
     # The server cannot return bytes that are no UTF-8, so both are kept to ASCII.
     spelled = {index: source.tokenizer.decode([index]) for index in range(len(source.tokenizer))}
     banned = [
         index for index in range(288) if not spelled.get(index, "é").isascii() or index in source.tokenizer.special
     ]
-    request.bias = Bias(dict.fromkeys(banned, -100), 0, 0)
-    prompt = [*source.tokenizer.beginning, *request.ids_from(0)]
-    Engine(source).finish([request])
+    prompt = [*source.tokenizer.beginning, *source.tokenizer.encode(" whale ship" * 3).tolist()]
     out = api.export(model=base, format="gguf", precision="float32", output=tmp_path / "out")
     with llama_server(out / "model.gguf") as client:
         asked = {"prompt": prompt, "n_predict": 24, "logit_bias": [[index, False] for index in banned]}
         answer = client.post("/completion", json=asked | {"temperature": 0, "return_tokens": True})
-    assert answer.raise_for_status().json()["tokens"] == request.token_ids
+    written = answer.raise_for_status().json()["tokens"]
+    logits = logits_of(built(source), prompt + written)[len(prompt) - 1 : -1]
+    logits[:, banned] = -np.inf
+    assert (len(written), written) == (24, logits.argmax(1).tolist())
 
 
 @pytest.mark.parametrize("name", ["gemma3", "phi4-mini", "smollm3", "olmo2"])

@@ -128,7 +128,7 @@ def test_a_lora_run_writes_the_same_in_transformers_and_after_coming_back(
         tmp_path / "base",
     )
     options = TINY | {"model": tmp_path / "base", "method": "lora", "lora_rank": 2, "steps": 10, "learning_rate": 2e-2}
-    run = api.train(**options, input=corpus, output=tmp_path / "run")
+    run = api.train(**options, input=corpus, validation_fraction=0, output=tmp_path / "run")
     out = api.export(model=run, format="huggingface", output=tmp_path / "out")
     tokenizer, theirs = (
         transformers.AutoTokenizer.from_pretrained(out),
