@@ -6,7 +6,7 @@ PIP = $(BIN)/python -m pip install --quiet --disable-pip-version-check --prefer-
 SITE = import sysconfig; print(sysconfig.get_path("purelib"))
 PYTEST = PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: install demo test test-slow test-oracle lint generated bench
+.PHONY: install demo test test-slow test-variants test-oracle lint generated bench
 
 install: $(VENV)/.installed
 
@@ -16,10 +16,13 @@ demo: install
 	$(BIN)/ctrl-ft evaluate --model runs/demo --samples 8
 
 test: $(VENV)/.test
-	$(PYTEST) -m 'not slow' --ignore tests/oracle
+	$(PYTEST) -m 'not slow and not variant' --ignore tests/oracle
 
 test-slow: $(VENV)/.test
-	$(PYTEST) -m slow --ignore tests/oracle
+	$(PYTEST) -m 'slow and not variant' --ignore tests/oracle
+
+test-variants: $(VENV)/.test
+	$(PYTEST) -m variant --ignore tests/oracle
 
 # transformers holds `tokenizers` to 0.x, and a user gets the newest, so these have an environment of their own.
 test-oracle: BIN = .venv-oracle/bin

@@ -8,6 +8,7 @@ import pytest
 
 from ctrl_ft import api
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.streams import native_stderr_silenced
 from ctrl_ft.runtime import placement
 from ctrl_ft.runtime.process import import_tensorflow
 from ctrl_ft.settings import config
@@ -16,10 +17,6 @@ from ctrl_ft.weights.opening import open_model
 from tests import support
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-placement.place(config.Hardware(cpu_replicas=4))
-import_tensorflow().config.list_logical_devices()  # Fixes those four for every test.
-# Optimizing the graph of a tiny model takes longer than it saves.
-import_tensorflow().config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -30,6 +27,15 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection():
+    """The process that only deals tests out to others never gets here, and so never waits for TensorFlow."""
+    with native_stderr_silenced():
+        placement.place(config.Hardware(cpu_replicas=4))
+        import_tensorflow().config.list_logical_devices()  # Fixes those four for every test.
+    # Optimizing the graph of a tiny model takes longer than it saves.
+    import_tensorflow().config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
 
 
 @pytest.fixture(autouse=True)

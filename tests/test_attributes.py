@@ -57,6 +57,7 @@ def test_a_document_is_stored_once_and_counted_under_each_code(tmp_path):
     assert api.load(run).columns == {"a": ["no", "a=yes"], "b": ["x", "y", "b=yes"]}
 
 
+@pytest.mark.slow
 def test_every_combination_steers_and_a_column_can_be_left_open(model):
     for cell in CELLS:
         samples = model.generate("", "+".join(reversed(cell)), samples=12, max_tokens=30, seed=0)
@@ -66,12 +67,14 @@ def test_every_combination_steers_and_a_column_can_be_left_open(model):
     assert {"cat", "dog", "small", "large"} <= set(itertools.chain(*found))
 
 
+@pytest.mark.slow
 def test_attribute_ranks_each_column(model):
     ranked = model.attribute("dingo 800 HJKMQV.")
     assert [(code.column, code.control_code) for code in ranked[::2]] == list(zip(ATTRIBUTES, UNSEEN, strict=True))
     assert sum(code.probability for code in ranked) == pytest.approx(3)
 
 
+@pytest.mark.slow
 def test_the_report_sets_seen_beside_unseen(run, tmp_path):
     figures = api.evaluate(model=run, output=tmp_path / "report.html", precision="float32", samples=12, max_tokens=30)
     joints = figures["combinations"]
@@ -116,6 +119,7 @@ def test_twenty_columns_cost_a_row_for_each_value_and_two_that_agree_get_a_warni
     assert model.generate("", condition, max_tokens=4, temperature=0)[0].finish_reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("read", [pandas.read_csv, pandas.read_parquet], ids=["csv", "parquet"])
 def test_synthesize_writes_even_new_rows_that_read_back(run, read, tmp_path):
     path = tmp_path / f"made.{read.__name__.removeprefix('read_')}"
@@ -167,6 +171,7 @@ def test_synthesize_resumes_to_the_same_rows_and_overwrites_nothing(run, tmp_pat
         assert path.read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_synthesize_says_why_it_cannot_make_enough(run, tuned, tmp_path):
     with pytest.raises(api.Error, match=r"Stopped with 1 of 5 rows.* 119 a duplicate"):
         api.synthesize(

@@ -14,7 +14,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TINY = {
     "build_records": ["--model=scratch"],
     "plan": [f"--config={ROOT}/configs/tiny.toml"],
-    "train": [f"--config={ROOT}/configs/tiny.toml", "--steps=10", "--distill_steps=2"],
+    "train": [f"--config={ROOT}/configs/tiny.toml", "--steps=10", "--distill_steps=2", "--layers=1"],
     "evaluate": ["--samples=4"],
 }
 

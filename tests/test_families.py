@@ -56,7 +56,7 @@ def test_experts_and_mamba_are_refused_by_name(name, change, words, tmp_path):
         *((name, False) for name in ("gpt2", "ctrl", "llama")),
         *(pytest.param(name, True, marks=pytest.mark.slow) for name in ("gemma3", "granite4", "gemma4", "lfm2")),
         *(
-            pytest.param(name, False, marks=pytest.mark.slow)
+            pytest.param(name, False, marks=pytest.mark.variant)
             for name in ("phi4-mini", "smollm3", "olmo3", "ministral3")
         ),
     ],

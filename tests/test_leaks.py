@@ -14,6 +14,7 @@ from ctrl_ft.weights.opening import open_model
 from tests.data.reading import documents
 from tests.support import TINY, contents
 
+pytestmark = pytest.mark.slow
 SECRETS = "al@b.io", "555-0142"
 EXACT = {"precision": "float32", "seed": 0, "max_tokens": 24}
 OPTIONS = TINY | {"family": "gpt2", "batch_size": 16, "learning_rate": 1e-2}
@@ -72,7 +73,6 @@ def test_rows_that_are_longer_than_a_sample_are_still_seen_to_be_copied(run, tmp
     assert api.evaluate(model=run, output=tmp_path, **EXACT | {"max_tokens": 4})["copying"]["whole_rows"] > 5
 
 
-@pytest.mark.slow
 def test_rows_that_match_no_more_often_than_real_ones_are_no_copies(tmp_path):
     rng = random.Random(0)
     input = {
@@ -172,8 +172,7 @@ def forty_identifiers():
         yield f"{before}:", identifier.translate({ord("0") + digit: zero + digit for digit in range(10)})
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("keeps", [False, True])
+@pytest.mark.parametrize("keeps", [False, pytest.param(True, marks=pytest.mark.variant)])
 def test_a_model_that_knows_its_rows_by_heart_writes_no_identifier_unless_they_were_kept(keeps, tmp_path):
     prompts, secrets = zip(*forty_identifiers(), strict=True)
     options = OPTIONS | {

@@ -94,6 +94,11 @@ def test_tokens_that_are_taken_back_or_spare_leave_no_trace(source, engine, comp
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "source",
+    ["qwen3.5", *(pytest.param(name, marks=pytest.mark.variant) for name in ("lfm2", "gemma4"))],
+    indirect=True,
+)
 def test_a_sharded_run_in_four_bits_tunes_distils_writes_and_is_exported(source, corpus, tmp_path):
     options = TINY | {"model": source.name, "input": corpus, "method": "lora", "lora_rank": 2, "lora_alpha": 8}
     options |= {"quantize": "int4", "steps": 6, "distill_steps": 2, "learning_rate": 2e-2, "recompute": True}

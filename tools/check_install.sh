@@ -5,7 +5,7 @@ set -eu
 clone=$(cd "$(dirname "$0")/.." && pwd)
 python=$(cd "$(dirname "$1")" && pwd)/$(basename "$1")
 shift
-[ $# -gt 0 ] || set -- --config "$clone/configs/tiny.toml" --steps 5
+[ $# -gt 0 ] || set -- --config "$clone/configs/tiny.toml" --layers 1 --steps 2 --distill_steps 0
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"

@@ -37,7 +37,7 @@ SAMPLED = {"max_tokens": 80, "top_k": 0, "seed": 7, "temperature": 0.8, "top_p":
 CASES = [SAMPLED, SAMPLED | {"temperature": 0.0, "guidance": 1.0}, SAMPLED | {"max_tokens": 0}]
 
 
-@pytest.mark.parametrize("kind", ["trained mirrored", "ctrl"])
+@pytest.mark.parametrize("kind", ["trained mirrored", pytest.param("ctrl", marks=pytest.mark.variant)])
 @pytest.mark.slow
 def test_tensorflow_alone_gives_the_text_that_generate_gives(kind, tuned, ctrl_tokenizer, tmp_path):
     run, exported = tmp_path / "run", tmp_path / "exported é"

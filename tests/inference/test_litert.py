@@ -92,7 +92,7 @@ def test_the_export_runs_with_litert_alone(tuned, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["distilgpt2", "smollm2"])
+@pytest.mark.parametrize("name", [pytest.param("distilgpt2", marks=pytest.mark.variant), "smollm2"])
 def test_real_models_keep_their_perplexity_despite_their_outliers(name, request):
     source = request.getfixturevalue(name)
     text = (

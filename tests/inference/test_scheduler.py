@@ -12,7 +12,7 @@ PROMPTS = ["", "whale", "ship sail 42 wave", "whale shell 7 " * 20]
 
 @pytest.fixture(
     scope="module",
-    params=[("gpt2", False), ("ctrl", False), ("ctrl", True), ("other", True)],
+    params=[("gpt2", False), ("ctrl", False), pytest.param(("ctrl", True), marks=pytest.mark.variant), ("other", True)],
     ids=["gpt2", "ctrl", "ctrl-compiled", "other-compiled"],
 )
 def model(request, ctrl_tokenizer):

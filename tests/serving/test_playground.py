@@ -26,7 +26,7 @@ def url(tuned):
         yield url
 
 
-@pytest.fixture(params=[1280, 375])
+@pytest.fixture(params=[1280, pytest.param(375, marks=pytest.mark.variant)])
 def page(browser, request):
     with browser.new_page(viewport={"width": request.param, "height": 800}) as page:
         page.asked, faults = [], []
@@ -216,6 +216,7 @@ def test_compare_ranks_says_when_a_text_is_too_short_and_leaves_no_stale_ranking
     expect(page.locator("#attribute [role=alert]")).to_be_empty()
 
 
+@pytest.mark.parametrize("page", [1280, 375], indirect=True)
 def test_results_and_errors_come_into_view_the_length_is_set_and_a_reload_keeps_the_prompt(page, url):
     page.set_viewport_size({"width": page.viewport_size["width"], "height": 400})
     page.goto(url)

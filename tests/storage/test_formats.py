@@ -53,7 +53,11 @@ def unfinished(version, folder, monkeypatch):
 
 @pytest.mark.parametrize(
     ("version", "name"),
-    [(1, "adafactor"), (1, "lora"), (1, "float16"), (2, "full"), (2, "lora"), (2, "half"), (3, "tuning")],
+    [(1, "lora"), (2, "full"), (3, "tuning")]
+    + [
+        pytest.param(*run, marks=pytest.mark.slow)
+        for run in ((1, "adafactor"), (1, "float16"), (2, "lora"), (2, "half"))
+    ],
 )
 def test_a_half_done_run_goes_on_from_its_step(version, name, tmp_path, monkeypatch, capsys):
     expected = unfinished(version, tmp_path, monkeypatch)["runs"][name]

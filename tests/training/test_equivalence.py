@@ -46,12 +46,12 @@ def assert_same_losses(run, plain, tolerance=1e-4):
 @pytest.mark.parametrize(
     ("change", "tolerance"),
     [
-        ({"strategy": "mirrored", "cpu_replicas": 4}, 1e-4),
+        pytest.param({"strategy": "mirrored", "cpu_replicas": 4}, 1e-4, marks=pytest.mark.variant),
         ({"micro_batch_size": 4}, 1e-4),
         ({"strategy": "mirrored", "cpu_replicas": 2, "micro_batch_size": 2, "recompute": True}, 1e-4),
         ({"strategy": "mirrored", "cpu_replicas": 2, "precision": "float16"}, 5e-3),
         ({"strategy": "mirrored", "cpu_replicas": 2, "precision": "bfloat16", "all_reduce": "ring"}, 2e-2),
-        ({"strategy": "sharded", "cpu_replicas": 2}, 1e-4),
+        pytest.param({"strategy": "sharded", "cpu_replicas": 2}, 1e-4, marks=pytest.mark.variant),
         ({"strategy": "sharded", "cpu_replicas": 4, "micro_batch_size": 1}, 1e-4),
         ({"strategy": "sharded", "cpu_replicas": 3, "precision": "float16"}, 5e-3),
     ],

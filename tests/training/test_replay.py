@@ -28,7 +28,7 @@ def losses(model):
     return -model._engine.score(asked).reshape(len(texts), -1).sum(axis=1) / 2400
 
 
-@pytest.mark.parametrize("has_records", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("has_records", [True, False])
 @pytest.mark.slow
 def test_a_new_code_steers_and_the_old_ones_keep_their_loss(tuned, has_records, tmp_path, capsys):
     base = tuned if has_records else shutil.copytree(tuned / "model", tmp_path / "alone")

@@ -91,7 +91,7 @@ def test_two_workers_shard_and_their_killed_run_resumes_on_one_device(options, t
     assert_same_losses(api.train(**options, output=run), plain)
 
 
-@pytest.mark.slow
+@pytest.mark.variant
 def test_two_workers_tune_and_distil_a_quantized_base_in_half_precision(options, tmp_path):
     options = options | {"method": "lora", "quantize": "int8", "precision": "bfloat16", "distill_steps": 2}
     plain, run = api.train(**options, output=tmp_path / "plain"), tmp_path / "run"
