@@ -70,6 +70,11 @@ def test_a_very_long_cell_is_read_and_an_endless_one_refused(form, monkeypatch):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
+        (
+            "Question,Reply,Tone\nWhy is it so?,So.,x",
+            r"Pass --prompt_template '\{Question\}\\n' --text_column Reply --code_column Tone\.",
+        ),
+        ("Answer,Query\nSo.,Why is it so?", r"Pass --prompt_template '\{Query\}\\n' --text_column Answer\.$"),
         ("Body,Genre\na,b", r'no column "text" \(it has: Body, Genre\). Pass --text_column Body --code_column Genre'),
         ("TEXT,Text ,code\na,b,c", "2 columns"),
         (f"text,code\n{CELL},A\na,b,c\n", "line 4, is malformed: it has 3 cells"),

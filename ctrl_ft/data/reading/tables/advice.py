@@ -17,6 +17,7 @@ _NAME = re.compile(r"[^\W\d][^.!?,\n]{0,39}|")
 _NO_LABEL = re.compile(r"\w+://.*|\d+[-/.]\d+[-/.]\d+.*")
 _ID = re.compile(r"(.*[\W_])?(id|index|idx|no|url|date)|unnamed.*|", re.IGNORECASE)
 _LABELS = "label", "category", "class", "sentiment", "genre", "topic", "tag"
+_QUESTIONS, _ANSWERS = ("question", "prompt", "query", "request"), ("answer", "reply", "response", "completion")
 
 
 def _prose(cells: Sequence[str]) -> float:
@@ -44,6 +45,10 @@ def _code_column(header: Sequence[str], columns: Sequence[Sequence[str]], taken:
     return min(filter(fits, range(len(columns))), key=rank, default=None)
 
 
+def _first_of(names: Sequence[str], titles: list[str]) -> int:
+    return next((titles.index(name) for name in names if name in titles), -1)
+
+
 def _is_header(titles: Sequence[str], columns: Sequence[Sequence[str]]) -> bool:
     is_named = all(_NAME.fullmatch(title.strip()) and len(title.split()) < 4 for title in titles)
     return is_named and not any(title in cells for title, cells in zip(titles, columns, strict=True) if title)
@@ -59,12 +64,12 @@ def advise(source: Source, missing: Missing, sample: Sequence[Row], settings: co
     if not header:
         return InputError(f"{problem}. {plain}")
     known = fold(settings.text_column) in titles
-    text = (
-        titles.index(fold(settings.text_column))
-        if known
-        else max(range(len(header)), key=lambda at: _prose(columns[at]))
-    )
-    code = _code_column(header, columns, [text])
+    pair = [_first_of(names, titles) for names in (_QUESTIONS, _ANSWERS)]
+    is_told = known or settings.template or settings.prompt_column or settings.prompt_template
+    is_paired = min(pair) >= 0 and not is_told
+    longest = max(range(len(header)), key=lambda at: _prose(columns[at]))
+    text = titles.index(fold(settings.text_column)) if known else pair[1] if is_paired else longest
+    code = _code_column(header, columns, pair if is_paired else [text])
     one_code = 'input={"CODE": table}' if source.rows is not None else f"--input {shlex.quote(f'CODE={name}')}"
 
     if source.may_lack_header and not settings.columns and not known and not _is_header(header, columns):
@@ -80,6 +85,8 @@ def advise(source: Source, missing: Missing, sample: Sequence[Row], settings: co
     if len(header[text]) > MAX_NAME_LENGTH or (code is not None and len(header[code]) > MAX_NAME_LENGTH):
         return InputError(f"{problem} Give its columns short names, such as text and code.")
     advice = [] if known or settings.template else [f"--text_column {shlex.quote(header[text].strip())}"]
-    if not has_code and fold(settings.code_column[0]) not in titles:
+    if is_paired:
+        advice.insert(0, rf"--prompt_template '{{{header[pair[0]].strip()}}}\n'")
+    if not has_code and fold(settings.code_column[0]) not in titles and not (is_paired and code is None):
         advice.append(one_code if code is None else f"--code_column {shlex.quote(header[code].strip())}")
     return InputError(f"{problem} Pass {' '.join(advice)}.")
