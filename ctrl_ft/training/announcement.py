@@ -52,7 +52,7 @@ def _warn_of_many_passes(passes: dict[str, float]) -> None:
         )
 
 
-def announce(prepared: Prepared, windows: Windows) -> None:
+def announce(prepared: Prepared, windows: Windows, distill_steps: int) -> None:
     spec, base, plan = prepared.spec, prepared.base, prepared.plan
     console.say(f"{plan.placement.describe(plan.replicas)} Strategy: {prepared.settings.strategy}.")
     console.say(
@@ -63,6 +63,10 @@ def announce(prepared: Prepared, windows: Windows) -> None:
         f"Run: {prepared.run.path}, {spec.steps:,} steps of {spec.data.batch_size} x {spec.data.sequence_len} tokens, "
         f"{plan.describe()}."
     )
+    if prepared.rewrite_steps:
+        console.say("After those steps, the model learns to rewrite.")
+    if distill_steps:
+        console.say(f"Last, {distill_steps:,} smaller steps distil guidance into the codes, so that they steer harder.")
     builder.show(prepared.records.codes, sys.stderr, limit=20)
     _tell_of_replay(prepared)
     _warn_of_cut_prompts(prepared)

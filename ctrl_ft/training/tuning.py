@@ -10,6 +10,7 @@ from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.model.transformer import Transformer
 from ctrl_ft.recovery.progress import Progress
+from ctrl_ft.training import distilling
 from ctrl_ft.training.announcement import announce
 from ctrl_ft.training.objectives import NextToken
 from ctrl_ft.training.phase import Phase, Validator
@@ -28,7 +29,7 @@ class Tuning(Phase):
         return cls(prepared, prepared.run, prepared.spec, prepared.plan, prepared.start)
 
     def announce(self) -> None:
-        announce(self.prepared, self.windows)
+        announce(self.prepared, self.windows, distilling.steps_after(self.prepared, self.spec.steps))
 
     def rows(self, numbers: range, progress: Progress) -> list[Batch]:
         return self.windows.training_rows(numbers)
