@@ -67,9 +67,9 @@ def _fill(settings: config.Generate, as_json: bool) -> None:
     if as_json:
         print_json(summary)
     else:
-        print(f"{summary['output']} has {summary['rows']:,} rows. Their column generated is model-made.")
+        print(f"{summary['output']} has {summary['rows']:,} rows. Their answers are model-made, so read some first.")
     if summary["without_prompt"]:
-        console.warn(f"{summary['without_prompt']:,} rows have nothing to answer, and were left empty.")
+        console.warn(f"Rows with nothing to answer, and so no answer: {summary['without_prompt']:,}.")
     if summary["cut_off"]:
         console.warn(f"{summary['cut_off']:,} texts had not ended within --max_tokens {settings.max_tokens}.")
     if summary["invalid"]:

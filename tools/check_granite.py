@@ -1,4 +1,4 @@
-"""Granite 4 on its published weights: greedy text, LoRA under two codes, and a call of a tool through two clients.
+"""Granite 4 on its published weights: greedy text, LoRA under two codes, and then a call of a tool through two clients.
 
 It takes the flags of benchmark_control.py, with --model ibm-granite/granite-4.0-350m. It also needs langchain-openai.
 """
@@ -55,9 +55,9 @@ class Granite(Benchmark):
         from langchain_core.utils.function_calling import convert_to_openai_tool
         from langchain_openai import ChatOpenAI
 
-        with serving(self.model) as (url, _):
+        with serving(str(self._run())) as (url, _):
             where, messages = {"base_url": f"{url}/v1", "api_key": "unused"}, [{"role": "user", "content": ASKED}]
-            body = {"model": self.model, "tools": [convert_to_openai_tool(get_weather)], "temperature": 0}
+            body = {"model": self._run().name, "tools": [convert_to_openai_tool(get_weather)], "temperature": 0}
             create = openai.OpenAI(**where).chat.completions.create
             (call,) = (said := create(messages=messages, **body).choices[0].message).tool_calls
             result = {

@@ -1,5 +1,6 @@
 """Can it still do what its base could? Under no code, it is asked general prompts that training never replays."""
 
+import operator
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,14 +18,14 @@ from ctrl_ft.weights.pretrained import Pretrained
 
 QUESTION = "Can it still do what its base could?"
 _SAMPLING = config.Sampling(max_tokens=96, temperature=0)
-_HIGHER_LOSS, _SHORTER, _FEWER_CALLS = 1.25, 0.75, 0.5
+_HIGHER_LOSS, _SHORTER, _CALLS_ALIKE = 1.25, 0.75, 0.75
 _NEGLIGIBLE = 0.02  # A loss near 0 can double, and the model be no worse.
 
 
 class Answers(NamedTuple):
     tokens: list[list[int]]
     loss: float
-    calls: int
+    calls: list[bool]
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,8 @@ class Retention:
     base_loss: float
     tokens: float  # The mean length of its own answers.
     base_tokens: float
-    calls: int  # Of the requests that offer a tool, those that it answers with a call.
-    base_calls: int
+    tool_chats: int
+    calls_alike: int  # Of those, the ones in which it calls the tool if its base does, and only then.
 
 
 def applies(model: Pretrained, base: Pretrained) -> bool:
@@ -49,13 +50,14 @@ def _answered(engine: Engine) -> list[Request]:
     return requests
 
 
-def _calls(engine: Engine) -> int:
-    if not (form := engine.source.layout.calls):
-        return 0
-    chats = general_prompts.with_a_tool(held_out=True)
+def _calls(engine: Engine) -> list[bool]:
+    """Whether it answers each chat that offers a tool with a call."""
+    layout = engine.source.layout
+    if not (layout.calls and (chats := general_prompts.with_a_tool(layout, held_out=True))):
+        return []
     requests = make_requests(engine.source, [(chat, "") for chat in chats], _SAMPLING)
-    engine.finish(requests, "Answering requests that offer a tool")
-    return sum(form.opening in request.text for request in requests)
+    engine.finish(requests, "Answering chats that offer a tool")
+    return [layout.calls.opening in request.text for request in requests]
 
 
 def _loss(engine: Engine, asked: Sequence[Request], answers: Sequence[list[int]]) -> float:
@@ -73,18 +75,18 @@ def answers_of(base: Engine) -> Answers:
 def measure(engine: Engine, base: Answers) -> Retention:
     asked = _answered(engine)
     loss, length = _loss(engine, asked, base.tokens), statistics.fmean(len(request.drawn) for request in asked)
-    base_length, calls = statistics.fmean(map(len, base.tokens)), _calls(engine)
+    base_length, alike = statistics.fmean(map(len, base.tokens)), list(map(operator.eq, _calls(engine), base.calls))
     is_kept = loss <= _HIGHER_LOSS * base.loss + _NEGLIGIBLE and length >= _SHORTER * base_length
-    is_kept &= calls >= _FEWER_CALLS * base.calls
-    return Retention(is_kept, len(asked), loss, base.loss, length, base_length, calls, base.calls)
+    is_kept &= sum(alike) >= _CALLS_ALIKE * len(alike)
+    return Retention(is_kept, len(asked), loss, base.loss, length, base_length, len(alike), sum(alike))
 
 
 def answer(found: Retention) -> str:
-    calls = f" It calls a tool for {found.calls} requests, and the base for {found.base_calls}."
+    calls = f" In {found.calls_alike} of {found.tool_chats} chats with a tool, it calls or answers as the base does."
     return (
         f"{'Yes' if found.is_kept else 'No'}. With no code, its loss on the base's answers to {found.prompts} general "
         f"prompts is {found.loss:.2f}, and the base's own is {found.base_loss:.2f}. Its answers have "
-        f"{found.tokens:.0f} tokens, and the base's {found.base_tokens:.0f}.{calls if found.base_calls else ''}"
+        f"{found.tokens:.0f} tokens, and the base's {found.base_tokens:.0f}.{calls if found.tool_chats else ''}"
     )
 
 

@@ -10,6 +10,7 @@ from ctrl_ft.messages.errors import InputError
 from ctrl_ft.tokenizers.conversation import Conversation
 from ctrl_ft.tokenizers.template import THOUGHTS, ChatTemplate
 
+CALL_ID = "a1b2c3d4e"  # Mistral's templates take only nine letters and digits.
 _NAME, _ARGUMENTS = "PROBE", {"KEY_A": "VALUE", "KEY_B": 101, "KEY_C": 202}
 _PROBES = re.compile("|".join(map(str, [_NAME, *_ARGUMENTS, *_ARGUMENTS.values()])))
 _PARAMETERS = {"type": "object", "properties": {key: {"type": "string", "description": "-"} for key in _ARGUMENTS}}
@@ -25,7 +26,7 @@ class Onward(NamedTuple):
 
 
 def _around_the_probes(template: ChatTemplate, ends: Iterable[str], arguments: Any, count: int) -> list[str] | None:
-    call = {"id": "a1b2c3d4e", "type": "function", "function": {"name": _NAME, "arguments": arguments}}
+    call = {"id": CALL_ID, "type": "function", "function": {"name": _NAME, "arguments": arguments}}
     messages: Any = [
         {"role": "user", "content": "Hi"},
         {"role": "assistant", "content": "", "tool_calls": [call] * count},

@@ -12,6 +12,8 @@ from ctrl_ft.data.records.store import Records
 from ctrl_ft.inference import general_prompts
 from ctrl_ft.inference.recall import Recall
 from ctrl_ft.settings import config
+from ctrl_ft.tokenizers import loading
+from ctrl_ft.tokenizers.layout import Layout
 from ctrl_ft.training.step import Step
 from ctrl_ft.weights.opening import open_model
 from tests import chat
@@ -73,14 +75,15 @@ def test_the_strongest_harmless_teacher_is_taken_and_harmful_codes_are_dropped(
 
 @pytest.mark.slow
 def test_a_chat_model_keeps_its_answers_and_calls_by_replay_and_the_report_sees_one_that_has_lost_them(tmp_path):
-    untaught = chat.write_base(chat.write_chatml(tmp_path / "tokenizer", chat.NAMED_TOOLS, eos="<|im_end|>"))
+    untaught = chat.write_base(chat.write_chatml(tmp_path / "tokenizer", chat.NAMED_TOOLS, eos="<|im_end|>"), 256)
     call = {"role": "assistant", "tool_calls": [{"name": "go", "arguments": {}}]}
+    answer = {"role": "assistant", "content": "the sea is wide, mon ami"}
     general = [
-        {"messages": [*each.messages, call], "tools": each.variables["tools"]}
-        if each.variables
-        else {"messages": chat.turns(each.text, "the sea is wide, mon ami")}
-        for each in general_prompts.for_replay(140, calls_tools=True)
-        if len(each.text) < 60
+        {"messages": [*each.messages, call], **each.variables}
+        if each.variables and len(each.messages) == 1
+        else {"messages": [*each.messages, answer], **each.variables}
+        for each in general_prompts.for_replay(open_model(str(untaught)).layout, 140)
+        if each.variables or len(each.text) < 60
     ]
     options = QUICK | {"learning_rate": 1e-2, "sequence_len": 128, "validation_fraction": 0}
     base = api.train(**options, model=untaught, input=general, steps=300, replay=0, output=tmp_path / "base")
@@ -92,16 +95,23 @@ def test_a_chat_model_keeps_its_answers_and_calls_by_replay_and_the_report_sees_
     replayed = [bytes(record.exchange()[1][:-1].tolist()) for record in Records(runs[0] / "replay").each("train")]
     assert replayed.count(b"the sea is wide, mon ami") > 64
     assert lost["retention"]["loss"] > 5 * kept["retention"]["loss"]
-    assert lost["retention"]["calls"] <= 2 < 6 <= kept["retention"]["calls"]
+    assert lost["retention"]["calls_alike"] <= 6 < 9 <= kept["retention"]["calls_alike"]
     assert [figures["answers"][QUESTION].split(".")[0] for figures in (kept, lost)] == ["Yes", "No"]
     assert any("--replay" in line for line in lost["advice"])
 
 
 def test_the_default_window_holds_a_replayed_tools_definition_and_a_shorter_one_is_warned_of(tmp_path, capsys):
     base = open_model(str(chat.write_base(chat.write_chatml(tmp_path, chat.THINKING, "<|im_end|>"), context=512)))
-    asked = [base.layout.prompt(each).ids for each in general_prompts.for_replay(4, calls_tools=True)]
+    asked = [base.layout.prompt(each).ids for each in general_prompts.for_replay(base.layout, 4)]
     assert max(map(len, asked[:4])) < 160 < 192 < len(asked[4])
     for length, count in ((None, 5), (192, 4)):
         records = Recall(config.Train(precision="float32", sequence_len=length), base).answers(4, base.layout)
         assert [record.exchange()[0].tolist() for record in records] == asked[:count]
         assert ("1 of 5 general prompts are too long" in capsys.readouterr().err) == bool(length)
+
+
+def test_a_template_that_refuses_a_tools_result_is_replayed_without_tools(tmp_path):
+    refusing = "{{ raise_exception('No results') if messages[-1].role == 'tool' }}" + chat.THINKING
+    for template, count in ((chat.THINKING, 12), (refusing, 9), (chat.CHAT_ML, 9)):
+        layout = Layout(loading.load(chat.write_chatml(tmp_path, template, "<|im_end|>")))
+        assert len(general_prompts.for_replay(layout, 9)) == count
