@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from ctrl_ft.data.records import replay
 from ctrl_ft.data.records.store import Record
 from ctrl_ft.data.windows.blanks import Sentences
 from ctrl_ft.data.windows.pairs import Pair
@@ -19,7 +20,7 @@ from ctrl_ft.tokenizers.layout import Layout
 from ctrl_ft.weights.pretrained import Pretrained
 
 _SAMPLES, _MOST_FOR_A_CODE, _FEWEST_FOR_A_CODE = 512, 256, 4
-_WINDOW, _ROOM_FOR_CODES, _ROOM_FOR_AN_ANSWER = 192, 20, 32
+_ROOM_FOR_CODES, _ROOM_FOR_AN_ANSWER = 20, 32
 _TEMPERATURE = 0.5  # A small model rambles at 1, and what is kept should be what it does well.
 
 
@@ -62,7 +63,7 @@ class Recall:
         """To general prompts, as the tuned model's `layout` has them. One that does not fit a window is cut."""
         chats = general_prompts.for_replay(layout, count)
         prompts = [layout.prompt(chat).ids for chat in chats]
-        fitting = max(_WINDOW, max(map(len, prompts)) + _ROOM_FOR_CODES + _ROOM_FOR_AN_ANSWER)
+        fitting = max(replay.WINDOW, max(map(len, prompts)) + _ROOM_FOR_CODES + _ROOM_FOR_AN_ANSWER)
         room = (self._settings.sequence_len or min(fitting, self._model.architecture.context)) - _ROOM_FOR_CODES
         sampling = config.Sampling(temperature=_TEMPERATURE, min_p=0, seed=self._settings.seed)
         requests = make_requests(self._model.with_rewriting(False), [(chat, "") for chat in chats], sampling)

@@ -149,7 +149,9 @@ class Train(Text, Hardware):
         None, "Optimizer steps. Default: two passes over the text, or more over little text.", low=0
     )
     epochs: float | None = option(None, "Passes over the text, in place of --steps.", low=0.001, high=1e6)
-    batch_size: int | None = option(None, "Windows in a step, over all devices. Default: 8.", low=1)
+    batch_size: int | None = option(
+        None, "Windows in a step, over all devices. Default: 8, or fewer if replay lengthens them.", low=1
+    )
     sequence_len: int | None = option(
         None, "Tokens in a window, its code included. Default: 128, or what holds prompts and answers.", low=2
     )

@@ -157,7 +157,7 @@ def prepare(
     recall: Callable[[Pretrained], Recall],
 ) -> Prepared:
     """`outline` is the planner for `base`, from before the text was read. `checkpoint` is the one to go on from."""
-    records = Records(data.folder)
+    records = own = Records(data.folder)
     records.require_tokenizer(base.tokenizer, base.name)
     if run.replay.exists():
         records = WithReplay(records, Records(run.replay), base.codes)
@@ -172,11 +172,11 @@ def prepare(
     if settings.rewrite is None and (settings.rewrite_steps or (base.taught.rewrites and settings.steps != 0)):
         settings = dataclasses.replace(settings, rewrite=True)  # Tuning alone would undo the base's rewriting.
 
-    given, length = (
-        {name: value for name, value in vars(settings).items() if value is not None},
-        _length(settings, records, start),
-    )
-    options: dict[str, Any] = {"batch_size": settings.global_batch_size, "replay": recipes.replay(records)}
+    length = _length(settings, records, start)
+    batch_size = recipes.batch_size(settings, _length(settings, own, start), length)
+    settings = dataclasses.replace(settings, batch_size=batch_size)
+    given = {name: value for name, value in vars(settings).items() if value is not None}
+    options: dict[str, Any] = {"replay": recipes.replay(records)}
     options |= {"crossover": recipes.crossover(records, base, recipe, length), **given}
     options |= {"code_tokens": code_tokens, "sequence_len": length}
     if "steps" not in options:

@@ -7,6 +7,7 @@ import numpy as np
 
 from ctrl_ft.control.codes import DEFAULT_CODE
 from ctrl_ft.control.conditions import value_of
+from ctrl_ft.data.records.replay import WINDOW
 from ctrl_ft.data.records.store import TRAIN, VALIDATION, Records
 from ctrl_ft.data.windows.frequencies import Frequencies
 from ctrl_ft.settings import config
@@ -111,6 +112,11 @@ def replay(records: Records) -> float:
     if not records.replayed:
         return 0.0
     return _REPLAY_OF_CODES if records.replayed & records.codes.keys() else _REPLAY_OF_ANSWERS
+
+
+def batch_size(settings: config.Train, own_length: int, length: int) -> int:
+    """Windows that have grown for what is replayed come fewer to a step, or the codes would get too few steps."""
+    return settings.batch_size or math.ceil(settings.global_batch_size * min(max(own_length, WINDOW) / length, 1))
 
 
 def steps(settings: config.Train, records: Records, rows_in_an_epoch: int) -> int:

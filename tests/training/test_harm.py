@@ -10,10 +10,10 @@ import pytest
 from ctrl_ft import api
 from ctrl_ft.data.records.store import Records
 from ctrl_ft.inference import general_prompts
-from ctrl_ft.inference.recall import Recall
-from ctrl_ft.settings import config
+from ctrl_ft.recovery import run_data
 from ctrl_ft.tokenizers import loading
 from ctrl_ft.tokenizers.layout import Layout
+from ctrl_ft.training import phases
 from ctrl_ft.training.step import Step
 from ctrl_ft.weights.opening import open_model
 from tests import chat
@@ -100,14 +100,21 @@ def test_a_chat_model_keeps_its_answers_and_calls_by_replay_and_the_report_sees_
     assert any("--replay" in line for line in lost["advice"])
 
 
-def test_the_default_window_holds_a_replayed_tools_definition_and_a_shorter_one_is_warned_of(tmp_path, capsys):
-    base = open_model(str(chat.write_base(chat.write_chatml(tmp_path, chat.THINKING, "<|im_end|>"), context=512)))
-    asked = [base.layout.prompt(each).ids for each in general_prompts.for_replay(base.layout, 4)]
-    assert max(map(len, asked[:4])) < 160 < 192 < len(asked[4])
-    for length, count in ((None, 5), (192, 4)):
-        records = Recall(config.Train(precision="float32", sequence_len=length), base).answers(4, base.layout)
-        assert [record.exchange()[0].tolist() for record in records] == asked[:count]
-        assert ("1 of 5 general prompts are too long" in capsys.readouterr().err) == bool(length)
+def test_the_default_window_holds_a_replayed_tool_in_steps_that_are_no_larger(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(run_data, "_FEWEST_ANSWERS", 3)
+    base = chat.write_base(chat.write_chatml(tmp_path, chat.THINKING, "<|im_end|>"), context=512)
+    layout = open_model(str(base)).layout
+    asked = [layout.prompt(each).ids for each in general_prompts.for_replay(layout, 3)]
+    assert max(map(len, asked[:3])) < 160 < 250 < len(asked[3])
+
+    monkeypatch.setattr(phases, "run_all", lambda *_: None)
+    for length, count, shape in ((None, 4, (5, 320)), (192, 3, (8, 192))):
+        rows = [{"messages": chat.turns("Hi", "Ho")}]
+        run = api.train(**QUICK, model=base, input=rows, sequence_len=length, output=tmp_path / str(length))
+        assert [record.exchange()[0].tolist() for record in Records(run / "replay").each("train")] == asked[:count]
+        settings = json.loads((run / "run.json").read_text())["settings"]
+        assert (settings["batch_size"], settings["sequence_len"]) == shape
+        assert ("1 of 4 general prompts are too long" in capsys.readouterr().err) == bool(length)
 
 
 def test_a_template_that_refuses_a_tools_result_is_replayed_without_tools(tmp_path):

@@ -16,6 +16,7 @@ from ctrl_ft.tokenizers.base import Tokenizer
 
 _TOKENS, _STRETCH = 8_000_000, 2048
 _COLUMN = "\n"  # No code's name holds this, so every name is stored as it is.
+WINDOW = 192  # That replayed answers get by default, unless their prompts need more.
 ANSWERS = "\nanswers"  # Among a run's streams, the name of the replayed records that have no code.
 
 
