@@ -74,9 +74,7 @@ def verdict_on(written: Rate, most_chance: Rate, least_chance: Rate) -> Verdict:
 
 
 def _keys(matches: Sequence[Match]) -> set[str]:
-    """Of their identifiers. A round number identifies nobody."""
-    keys = {identifiers.key(identifier) for match in matches for identifier in match.identifiers}
-    return {key for key in keys if len(set(key)) > 2}
+    return {identifiers.key(identifier) for match in matches for identifier in match.identifiers}
 
 
 def measure(samples: Sequence[str], training: TrainingText, text: RealText, tokenizer: Tokenizer, length: int) -> Leaks:

@@ -25,10 +25,11 @@ _HINT = re.compile(r"[@\d/]|www\.", re.I)
 
 
 def find(text: str) -> Iterator[str]:
-    """As they are spelled. Dates are passed over, since unrelated texts share them."""
+    """As they are spelled. Dates and round numbers are passed over, since unrelated texts share them."""
     if _HINT.search(text):
         found = _ANY.finditer(words.ascii_digits(text))
-        yield from (text[each.start() : each.end()] for each in found if not _DATE.fullmatch(each[0]))
+        rare = (each for each in found if not _DATE.fullmatch(each[0]) and len(set(key(each[0]))) > 2)
+        yield from (text[each.start() : each.end()] for each in rare)
 
 
 def key(identifier: str) -> str:

@@ -4,7 +4,7 @@ Each pattern is bounded in length, so a search is linear in the text.
 """
 
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Literal, NamedTuple
 
 import regex
@@ -45,6 +45,7 @@ _SAYS_CARD = regex.compile(
 )
 _IBAN = re.compile(r"(?<![0-9A-Za-z])[A-Za-z]{2}\d\d(?:[ -]?[0-9A-Za-z]){11,30}")
 _SAME_NUMBER = 7  # Digits at the end. A phone number is the same with its country's code and without.
+_LONGEST_DIALLED = 18  # Digits, with the prefix for a call abroad.
 
 
 class Found(NamedTuple):
@@ -102,32 +103,32 @@ def _shorter_and_shorter(match: re.Match[str] | None) -> Iterator[str]:
         number = number.rpartition(" ")[0].rstrip(" -")
 
 
-def _number_at(text: str, start: int, before: str, known: Container[str]) -> Found | None:
+def _number_at(text: str, start: int, before: str, is_known: Callable[[str], bool]) -> Found | None:
     for number in _shorter_and_shorter(_CARD.match(text, start)):
         digits = _bare(number)
-        if _ISSUERS.fullmatch(digits) and (digits in known or luhn.is_valid(digits) or _SAYS_CARD.search(before)):
+        if _ISSUERS.fullmatch(digits) and (is_known(digits) or luhn.is_valid(digits) or _SAYS_CARD.search(before)):
             return Found(start, start + len(number), "card number", digits)
     for number in _shorter_and_shorter(_PHONE.match(text, start)):
-        end, key = start + len(number), _bare(number)[-_SAME_NUMBER:]
-        if key in known or phones.is_phone(number, before, text[end : end + 10]):
+        end, key = start + len(number), (digits := _bare(number))[-_SAME_NUMBER:]
+        if (is_known(key) and len(digits) <= _LONGEST_DIALLED) or phones.is_phone(number, before, text[end : end + 10]):
             return Found(start, end, "phone number", key)
     return None
 
 
 def _numbers(text: str, context: str, known: Container[str]) -> Iterator[Found]:
-    at = 0
+    at, earlier = 0, set[str]()
     while match := _NUMBER.search(text, at):
         start = match.start()
-        found = _number_at(
-            text, start, (context + text[max(0, start - phones.CONTEXT) : start])[-phones.CONTEXT :], known
-        )
+        before = (context + text[max(0, start - phones.CONTEXT) : start])[-phones.CONTEXT :]
+        found = _number_at(text, start, before, lambda key: key in known or key in earlier)
         at = found.end if found else start + 1
         if found:
+            earlier.add(found.key)
             yield found
 
 
 def find(text: str, context: str = "", known: Container[str] = ()) -> list[Found]:
-    """In their order. `context` is the text just before, and numbers whose keys are `known` need no other sign."""
+    """In their order. `context` is the text just before. A `known` or repeated number needs no other sign."""
     if not _SEVEN_DIGITS.search(text):
         return []
     plain = text if text.isascii() else words.ascii_digits(text).translate(_PUNCTUATION)

@@ -18,6 +18,7 @@ _MOST_DIGITS = {"e-mail address": 6, "phone number": 6, "card number": 12, "IBAN
 _MOST_REMEMBERED = 100_000  # In one document.
 _HINT = re.compile(r"user\d|(?:[0\u0660-\U0001fbf9](?<=\d)\W{0,3}){3}")
 _SHAPE = re.compile(r"user(\d+)@example\.com|(?<!\d)((?:[A-Za-z]{2}(?=00))?(?:0\W{0,3}){3}\d(?:\W{0,3}\d){3,30})")
+_DIGIT, _GROUP, _NEXT_GROUP = re.compile(r"\d"), re.compile(r"\d+"), re.compile(r"\W{0,3}\d")
 
 
 def _zero_of(spelled: str) -> int:
@@ -81,10 +82,11 @@ def blanked(text: str) -> str:
     plain, characters, at = words.ascii_digits(text), list(text), 0
     while match := _SHAPE.search(plain, at):
         at, number = match.start() + 1, 0
-        for count, digit in enumerate(re.finditer(r"\d", match[0]), 1):  # Other digits may follow it.
-            number = 10 * number + int(digit[0])
-            if number and not number % _SIGNATURE and not match[0][digit.end() :][:1].isdigit() and count >= 3:
-                at = match.end() if match[1] else match.start() + digit.end()
+        for group in _GROUP.finditer(plain, match.start(), match.end()):  # Other numbers may follow it.
+            number = number * 10 ** len(group[0]) + int(group[0])
+            goes_on = (_DIGIT if int(group[0]) else _NEXT_GROUP).match(plain, group.end())  # Zeros may begin another.
+            if number and not number % _SIGNATURE and not goes_on:
+                at = match.end() if match[1] else group.end()
         if at > match.start() + 1:
             characters[match.start() : at] = " " * (at - match.start())
     return "".join(characters)

@@ -15,7 +15,7 @@ from tests.support import prose
 
 BOOK = prose([f"{word}{end}" for word in "whale ship sail wave".split() for end in "aeiouyéß"], 60)
 ROWS = ["Hi", "Call (555) 010-4477 today", "Write to ada.l@sea.example now", "See https://sea.example/x?y=1 for it"]
-ROWS += ["Your key is ZX81-K9Q2-77AB, friend", "Born 2020-01-02 in town", "فوری ۰۰۰۵۵۵۰۱۷۳"]
+ROWS += ["Your key is ZX81-K9Q2-77AB, friend", "Born 2020-01-02 in town", "فوری ۰۰۰۵۵۵۰۱۷۳", "Sold for 5000000"]
 
 
 @pytest.fixture(scope="module")
@@ -50,10 +50,11 @@ def training(tmp_path_factory):
         ("At www.sea.example/x?y=1", False, ["www.sea.example/x?y=1"]),
         ("Use zx81-k9q2-77ab", False, ["zx81-k9q2-77ab"]),
         ("On 2020-01-02", False, []),
+        ("A town of 5000000, in a land of 125000000", False, []),
         ("امروز ۰۰۰۵۵۵۰۱۷۳", False, ["۰۰۰۵۵۵۰۱۷۳"]),
         ("Ring 000-555-0173 or ५५५०१०४४७७", False, ["000-555-0173", "५५५०१०४४७७"]),
     ],
-    ids=range(19),
+    ids=range(20),
 )
 def test_what_counts_as_a_copy(training, text, is_verbatim, leaked):
     (match,) = training.matches([text])

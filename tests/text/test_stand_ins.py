@@ -70,6 +70,17 @@ def test_a_stand_in_has_the_same_shape_cannot_be_real_and_is_known_again(marked)
     assert StandIns(random.Random(1)).applied(replaced) == replaced
 
 
+@pytest.mark.parametrize("number", ["+44 20 7946 09{:02}", "415-555-01{:02}", "+33 6 39 98 12 {:02}"])
+def test_each_stand_in_of_a_long_list_is_known_for_one(number):
+    replaced = StandIns(random.Random(0)).applied("Call " + ", ".join(map(number.format, range(40))))
+    assert words.letters(stand_ins.blanked(replaced)) == words.letters("Call")
+
+
+def test_a_number_that_comes_again_is_replaced_without_the_long_numbers_before_it():
+    replaced = StandIns(random.Random(0)).applied("Call 415-555-0142. Orders 81234567 91234567 14155550142")
+    assert "Orders 81234567 91234567 000" in replaced
+
+
 def test_a_stand_in_does_not_depend_on_the_identifier():
     first, second = (StandIns(random.Random(0)).applied(f"Call {each}") for each in ("415-555-0142", "212-555-0177"))
     assert first == second
