@@ -110,7 +110,8 @@ def _number_at(text: str, start: int, before: str, is_known: Callable[[str], boo
             return Found(start, start + len(number), "card number", digits)
     for number in _shorter_and_shorter(_PHONE.match(text, start)):
         end, key = start + len(number), (digits := _bare(number))[-_SAME_NUMBER:]
-        if (is_known(key) and len(digits) <= _LONGEST_DIALLED) or phones.is_phone(number, before, text[end : end + 10]):
+        after = text[end : end + phones.CONTEXT]
+        if (is_known(key) and len(digits) <= _LONGEST_DIALLED) or phones.is_phone(number, before, after):
             return Found(start, end, "phone number", key)
     return None
 

@@ -15,7 +15,7 @@ CANDIDATE = (
     r"(?:\+ ?)?(?:\d{3,5} ?/ ?|0\d{1,3}-(?=\d{2,3} \d\d \d\d))?(?:\(\+?\d{1,5}\)[ .-]?|\d{1,8} |\d{1,4}-?(?=\()){0,7}"
     r"\d{1,15}(?:(?:[.-]| - )\d{1,10}){0,5}"
 )
-CONTEXT = 40  # Characters before a number that may say what it is.
+CONTEXT = 40  # Characters on either side of a number that may say what it is.
 
 _SAYS_PHONE = regex.compile(
     r"\b(?:\w*phone|tel|tél|tlf|tfn|ph|call|dial|ring|rang|mob|mobile|cell|fax|text|sms|reach|contact|hotline|landline"
@@ -48,6 +48,7 @@ _REGIONS_OF_GROUPS = {
     (2, 3, 2, 2): ["ES", "PL"],
     (3, 2, 2, 2): ["ES"],
 }
+_NUMBERS_BEFORE, _NUMBERS_AFTER, _SERIES = re.compile(r"(?: \d+)+ \Z"), re.compile(r"\A(?: \d+)+ "), 4
 _REGIONS_OF_SCRIPTS = {
     regex.compile(rf"\p{{{script}}}"): regions.split()
     for script, regions in {"Han": "CN", "Devanagari": "IN NP", "Cyrillic": "RU", "Arabic": "IR"}.items()
@@ -66,6 +67,12 @@ def _is_valid(number: str, region: str | None, has_the_length: bool = False) -> 
     return phonenumbers.is_valid_number(parsed)
 
 
+def _is_in_a_series(lengths: tuple[int, ...], before: str, after: str) -> bool:
+    """Among many numbers, some have the grouping of a phone number by chance. In a list of phone numbers, all do."""
+    neighbours = "".join(_NUMBERS_BEFORE.findall(before) + _NUMBERS_AFTER.findall(after)).split()
+    return len(neighbours) >= _SERIES and any(len(each) not in lengths for each in neighbours)
+
+
 def is_phone(number: str, before: str, after: str) -> bool:
     """`number` has ASCII digits, and stands between the texts `before` and `after`."""
     groups = re.findall(r"\d+", number)
@@ -79,7 +86,9 @@ def is_phone(number: str, before: str, after: str) -> bool:
     if international := re.match(r"\(?\+(?! )|\+ (?=\d{1,3} )|00(?=[1-9])", number):
         is_grouped = len(groups) > 1 and "+" in number
         return _is_valid(f"+{number[international.end() :]}", None, has_the_length=is_grouped)
-    regions = [*_REGIONS_OF_GROUPS.get(tuple(map(len, groups)), ())]
+    lengths = tuple(map(len, groups))
+    is_by_chance = number == " ".join(groups) and _is_in_a_series(lengths, before, after)
+    regions = [] if is_by_chance else [*_REGIONS_OF_GROUPS.get(lengths, ())]
     if count >= 9 + (len(groups) == 1) and _NATIONAL.fullmatch(number):
         regions += ["RU"] if number[0] == "8" else _COMMON_REGIONS
     elif count >= 10 and not (around := before + after).isascii():

@@ -35,6 +35,7 @@ OTHERS = [
     "123456789 + 987654321 = 1111111110, and 2345678-1234567=1111111",
     "x = 0x1234567890; y = w@self.weight; t = 1700000000; pi = 3.14159265358979",
     "See 192.168.100.200, icon@2x.png, git@host.example:a/b and https://me:pw@host.example/",
+    "Readings: 7 1024 99 86400 31415 42 2718 365 365 2718 7 42 365 99 99 1024 7 86400 1",
     "4111 1111 1111 1112 and 2019 2020 2021 2022",
 ]
 
@@ -79,6 +80,17 @@ def test_each_stand_in_of_a_long_list_is_known_for_one(number):
 def test_a_number_that_comes_again_is_replaced_without_the_long_numbers_before_it():
     replaced = StandIns(random.Random(0)).applied("Call 415-555-0142. Orders 81234567 91234567 14155550142")
     assert "Orders 81234567 91234567 000" in replaced
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        " ".join(f"9876{n} 43210" for n in range(6)),
+        *(f"At 7 1024 99 42 2718 {number} is it." for number in ("98765-43210", "+91 98765 43210")),
+    ],
+)
+def test_a_phone_number_is_found_among_others_and_by_its_marks_among_any_numbers(text):
+    assert "43210" not in StandIns(random.Random(0)).applied(text)
 
 
 def test_a_stand_in_does_not_depend_on_the_identifier():
