@@ -25,9 +25,8 @@ class Recipe:
     whole_condition_share: float = 0.5  # Of the windows with several codes, those that keep them all.
 
     shares_codes: bool = True  # Among the texts of a window. A mixer with a running state needs a copy for each.
-    # Distilling takes small steps, a few more than the tuning did.
-    distill_batch_share: float = 1 / 4
-    distill_steps_share: float = 4 / 3
+    distill_batch_share: float = 1 / 4  # Of the tuning's, as is the next.
+    distill_steps_share: float = 1 / 2
     distill_steps_for_a_code: int = 150  # At most.
     distill_rate: float = 0.4  # Of the usual size of an embedding's entries.
     distills_on_own_text: bool = False  # Or each text gets a code that is drawn at random.

@@ -1,6 +1,7 @@
 """All that a run takes from its text and its base: its `Recipe`, and the options that the user has left open."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ _EVIDENCE, _GUIDANCE = (0.05, 0.25), (3.0, 1.5)
 _CROSSOVER_IN_DOCUMENTS, _CROSSOVER_IN_ROWS, _SUBTLE = 0.5, 0.3, 2.0  # The last is a guidance.
 _TOKENS_FOR_CROSSOVER = 4000  # For each code. With fewer, a model cannot tell an opposing row from its own.
 _OVERSHOOTS = 3, 2, 1, 0.5, 0.25  # A few tokens learn only part of guidance, so a teacher may guide harder.
+_LEAST_DISTILL_RATE = 0.1
 _MOST_ENDING_WEIGHT = 5  # With more, a model ends every text early, whatever was asked.
 
 
@@ -73,19 +75,21 @@ def work_out(records: Records, base: Pretrained, frequencies: Frequencies) -> Re
     if len(names) > 1 and (list(records.codes) != [DEFAULT_CODE] or base.codes.no_code_is_learned):
         guidance = max(guidance_for(records, frequencies), base.codes.default_guidance)
     teachers = tuple(1 + overshoot * (guidance - 1) for overshoot in _OVERSHOOTS)
-    shares_codes = not base.architecture.has_running_state
-    if not _joins_codes(records, base):
-        return Recipe(guidance=guidance, teacher_guidances=teachers, shares_codes=shares_codes)
-    # Guided harder, or on another's text, joined codes repeat one attribute and leave out another.
-    return Recipe(
-        guidance=guidance,
-        shares_codes=shares_codes,
-        ending_weight=_ending_weight(records),
-        distill_rate=0.15,
-        distills_on_own_text=True,
-        teacher_guidances=tuple(each for each in teachers if each <= guidance),
-        teacher_floor=0.1,
-    )
+    usual = Recipe(guidance=guidance, teacher_guidances=teachers, shares_codes=not base.architecture.has_running_state)
+    if _joins_codes(records, base):
+        # Guided harder, or on another's text, joined codes repeat one attribute and leave out another.
+        return replace(
+            usual,
+            ending_weight=_ending_weight(records),
+            distill_rate=0.15,
+            distills_on_own_text=True,
+            teacher_guidances=tuple(each for each in teachers if each <= guidance),
+            teacher_floor=0.1,
+        )
+    # Each of many codes is in few steps, and a high rate would leave it writing noise. Subtle codes have further to go.
+    pairs = max(len({*records.codes, *base.tuned_codes}) / 2, 1)
+    usual = replace(usual, distill_rate=max(usual.distill_rate / pairs, _LEAST_DISTILL_RATE))
+    return replace(usual, distill_steps_share=4 / 3) if guidance > _SUBTLE else usual
 
 
 def code_tokens(records: Records, length: int) -> int:

@@ -36,6 +36,16 @@ def test_codes_that_their_words_give_away_get_less_guidance_and_in_rows_no_cross
     assert [recipe.crossover(records, base, found, length) for length in (4096, 8)] == [0.3 * (guidance == 3), 0.5]
 
 
+@pytest.mark.parametrize(
+    ("vocabularies", "rate", "steps_share"),
+    [(FAR, 0.4, 1 / 2), (NEAR, 0.4, 4 / 3), (2 * NEAR, 0.2, 4 / 3), (6 * NEAR, 0.1, 4 / 3)],
+)
+def test_many_codes_are_distilled_at_a_lower_rate_and_subtle_ones_for_longer(vocabularies, rate, steps_share, tmp_path):
+    records = records_of(vocabularies, tmp_path / "r")
+    found = recipe.work_out(records, random_model(with_codes=False), Frequencies(records))
+    assert (found.distill_rate, found.distill_steps_share) == (rate, steps_share)
+
+
 def test_subtle_codes_keep_their_guidance_when_distinct_ones_are_added(tmp_path):
     base, records = random_model(), records_of(FAR, tmp_path / "r")
     base = dataclasses.replace(base, stored_codes=dataclasses.replace(base.codes, default_guidance=3.0))
