@@ -150,7 +150,10 @@ class Train(Text, Hardware):
     )
     epochs: float | None = option(None, "Passes over the text, in place of --steps.", low=0.001, high=1e6)
     batch_size: int | None = option(
-        None, "Windows in a step, over all devices. Default: 8, or fewer if replay lengthens them.", low=1
+        None,
+        "Windows in a step, over all devices. Default: 8, or fewer for a small table of several columns, or if replay "
+        "lengthens the windows.",
+        low=1,
     )
     sequence_len: int | None = option(
         None, "Tokens in a window, its code included. Default: 128, or what holds prompts and answers.", low=2

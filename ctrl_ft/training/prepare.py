@@ -173,7 +173,7 @@ def prepare(
         settings = dataclasses.replace(settings, rewrite=True)  # Tuning alone would undo the base's rewriting.
 
     length = _length(settings, records, start)
-    batch_size = recipes.batch_size(settings, _length(settings, own, start), length)
+    batch_size = recipes.batch_size(settings, records, _length(settings, own, start), length)
     settings = dataclasses.replace(settings, batch_size=batch_size)
     given = {name: value for name, value in vars(settings).items() if value is not None}
     options: dict[str, Any] = {"replay": recipes.replay(records)}

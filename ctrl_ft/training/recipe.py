@@ -24,6 +24,7 @@ _CODE_RATE = 3e-3
 _FAST_CODE_RATE = 0.15  # Of the usual size of an embedding's entries.
 _PASSES, _PASSES_OVER_LITTLE_TEXT = 2, 4
 _FEWEST_STEPS, _FEW_STEPS, _SHORT_RUN, _MOST_STEPS = 20, 40, 240, 5000
+_FEW_STEPS_OF_SEVERAL_COLUMNS, _SMALL_BATCH = 160, 4
 _CODE_TOKENS, _SHARED_CODE_TOKENS = 8, 18  # For one code, and for all the codes of a text.
 _REPLAY_OF_CODES, _REPLAY_OF_ANSWERS = 0.5, 0.4
 # The guidance for the evidence that a token gives of its code, in nats. Sentiment gives about 0.04, and a book 0.25.
@@ -118,21 +119,27 @@ def replay(records: Records) -> float:
     return _REPLAY_OF_CODES if records.replayed & records.codes.keys() else _REPLAY_OF_ANSWERS
 
 
-def batch_size(settings: config.Train, own_length: int, length: int) -> int:
-    """Windows that have grown for what is replayed come fewer to a step, or the codes would get too few steps."""
-    return settings.batch_size or math.ceil(settings.global_batch_size * min(max(own_length, WINDOW) / length, 1))
+def _few_steps(records: Records) -> int:
+    """Codes that must hold together need more steps than a code alone."""
+    return _FEW_STEPS_OF_SEVERAL_COLUMNS if len(records.rivals) > 1 else _FEW_STEPS
+
+
+def batch_size(settings: config.Train, records: Records, own_length: int, length: int) -> int:
+    """Fewer windows come to a step where the codes would otherwise get too few steps.
+
+    That is so if the windows have grown for what is replayed, and in a small table of several columns.
+    """
+    size = math.ceil(settings.global_batch_size * min(max(own_length, WINDOW) / length, 1))
+    is_small = _PASSES * records.manifest["train_tokens"] <= _few_steps(records) * _SMALL_BATCH * length
+    return settings.batch_size or (min(size, _SMALL_BATCH) if is_small and len(records.rivals) > 1 else size)
 
 
 def steps(settings: config.Train, records: Records, rows_in_an_epoch: int) -> int:
-    """Little text gets more passes, since the codes need some steps, but not so many that it is learned by heart.
-
-    Codes that must hold together need more steps than a code alone.
-    """
+    """Little text gets more passes, since the codes need some steps, but not so many that it is learned by heart."""
     in_an_epoch = rows_in_an_epoch / settings.global_batch_size
     if settings.epochs:
         return math.ceil(settings.epochs * in_an_epoch)
-    few = _FEW_STEPS * min(len(records.rivals), 2)
-    wanted = max(_PASSES * in_an_epoch, min(_PASSES_OVER_LITTLE_TEXT * in_an_epoch, few), _FEWEST_STEPS)
+    wanted = max(_PASSES * in_an_epoch, min(_PASSES_OVER_LITTLE_TEXT * in_an_epoch, _few_steps(records)), _FEWEST_STEPS)
     return min(math.ceil(wanted), _MOST_STEPS)
 
 

@@ -64,13 +64,24 @@ def test_only_a_short_run_of_joined_codes_has_a_rate_that_follows_the_size_of_th
     assert [rate(columns, 240), rate(columns, 241), rate(columns[:1], 100)] == [0.04, 0.003, 0.003]  # 0.15 x 0.25
 
 
+def test_only_a_small_table_of_several_columns_gets_smaller_steps_and_more_of_them(tmp_path):
+    table, columns = write_attributes(tmp_path / "rows.jsonl"), list(ATTRIBUTES)
+    for name, some in {"several": columns, "one": columns[:1]}.items():
+        api.build_records(input=table, model="scratch", code_column=some, output=tmp_path / name)
+    several, one = Records(tmp_path / "several"), Records(tmp_path / "one")
+    cases = (several, 4096), (several, 4), (one, 4096)
+    assert [recipe.batch_size(config.Train(), records, length, length) for records, length in cases] == [4, 8, 8]
+    assert recipe.batch_size(config.Train(batch_size=8), several, 4096, 4096) == 8
+    assert [recipe.steps(config.Train(batch_size=4), records, 200) for records in (several, one)] == [160, 100]
+
+
 @pytest.mark.slow
 def test_the_default_batch_size_gives_the_same_run_and_a_resumed_run_keeps_its_recipe(tmp_path, capsys):
     table = write_attributes(tmp_path / "rows.jsonl")
     table.write_text("".join(table.read_text().splitlines(keepends=True)[:100]))
     options = TINY | {"input": table, "code_column": list(ATTRIBUTES), "callbacks": [lambda metrics: True]}
     runs = [
-        api.train(**options, **given, output=tmp_path / name) for name, given in (("a", {"batch_size": 8}), ("b", {}))
+        api.train(**options, **given, output=tmp_path / name) for name, given in (("a", {"batch_size": 4}), ("b", {}))
     ]
     given, default = (json.loads((run / "run.json").read_text()) for run in runs)
     assert given["settings"] | {"output": ""} == default["settings"] | {"output": ""}
