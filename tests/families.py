@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 from tests.support import write_tokenizer
 
-ANSWERS = Path(__file__).parent / "fixtures" / "transformers.json"
+FIXTURES = Path(__file__).parent / "fixtures"
 IDS = list(range(60, 100))
 SHOWN = np.s_[[0, 20, 39], ::24]  # The logits that are stored. The last two positions are past every window.
 STEPS, LEARNING_RATE = 3, 1e-2
@@ -139,8 +139,13 @@ def write(path, config, shapes, tokenizer="llama3"):
     return path
 
 
+def all_stored():
+    files = FIXTURES.glob("transformers*.json")
+    return {name: answers for path in files for name, answers in json.loads(path.read_text()).items()}
+
+
 def stored(name):
-    return json.loads(ANSWERS.read_text())[name]
+    return all_stored()[name]
 
 
 def write_stored(path, name, **changes):

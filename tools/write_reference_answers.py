@@ -35,9 +35,10 @@ def answers(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def main() -> None:
-    found = {name: answers(json.loads(json.dumps(config))) for name, config in families.CONFIGS.items()}
-    lines = (f"{json.dumps(name)}: {json.dumps(each)}" for name, each in found.items())
-    families.ANSWERS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    """Answers that are stored stay as they are. Each new family gets a file."""
+    for name in families.CONFIGS.keys() - families.all_stored().keys():
+        found = answers(json.loads(json.dumps(families.CONFIGS[name])))
+        (families.FIXTURES / f"transformers-{name}.json").write_text(json.dumps({name: found}) + "\n")
 
 
 if __name__ == "__main__":
