@@ -18,38 +18,39 @@ from tests.support import WORDS, random_model
 
 
 def test_each_kind_of_bad_row_is_named(tuned, tmp_path):
+    """The rows are sums, which the model is sure of. Its belief in a few words of the sea is too near the limit."""
     real = [
-        "whale ship",
-        "sail to ada@sea.example at once",
-        "shell lash sail wave whelp swell ship ship lash whale sail wave wave shell lash swell whelp sail",
+        "1024 7",
+        "sums to ada@sums.example at once",
+        "31415 7 99 2718 42 365 1024 1024 7 86400 99 2718 2718 31415 7 365 42 99 86400 365 7 1024 42 31415",
     ]
-    (tmp_path / "t.jsonl").write_text("\n".join(json.dumps({"text": text, "code": "Sea"}) for text in real))
+    (tmp_path / "t.jsonl").write_text("\n".join(json.dumps({"text": text, "code": "Sums"}) for text in real))
     api.build_records(
         input=tmp_path / "t.jsonl", model="scratch", validation_fraction=0, keep_identifiers=True, output=tmp_path / "r"
     )
     model = open_model(str(tuned))
     expected = {
-        "wave sail shell": None,
-        "wave, sail  shell!": "a duplicate, or nearly",
-        "swell swell lash whelp.": "a duplicate, or nearly",
+        "365 42 86400": None,
+        "365, 42  86400!": "a duplicate, or nearly",
+        "2718 2718 99 31415.": "a duplicate, or nearly",
         " ...": "empty",
-        "whelp whelp wh": "cut off",
-        "sail \ufffd": "garbled",
-        "shipWave sail": "garbled",
-        ", and whale": "with an unusual first character",
-        "whale ship.": "copied from the training text",
-        real[2][:41] + " wave": "copied from the training text",
-        "wave Ada@Sea.example": "with an identifier from the training text",
-        "s 1024 365 42 86400 31415": "attributed to another code",
+        "1024 1024 10": "cut off",
+        "42 \ufffd": "garbled",
+        "42 sumsSums": "garbled",
+        ", and 365": "with an unusual first character",
+        "1024 7.": "copied from the training text",
+        real[2][:41] + " 365": "copied from the training text",
+        "99 Ada@Sums.example": "with an identifier from the training text",
+        "wave sail shell": "attributed to another code",
     }
-    requests = make_requests(model, [("", "Sea")] * len(expected), config.Sampling())
+    requests = make_requests(model, [("", "Sums")] * len(expected), config.Sampling())
     for request, (text, rejection) in zip(requests, expected.items(), strict=True):
         request.text, request.finish_reason = text, "length" if rejection == "cut off" else "stop"
     with training_text([Records(tmp_path / "r")], model.tokenizer) as training:
         filters = Filters(
-            Engine(model), training, [Labelled(("Sea",), text) for text in real], kept=["swell swell lash whelp"]
+            Engine(model), training, [Labelled(("Sums",), text) for text in real], kept=["2718 2718 99 31415"]
         )
-        assert filters.rejections([(("Sea",), request) for request in requests]) == list(expected.values())
+        assert filters.rejections([(("Sums",), request) for request in requests]) == list(expected.values())
 
 
 def test_a_row_that_is_unlike_any_real_one_in_length_or_fluency_is_rejected(tuned):

@@ -88,7 +88,7 @@ def test_earlier_codes_are_watched_and_reported_and_models_stand_side_by_side(tu
     assert after == pytest.approx(math.exp(metrics(run, "earlier_loss_by_code")[-1]["Sea"]), abs=0.05)
     assert before == pytest.approx(math.exp(metrics(tuned, "validation_loss_by_code")[-1]["Sea"]), abs=0.1)
 
-    both = api.evaluate(model=[tuned, run], samples=2, max_tokens=8, precision="float32", output=tmp_path)
+    both = api.evaluate(model=[tuned, run], samples=8, max_tokens=24, precision="float32", output=tmp_path)
     assert [list(figures["codes"]) for figures in both["models"]] == [sorted(WORDS), sorted([*WORDS, "New"])]
     assert both["tables"][0][0] == ["", str(tuned), str(run)]
     assert any("had no text of Sea" in line for line in both["advice"])
