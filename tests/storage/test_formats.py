@@ -53,7 +53,7 @@ def unfinished(version, folder, monkeypatch):
 
 @pytest.mark.parametrize(
     ("version", "name"),
-    [(1, "lora"), (2, "full"), (3, "tuning")]
+    [(1, "lora"), (2, "full"), (3, "tuning"), (4, "tuning")]
     + [
         pytest.param(*run, marks=pytest.mark.slow)
         for run in ((1, "adafactor"), (1, "float16"), (2, "lora"), (2, "half"))
@@ -71,15 +71,30 @@ def test_a_half_done_run_goes_on_from_its_step(version, name, tmp_path, monkeypa
     assert formats.CHECKPOINT.read(last_checkpoint(run))["progress"]["updates"] == 12
 
 
-def test_a_run_that_was_killed_while_distilling_goes_on_from_that_step(tmp_path, monkeypatch, capsys):
-    expected = unfinished(3, tmp_path, monkeypatch)["runs"]["distilling"]
+@pytest.mark.parametrize("version", [3, pytest.param(4, marks=pytest.mark.slow)])
+def test_a_run_that_was_killed_while_distilling_goes_on_from_that_step(version, tmp_path, monkeypatch, capsys):
+    expected = unfinished(version, tmp_path, monkeypatch)["runs"]["distilling"]
     (phase,) = (api.train(**expected["options"]) / "distilling").iterdir()
     assert "Resuming from step 6" in capsys.readouterr().err
     assert metrics(phase)[:6] == pytest.approx(expected["distilling_loss"][:6], rel=1e-6)
     assert np.isfinite(metrics(phase)).sum() == len(expected["distilling_loss"])
 
 
-@pytest.mark.parametrize("name", ["v1-unfinished", "v2-unfinished", "v3-unfinished", "v3"])
+@pytest.mark.slow
+def test_a_run_that_was_killed_while_it_learned_to_rewrite_finishes(tmp_path, monkeypatch, capsys):
+    run = api.train(**unfinished(4, tmp_path, monkeypatch)["runs"]["rewriting"]["options"])
+    assert "Resuming from step 150" in capsys.readouterr().err
+    assert api.load(run, precision="float32").rewrite(["jam good."], "sad")[0].text == "jam vile."
+
+
+def test_a_stored_model_rewrites_as_it_did(monkeypatch):
+    monkeypatch.chdir(ROOT / "tests/fixtures/v4")
+    model = api.load("rewriter", precision="float32")
+    for case in json.loads(Path("expected.json").read_text())["rewriter"]["rewrites"]:
+        assert model.rewrite([case["text"]], case["control_code"])[0].text == case["rewrite"]
+
+
+@pytest.mark.parametrize("name", ["v1-unfinished", "v2-unfinished", "v3-unfinished", "v4-unfinished", "v3", "v4"])
 def test_a_stored_model_and_its_exports_write_the_same_seeded_samples(name, monkeypatch):
     monkeypatch.chdir(ROOT / "tests/fixtures" / name)
     for case in json.loads(Path("expected.json").read_text())["samples"]:
