@@ -13,7 +13,7 @@ from pathlib import Path
 import phonenumbers
 from stdnum import iban, luhn, numdb
 
-from ctrl_ft.text import personal
+from ctrl_ft.privacy import personal
 
 NAMED = {
     "e-mail address": ["Write to {}.", "E-Mail: <{}>", "我的邮箱是{}，谢谢", "ایمیل من {} است"],  # noqa: RUF001

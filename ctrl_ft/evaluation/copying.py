@@ -17,7 +17,8 @@ import regex
 
 from ctrl_ft.data.records import split
 from ctrl_ft.data.records.store import TRAIN, Records
-from ctrl_ft.text import identifiers, stand_ins, words
+from ctrl_ft.privacy import identifiers, stand_ins
+from ctrl_ft.text import words
 from ctrl_ft.tokenizers.base import Tokenizer
 
 _LONG_RUN, _RUN = 80, 30

@@ -14,7 +14,7 @@ from ctrl_ft.evaluation.copying import Match, TrainingText, rows_in
 from ctrl_ft.evaluation.judge import wilson_interval
 from ctrl_ft.evaluation.texts import RealText
 from ctrl_ft.messages import console
-from ctrl_ft.text import identifiers
+from ctrl_ft.privacy import identifiers
 from ctrl_ft.tokenizers.base import Tokenizer
 
 QUESTION = "Does the model copy?"

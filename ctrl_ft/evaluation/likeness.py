@@ -15,7 +15,8 @@ from ctrl_ft.evaluation.judge import wilson_interval
 from ctrl_ft.evaluation.trial import Trial, write
 from ctrl_ft.inference.engine import Engine
 from ctrl_ft.inference.requests import Request
-from ctrl_ft.text import identifiers, stand_ins, words
+from ctrl_ft.privacy import identifiers, stand_ins
+from ctrl_ft.text import words
 from ctrl_ft.text.classifiers import separability
 
 QUESTION = "Does it read like the real text?"

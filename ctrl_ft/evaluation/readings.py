@@ -8,7 +8,7 @@ from ctrl_ft.evaluation.judge import Judge, TextsByCode, Verdict
 from ctrl_ft.evaluation.perplexities import perplexity
 from ctrl_ft.evaluation.trial import Cue
 from ctrl_ft.inference.engine import Engine
-from ctrl_ft.text import identifiers, stand_ins
+from ctrl_ft.privacy import identifiers, stand_ins
 from ctrl_ft.weights.pretrained import Pretrained
 
 

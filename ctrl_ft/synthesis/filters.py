@@ -13,7 +13,8 @@ from ctrl_ft.control.conditions import Condition, Labelled
 from ctrl_ft.evaluation.copying import TrainingText
 from ctrl_ft.inference.labeller import Labeller
 from ctrl_ft.inference.requests import Request
-from ctrl_ft.text import stand_ins, words
+from ctrl_ft.privacy import stand_ins
+from ctrl_ft.text import words
 
 if TYPE_CHECKING:
     from ctrl_ft.inference.engine import Engine

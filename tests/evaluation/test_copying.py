@@ -8,8 +8,8 @@ from ctrl_ft import api
 from ctrl_ft.data.records.store import Records
 from ctrl_ft.evaluation import copying, leaks
 from ctrl_ft.evaluation.texts import RealText
+from ctrl_ft.privacy import identifiers
 from ctrl_ft.recovery.lineage import Lineage
-from ctrl_ft.text import identifiers
 from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer
 from tests.support import prose
 

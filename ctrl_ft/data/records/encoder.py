@@ -11,8 +11,8 @@ from ctrl_ft.data.reading.passages import Passage
 from ctrl_ft.data.reading.plain_text import END_MARK, START_MARK
 from ctrl_ft.data.records import split
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.privacy import stand_ins
 from ctrl_ft.settings import config
-from ctrl_ft.text import stand_ins
 from ctrl_ft.tokenizers.base import Tokenizer
 from ctrl_ft.tokenizers.layout import Example, Layout, Spans, any_of
 from ctrl_ft.tokenizers.taught import Form, Taught

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 
 from ctrl_ft.data.reading.passages import Passage
 from ctrl_ft.messages import console
+from ctrl_ft.privacy import identifiers, personal, phones
+from ctrl_ft.privacy.stand_ins import StandIns
 from ctrl_ft.storage import json_text
-from ctrl_ft.text import identifiers, personal, phones
-from ctrl_ft.text.stand_ins import StandIns
 from ctrl_ft.tokenizers.conversation import Conversation
 
 _EXAMPLES = 2  # Of each kind.

@@ -6,8 +6,9 @@ import pytest
 from stdnum import iban, luhn
 
 from ctrl_ft import api
-from ctrl_ft.text import personal, stand_ins, words
-from ctrl_ft.text.stand_ins import StandIns
+from ctrl_ft.privacy import personal, stand_ins
+from ctrl_ft.privacy.stand_ins import StandIns
+from ctrl_ft.text import words
 from tests.data.reading import documents
 from tests.support import contents
 

@@ -10,8 +10,9 @@ import unicodedata
 
 from stdnum import luhn
 
-from ctrl_ft.text import personal, words
-from ctrl_ft.text.personal import Found
+from ctrl_ft.privacy import personal
+from ctrl_ft.privacy.personal import Found
+from ctrl_ft.text import words
 
 _SIGNATURE, _ZEROS = 997, 3
 _MOST_DIGITS = {"e-mail address": 6, "phone number": 6, "card number": 12, "IBAN": 11}  # Those that are drawn.

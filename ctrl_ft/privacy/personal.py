@@ -11,7 +11,8 @@ import regex
 from stdnum import luhn, numdb
 from stdnum.iso7064 import mod_97_10
 
-from ctrl_ft.text import phones, words
+from ctrl_ft.privacy import phones
+from ctrl_ft.text import words
 
 Kind = Literal["e-mail address", "phone number", "card number", "IBAN"]
 
