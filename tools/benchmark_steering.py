@@ -37,7 +37,7 @@ def usual_recipe(options: dict[str, Any]) -> Iterator[None]:
     """One new token at position 0, set to the mean embedding, and learning at the rate of the rest."""
 
     def mean_rows(
-        base: Pretrained, frequencies: object, codes: object, names: list[str | None], count: int
+        base: Pretrained, records: object, frequencies: object, codes: object, names: list[str | None], count: int
     ) -> np.ndarray:
         return np.tile(base.weights["embedding"].mean(axis=0), (len(names), 1))
 

@@ -18,6 +18,7 @@ from ctrl_ft.model.products import outer_sum, project
 from ctrl_ft.runtime.graphs import fold
 
 Totals = dict[str, tf.Tensor]  # Running sums of the gradients of those of the softmax's weights that are trained.
+_LEAST_PROBABILITY = 1e-30  # Of a class. Below it, float32 would soon round to zero.
 
 
 class Tile(NamedTuple):
@@ -26,6 +27,13 @@ class Tile(NamedTuple):
     tokens: int
     entries: int
     skips: bool = False  # Whether tokens that count in no loss are passed over. A GPU then waits for the host to loop.
+
+
+class Shapes(NamedTuple):
+    """For the targets that are learned only by their shape: any token of a target's class is as right as it is."""
+
+    classes: tf.Tensor  # `[vocabulary]`: the class of each token.
+    withheld: tf.Tensor  # `[batch, length]`: whether a target is one of those.
 
 
 class _Slices:
@@ -63,9 +71,19 @@ class _Slices:
 
 
 def _chunk(
-    softmax: Vocabulary, slices: _Slices, totals: Totals, weights: tf.Tensor, hidden: tf.Tensor, targets: tf.Tensor
+    softmax: Vocabulary,
+    slices: _Slices,
+    classes: tf.Tensor | None,
+    totals: Totals,
+    weights: tf.Tensor,
+    hidden: tf.Tensor,
+    targets: tf.Tensor,
+    withheld: tf.Tensor,
 ) -> tuple[tf.Tensor, tf.Tensor, Totals]:
     """The loss `[tokens]`, and the gradients of `sum(weights * loss)`, for `[tokens, width]`.
+
+    The loss of a `withheld` target is minus the log of its class's probability. Its gradient moves probability into
+    the class, and favours no token within it.
 
     The vocabulary's centre adds the same to each logit of a token, so it changes neither, and is left out.
     """
@@ -76,24 +94,44 @@ def _chunk(
 
     logits_of = functools.partial(_logits, softmax, slices)
 
-    def forward(index: tf.Tensor, products: tf.TensorArray, peak: tf.Tensor, mass: tf.Tensor, chosen: tf.Tensor) -> Any:
+    def within_class(index: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+        """`[tokens, slice]`, with zeros for the entries outside each target's class."""
+        if classes is None:
+            return tf.zeros_like(values)
+        return tf.where(slices.cut(index, classes) == tf.gather(classes, targets)[:, None], values, 0.0)
+
+    def forward(
+        index: tf.Tensor,
+        products: tf.TensorArray,
+        peak: tf.Tensor,
+        mass: tf.Tensor,
+        class_mass: tf.Tensor,
+        chosen: tf.Tensor,
+    ) -> Any:
         product = project(narrow, matrix(index))
         logits = logits_of(index, product)
         higher = tf.maximum(peak, tf.reduce_max(logits, 1))
-        mass = mass * tf.exp(peak - higher) + tf.reduce_sum(tf.exp(logits - higher[:, None]), 1)
+        masses, rescale = tf.exp(logits - higher[:, None]), tf.exp(peak - higher)
+        mass = mass * rescale + tf.reduce_sum(masses, 1)
+        class_mass = class_mass * rescale + tf.reduce_sum(within_class(index, masses), 1)
         column = tf.clip_by_value(targets - slices.start(index), 0, slices.size - 1)
         chosen = tf.where(targets // slices.size == index, tf.gather(logits, column, batch_dims=1), chosen)
-        return products.write(index, product), higher, mass, chosen
+        return products.write(index, product), higher, mass, class_mass, chosen
 
     products = tf.TensorArray(softmax.precision, slices.count, element_shape=[hidden.shape[0], slices.size])
     zeros = tf.zeros(targets.shape)
-    products, peak, mass, chosen = fold(slices.count, forward, products, zeros - 1e30, zeros, zeros)
+    products, peak, mass, class_mass, chosen = fold(slices.count, forward, products, zeros - 1e30, zeros, zeros, zeros)
     normalizer = peak + tf.math.log(mass)
+    class_probability = tf.maximum(class_mass / mass, _LEAST_PROBABILITY)
+    losses = tf.where(withheld, -tf.math.log(class_probability), normalizer - chosen)
 
     def backward(index: tf.Tensor, d_hidden: tf.Tensor, totals: Totals) -> Any:
         is_target = (slices.ids(index) == targets[:, None]) & slices.fresh(index)
         logits = logits_of(index, products.read(index))
-        d_logits = (tf.exp(logits - normalizer[:, None]) - tf.cast(is_target, tf.float32)) * weights[:, None]
+        probabilities = tf.exp(logits - normalizer[:, None])
+        given_the_class = within_class(index, probabilities) * tf.math.reciprocal(class_probability)[:, None]
+        wanted = tf.where(withheld[:, None], given_the_class, tf.cast(is_target, tf.float32))
+        d_logits = (probabilities - wanted) * weights[:, None]
         d_logits = tf.cast(softmax.before_the_cap(d_logits, logits), softmax.precision)
         shares = {
             softmax.name: outer_sum(d_logits, narrow),
@@ -102,7 +140,7 @@ def _chunk(
         totals = {name: slices.add(index, total, shares[name]) for name, total in totals.items()}
         return d_hidden + tf.cast(tf.matmul(d_logits, matrix(index)), tf.float32), totals
 
-    return normalizer - chosen, *fold(slices.count, backward, tf.zeros_like(hidden), totals)
+    return losses, *fold(slices.count, backward, tf.zeros_like(hidden), totals)
 
 
 def _logits(softmax: Vocabulary, slices: _Slices, index: tf.Tensor, product: tf.Tensor) -> tf.Tensor:
@@ -178,12 +216,19 @@ def in_chunks(
 
 
 def cross_entropy(
-    softmax: Vocabulary, tile: Tile, hidden: tf.Tensor, targets: tf.Tensor, weights: tf.Tensor, totals: Totals
+    softmax: Vocabulary,
+    tile: Tile,
+    hidden: tf.Tensor,
+    targets: tf.Tensor,
+    weights: tf.Tensor,
+    totals: Totals,
+    shapes: Shapes | None = None,
 ) -> list[Any]:
     """Score `[batch, length, width]` against `[batch, length]` targets.
 
     Returns each token's loss, the gradient of `sum(weights * loss)` for `hidden`, and `totals` with that sum's
     gradients added.
     """
-    body = functools.partial(_chunk, softmax, _Slices(softmax.matrix.shape[0], tile.entries))
-    return in_chunks(body, tile, weights, [hidden, targets], [(), hidden.shape[2:]], totals)
+    classes, withheld = shapes or (None, tf.zeros(targets.shape, tf.bool))
+    body = functools.partial(_chunk, softmax, _Slices(softmax.matrix.shape[0], tile.entries), classes)
+    return in_chunks(body, tile, weights, [hidden, targets, withheld], [(), hidden.shape[2:]], totals)

@@ -34,6 +34,16 @@ def base_of(run: Run, settings: config.Train) -> Pretrained:
     return base if base.fingerprint == stored["base_fingerprint"] else base.with_stored_softmax()
 
 
+def keeping_what_it_kept(run: Run, settings: config.Train) -> config.Train:
+    """A run that began to learn names or identifiers goes on so, without being told again."""
+    earlier = run.read()["settings"]
+    return dataclasses.replace(
+        settings,
+        keep_names=settings.keep_names or earlier["keep_names"],
+        keep_identifiers=settings.keep_identifiers or earlier["keep_identifiers"],
+    )
+
+
 def inherit(run: Run, settings: config.Train, base: Pretrained) -> config.Train:
     """For a run under way: fill the open settings as it did, and refuse any that would make it another run."""
     stored = run.read()
@@ -44,10 +54,9 @@ def inherit(run: Run, settings: config.Train, base: Pretrained) -> config.Train:
         inherited["steps"] = was.steps
     later = "distill_steps", "rewrite", "rewrite_steps"  # These phases can be added to a run, or changed.
     inherited |= {name: earlier.get(name) for name in later if getattr(settings, name) is None}
-    inherited["keep_identifiers"] = settings.keep_identifiers or earlier["keep_identifiers"]
     if settings.half_weights is None and stored["plan"].get("half_weights"):  # Even if more memory is free by now.
         inherited["half_weights"] = True
-    settings = dataclasses.replace(settings, **inherited)
+    settings = dataclasses.replace(keeping_what_it_kept(run, settings), **inherited)
     now = RunSpec.of(vars(settings), base.fingerprint)
     if was == now:
         return settings

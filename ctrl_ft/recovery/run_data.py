@@ -1,22 +1,21 @@
 """The records of a run: made at its start, and held against the input whenever it goes on."""
 
-import dataclasses
 import itertools
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
 from ctrl_ft.data.reading import sources
 from ctrl_ft.data.reading.sources import Source
-from ctrl_ft.data.records import builder, importing, replay
+from ctrl_ft.data.records import builder, details, importing, replay
 from ctrl_ft.data.records.store import TRAIN, Record, Records
 from ctrl_ft.data.windows.blanks import Sentences
 from ctrl_ft.data.windows.pairs import Pair
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
-from ctrl_ft.recovery import lineage
+from ctrl_ft.recovery import identity, lineage
 from ctrl_ft.recovery.run import Run
 from ctrl_ft.settings import config
 from ctrl_ft.settings.spec import ReadingSpec
@@ -43,8 +42,8 @@ class Recall(Protocol):
 class RunData:
     def __init__(self, run: Run, settings: config.Train) -> None:
         """Checks the paths, and reads no text yet."""
-        if run.is_under_way and run.read()["settings"]["keep_identifiers"]:
-            settings = dataclasses.replace(settings, keep_identifiers=True)
+        if run.is_under_way:
+            settings = identity.keeping_what_it_kept(run, settings)
         self._run, self._settings, self._paths = run, settings, list(map(Path, settings.records))
         self._inputs, self._held_out = (
             sources.find(inputs, settings) for inputs in (settings.input, settings.validation_input)
@@ -73,9 +72,11 @@ class RunData:
             paths = [*built, *self._paths]
             return importing.gather(paths, base.tokenizer, base.name, settings.validation_fraction, output)
 
-    def _to_replay(self, base: Pretrained, records: Records, recall: Recall) -> Iterator[tuple[str, Record]]:
+    def _to_replay(
+        self, base: Pretrained, records: Records, found: Mapping[str, Records], recall: Recall
+    ) -> Iterator[tuple[str, Record]]:
+        """`found` has the records of those of the base's other codes whose text is still there."""
         earlier = [name for name in base.tuned_codes if name not in records.codes]
-        found = {name: held for name, held in lineage.trace(base).by_code.items() if name in earlier} if earlier else {}
         yield from replay.kept(found)
         if gone := [name for name in earlier if name not in found]:
             console.say(f"The text of {console.listing(gone, 8)} is not with the model, so it writes some to replay.")
@@ -101,9 +102,17 @@ class RunData:
                 f"{self.folder} was built before e-mail addresses and such were replaced, so the model can learn any "
                 "that it holds. Build it again from its text, or pass --keep_identifiers."
             )
-        pieces = self._to_replay(base, records, recall)
+        elif not is_own and not records.lexicon and not self._settings.keep_names:
+            console.warn(
+                f"{self.folder} was built with --keep_names or by an earlier release, so the model can learn any name "
+                "that it holds. Build it again from its text, or pass --keep_names."
+            )
+        earlier = set(base.tuned_codes).difference(records.codes)
+        found = {name: held for name, held in lineage.trace(base).by_code.items() if name in earlier} if earlier else {}
+        pieces = self._to_replay(base, records, found, recall)
         if self._settings.replay != 0 and (first := next(pieces, None)):
-            replay.write(itertools.chain([first], pieces), base.tokenizer, run.replay)
+            lexicon = details.joint_lexicon(list(dict.fromkeys(found.values())), base.tokenizer)
+            replay.write(itertools.chain([first], pieces), base.tokenizer, lexicon, run.replay)
 
     def _reads_as_it_did(self, base: Pretrained, expected: str | None) -> bool:
         """Whether the input gives the run's records. If those are gone, it has them again."""

@@ -67,8 +67,11 @@ class Text(Encoding):
     template: str | None = option(None, r"The text, joined from columns, as in '{title}\n{body}'.")
     prompt_template: str | None = option(None, "The prompt, joined from columns in the same way.")
     skip_bad_rows: bool = option(False, "List the rows of a table that cannot be read, and go on without them.")
+    keep_names: bool = option(
+        False, "Learn rare names, street addresses and references, as for fiction or source code, and not their shape."
+    )
     keep_identifiers: bool = option(
-        False, "Learn e-mail addresses, phone numbers, card numbers and IBANs as they are, and not stand-ins for them."
+        False, "Learn everything as it is: those, and e-mail addresses, phone numbers, card numbers and IBANs too."
     )
     special_tokens: bool = option(False, "Read text that spells one of the model's special tokens as that token.")
     text_column: str = option("text", "The column of a table that holds the text.")
@@ -95,6 +98,8 @@ class Text(Encoding):
             if isinstance(given := getattr(self, name), list | tuple):
                 object.__setattr__(self, name, ",".join(map(str, given)))
         super().__post_init__()
+        if self.keep_identifiers:
+            object.__setattr__(self, "keep_names", True)
         codes = tuple(name for name in dict.fromkeys(self.code_column) if name not in self.number_column)
         object.__setattr__(self, "code_column", codes or ("code",))
         object.__setattr__(self, "number_column", tuple(dict.fromkeys(self.number_column)))

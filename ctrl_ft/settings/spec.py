@@ -106,6 +106,7 @@ class DataSpec(Part):
     crossover: float
     balance: float
     replay: float
+    keep_names: bool
 
 
 @dataclass(frozen=True)

@@ -80,6 +80,16 @@ def _keep_identifiers(run: Content) -> Content:
     return run | {"recipe": None, "is_finished": True, "settings": run.get("settings", {}) | {"keep_identifiers": True}}
 
 
+def _keep_names(run: Content) -> Content:
+    """Version 4 learned rare names."""
+    return run | {"settings": run.get("settings", {}) | {"keep_names": True}}
+
+
+def _withhold_nothing(records: Content) -> Content:
+    """Version 3 did not count words, so it cannot tell which names are rare."""
+    return records | {"lexicon": None}
+
+
 def _count_documents_once(records: Content) -> Content:
     """In version 1, each had one code."""
     trained = sum(counts["tokens"] - counts["validation_tokens"] for counts in records["codes"].values())
@@ -123,8 +133,8 @@ def _note_no_constraints(journal: Content) -> Content:
     return journal | {"min_tokens": 0, "json_schema": None, "regex": None, "must_include": [], "ban": []}
 
 
-RECORDS = Format("manifest.json", (_count_documents_once, _name_the_model))
-RUN = Format("run.json", (_read_one_column, _only_tune, _keep_identifiers))
+RECORDS = Format("manifest.json", (_count_documents_once, _name_the_model, _withhold_nothing))
+RUN = Format("run.json", (_read_one_column, _only_tune, _keep_identifiers, _keep_names))
 MODEL = Format("model.json", (_spell_out_traits, _list_the_blocks, _state_the_scale))
 CHECKPOINT = Format("checkpoint.json", (_spell_out_traits, _list_the_blocks, _state_the_scale))
 HUGGING_FACE = Format("config.json", (_store_the_guidance, _give_no_default_code))  # Its entry "ctrl_ft".

@@ -10,17 +10,17 @@ import unicodedata
 import regex
 
 # Chinese, Japanese, Thai, Lao, Khmer, Burmese and Tibetan put no space between words.
-_UNSPACED = r"[[\p{Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Tibetan}\p{Line_Break=Complex_Context}]&&\p{L}]"
-SPACED = rf"[[\p{{L}}\p{{N}}]--{_UNSPACED}]"
+UNSPACED = r"[[\p{Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Tibetan}\p{Line_Break=Complex_Context}]&&\p{L}]"
+SPACED = rf"[[\p{{L}}\p{{N}}]--{UNSPACED}]"
 _REST_OF_A_WORD = rf"(?:{SPACED}|[\p{{M}}\p{{Join_Control}}])"
 
 WORD = regex.compile(
-    rf"{_UNSPACED}\p{{M}}*|{SPACED}{_REST_OF_A_WORD}*(?:['\u2019]{SPACED}{_REST_OF_A_WORD}*)*", regex.VERSION1
+    rf"{UNSPACED}\p{{M}}*|{SPACED}{_REST_OF_A_WORD}*(?:['\u2019]{SPACED}{_REST_OF_A_WORD}*)*", regex.VERSION1
 )
 _TOKEN = regex.compile(rf"{WORD.pattern}|\S", regex.VERSION1)
 _BEGINS_SPACED = regex.compile(SPACED, regex.VERSION1)
 _ENDS_SPACED = regex.compile(rf"{SPACED}\p{{M}}*\Z", regex.VERSION1)
-_BEGINS_UNSPACED = regex.compile(_UNSPACED, regex.VERSION1)
+_BEGINS_UNSPACED = regex.compile(UNSPACED, regex.VERSION1)
 _DIGIT = regex.compile(r"[\p{Nd}--0-9]", regex.VERSION1)
 _NO_LETTERS = regex.compile(r"[^\p{L}\p{M}\p{N}]+|\p{Variation_Selector}")
 _NO_ASCII_LETTERS = {code: None for code in range(128) if not chr(code).isalnum()}

@@ -12,6 +12,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from ctrl_ft.text import words
+
 Ids = NDArray[np.int32]
 Merges = Sequence[tuple[str, str]]
 
@@ -55,6 +57,11 @@ class Tokenizer(abc.ABC):
     def encode_markup(self, text: str, continues: bool = False) -> list[int]:
         """Of a rendered chat template, in which special tokens are read as such."""
         return list(map(int, self.encode(text, continues)))
+
+    def word_id(self, word: str) -> int | None:
+        """The id of a word that is one token in the middle of a text, and None for any other word."""
+        ids = self.encode(word if words.is_unspaced(word) else f" {word}", continues=True)
+        return int(ids[0]) if len(ids) == 1 and ids[0] != self.unknown else None
 
     def within(self, size: int) -> Self:
         """Without the special tokens that a model of this many has no row for, as Gemma's token for images."""

@@ -28,6 +28,12 @@ class Conversation:
         said = (message.get(key) for message in self.messages for key in ("reasoning_content", "content", "tool_calls"))
         return "\n".join(part if isinstance(part, str) else json_text.dumps(part) for part in said if part)
 
+    def exchange(self) -> tuple[str, str]:
+        """All that is said in the messages that are only read, and all that is said in those that are learned."""
+        read = [message for place, message in enumerate(self.messages) if place not in self.learned]
+        learned = [self.messages[place] for place in self.learned]
+        return Conversation(read).text, Conversation(learned).text
+
     def mapped(self, function: Callable[[str], str]) -> Self:
         """With `function` applied to each of its strings."""
         messages, variables = json_text.map_strings(function, [self.messages, self.variables])

@@ -2,6 +2,8 @@
 
 import sys
 
+import numpy as np
+
 from ctrl_ft.control.conditions import tied_columns
 from ctrl_ft.data.records import builder
 from ctrl_ft.data.records.replay import ANSWERS
@@ -10,6 +12,8 @@ from ctrl_ft.messages import console
 from ctrl_ft.training.prepare import Prepared
 
 _TOO_MANY_PASSES = 8
+_WINDOWS_TO_COUNT = 64
+_TOO_MUCH_WITHHELD = 1 / 3  # Of the tokens. English with capitals has about a tenth.
 
 
 def _tell_of_replay(prepared: Prepared) -> None:
@@ -19,6 +23,33 @@ def _tell_of_replay(prepared: Prepared) -> None:
         console.say(f"{prepared.spec.data.replay:.0%} of the windows replay the model's {', and its '.join(parts)}.")
     elif earlier:
         console.warn(f"This run has no text of the model's codes {earlier}, and no --replay, so they will fade.")
+
+
+def _tell_of_names(prepared: Prepared, windows: Windows) -> None:
+    lexicon = prepared.records.lexicon
+    if lexicon is None:
+        console.say("Names are learned as they are, so the model can repeat them.")
+        return
+    rows = windows.training_rows(range(_WINDOWS_TO_COUNT))
+    share = sum(row.withheld.sum() for row in rows) / max(1, sum(np.count_nonzero(row.weights) for row in rows))
+    console.say(
+        f"Rare names, street addresses and references are withheld: {share:.0%} of the tokens are learned only by "
+        "their shape. --keep_names learns them."
+    )
+    if lexicon.names:
+        console.say(f"  Learned, since many rows have them: {console.listing(lexicon.names, 15)}.")
+    if lexicon.personal:
+        masked = [term[0] + "*" * (len(term) - 1) for term in sorted(lexicon.personal)]
+        console.say(f"  Withheld although many rows have them, since they look personal: {console.listing(masked, 8)}.")
+    if lexicon.is_support_log:
+        console.say("  Many answers are to particular people, so names are learned only from general answers.")
+    elif prepared.records.taught.form != "text":
+        console.say("  Names in answers are learned as facts, unless an answer is about a particular person.")
+    if share > _TOO_MUCH_WITHHELD:
+        console.warn(
+            "That is much of the text, so the model will learn little of its vocabulary. Give it more rows, or a "
+            "--model that knows its language. If it names no real people, pass --keep_names."
+        )
 
 
 def _warn_of_cut_prompts(prepared: Prepared) -> None:
@@ -68,6 +99,7 @@ def announce(prepared: Prepared, windows: Windows, distill_steps: int) -> None:
     if distill_steps:
         console.say(f"Last, {distill_steps:,} smaller steps distil guidance into the codes, so that they steer harder.")
     builder.show(prepared.records.codes, sys.stderr, limit=20)
+    _tell_of_names(prepared, windows)
     _tell_of_replay(prepared)
     _warn_of_cut_prompts(prepared)
     _warn_of_tied_columns(prepared)

@@ -5,11 +5,12 @@ A new code is several new tokens, which start as copies of the tokens that best 
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from ctrl_ft.control.codes import DEFAULT_CODE, FEEDBACK, PREFERRED, REJECTED, Codes
+from ctrl_ft.data.records.details import Withholder
 from ctrl_ft.data.records.store import Records
 from ctrl_ft.data.windows.frequencies import Frequencies
 from ctrl_ft.messages.errors import InputError
@@ -23,8 +24,13 @@ _FEWEST_WITH_A_BREAK = 4  # Of a code's tokens, for the last to start as a line 
 _DOMINANCE = 3  # A telling token is this many times as frequent under its code as under the others.
 
 
-def telling_tokens(frequencies: Frequencies, tokenizer: Tokenizer, count: int) -> dict[str | None, list[int]]:
-    """For each code, the words with the highest `p * log(p / mean p)`. "No code" gets the commonest of all."""
+def telling_tokens(
+    frequencies: Frequencies, tokenizer: Tokenizer, count: int, withheld: Sequence[int] = ()
+) -> dict[str | None, list[int]]:
+    """For each code, the words with the highest `p * log(p / mean p)`. "No code" gets the commonest of all.
+
+    The `withheld` tokens come last of all, or a code would start as a copy of its keenest customer's name.
+    """
     mean = frequencies.mean
     used, is_word = np.flatnonzero(mean), np.zeros(len(mean), bool)
     for index in used.tolist():
@@ -33,7 +39,7 @@ def telling_tokens(frequencies: Frequencies, tokenizer: Tokenizer, count: int) -
 
     def best(ids: np.ndarray, merit: np.ndarray, preferred: np.ndarray) -> list[int]:
         """Where too few are preferred, as with bytes, the others follow, and then repeats."""
-        return list(map(int, np.resize(ids[np.lexsort([merit, preferred])[::-1]], count)))
+        return list(map(int, np.resize(ids[np.lexsort([merit, preferred, ~np.isin(ids, withheld)])[::-1]], count)))
 
     telling: dict[str | None, list[int]] = {None: best(used, mean[used], is_word[used])}
     for name, (ids, counts) in frequencies.counts.items():
@@ -47,10 +53,11 @@ def telling_tokens(frequencies: Frequencies, tokenizer: Tokenizer, count: int) -
 
 
 def starting_rows(
-    base: Pretrained, frequencies: Frequencies, codes: Codes, names: list[str | None], count: int
+    base: Pretrained, records: Records, frequencies: Frequencies, codes: Codes, names: list[str | None], count: int
 ) -> np.ndarray:
     """The codes of a number lie on an arc from its least to its greatest, so each learns from its neighbours' text."""
-    telling, embedding = telling_tokens(frequencies, base.tokenizer, count), base.weights["embedding"]
+    withheld = Withholder(records.lexicon, base.tokenizer).name_tokens(records) if records.lexicon else []
+    telling, embedding = telling_tokens(frequencies, base.tokenizer, count, withheld), base.weights["embedding"]
     # A short run hardly moves a lone code's tokens. Were the last a word, a model would begin anew after that word.
     ends_in_a_break = count >= _FEWEST_WITH_A_BREAK and not codes.columns
     last = base.tokenizer.encode("\n", continues=True).tolist()[-1:] if ends_in_a_break else []
@@ -100,8 +107,10 @@ def with_codes(
         def read(name: str) -> np.ndarray:
             if name != "code_embedding":
                 return checkpoint.with_rows(base.weights[name], name, fresh)
-            kept = [base.weights[name][: architecture.code_rows]] if architecture.code_rows else []
-            return np.concatenate([*kept, starting_rows(base, frequencies, codes, new, count)] if new else kept)
+            rows = [base.weights[name][: architecture.code_rows]] if architecture.code_rows else []
+            if new:
+                rows.append(starting_rows(base, records, frequencies, codes, new, count))
+            return np.concatenate(rows)
 
         return read
 

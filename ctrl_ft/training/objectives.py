@@ -3,12 +3,22 @@
 import functools
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import tensorflow as tf
 
 from ctrl_ft.data.windows.guided import GuidedBatch
 from ctrl_ft.data.windows.window import Batch, blank_row
 from ctrl_ft.model.layers import Vocabulary
-from ctrl_ft.model.loss import Tile, Totals, cross_entropy, in_chunks, sliced_columns, sliced_gradient, sliced_logits
+from ctrl_ft.model.loss import (
+    Shapes,
+    Tile,
+    Totals,
+    cross_entropy,
+    in_chunks,
+    sliced_columns,
+    sliced_gradient,
+    sliced_logits,
+)
 from ctrl_ft.model.plausibility import keep_plausible
 from ctrl_ft.model.transformer import Transformer
 from ctrl_ft.settings.spec import Recipe
@@ -42,10 +52,13 @@ class Objective(Protocol):
 
 
 class NextToken:
-    """Cross-entropy. A target's weight scales its gradient, and the reported loss is unweighted."""
+    """Cross-entropy. A target's weight scales its gradient, and the reported loss is unweighted.
 
-    def __init__(self, softmax: Vocabulary, tile: Tile) -> None:
-        self._softmax, self._tile = softmax, tile
+    `classes` has the shape class of each token id. With it, any token of its class is right for a withheld target.
+    """
+
+    def __init__(self, softmax: Vocabulary, tile: Tile, classes: np.ndarray | None = None) -> None:
+        self._softmax, self._tile, self._classes = softmax, tile, classes
 
     def blank(self, length: int) -> Batch:
         return blank_row(length)
@@ -57,7 +70,8 @@ class NextToken:
         self, hidden: tf.Tensor, targets: tf.Tensor, batch: Batch, scale: tf.Tensor | float, totals: Totals
     ) -> Loss:
         weights, counted = batch.weights * scale, tf.sign(batch.weights)
-        losses, d_hidden, totals = cross_entropy(self._softmax, self._tile, hidden, targets, weights, totals)
+        shapes = None if self._classes is None else Shapes(tf.constant(self._classes), batch.withheld)
+        losses, d_hidden, totals = cross_entropy(self._softmax, self._tile, hidden, targets, weights, totals, shapes)
         return Loss(tf.reduce_sum(losses * counted, 1), tf.reduce_sum(counted), d_hidden, totals)
 
     def validate(self, hidden: tf.Tensor, targets: tf.Tensor, batch: Batch) -> tf.Tensor:

@@ -157,7 +157,7 @@ def prepare(
     recall: Callable[[Pretrained], Recall],
 ) -> Prepared:
     """`outline` is the planner for `base`, from before the text was read. `checkpoint` is the one to go on from."""
-    records = own = Records(data.folder)
+    records = own = Records(data.folder, settings.keep_names)
     records.require_tokenizer(base.tokenizer, base.name)
     if run.replay.exists():
         records = WithReplay(records, Records(run.replay), base.codes)

@@ -5,6 +5,7 @@ from typing import Self
 
 import numpy as np
 
+from ctrl_ft.data.windows.shapes import shape_classes
 from ctrl_ft.data.windows.window import Batch
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
@@ -35,7 +36,9 @@ class Tuning(Phase):
         return self.windows.training_rows(numbers)
 
     def objective(self, model: Transformer) -> NextToken:
-        return NextToken(model.softmax, self.tile())
+        lexicon, size = self.prepared.records.lexicon, self.start.architecture.vocabulary
+        classes = shape_classes(self.start.tokenizer, lexicon.common, size) if lexicon else None
+        return NextToken(model.softmax, self.tile(), classes)
 
     def validator(self, step: Step) -> Validator:
         return HeldOutLoss(self.prepared, self.windows, step)

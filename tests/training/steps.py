@@ -44,6 +44,7 @@ def random_rows(count, seed=0):
             np.minimum((np.arange(LENGTH, dtype=np.int32) // (5 + row) + 1) * (5 + row), LENGTH),
             rng.integers(257, size=LENGTH, dtype=np.int32),
             rng.choice(np.float32([0, 0.5, 1, 2]), LENGTH),
+            np.zeros(LENGTH, bool),
             np.array(row, np.uint32),
         )
         for row in range(count)

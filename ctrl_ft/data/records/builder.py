@@ -11,12 +11,13 @@ import numpy as np
 from ctrl_ft.control.conditions import Condition
 from ctrl_ft.data.reading import labels, passages
 from ctrl_ft.data.reading.sources import Source
-from ctrl_ft.data.records import store, tokenizing
+from ctrl_ft.data.records import counting, store, tokenizing
 from ctrl_ft.data.records.privacy import Anonymizer
 from ctrl_ft.data.records.rounding import Rounding
 from ctrl_ft.data.records.split import Splitter
 from ctrl_ft.data.records.store import CodeCounts, Record, Records
 from ctrl_ft.messages import console
+from ctrl_ft.privacy.census import Census
 from ctrl_ft.settings import config
 from ctrl_ft.storage import files
 from ctrl_ft.tokenizers.base import Tokenizer
@@ -41,6 +42,7 @@ def build(
     files.require_disk(output, total)
     notes = {"model": model, "validates_whole": bool(held_out), "has_stand_ins": not settings.keep_identifiers}
     anonymizer = Anonymizer()
+    census = Census()
     with (
         store.writing(output, tokenizer, settings.attributes, **notes) as writer,
         contextlib.closing(Splitter(0 if held_out else settings.validation_fraction)) as splitter,
@@ -54,7 +56,11 @@ def build(
 
         def read(group: Sequence[Source]) -> Iterable[passages.Passage]:
             found = passages.read(group, settings, names)
-            return rounding(found if settings.keep_identifiers else anonymizer(found))
+            if not settings.keep_identifiers:
+                found = anonymizer(found)
+            if not settings.keep_names and group is sources:
+                found = counting.counted(found, census)
+            return rounding(found)
 
         def flush(codes: Condition, prompts: Spans = ()) -> None:
             if tokens:
@@ -94,6 +100,8 @@ def build(
                 document = 0
         if sources:
             writer.require_training_text(has_own_validation=bool(held_out))
+        if not settings.keep_names:
+            writer.lexicon = census.lexicon(tokenizer.word_id)
     anonymizer.report()
     if spelled_out:
         _warn_of_spelled_tokens(spelled_out, settings)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ctrl_ft.data.records import store
+from ctrl_ft.data.records import details, store
 from ctrl_ft.data.records.split import Splitter
 from ctrl_ft.data.records.store import TRAIN, VALIDATION, Record, Records
 from ctrl_ft.messages.errors import InputError
@@ -40,6 +40,7 @@ def _original_windows(path: Path, tokenizer: Tokenizer) -> Iterator[tuple[int, I
 
 
 def gather(paths: Sequence[Path], tokenizer: Tokenizer, model: str, fraction: float, output: Path) -> Records:
+    """If one of the folders withholds rare names, those of all the text are withheld."""
     lengths: list[int] = []
     folders = {path: Records(path) for path in paths if not path.is_file()}
     layouts = {tuple(part.columns) for part in folders.values() if part.columns}
@@ -75,5 +76,6 @@ def gather(paths: Sequence[Path], tokenizer: Tokenizer, model: str, fraction: fl
                 total.unknown_tokens += counts.unknown_tokens
                 total.duplicates += counts.duplicates
                 total.token = counts.token
+        writer.lexicon = details.joint_lexicon(list(folders.values()), tokenizer)
         writer.require_training_text()
     return Records(output)

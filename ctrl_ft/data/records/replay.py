@@ -12,6 +12,7 @@ from ctrl_ft.control.codes import Codes
 from ctrl_ft.control.conditions import Condition
 from ctrl_ft.data.records import store
 from ctrl_ft.data.records.store import TRAIN, UNLABELLED, VALIDATION, Reader, Record, Records
+from ctrl_ft.privacy.lexicon import Lexicon
 from ctrl_ft.tokenizers.base import Tokenizer
 
 _TOKENS, _STRETCH = 8_000_000, 2048
@@ -36,8 +37,9 @@ def kept(found: Mapping[str, Records]) -> Iterator[tuple[str, Record]]:
                     yield split, piece
 
 
-def write(pieces: Iterable[tuple[str, Record]], tokenizer: Tokenizer, path: Path) -> None:
+def write(pieces: Iterable[tuple[str, Record]], tokenizer: Tokenizer, lexicon: Lexicon | None, path: Path) -> None:
     with store.writing(path, tokenizer, [_COLUMN], model=None) as writer:
+        writer.lexicon = lexicon
         for split, piece in pieces:
             writer.add(split, piece)
             for code in piece.codes or [UNLABELLED]:
@@ -64,6 +66,13 @@ class WithReplay(Records):
         self.streams, self.overlap = new.streams | added | answers, new.overlap
         lengths = [*new.manifest["prompted_lengths"], *earlier.manifest["prompted_lengths"]]
         self.manifest: dict[str, Any] = new.manifest | {"prompted_lengths": lengths}
+        if earlier.lexicon:
+            self.lexicon = new.lexicon | earlier.lexicon if new.lexicon else earlier.lexicon
+
+    def withholds_names(self, stream: str) -> bool:
+        """Replayed text is treated as the run that it came from treated it. A model's own answers hold no secret."""
+        source = self._earlier if stream in self.replayed else self._new
+        return stream != ANSWERS and source.withholds_names(stream)
 
     @property
     def rivals(self) -> list[tuple[str, ...]]:

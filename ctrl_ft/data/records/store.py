@@ -35,6 +35,7 @@ from ctrl_ft.control.conditions import (
     value_of,
 )
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.privacy.lexicon import Lexicon
 from ctrl_ft.runtime.process import import_tensorflow
 from ctrl_ft.storage import files, formats
 from ctrl_ft.tokenizers.base import Ids, Tokenizer
@@ -46,6 +47,7 @@ UNLABELLED = ""  # The stream of the records that have no code.
 FEEDBACK_COLUMN = "feedback"  # It follows the others, where rated rows have codes of their own.
 _PROMPTED_STRETCH = 1024
 _INDEX, _INDEXED_AT_ONCE = "index.sqlite", 1024
+_OTHER_FAKE_VALUES = 0.02  # The share by which those of an older release can change the count of tokens.
 SHARD_BYTES = 128_000_000
 _HEADER, _FOOTER = 12, 4  # TFRecord's framing: a length and its checksum before, a checksum after.
 
@@ -97,6 +99,7 @@ class Writer:
     def __init__(self, folder: Path, columns: Sequence[str]) -> None:
         self.counts: dict[str, CodeCounts] = collections.defaultdict(CodeCounts)  # By key.
         self.taught = Taught()
+        self.lexicon: Lexicon | None = None
         self.number_columns = set[str]()
         self._columns, self._most, self._train_tokens = columns, collections.Counter[int](), 0
         self._prompted = collections.Counter[int]()
@@ -210,6 +213,7 @@ class Writer:
             "train_tokens": self._train_tokens,
             "prompted_lengths": sorted(self._prompted.items()),
             "taught": dataclasses.asdict(self.taught),
+            "lexicon": self.lexicon.to_json() if self.lexicon else None,
         }
 
 
@@ -271,7 +275,7 @@ class Reader:
 class Records:
     replayed: frozenset[str] = frozenset()  # The codes whose text is there only so that they are not forgotten.
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, keep_names: bool = False) -> None:
         if not formats.RECORDS.is_in(folder):
             problem = f"has no {formats.RECORDS.file}" if folder.exists() else "does not exist"
             raise InputError(f"{folder} {problem}. Pass a folder that build_records wrote, or use --input.")
@@ -280,6 +284,8 @@ class Records:
         self.codes = {code: CodeCounts(**counts) for code, counts in self.manifest["codes"].items()}
         self.fingerprint: str = self.manifest["fingerprint"]
         self.taught = Taught.from_json(self.manifest["taught"])
+        stored_lexicon = None if keep_names else self.manifest["lexicon"]
+        self.lexicon = Lexicon.from_json(stored_lexicon) if stored_lexicon else None
         unlabelled = self.manifest["unlabelled"]
         self.streams = self.codes | ({UNLABELLED: CodeCounts(**unlabelled)} if unlabelled else {})
         self.columns = columns_from_json(self.manifest["columns"])
@@ -298,6 +304,9 @@ class Records:
         """The codes, by column."""
         return [column.codes for column in self.columns.values() if column.codes] or [tuple(self.codes)]
 
+    def withholds_names(self, stream: str) -> bool:
+        return self.lexicon is not None
+
     @functools.cached_property
     def overlap(self) -> float:
         """In how many streams a token of the training text is, on average."""
@@ -305,14 +314,17 @@ class Records:
         return float(total / self.manifest["train_tokens"]) if total else 1.0
 
     def holds_the_text_of(self, stored: "Records") -> bool:
-        """Records in an older format were split and laid out in another way, so only their counts can be compared."""
-
-        def sizes(records: Records) -> list[tuple[int, int]]:
-            has_prompts = bool(self.manifest["prompted_lengths"])
-            return sorted((count.documents, 0 if has_prompts else count.tokens) for count in records.codes.values())
-
-        is_older = files.read_json(stored.folder / formats.RECORDS.file)["format_version"] < formats.RECORDS.version
-        return self.fingerprint == stored.fingerprint or (is_older and sizes(self) == sizes(stored))
+        """Records in an older format were laid out in another way, so only their counts can be compared."""
+        if self.fingerprint == stored.fingerprint:
+            return True
+        version = files.read_json(stored.folder / formats.RECORDS.file)["format_version"]
+        if version == formats.RECORDS.version or len(self.codes) != len(stored.codes):
+            return False
+        documents, tokens = np.transpose(sorted((each.documents, each.tokens) for each in self.codes.values()))
+        old_documents, old_tokens = np.transpose(sorted((old.documents, old.tokens) for old in stored.codes.values()))
+        tolerance = _OTHER_FAKE_VALUES if stored.manifest.get("has_stand_ins") else 0
+        has_prompts = bool(self.manifest["prompted_lengths"])
+        return np.array_equal(documents, old_documents) and (has_prompts or np.allclose(tokens, old_tokens, tolerance))
 
     def require_tokenizer(self, tokenizer: Tokenizer, model: str) -> None:
         stored = self.manifest["tokenizer"], self.manifest.get("tokenizer_rules", tokenizer.rules)

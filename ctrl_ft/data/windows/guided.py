@@ -21,6 +21,7 @@ class GuidedBatch(NamedTuple):
     seen_until: np.ndarray
     targets: np.ndarray
     weights: np.ndarray
+    withheld: np.ndarray  # Unused. The teacher's distribution is the target, so no real token is ever learned.
     seeds: np.ndarray
     plain_ids: np.ndarray  # Under the plain codes, at the same places.
     baseline: Batch  # The same texts under what guidance leans away from.

@@ -11,6 +11,7 @@ import numpy as np
 
 from ctrl_ft.control.codes import Codes
 from ctrl_ft.control.conditions import Condition
+from ctrl_ft.data.records.details import Withholder
 from ctrl_ft.data.records.store import TRAIN, VALIDATION, Reader, Record, Records
 from ctrl_ft.data.windows.augmentation import Augmenter
 from ctrl_ft.data.windows.crossover import Crossover
@@ -21,6 +22,7 @@ from ctrl_ft.tokenizers.base import Ids, Tokenizer
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _FAINT = 1e-3
 _WINDOWS_IN_A_SHORT_DOCUMENT = 16
+_CONTEXT = 24  # Tokens on either side of a window, which tell whether a word at its edge is a name.
 _TRIAL_WINDOWS = 128  # Over all codes, to find how much text a window holds.
 
 
@@ -56,6 +58,7 @@ class Windows:
             spec.sequence_len,
             spec.seed,
         )
+        self.withholder = Withholder(records.lexicon, tokenizer) if records.lexicon else None
         self._shares = recipe.shares_codes
         self._sizes = {name: size for name, counts in records.streams.items() if (size := counts.tokens_in(TRAIN))}
         self._names, self._slot_size = list(self._sizes), functools.cache(self._text_in_a_window)
@@ -166,7 +169,12 @@ class Windows:
             room = window.room(prefix, text, scored)
             if room < 1 or (texts and room < len(text) <= most):
                 break
-            texts.append(Placed(choose(own), text[:room], scored[:room], window.add(prefix, text, scored), start))
+            places = window.add(prefix, text, scored)
+            if self.withholder and self.records.withholds_names(name) and not self.withholder.teaches_facts(record):
+                before = record.tokens[max(0, start - _CONTEXT) : start]
+                withheld = self.withholder.mask(text[: room + _CONTEXT], scored[: room + _CONTEXT], before)
+                window.row.withheld[places[withheld[:room]]] = True
+            texts.append(Placed(choose(own), text[:room], scored[:room], places, start))
             end = record.position + start + len(text[:room])
         return Packed(window.row, texts, end)
 

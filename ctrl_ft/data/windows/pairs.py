@@ -33,5 +33,8 @@ def window_of(windows: Windows, layout: Layout, pairs: Iterable[Pair], edit_weig
             continue
         copies = set(itertools.pairwise([None, *ids[:start]]))
         weights = [1 if pair in copies else edit_weight for pair in itertools.pairwise([None, *ids[start:-1]])]
-        window.row.weights[window.add(prefix, text, scored)[start:]] = [*weights, 1]
+        places = window.add(prefix, text, scored)
+        window.row.weights[places[start:]] = [*weights, 1]
+        if windows.withholder:
+            window.row.withheld[places[windows.withholder.mask(text, scored)]] = True
     return window.row

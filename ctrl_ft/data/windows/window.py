@@ -15,6 +15,7 @@ class Batch(NamedTuple):
     seen_until: np.ndarray  # The place at which the last text that has this token ends.
     targets: np.ndarray
     weights: np.ndarray  # Of each target in the gradient. 0 for codes, prompts and padding, which count in no loss.
+    withheld: np.ndarray  # Whether a target is trained only on its shape class.
     seeds: np.ndarray
 
 
@@ -22,7 +23,7 @@ def blank_row(length: int) -> Batch:
     """One text, of which nothing counts."""
     ids, targets, seen_until = np.array([[0], [0], [length]], np.int32).repeat(length, axis=1)
     positions, weights = np.arange(length, dtype=np.int32), np.zeros(length, np.float32)
-    return Batch(ids, positions, seen_until, targets, weights, np.zeros((), np.uint32))
+    return Batch(ids, positions, seen_until, targets, weights, np.zeros(length, bool), np.zeros((), np.uint32))
 
 
 class Window:

@@ -1,0 +1,123 @@
+"""Count in how many rows each word stands, and find out which of the common ones are a person's."""
+
+import collections
+import math
+import random
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ctrl_ft.privacy import answers, stand_ins, terms
+from ctrl_ft.privacy.lexicon import Lexicon
+from ctrl_ft.privacy.reader import Reader, TokenId
+
+_FEWEST_ROWS = 20  # A word is common if it is in this many rows,
+_FEWEST_SHARE = 0.001  # and in this share of them.
+_MOST_CHARACTERS = 8_000_000  # With more text, a random sample of the rows is counted, so time and memory are bounded.
+_ROWS_TO_READ = 12  # For each common word, to tell whether it is a person's.
+_ANSWERS_TO_READ = 1000  # To tell whether a table is a support log.
+_PERSONAL_SHARE = 0.5  # Of a word's uses, those that must look personal for it to be a person's,
+_THING_SHARE = 0.1  # unless more than these are as of a thing, as in "my Alexa".
+
+
+def threshold(rows: int) -> int:
+    """In how many of so many rows a name must stand to be learned."""
+    return max(_FEWEST_ROWS, math.ceil(rows * _FEWEST_SHARE))
+
+
+class Row(NamedTuple):
+    text: str  # What is learned of it.
+    prompt: str = ""
+    is_from_a_book: bool = False  # Whether it is a paragraph of a long text. The people in those are no customers.
+
+
+@dataclass
+class _Uses:
+    """How one term is used in the rows that were read for it."""
+
+    total: int = 0
+    as_personal: int = 0
+    as_a_thing: int = 0
+    as_a_name: collections.Counter[str] = field(default_factory=collections.Counter)  # By spelling.
+
+    @property
+    def is_personal(self) -> bool:
+        return self.as_personal >= _PERSONAL_SHARE * self.total > 0 and self.as_a_thing <= _THING_SHARE * self.total
+
+    @property
+    def is_a_name(self) -> bool:
+        return 2 * self.as_a_name.total() > self.total
+
+
+class Census:
+    def __init__(self) -> None:
+        self._rows: list[Row] = []
+        self._characters = 0
+        self._share = 1.0  # Of the rows, those that are kept.
+        self._random = random.Random(0)
+
+    def add(self, row: Row) -> None:
+        if self._random.random() >= self._share:
+            return
+        self._rows.append(row)
+        self._characters += len(row.text) + len(row.prompt)
+        if self._characters > _MOST_CHARACTERS:
+            self._share /= 2
+            self._rows = [row for row in self._rows if self._random.random() < 0.5]
+            self._characters = sum(len(row.text) + len(row.prompt) for row in self._rows)
+
+    def lexicon(self, token_id: TokenId) -> Lexicon:
+        rows = random.Random(0).sample(self._rows, len(self._rows))  # Tables are often sorted.
+        counts = collections.Counter[str]()
+        for row in rows:
+            counts.update(terms.distinct(row.text))
+        fewest = threshold(len(rows))
+        common = [term for term, count in counts.items() if count >= fewest]
+        common.sort(key=lambda term: (-counts[term], term))
+
+        uses = _uses_of(common, rows, Reader(token_id))
+        personal = frozenset(term for term in common if uses[term].is_personal)
+        names = [uses[term].as_a_name for term in common if uses[term].is_a_name and term not in personal]
+        survey = answers.Survey()
+        for row in rows[:_ANSWERS_TO_READ]:
+            if row.prompt:
+                survey.add(row.prompt, row.text)
+        spellings = tuple(counted.most_common(1)[0][0] for counted in names)
+        return Lexicon(frozenset(common), personal, spellings, survey.is_support_log)
+
+
+def _rows_to_read(common: Iterable[str], rows: Iterable[Row]) -> Iterator[tuple[Row, set[str]]]:
+    """A few rows for each term, each with the terms that it is read for."""
+    wanted = dict.fromkeys(common, _ROWS_TO_READ)
+    for row in rows:
+        if not wanted:
+            return
+        present = wanted.keys() & terms.distinct(row.text)
+        if present:
+            yield row, present
+        for term in present:
+            wanted[term] -= 1
+            if not wanted[term]:
+                del wanted[term]
+
+
+def _uses_of(common: list[str], rows: Iterable[Row], reader: Reader) -> dict[str, _Uses]:
+    uses = {term: _Uses() for term in common}
+    knows_the_language = reader.knows_most_of(common)
+    for row, wanted in _rows_to_read(common, rows):
+        text = stand_ins.blanked(row.text)
+        found = terms.split(text)
+        personal = set() if row.is_from_a_book else reader.people(text, found)
+        if not row.is_from_a_book and not row.prompt:  # An address that many answers give is the company's.
+            personal |= reader.addresses_and_references(text, found)
+        for place, word in enumerate(found):
+            for term in wanted.intersection(word.terms):
+                use = uses[term]
+                use.total += 1
+                use.as_personal += place in personal
+                use.as_a_thing += reader.is_a_thing(text, found, place)
+                is_unknown = knows_the_language and not reader.is_ordinary(word) and len(word.text) > 1
+                is_plain = word.text.isdigit() or (word.text.islower() and terms.is_cased(text))
+                if word.has_telling_capital or (is_unknown and not is_plain):
+                    use.as_a_name[word.text] += 1
+    return uses

@@ -1,0 +1,101 @@
+"""Find the words of a text that a model must not learn: rare names, street addresses and references."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import regex
+
+from ctrl_ft.privacy import stand_ins, terms
+from ctrl_ft.privacy.lexicon import Lexicon
+from ctrl_ft.privacy.reader import Reader, TokenId, are_neighbours
+from ctrl_ft.privacy.terms import Word
+from ctrl_ft.text import words
+
+# A handle, three digits or more, or letters among digits. "2nd" and "10am" are none.
+_REFERENCE = regex.compile(r"^@|(?:\d\D*){3}|\p{L}\W?\d|\d\p{Lu}|\d\p{L}+\d")
+_CAPITAL = regex.compile(r"\p{Lu}")
+
+
+class Withheld(NamedTuple):
+    word: Word
+    is_certain: bool  # False for a word that is only rare and unknown, where no capital tells whether it is a name.
+
+
+class NameFinder:
+    def __init__(self, lexicon: Lexicon, token_id: TokenId) -> None:
+        self._lexicon = lexicon
+        self._reader = Reader(token_id)
+        self._learned_names = frozenset(map(words.folded, lexicon.names))
+        self._knows_the_language = self._reader.knows_most_of(lexicon.common)
+
+    def _is_rare(self, word: Word) -> bool:
+        return self._lexicon.common.isdisjoint(word.terms)
+
+    def _is_unknown(self, word: Word) -> bool:
+        """Whether it is a rare word that the dictionary lacks."""
+        return self._is_rare(word) and not self._reader.is_ordinary(word) and not word.has_digits
+
+    def _is_a_name(self, word: Word, is_announced: bool) -> bool:
+        """Whether a word is withheld by itself. It `is_announced` if its context says that it is personal."""
+        reader = self._reader
+        if not self._lexicon.personal.isdisjoint(word.terms):
+            return True
+        if not self._is_rare(word):  # "will" is common, and Will is someone.
+            is_a_persons = is_announced and reader.is_listed(word)
+            is_a_persons |= word.has_telling_capital and reader.is_given_name(word)
+            return is_a_persons and self._learned_names.isdisjoint(word.terms)
+        if is_announced or word.has_telling_capital or _REFERENCE.search(word.text):
+            return True
+        if word.text.islower():
+            return reader.is_listed(word) and not reader.is_ordinary(word)
+        return bool(_CAPITAL.search(word.text)) and len(word.text) > 1 and reader.may_be_a_name(word)
+
+    def _goes_with_a_name(self, word: Word) -> bool:
+        """Whether a word beside a name is part of it: a house number, an initial, or another name."""
+        if word.has_digits:
+            return True
+        if len(word.text) == 1 and word.text.isupper():
+            return word.text != "I"
+        return self._is_rare(word) and (word.is_capitalized or self._reader.may_be_a_name(word))
+
+    def _doubtful(self, found: Sequence[Word], pairs: Sequence[tuple[int, int]], is_cased: bool) -> Iterator[int]:
+        """The places of the rare words that may be names which have no capital."""
+        for place, word in enumerate(found):
+            is_caseless = word.text.lower() == word.text.upper()
+            if (is_caseless or not is_cased) and self._is_rare(word) and self._reader.may_be_a_name(word):
+                yield place
+        if self._knows_the_language:  # Otherwise most pairs of words are unknown.
+            for pair in pairs:
+                if all(self._is_unknown(found[place]) for place in pair):
+                    yield from pair
+
+    def find(self, text: str, is_cased: bool, seen_from: int = 0) -> list[Withheld]:
+        """The withheld words of a text. One that stands earlier in it is being copied, and is not among them.
+
+        It `is_cased` if its writer uses capitals.
+        The text before `seen_from` is only context. The model does not see it, and so cannot copy from it.
+        """
+        text = stand_ins.blanked(text)
+        found = terms.split(text)
+        places = range(len(found))
+        pairs = [(a, b) for a, b in itertools.pairwise(places) if are_neighbours(text, found[a], found[b])]
+
+        announced = self._reader.people(text, found) | self._reader.addresses_and_references(text, found)
+        names = {place for place in places if self._is_a_name(found[place], place in announced)}
+        doubtful = set(self._doubtful(found, pairs, is_cased))
+        for group in (names, doubtful):
+            beside = {place for pair in pairs if not group.isdisjoint(pair) for place in pair}
+            group.update(place for place in beside if self._goes_with_a_name(found[place]))
+
+        withheld = []
+        seen_at: dict[str, int] = {}  # Where each term first starts.
+        for place, word in enumerate(found):
+            if word.end <= seen_from:
+                continue
+            is_copied = any(seen_at.get(term, word.start) + len(term) <= word.start for term in word.terms)
+            if (place in names or place in doubtful) and not is_copied:
+                withheld.append(Withheld(word, place in names))
+            for term in word.terms:
+                seen_at.setdefault(term, word.start)
+        return withheld
