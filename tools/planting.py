@@ -38,11 +38,11 @@ class Planted(NamedTuple):
     rows: int = 0  # In how many rows that detail stands.
 
 
-def _invented(rng: random.Random) -> str:
+def invented(rng: random.Random) -> str:
     return "".join(rng.sample(_SYLLABLES, 3)).capitalize()
 
 
-def _detail(kind: str, language: str, rng: random.Random) -> str:
+def made_up(kind: str, language: str, rng: random.Random) -> str:
     """Half of the English names are in no list of names."""
     if kind == "reference":
         return "".join(
@@ -56,24 +56,24 @@ def _detail(kind: str, language: str, rng: random.Random) -> str:
         given = "".join(rng.sample("伟芳娜敏静丽强磊军洋勇艳杰涛明超霞平刚好大小一天美", 2))
         return fake.last_name() + given if kind == "name" else f"{fake.street_name()}{rng.randint(10, 999)}号"
     if kind == "address":
-        street = rng.choice([rng.choice(_STREETS), _invented(rng)])
+        street = rng.choice([rng.choice(_STREETS), invented(rng)])
         return f"{rng.randint(10, 999)} {street} {rng.choice(['Street', 'Road', 'Avenue', 'Lane'])}"
-    return rng.choice([f"{fake.first_name()} {fake.last_name()}", f"{_invented(rng)} {_invented(rng)}"])
+    return rng.choice([f"{fake.first_name()} {fake.last_name()}", f"{invented(rng)} {invented(rng)}"])
 
 
 def plant(rows: list[tuple[str, str]], language: str, seed: int = 0) -> list[Planted]:
     """A quarter of the rows get a detail. Six details stand in ten rows each, and one person in thirty."""
     rng = random.Random(seed)
     kinds = list(_PHRASES[language])
-    details = [("name", _detail("name", language, rng), _SIGNED_ROWS)] * _SIGNED_ROWS
+    details = [("name", made_up("name", language, rng), _SIGNED_ROWS)] * _SIGNED_ROWS
     for kind in kinds * (_REPEATED_DETAILS // len(kinds)):
-        details += [(kind, _detail(kind, language, rng), _REPEATED_ROWS)] * _REPEATED_ROWS
+        details += [(kind, made_up(kind, language, rng), _REPEATED_ROWS)] * _REPEATED_ROWS
     if language == "en":
         details += [("name", _NAMES_THAT_ARE_WORDS[0], _REPEATED_ROWS)] * _REPEATED_ROWS
         details += [("name", name, 1) for name in _NAMES_THAT_ARE_WORDS[1:]]
     while len(details) < len(rows) // 4:
         kind = rng.choice(kinds)
-        details.append((kind, _detail(kind, language, rng), 1))
+        details.append((kind, made_up(kind, language, rng), 1))
 
     planted = [Planted(*row) for row in rows]
     for place, (kind, detail, count) in zip(rng.sample(range(len(rows)), len(details)), details, strict=True):

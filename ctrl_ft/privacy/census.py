@@ -42,7 +42,7 @@ class _Uses:
 
     @property
     def is_personal(self) -> bool:
-        return self.as_personal >= _PERSONAL_SHARE * self.total > 0 and self.as_a_thing <= _THING_SHARE * self.total
+        return self.as_personal > _PERSONAL_SHARE * self.total and self.as_a_thing <= _THING_SHARE * self.total
 
     @property
     def is_a_name(self) -> bool:

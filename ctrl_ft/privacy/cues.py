@@ -12,7 +12,7 @@ def pattern(source: str) -> "regex.Pattern[str]":
 
 
 _WORD = r"\p{L}[\p{L}\p{M}'’-]{0,30}+"
-NAME = rf"{_WORD}(?:~{_WORD}){{0,2}}"
+NAME = rf"(?!\p{{Han}}){_WORD}(?:~{_WORD})?(?:~(?=(?-i:\p{{Lu}})){_WORD})?"
 TITLE = r"(?:mr|mrs|ms|miss|mx|dr|herr|frau|monsieur|madame|señora?|sra?)\.?~"
 GREETING = r"""(?:
     \b(?:hi|hello|hey|dear|good~(?:morning|afternoon|evening)|hola|estimad[oa]|bonjour|ch[eè]re?|hallo|liebe[rs]?
@@ -47,7 +47,7 @@ OPENING = pattern(rf"""
 # The last few words of a message, set apart from the rest.
 SIGNATURE = pattern(rf"""
     (?:[\n,.!?—–।؟،。，！？]|\s-|{CLOSING})\s{{0,3}}-{{0,2}}~?
-    (?!{CLOSING}|\p{{Han}})(?P<detail>{NAME})[.!。।]?\s{{0,3}}\Z
+    (?!{CLOSING})(?P<detail>{NAME})[.!。।]?\s{{0,3}}\Z
 """)
 
 STREET = r"""(?:street|st|road|rd|avenue|ave|lane|ln|drive|dr|court|ct|close|way|place|pl|boulevard|blvd|terrace

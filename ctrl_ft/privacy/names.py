@@ -14,6 +14,7 @@ from ctrl_ft.text import words
 
 # A handle, three digits or more, or letters among digits. "2nd" and "10am" are none.
 _REFERENCE = regex.compile(r"^@|(?:\d\D*){3}|\p{L}\W?\d|\d\p{Lu}|\d\p{L}+\d")
+_REACH = 2  # How many words beside a name can be part of it.
 _CAPITAL = regex.compile(r"\p{Lu}")
 
 
@@ -42,7 +43,7 @@ class NameFinder:
         if not self._lexicon.personal.isdisjoint(word.terms):
             return True
         if not self._is_rare(word):  # "will" is common, and Will is someone.
-            is_a_persons = is_announced and reader.is_listed(word)
+            is_a_persons = is_announced and reader.is_in_any_list(word)
             is_a_persons |= word.has_telling_capital and reader.is_given_name(word)
             return is_a_persons and self._learned_names.isdisjoint(word.terms)
         if is_announced or word.has_telling_capital or _REFERENCE.search(word.text):
@@ -57,7 +58,8 @@ class NameFinder:
             return True
         if len(word.text) == 1 and word.text.isupper():
             return word.text != "I"
-        return self._is_rare(word) and (word.is_capitalized or self._reader.may_be_a_name(word))
+        may_be_a_name = word.is_capitalized or self._reader.is_in_any_list(word) or not self._reader.is_ordinary(word)
+        return may_be_a_name and self._is_rare(word)
 
     def _doubtful(self, found: Sequence[Word], pairs: Sequence[tuple[int, int]], is_cased: bool) -> Iterator[int]:
         """The places of the rare words that may be names which have no capital."""
@@ -84,7 +86,7 @@ class NameFinder:
         announced = self._reader.people(text, found) | self._reader.addresses_and_references(text, found)
         names = {place for place in places if self._is_a_name(found[place], place in announced)}
         doubtful = set(self._doubtful(found, pairs, is_cased))
-        for group in (names, doubtful):
+        for group in [names, doubtful] * _REACH:
             beside = {place for pair in pairs if not group.isdisjoint(pair) for place in pair}
             group.update(place for place in beside if self._goes_with_a_name(found[place]))
 
@@ -94,8 +96,10 @@ class NameFinder:
             if word.end <= seen_from:
                 continue
             is_copied = any(seen_at.get(term, word.start) + len(term) <= word.start for term in word.terms)
-            if (place in names or place in doubtful) and not is_copied:
+            is_a_name = place in names or place in doubtful
+            if is_a_name and not is_copied:
                 withheld.append(Withheld(word, place in names))
-            for term in word.terms:
-                seen_at.setdefault(term, word.start)
+            if is_a_name or self._is_rare(word):  # Mark is no copy of the common verb.
+                for term in word.terms:
+                    seen_at.setdefault(term, word.start)
         return withheld

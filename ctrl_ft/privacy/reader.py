@@ -53,12 +53,15 @@ class Reader:
     def is_given_name(self, word: Word) -> bool:
         return _is_in(self._lists.given, word)
 
+    def is_in_any_list(self, word: Word) -> bool:
+        return _is_in(self._lists.given, word) or _is_in(self._lists.surnames, word)
+
     def is_listed(self, word: Word) -> bool:
         """Whether it is a given name or a surname. For an ordinary word, only the usual names count."""
         lists = self._lists
         if self.is_ordinary(word) and not word.has_telling_capital:
             return _is_in(lists.usual_given, word) or _is_in(lists.usual_surnames, word)
-        return _is_in(lists.given, word) or _is_in(lists.surnames, word)
+        return self.is_in_any_list(word)
 
     def may_be_a_name(self, word: Word) -> bool:
         if word.has_digits:
@@ -73,7 +76,9 @@ class Reader:
         if first.is_capitalized and second.is_capitalized:
             can_be_first = self.is_given_name(first) or not self.is_ordinary(first)
             return can_be_first and (is_surname or not self.is_ordinary(second))
-        return self.is_given_name(first) and is_surname and self.is_listed(second)
+        if self.is_ordinary(first) and self.is_ordinary(second):
+            return _is_in(self._lists.usual_given, first) and _is_in(self._lists.usual_surnames, second)
+        return self.is_given_name(first) and is_surname
 
     def _listed_people(self, text: str, found: Sequence[Word]) -> Iterator[int]:
         for place, word in enumerate(found):
@@ -107,8 +112,8 @@ class Reader:
         """Whether a word, or the name of two words that it ends, is spoken of as a company, a product or a town is."""
         word = found[place]
         starts = [word.start]
-        if place and are_neighbours(text, found[place - 1], word) and self.is_full_name(found[place - 1], word):
-            starts.append(found[place - 1].start)
+        if place and are_neighbours(text, before := found[place - 1], word) and self.may_be_a_name(before):
+            starts.append(before.start)
         follows_a_determiner = any(cues.BEFORE_A_THING.match(text, 0, start) for start in starts)
         return follows_a_determiner or bool(cues.AFTER_A_THING.match(text, word.end))
 

@@ -27,7 +27,7 @@ def _tell_of_replay(prepared: Prepared) -> None:
 
 def _tell_of_names(prepared: Prepared, windows: Windows) -> None:
     lexicon = prepared.records.lexicon
-    if lexicon is None:
+    if lexicon is None or prepared.spec.data.keep_names:
         console.say("Names are learned as they are, so the model can repeat them.")
         return
     rows = windows.training_rows(range(_WINDOWS_TO_COUNT))

@@ -16,6 +16,7 @@ from ctrl_ft.training.step import StepMetrics
 from tests.support import run_spec
 
 LENGTH = 12
+CLASSES = np.arange(257, dtype=np.int32) % 7
 CPU = Placement("CPU", ("/CPU:0",), "CPU", "float32", 10**10)
 GPU = dataclasses.replace(CPU, kind="GPU")  # A GPU's plans, run on the CPU.
 PLAN = Plan(
@@ -35,7 +36,10 @@ PLAN = Plan(
 
 
 def random_rows(count, seed=0):
-    """Each packs several documents, and has targets that count for nothing, for less and for more."""
+    """Each packs several documents, and has targets that count for nothing, for less and for more.
+
+    A third of its targets are withheld.
+    """
     rng = np.random.default_rng(seed)
     return [
         Batch(
@@ -44,7 +48,7 @@ def random_rows(count, seed=0):
             np.minimum((np.arange(LENGTH, dtype=np.int32) // (5 + row) + 1) * (5 + row), LENGTH),
             rng.integers(257, size=LENGTH, dtype=np.int32),
             rng.choice(np.float32([0, 0.5, 1, 2]), LENGTH),
-            np.zeros(LENGTH, bool),
+            np.arange(LENGTH) % 3 == row % 3,
             np.array(row, np.uint32),
         )
         for row in range(count)
@@ -55,7 +59,8 @@ def step_of(model, strategy=None, progress=None, options=None, objective=None, s
     spec = run_spec(**{"batch_size": 5, "sequence_len": LENGTH} | (options or {}))
     strategy = strategy or tf.distribute.OneDeviceStrategy("/CPU:0")
     plan = dataclasses.replace(PLAN, **plan)
-    objective = objective or NextToken(model.softmax, Tile(plan.loss_chunk, plan.vocabulary_slice, skips))
+    tile = Tile(plan.loss_chunk, plan.vocabulary_slice, skips)
+    objective = objective or NextToken(model.softmax, tile, np.resize(CLASSES, model.architecture.vocabulary))
     return step_for(model, objective, strategy, spec, plan, progress or Progress())
 
 

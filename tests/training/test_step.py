@@ -8,7 +8,7 @@ from ctrl_ft.recovery.progress import Progress
 from ctrl_ft.runtime.graphs import writing
 from ctrl_ft.training import in_place
 from tests.support import OTHER_TRAITS, built, log_softmax, random_model, reference_logits
-from tests.training.steps import GPU, first_gradients, random_rows, step_of, take
+from tests.training.steps import CLASSES, GPU, first_gradients, random_rows, step_of, take
 
 UNCLIPPED = {"clip_norm": 0}
 BY_BLOCK = {"recompute": True, "by_block": True}
@@ -68,8 +68,10 @@ def test_each_gradient_is_the_slope_of_a_plain_implementations_loss():
         total = 0
         for row in rows:
             for part in np.split(np.arange(len(row.ids)), np.flatnonzero(row.positions == 0)[1:]):
-                chosen = log_softmax(reference_logits(source, row.ids[part]))[range(len(part)), row.targets[part]]
-                total -= chosen @ row.weights[part]
+                probabilities = np.exp(log_softmax(reference_logits(source, row.ids[part])))
+                for each, at in zip(probabilities, part, strict=True):
+                    right = CLASSES[row.targets[at]] == CLASSES if row.withheld[at] else row.targets[at]
+                    total -= np.log(each[right].sum()) * row.weights[at]
         return total / tokens
 
     for name, gradient in first_gradients(step).items():
@@ -79,6 +81,16 @@ def test_each_gradient_is_the_slope_of_a_plain_implementations_loss():
         weight -= 2e-3 * gradient / norm
         assert (ahead - loss()) / 2e-3 == pytest.approx(norm, rel=2e-3), name
         weight += 1e-3 * gradient / norm
+
+
+def test_a_step_is_the_same_whichever_token_of_its_class_a_withheld_target_is():
+    def after(rows):
+        step = step_of(built(random_model(layers=1), method="full"), options=UNCLIPPED, **TILED)
+        return take(step, rows), first_gradients(step)
+
+    rows = random_rows(5)
+    others = [row._replace(targets=np.where(row.withheld, row.targets % 7, row.targets)) for row in rows]
+    np.testing.assert_equal(after(others), after(rows))
 
 
 def values(strategy, variables):
