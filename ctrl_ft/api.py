@@ -5,24 +5,22 @@ TensorFlow is imported only when something has to compute, so mistakes are repor
 
 import contextlib
 import dataclasses
-import functools
 import importlib
 import reprlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from ctrl_ft.api_model import Model, Sample
 from ctrl_ft.data.reading import demo, sources
 from ctrl_ft.data.records import builder
 from ctrl_ft.inference.attribution import Attribution
-from ctrl_ft.inference.loaded import Model, Sample
 from ctrl_ft.inference.loading import Use, load_engine
-from ctrl_ft.inference.recall import Recall
-from ctrl_ft.inference.showing import show_samples
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import DiskError, Diverged, Error, InputError, Interrupted
 from ctrl_ft.recovery import identity, lineage, signals, supervisor
 from ctrl_ft.recovery.progress import Callback
+from ctrl_ft.rewriting.table import Rewriting
 from ctrl_ft.runtime import gpus, machine, placement
 from ctrl_ft.settings import config
 from ctrl_ft.settings.inputs import Texts
@@ -31,10 +29,13 @@ from ctrl_ft.settings.spec import ScratchSpec
 from ctrl_ft.storage import files
 from ctrl_ft.tables import extending
 from ctrl_ft.tables.filling import Filling
-from ctrl_ft.tables.rewriting import Rewriting
 from ctrl_ft.training import fit
+from ctrl_ft.training.showing import show_samples
 from ctrl_ft.weights.opening import open_model, open_tokenizer
 from ctrl_ft.weights.pretrained import Pretrained
+
+if TYPE_CHECKING:
+    from ctrl_ft.training.phase import Phase
 
 __all__ = [
     "Attribution",
@@ -134,7 +135,7 @@ def _with_defaults(settings: config.Train) -> Iterator[config.Train]:
     """Without any text, this is the demo."""
     settings = _held_as_it_was_tuned(_with_the_models_own_text(settings))
     is_demo = not settings.input and not settings.records
-    name = "demo" if is_demo and not settings.model else Path(identity.model_for(settings)).stem or "model"
+    name = "demo" if is_demo and not settings.model else Path(identity.model_for(settings)).name or "model"
     settings = dataclasses.replace(settings, output=settings.output or str(Path("runs", name)))
     settings = dataclasses.replace(settings, model=identity.model_for(settings))
     if not is_demo:
@@ -144,6 +145,14 @@ def _with_defaults(settings: config.Train) -> Iterator[config.Train]:
         steps = _DEMO_STEPS if settings.steps is None and not settings.epochs else settings.steps
         length = settings.sequence_len or _DEMO_LENGTH
         yield dataclasses.replace(settings, input=tuple(inputs), steps=steps, sequence_len=length)
+
+
+def _later_phases() -> Sequence[type["Phase"]]:
+    """The phases that follow the tuning, in their order. Each decides whether a run needs it."""
+    from ctrl_ft.rewriting.phases import FillingBlanks, LearningPairs
+    from ctrl_ft.training.distilling import Distilling
+
+    return FillingBlanks, LearningPairs, Distilling
 
 
 @takes(config.Train)
@@ -162,7 +171,7 @@ def train(*, callbacks: Sequence[Callback] = (), **options: Any) -> Path:
             supervisor.supervise(settings)
             return output
         try:
-            codes = fit.fit(settings, output, functools.partial(Recall, settings), callbacks)
+            codes = fit.fit(settings, output, _later_phases, callbacks)
         except Diverged:
             signals.beat(supervisor.HOPELESS)
             raise

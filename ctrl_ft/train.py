@@ -10,21 +10,31 @@ from ctrl_ft.messages import console
 from ctrl_ft.settings import config
 
 _LONGEST_PROMPT = 300
+_PROMPTS_TO_CHOOSE_FROM = 8
 
 
-def _flags_to_try(run: Path) -> list[str]:
-    """A code and a prompt of the kind that the model was taught."""
+def _next_commands(run: Path) -> list[list[str]]:
+    """The commands to try a finished run with. They have a code and a prompt of the kind that it was trained on."""
     from ctrl_ft.recovery import lineage
     from ctrl_ft.weights.opening import open_model
 
     model = open_model(str(run))
-    code = next(iter(model.codes.default), list(model.codes.prefixes)[-1])
+    codes = model.codes
+    named = [name for name in codes.prefixes if codes.column_of.get(name) not in codes.numbers]
+    code = next(iter(codes.default), (named or list(codes.prefixes))[-1])
+    prompt = ["--prompt", ""]
     if model.taught.form == "conversations":
-        return ["--control_code", code, "--chat", "--prompt", "Hello!"]
-    records = lineage.trace(model).by_code.get(code) if model.taught.form == "prompts" else None
-    prompts = [model.tokenizer.decode(prompt) for prompt, _ in records.exchanges(code, 8)] if records else []
-    prompt = min(prompts, key=len, default="")
-    return ["--control_code", code, "--prompt", prompt if len(prompt) <= _LONGEST_PROMPT else "YOUR PROMPT"]
+        prompt = ["--chat", "--prompt", "Hello!"]
+    elif model.taught.form == "prompts":
+        records = lineage.trace(model).by_code.get(code)
+        exchanges = records.exchanges(code, _PROMPTS_TO_CHOOSE_FROM) if records else []
+        shortest = min((model.tokenizer.decode(ids) for ids, _ in exchanges), key=len, default="")
+        prompt = ["--prompt", shortest if len(shortest) <= _LONGEST_PROMPT else "YOUR PROMPT"]
+
+    commands = [["generate", "--model", str(run), "--control_code", code, *prompt]]
+    if model.taught.rewrites:
+        commands.append(["rewrite", "--model", str(run), "--control_code", code, "--text", "YOUR TEXT"])
+    return [*commands, ["evaluate", "--model", str(run)]]
 
 
 def _run(given: Values) -> None:
@@ -33,12 +43,9 @@ def _run(given: Values) -> None:
     values = original.for_training(given)
     run = api.train(**values)
     if not values.get("max_restarts") and (run / "model").is_dir():
-        model, flags = shlex.quote(str(run)), _flags_to_try(run)
         console.say(f"\nThe model is in {run}. Next:")
-        console.say(f"  ctrl-ft generate --model {model} {shlex.join(flags)}")
-        if values.get("rewrite"):
-            console.say(f"  ctrl-ft rewrite --model {model} {shlex.join(flags[:2])} --text 'YOUR TEXT'")
-        console.say(f"  ctrl-ft evaluate --model {model}")
+        for command in _next_commands(run):
+            console.say(f"  ctrl-ft {shlex.join(command)}")
 
 
 _USUAL = (
@@ -47,11 +54,21 @@ _USUAL = (
     "model",
     "text_column",
     "code_column",
+    "number_column",
+    "prompt_column",
+    "documents",
+    "validation_input",
+    "skip_bad_rows",
+    "keep_names",
+    "keep_identifiers",
     "rewrite",
     "epochs",
+    "learning_rate",
     "method",
     "strategy",
     "memory_limit",
+    "seed",
+    "config",
 )
 main = Command(__doc__, config.Train, _run, aliases=original.TRAINING, usual=_USUAL)
 

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ctrl_ft import api
+from ctrl_ft import api_model as loaded
 from ctrl_ft.control.conditions import Column
 from ctrl_ft.data.records.store import TRAIN, Records
-from ctrl_ft.inference import loaded
 from ctrl_ft.serving import schemas
 from ctrl_ft.settings import config
 from ctrl_ft.tokenizers import loading

@@ -22,11 +22,12 @@ from ctrl_ft.model.architecture import BlockTraits
 from ctrl_ft.model.rope import Rope
 from ctrl_ft.settings import config
 from ctrl_ft.settings.quantization import Quantization
-from ctrl_ft.settings.spec import RunSpec
+from ctrl_ft.settings.spec import Recipe
 from ctrl_ft.tokenizers.byte_level import BYTE_SPELLING, describe
 from ctrl_ft.tokenizers.ctrl import CtrlTokenizer
 from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer, added_token
 from ctrl_ft.training import new_codes, recipe
+from ctrl_ft.training.resolved import ResolvedRun
 from ctrl_ft.weights import checkpoint
 from ctrl_ft.weights.pretrained import Pretrained
 
@@ -142,7 +143,7 @@ def logits_of(model, ids, positions=None):
     return model(np.array([ids], "i"), positions and np.array([positions], "i"))[0].numpy()
 
 
-def run_spec(**options):
+def resolved_run(plan=None, **options):
     settled = {
         "steps": 1,
         "optimizer": "adamw",
@@ -153,7 +154,7 @@ def run_spec(**options):
         "crossover": 0,
         "replay": 0,
     }
-    return RunSpec.of(vars(config.Train(**settled | options)), "")
+    return ResolvedRun(config.Train(**settled | options), Recipe(), plan)
 
 
 def with_codes(base, records, count):

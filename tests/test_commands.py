@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import pytest
 from ctrl_ft import __main__, api, attribute, generate
 from ctrl_ft.__main__ import COMMANDS
 from ctrl_ft.data.records.store import Records
+from ctrl_ft.settings import config
 from tests.support import ENVIRONMENT, ROOT, contents, run_command
 
 TINY = f"train --config {ROOT}/configs/tiny.toml"
@@ -159,4 +161,27 @@ def test_a_hint_offers_only_flags_that_are_alike(capsys):
     for flag in ("--rows=a", "--txet=a"):
         assert __main__.command("attribute")([flag]) == 2
     unlike, alike = capsys.readouterr().err.splitlines()
-    assert (unlike, "Did you mean --text?" in alike) == ("Error: There is no flag --rows. See --help.", True)
+    assert (unlike, "Did you mean --text?" in alike) == ("Error: There is no flag --rows. See --helpfull.", True)
+
+
+def test_help_shows_the_everyday_flags_and_helpfull_all(capsys):
+    def flags(asked):
+        assert __main__.command("train")([asked]) == 0
+        return set(re.findall(r"^  --(?:\[no\])?(\w+)", capsys.readouterr().out, re.MULTILINE))
+
+    assert len(flags("--help")) == 20
+    assert flags("--helpfull") >= set(config.Train.names())
+
+
+def test_help_into_a_closed_pipe_ends_quietly():
+    reader, writer = os.pipe()
+    os.close(reader)
+    ended = subprocess.run([sys.executable, "-m", "ctrl_ft", "train", "--help"], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (ended.returncode, ended.stderr) == (0, b"")
+
+
+def test_the_default_run_folder_has_the_whole_name_of_the_base(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(api.fit, "fit", lambda *_: [])
+    assert api.train(model="Qwen/Qwen2.5-0.5B", input="A=a.txt").as_posix() == "runs/Qwen2.5-0.5B"

@@ -79,6 +79,6 @@ def test_every_link_and_flag_of_a_page_exists(page):
     for target in re.findall(r"\]\(([^)#]+)", text):
         assert (page.parent / target).exists(), target
     usages = " ".join(usage for name in __main__.COMMANDS for usage, _ in __main__.command(name).usage())
-    known = {*re.findall(r"--\w+", usages.replace("[no]", "")), "--help", "--logdir"}
+    known = {*re.findall(r"--\w+", usages.replace("[no]", "")), "--help", "--helpfull", "--logdir"}
     if page.name != "benchmarks.md":  # Its flags are those of tools/.
         assert set(re.findall(r"--\w+", text)) <= known

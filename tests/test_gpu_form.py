@@ -29,7 +29,7 @@ from ctrl_ft.training import loop
 from ctrl_ft.training.objectives import NextToken
 from ctrl_ft.training.state import setup_for, step_for
 from ctrl_ft.training.step import Step
-from tests.support import OTHER_TRAITS, TINY, built, metrics, random_model, run_spec
+from tests.support import OTHER_TRAITS, TINY, built, metrics, random_model, resolved_run
 from tests.training.steps import GPU, step_of
 
 CARD = dataclasses.replace(GPU, precision="bfloat16", memory=80 * 10**9, has_flash_attention=True)
@@ -90,12 +90,12 @@ def test_a_step_of_gpt2_is_one_compiled_call_or_two_with_micro_batches(options, 
     architecture = dataclasses.replace(
         FAMILIES["gpt2"].read(Config("gpt2", {"n_embd": 96, "n_layer": 2})), code_rows=16
     )
-    spec = run_spec(batch_size=32, sequence_len=256)
-    model = Transformer(architecture, setup_for(spec, plan))
+    resolved = resolved_run(plan, batch_size=32, sequence_len=256)
+    model = Transformer(architecture, setup_for(resolved))
     model.load({name: np.zeros(shape, np.float32) for name, shape in architecture.shapes().items()})
     strategy = tf.distribute.OneDeviceStrategy("/CPU:0")
     step = step_for(
-        model, NextToken(model.softmax, Tile(plan.loss_chunk, plan.vocabulary_slice)), strategy, spec, plan, Progress()
+        model, NextToken(model.softmax, Tile(plan.loss_chunk, plan.vocabulary_slice)), strategy, resolved, Progress()
     )
     assert audit_step(step) == {"compiled calls": calls}
     step.release()

@@ -13,7 +13,7 @@ from ctrl_ft.data.records.store import TRAIN, Records
 from ctrl_ft.data.windows.augmentation import Augmenter
 from ctrl_ft.data.windows.frequencies import Frequencies
 from ctrl_ft.training import recipe
-from tests.support import TINY, random_model, run_spec, with_codes
+from tests.support import TINY, random_model, resolved_run, with_codes
 
 STARS = Column(("stars=1", "stars=2.5", "stars=10"), span=(1, 10))
 CODES = Codes({name: (0, at) for at, name in enumerate(["yelp", *STARS.codes], 1)}, (0,))
@@ -59,7 +59,7 @@ def test_the_codes_of_a_number_start_in_order(tmp_path):
 def test_the_ending_of_a_text_weighs_more_only_where_a_number_tells_its_length(tmp_path, column, weight):
     table = [row | {"stars": at % 5} for at, row in enumerate(rows(1000))]
     api.build_records(input=table, model="scratch", number_column=column, output=tmp_path / "records")
-    tokenizer, spec = random_model().tokenizer, run_spec(sequence_len=64).data
+    tokenizer, spec = random_model().tokenizer, resolved_run(sequence_len=64).data
     records = Records(tmp_path / "records")
     augmenter = Augmenter(records, tokenizer, spec, recipe.work_out(records, random_model(), Frequencies(records)))
     text = np.array([*b"ab.", *tokenizer.ends])

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 from ctrl_ft import __main__, api
-from ctrl_ft.inference import loaded
+from ctrl_ft import api_model as loaded
 from ctrl_ft.tokenizers import loading
 from ctrl_ft.tokenizers.huggingface import _library
 from ctrl_ft.weights import folder

@@ -23,7 +23,8 @@ from ctrl_ft.planning.planner import Planner
 from ctrl_ft.recovery.progress import Progress
 from ctrl_ft.runtime import placement, process, strategies
 from ctrl_ft.settings import config
-from ctrl_ft.settings.spec import RunSpec
+from ctrl_ft.settings.spec import Recipe
+from ctrl_ft.training.resolved import ResolvedRun
 from ctrl_ft.weights.opening import open_model
 from ctrl_ft.weights.pretrained import Weights
 
@@ -61,15 +62,14 @@ def memory() -> None:
 
     planner, shapes = Planner(architecture, settings, place, 256), architecture.shapes()
     plan, noise = planner.plan(), np.random.default_rng(0).normal(0, 0.02, 2**20 + 1).astype(np.float32)
-    spec = RunSpec.of(vars(settings) | {"optimizer": plan.optimizer}, "")
+    resolved = ResolvedRun(settings, Recipe(), plan).with_options(optimizer=plan.optimizer)
     weights = Weights("random", shapes, lambda name: np.resize(noise, shapes[name]))
-    model = Transformer(architecture, state.setup_for(spec, plan)).load(weights, compact=True)
+    model = Transformer(architecture, state.setup_for(resolved)).load(weights, compact=True)
     step = state.step_for(
         model,
         objectives.NextToken(model.softmax, Tile(plan.loss_chunk, plan.vocabulary_slice)),
         strategies.make_strategy(settings, place),
-        spec,
-        plan,
+        resolved,
         Progress(),
     )
     ids = np.arange(256, dtype=np.int32)

@@ -31,8 +31,9 @@ from ctrl_ft.planning.planner import Planner
 from ctrl_ft.recovery.progress import Progress
 from ctrl_ft.runtime import process
 from ctrl_ft.settings import config
-from ctrl_ft.settings.spec import RunSpec
+from ctrl_ft.settings.spec import Recipe
 from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer
+from ctrl_ft.training.resolved import ResolvedRun
 from ctrl_ft.weights.pretrained import Pretrained
 
 TOLERANCE = 0.15
@@ -92,16 +93,15 @@ def step_of(architecture: Architecture, settings: config.Plan, plan: Plan) -> An
     from ctrl_ft.training import objectives, state, step
 
     settled = {"optimizer": plan.optimizer, "learning_rate": 1e-3, "warmup_steps": 0}
-    spec = RunSpec.of(vars(settings) | settled, "")
-    model = built(architecture, state.setup_for(spec, plan), plan.half_weights)
+    resolved = ResolvedRun(settings, Recipe(), plan).with_options(**settled)
+    model = built(architecture, state.setup_for(resolved), plan.half_weights)
     strategy = process.import_tensorflow().distribute.OneDeviceStrategy("/CPU:0")
     with mock.patch.object(step.Step, "_distributed", lambda self, function: function):
         return state.step_for(
             model,
             objectives.NextToken(model.softmax, Tile(plan.loss_chunk, plan.vocabulary_slice)),
             strategy,
-            spec,
-            plan,
+            resolved,
             Progress(),
         )
 

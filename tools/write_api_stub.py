@@ -6,8 +6,7 @@ import subprocess
 import sys
 from types import ModuleType
 
-from ctrl_ft import api
-from ctrl_ft.inference import loaded
+from ctrl_ft import api, api_model
 
 IMPORTS = """
 from typing import Literal, overload
@@ -24,8 +23,8 @@ def attribute(self, text: Iterable[str], prior: Blend = None) -> list[list[Attri
 
 def declared(node: ast.stmt, owner: object) -> list[ast.stmt]:
     """What stands for one statement of the source."""
-    if isinstance(node, ast.ImportFrom) and node.module == loaded.__name__:
-        return declarations(loaded)
+    if isinstance(node, ast.ImportFrom) and node.module == api_model.__name__:
+        return declarations(api_model)
     if isinstance(node, ast.Import | ast.ImportFrom | ast.AnnAssign | ast.Expr):
         return [node]
     if isinstance(node, ast.Assign) and ast.unparse(node).startswith(("__all__", "Messages")):

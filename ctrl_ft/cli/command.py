@@ -16,6 +16,7 @@ from ctrl_ft.settings import config, wording
 from ctrl_ft.settings.options import Options, kind
 
 Values = dict[str, Any]
+_HELP_WIDTH = 94
 
 
 def _reported(error: Error) -> int:
@@ -31,7 +32,7 @@ class Command:
     run: Callable[[Values], None]
     extras: Mapping[str, tuple[type, str]] = dataclasses.field(default_factory=dict)
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)  # The original scripts' name to ours.
-    usual: Sequence[str] = ()  # The flags that most people need, which --help lists first.
+    usual: Sequence[str] = ()  # The everyday flags, which are all that --help lists.
 
     def usage(self) -> list[tuple[str, str]]:
         return [
@@ -41,15 +42,18 @@ class Command:
             ("--config FILE", "A TOML file with these names as keys. Flags override it."),
         ]
 
-    def _help(self) -> str:
-        entries = {
-            usage.replace("[no]", "")
-            .split()[0]
-            .removeprefix("--"): f"  {usage}\n{textwrap.indent(textwrap.fill(meaning, 94), ' ' * 6)}"
-            for usage, meaning in self.usage()
-        }
-        first = ["Most people need only these:", *map(entries.pop, self.usual), "\nThe others:"] if self.usual else []
-        return "\n".join([self.summary, "", *first, *(entries[name] for name in sorted(entries))])
+    def _help(self, is_full: bool) -> str:
+        """The everyday flags, and if it `is_full`, all the others after them."""
+        entries = {}
+        for usage, meaning in self.usage():
+            name = usage.replace("[no]", "").split()[0].removeprefix("--")
+            entries[name] = f"  {usage}\n{textwrap.indent(textwrap.fill(meaning, _HELP_WIDTH), ' ' * 6)}"
+        lines = [self.summary, "", *(entries.pop(name) for name in self.usual)]
+        if self.usual and not is_full:
+            return "\n".join([*lines, "", f"--helpfull also shows the other {len(entries)} flags."])
+        if self.usual:
+            lines += ["", "The other flags:"]
+        return "\n".join([*lines, *(entries[name] for name in sorted(entries))])
 
     def _values(self, arguments: Sequence[str]) -> Values:
         kinds = {field.name: kind(field) for field in dataclasses.fields(self.options)}
@@ -62,10 +66,10 @@ class Command:
 
     def __call__(self, arguments: Sequence[str] | None = None) -> int:
         arguments = sys.argv[1:] if arguments is None else arguments
-        if {"-h", "--help"}.intersection(arguments):
-            print(self._help())
-            return 0
         try:
+            if {"-h", "--help", "--helpfull"}.intersection(arguments):
+                print(self._help(is_full="--helpfull" in arguments), flush=True)
+                return 0
             values = self._values(arguments)
             process.own()
             with wording.for_a_command():

@@ -43,7 +43,7 @@ def parse(options: type[Options], arguments: Sequence[str], extras: Mapping[str,
         close = difflib.get_close_matches(error.flagname, kinds, n=3, cutoff=0.7)
         close += [name for name in kinds if name not in close and {*name.split("_")} & {*error.flagname.split("_")}]
         hint = f"Did you mean {' or '.join(f'--{name}' for name in close[:3])}? " if close else ""
-        raise InputError(f"There is no flag --{error.flagname}. {hint}See --help.") from None
+        raise InputError(f"There is no flag --{error.flagname}. {hint}See --helpfull.") from None
     except flags.Error as error:
         raise InputError(f"{str(error).rstrip('.')}. See --help.") from None
     if stray:

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from ctrl_ft.evaluation.judge import Judge, wilson_interval
 from ctrl_ft.evaluation.readings import masked
 from ctrl_ft.evaluation.trial import Trial
-from ctrl_ft.inference import rewriter
 from ctrl_ft.inference.engine import Engine
+from ctrl_ft.rewriting import edits, rewriter
 from ctrl_ft.settings import config
-from ctrl_ft.text import edits
 
 QUESTION = "Does it rewrite?"
 _EXAMPLES, _TAKEN, _KEPT = 6, 0.6, 0.5

@@ -114,8 +114,11 @@ class Planner:
                 sharded=self.is_sharded,
             )
 
+    def fits(self, plan: Plan) -> bool:
+        return self.footprint.peak(plan) <= self.placement.memory
+
     def fitting(self) -> Plan | None:
-        return next((plan for plan in self.candidates() if self.footprint.peak(plan) <= self.placement.memory), None)
+        return next(filter(self.fits, self.candidates()), None)
 
     def smallest(self) -> Plan:
         return min(self.candidates(), key=self.footprint.peak)

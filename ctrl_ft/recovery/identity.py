@@ -7,9 +7,11 @@ from ctrl_ft.data.records.store import Records
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.recovery.run import Run
 from ctrl_ft.settings import config
-from ctrl_ft.settings.spec import RunSpec, ScratchSpec
+from ctrl_ft.settings.spec import ScratchSpec, defining_options
 from ctrl_ft.weights.opening import open_model
 from ctrl_ft.weights.pretrained import Pretrained
+
+_OF_LATER_PHASES = "distill_steps", "rewrite", "rewrite_steps"  # These can be added to a run, or changed.
 
 
 def model_for(settings: config.Train) -> str:
@@ -48,26 +50,23 @@ def inherit(run: Run, settings: config.Train, base: Pretrained) -> config.Train:
     """For a run under way: fill the open settings as it did, and refuse any that would make it another run."""
     stored = run.read()
     earlier = stored["settings"]
-    was = RunSpec.of(earlier, stored["base_fingerprint"])
-    inherited = {name: value for name, value in was.options().items() if getattr(settings, name) is None}
+    was = defining_options(earlier)
+    later_phases = {name: earlier.get(name) for name in _OF_LATER_PHASES}
+    inherited = {name: value for name, value in (was | later_phases).items() if getattr(settings, name) is None}
     if settings.steps is None and not settings.epochs:
-        inherited["steps"] = was.steps
-    later = "distill_steps", "rewrite", "rewrite_steps"  # These phases can be added to a run, or changed.
-    inherited |= {name: earlier.get(name) for name in later if getattr(settings, name) is None}
+        inherited["steps"] = earlier["steps"]
     if settings.half_weights is None and stored["plan"].get("half_weights"):  # Even if more memory is free by now.
         inherited["half_weights"] = True
     settings = dataclasses.replace(keeping_what_it_kept(run, settings), **inherited)
-    now = RunSpec.of(vars(settings), base.fingerprint)
-    if was == now:
-        return settings
 
-    changes = [(f"--{name}", value, now.options()[name]) for name, value in was.options().items()]
-    changes = [(flag, old, new) for flag, old, new in changes if old != new]
-    changes = changes or [
-        ("--model", f"{earlier['model']} ({was.base_fingerprint})", f"{base.name} ({base.fingerprint})")
-    ]
-    differences = "; ".join(f"{name} was {old}, and is now {new}" for name, old, new in changes)
-    raise InputError(
-        f"{run.path} holds a run with other settings: {differences}. "
-        "Go back to those to resume it, or choose another --output for a new run."
-    )
+    now = defining_options(vars(settings))
+    changes = [f"--{name} was {was[name]}, and is now {now[name]}" for name in was if was[name] != now[name]]
+    if not changes and base.fingerprint != stored["base_fingerprint"]:
+        old_base = f"{earlier['model']} ({stored['base_fingerprint']})"
+        changes.append(f"--model was {old_base}, and is now {base.name} ({base.fingerprint})")
+    if changes:
+        raise InputError(
+            f"{run.path} holds a run with other settings: {'; '.join(changes)}. "
+            "Go back to those to resume it, or choose another --output for a new run."
+        )
+    return settings

@@ -130,6 +130,10 @@ class Run:
         if history := self.model_history():
             _set_aside(self.model, f"step-{history['steps']}")
 
+    def discard_checkpoints(self) -> None:
+        for step in checkpoint.steps_in(self.path):
+            files.remove_folder(checkpoint.path_of(self.path, step))
+
     def prune(self, keep: int, best: int | None) -> None:
         for step in checkpoint.steps_in(self.path)[:-keep]:
             if step != best:

@@ -1,42 +1,21 @@
 """The records of a run: made at its start, and held against the input whenever it goes on."""
 
-import itertools
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
 
 from ctrl_ft.data.reading import sources
 from ctrl_ft.data.reading.sources import Source
-from ctrl_ft.data.records import builder, details, importing, replay
-from ctrl_ft.data.records.store import TRAIN, Record, Records
-from ctrl_ft.data.windows.blanks import Sentences
-from ctrl_ft.data.windows.pairs import Pair
+from ctrl_ft.data.records import builder, importing
+from ctrl_ft.data.records.store import Records
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
-from ctrl_ft.recovery import identity, lineage
+from ctrl_ft.recovery import identity
 from ctrl_ft.recovery.run import Run
 from ctrl_ft.settings import config
 from ctrl_ft.settings.spec import ReadingSpec
 from ctrl_ft.storage import files, formats
-from ctrl_ft.tokenizers.layout import Layout
 from ctrl_ft.weights.pretrained import Pretrained
-
-_RECALLED_TOKENS, _RECALLED_PROMPTS = 128, 256
-_FEWEST_ANSWERS, _MOST_ANSWERS, _TOKENS_FOR_AN_ANSWER = 128, 2048, 128  # The last is of the run's own text.
-
-
-class Recall(Protocol):
-    """Has a model write what training needs of it: text to replay, and pairs to learn rewriting from."""
-
-    def under_codes(
-        self, names: Sequence[str], prompts: Sequence[tuple[int, ...]], length: int
-    ) -> Iterable[Record]: ...
-
-    def answers(self, count: int, layout: Layout) -> Iterable[Record]: ...
-
-    def pairs(self, sentences: Sentences, rounds: Sequence[range]) -> Iterable[list[Pair]]: ...
 
 
 class RunData:
@@ -72,24 +51,8 @@ class RunData:
             paths = [*built, *self._paths]
             return importing.gather(paths, base.tokenizer, base.name, settings.validation_fraction, output)
 
-    def _to_replay(
-        self, base: Pretrained, records: Records, found: Mapping[str, Records], recall: Recall
-    ) -> Iterator[tuple[str, Record]]:
-        """`found` has the records of those of the base's other codes whose text is still there."""
-        earlier = [name for name in base.tuned_codes if name not in records.codes]
-        yield from replay.kept(found)
-        if gone := [name for name in earlier if name not in found]:
-            console.say(f"The text of {console.listing(gone, 8)} is not with the model, so it writes some to replay.")
-            prompts = replay.prompts_for(records, _RECALLED_PROMPTS) if base.taught.form != "text" else []
-            length = self._settings.sequence_len or _RECALLED_TOKENS
-            yield from ((TRAIN, record) for record in recall.under_codes(gone, prompts, length))
-        if base.tokenizer.is_for_chat and self._settings.steps != 0:
-            count = min(max(records.manifest["train_tokens"] // _TOKENS_FOR_AN_ANSWER, _FEWEST_ANSWERS), _MOST_ANSWERS)
-            layout = Layout(base.tokenizer, (base.taught | records.taught).form)
-            yield from ((TRAIN, record) for record in recall.answers(count, layout))
-
-    def _begin(self, base: Pretrained, recall: Recall) -> None:
-        """The run gets a copy of what it replays, so that it resumes whatever becomes of the earlier runs."""
+    def _begin(self, base: Pretrained) -> None:
+        """Build the records of a new run, unless it uses a folder of them where that lies."""
         run, is_own = self._run, self.folder == self._run.records
         for folder in filter(Path.exists, [run.records, run.replay] if is_own else [run.replay]):
             files.remove_folder(folder)  # From a start that never reached a checkpoint.
@@ -107,12 +70,6 @@ class RunData:
                 f"{self.folder} was built with --keep_names or by an earlier release, so the model can learn any name "
                 "that it holds. Build it again from its text, or pass --keep_names."
             )
-        earlier = set(base.tuned_codes).difference(records.codes)
-        found = {name: held for name, held in lineage.trace(base).by_code.items() if name in earlier} if earlier else {}
-        pieces = self._to_replay(base, records, found, recall)
-        if self._settings.replay != 0 and (first := next(pieces, None)):
-            lexicon = details.joint_lexicon(list(dict.fromkeys(found.values())), base.tokenizer)
-            replay.write(itertools.chain([first], pieces), base.tokenizer, lexicon, run.replay)
 
     def _reads_as_it_did(self, base: Pretrained, expected: str | None) -> bool:
         """Whether the input gives the run's records. If those are gone, it has them again."""
@@ -126,11 +83,11 @@ class RunData:
         finally:
             shutil.rmtree(again, ignore_errors=True)
 
-    def settle(self, base: Pretrained, recall: Recall) -> None:
+    def settle(self, base: Pretrained) -> None:
         """Afterwards `folder` holds the records. Raises if a run under way was given other text."""
         run = self._run
         if not run.has_progress:
-            return self._begin(base, recall)
+            return self._begin(base)
         stored = run.read()
         if stored.get("replayed") and not run.replay.exists():
             raise InputError(f"{run.replay} is gone, and the run cannot go on without it. Restore it from a copy.")

@@ -1,42 +1,82 @@
-"""Keep XLA's compiled programs on disk, so that the next run of a model starts without compiling."""
+"""Keep XLA's compiled programs on disk, so that the next run of a model starts without compiling.
 
+TensorFlow ends a run if it cannot read or write one of its programs. So it works in a temporary folder of links to the
+whole entries of the cache, and its new programs are copied from there. A full or damaged cache then only costs time.
+"""
+
+import atexit
 import contextlib
 import hashlib
 import importlib.metadata
 import os
 import platform
+import shutil
 import tempfile
 import time
 from pathlib import Path
 
+from ctrl_ft.storage import files
+
 _FLAG = "--tf_xla_persistent_cache_directory"
-_ROOM_BYTES, _KEPT_SECONDS = 10**8, 30 * 86_400
+_ROOM_BYTES = 10**8  # That the temporary folder must have free.
+_KEPT_SECONDS = 30 * 86_400
+_opened: list[tuple[Path, Path]] = []  # Each temporary folder of this process, with its cache.
+
+
+def _root() -> Path:
+    return Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "ctrl-ft", "programs")
+
+
+def _folder() -> Path:
+    """The cache for this processor, release and set of flags. TensorFlow tells programs apart by their graphs alone."""
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    features = [line for line in lines if line.startswith(("flags", "Feat"))]
+    cores = len(os.sched_getaffinity(0))
+    about = features[:1], cores, importlib.metadata.version("tensorflow"), os.getenv("XLA_FLAGS")
+    return _root() / hashlib.sha256(repr(about).encode()).hexdigest()[:16]
+
+
+def _size_file(entry: Path) -> Path:
+    """It is written after the entry, and holds the size that the entry has when it is whole."""
+    return entry.with_suffix(".size")
+
+
+def _drop_stale_entries() -> None:
+    for entry in _root().glob("*/*.pb"):
+        status, size_file = entry.stat(), _size_file(entry)
+        is_whole = size_file.exists() and size_file.read_bytes() == str(status.st_size).encode()
+        if not is_whole or time.time() - status.st_mtime > _KEPT_SECONDS:
+            size_file.unlink(missing_ok=True)
+            entry.unlink()
+
+
+def store() -> None:
+    """Copy the programs that this process has compiled into the cache, as far as that can be written."""
+    for temporary, cache in _opened:
+        with contextlib.suppress(OSError):
+            for program in temporary.glob("*.pb"):
+                entry = cache / program.name
+                if not program.is_symlink() and not _size_file(entry).exists():
+                    with files.replacing(entry) as copy:
+                        shutil.copyfile(program, copy)
+                    files.write_text(_size_file(entry), str(program.stat().st_size))
 
 
 def flag() -> str:
-    """For TF_XLA_FLAGS. It is empty where the user has named a folder, or where a failed write would end a run.
-
-    TensorFlow tells programs apart by their graphs alone, so each processor, release and set of flags has a folder.
-    """
+    """The flag for TF_XLA_FLAGS. It is empty if the user has named a folder, or if no cache can be kept."""
     if _FLAG in os.environ.get("TF_XLA_FLAGS", "") or platform.system() != "Linux":
         return ""
     with contextlib.suppress(OSError, RuntimeError, importlib.metadata.PackageNotFoundError):
-        features = [
-            line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith(("flags", "Feat"))
-        ]
-        about = (
-            features[:1],
-            len(os.sched_getaffinity(0)),
-            importlib.metadata.version("tensorflow"),
-            os.getenv("XLA_FLAGS"),
-        )
-        root = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "ctrl-ft", "programs")
-        folder = root / hashlib.sha256(repr(about).encode()).hexdigest()[:16]
-        folder.mkdir(parents=True, exist_ok=True)
-        for path in root.glob("*/*.pb"):  # A power cut can leave an empty file, which TensorFlow would refuse for ever.
-            if not path.stat().st_size or time.time() - path.stat().st_mtime > _KEPT_SECONDS:
-                path.unlink()
-        with tempfile.TemporaryFile(dir=folder) as probe:  # Only writing shows a quota.
+        cache = _folder()
+        cache.mkdir(parents=True, exist_ok=True)
+        _drop_stale_entries()
+        temporary = Path(tempfile.mkdtemp(prefix="ctrl-ft-programs-"))
+        atexit.register(shutil.rmtree, temporary, ignore_errors=True)
+        with tempfile.TemporaryFile(dir=temporary) as probe:  # Only writing shows a quota.
             os.posix_fallocate(probe.fileno(), 0, _ROOM_BYTES)
-        return "" if " " in str(folder) else f"{_FLAG}={folder}"
+        for entry in cache.glob("*.pb"):
+            (temporary / entry.name).symlink_to(entry)
+        _opened.append((temporary, cache))
+        atexit.register(store)
+        return "" if " " in str(temporary) else f"{_FLAG}={temporary}"
     return ""

@@ -7,7 +7,7 @@ from typing import Any
 
 from ctrl_ft.control.conditions import Condition
 from ctrl_ft.inference.requests import Request
-from ctrl_ft.inference.rewriter import Rewrite, Rewriter
+from ctrl_ft.rewriting.rewriter import Rewrite, Rewriter
 from ctrl_ft.serving.worker import Worker
 from ctrl_ft.settings import config
 from ctrl_ft.weights.pretrained import Pretrained

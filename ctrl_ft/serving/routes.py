@@ -15,16 +15,16 @@ from fastapi.responses import HTMLResponse, JSONResponse, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from ctrl_ft.inference import attribution, rewriter
+from ctrl_ft.inference import attribution
 from ctrl_ft.inference.requests import Logprob, Request
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.rewriting import edits, rewriter
 from ctrl_ft.serving import origins, schemas, transport
 from ctrl_ft.serving.answers import Answer, ChatAnswer, Json, TextAnswer
 from ctrl_ft.serving.refusals import FAILURE, Refusal, blaming
 from ctrl_ft.serving.rewrites import Rewrites
 from ctrl_ft.serving.worker import Worker
-from ctrl_ft.text import edits
 
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
 _ROUTES = "GET /v1/models, and POST /v1/completions, /v1/chat/completions, /v1/rewrite and /v1/attribute"

@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, StrictFloat, StrictInt, model_validator
 
 from ctrl_ft.inference.requests import Bias, Given, Request, make_requests
+from ctrl_ft.rewriting import edits
 from ctrl_ft.serving.refusals import Refusal, blaming
 from ctrl_ft.serving.tools import Offer
 from ctrl_ft.settings import config
-from ctrl_ft.text import edits
 from ctrl_ft.tokenizers import conversation
 from ctrl_ft.weights.pretrained import Pretrained
 

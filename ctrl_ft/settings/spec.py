@@ -1,12 +1,11 @@
-"""What a run computes, with nothing left open. Two runs with equal specs and records are the same run.
+"""The parts of a resolved run. Each lower layer is given only the part that it uses.
 
-Each field is an option of `train`, by the same name. Devices, precision and memory are not among them: they are the
-plan's, and may differ when a run resumes.
+Outside `Recipe`, each field is the option of `train` by the same name, with nothing left open.
 """
 
 import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self
 
 from ctrl_ft.settings import config
@@ -134,20 +133,10 @@ class OptimizationSpec(Part):
     clip_norm: float
 
 
-@dataclass(frozen=True)
-class RunSpec:
-    data: DataSpec
-    model: ModelSpec
-    optimization: OptimizationSpec
-    scratch: ScratchSpec
-    reading: ReadingSpec = field(compare=False)
-    base_fingerprint: str
-    steps: int = field(compare=False)  # More of them go on with the same run.
+def defining_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that make a run what it is. With equal ones, the same base and the same records, it is the same run.
 
-    @classmethod
-    def of(cls, options: Mapping[str, Any], base_fingerprint: str) -> Self:
-        parts = DataSpec.of(options), ModelSpec.of(options), OptimizationSpec.of(options), ScratchSpec.of(options)
-        return cls(*parts, ReadingSpec.of(options), base_fingerprint, options["steps"])
-
-    def options(self) -> dict[str, Any]:
-        return vars(self.data) | vars(self.model) | vars(self.optimization) | vars(self.scratch)
+    More steps go on with the same run. So do other reading flags that give the same records, and other hardware.
+    """
+    parts = DataSpec, ModelSpec, OptimizationSpec, ScratchSpec
+    return {name: value for part in parts for name, value in vars(part.of(options)).items()}

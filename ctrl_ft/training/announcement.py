@@ -20,14 +20,16 @@ def _tell_of_replay(prepared: Prepared) -> None:
     replayed, earlier = prepared.records.replayed, console.listing(prepared.earlier_codes, 8)
     parts = [f"earlier codes: {earlier}"] * bool(earlier) + ["own answers to general prompts"] * (ANSWERS in replayed)
     if replayed:
-        console.say(f"{prepared.spec.data.replay:.0%} of the windows replay the model's {', and its '.join(parts)}.")
+        console.say(
+            f"{prepared.resolved.data.replay:.0%} of the windows replay the model's {', and its '.join(parts)}."
+        )
     elif earlier:
         console.warn(f"This run has no text of the model's codes {earlier}, and no --replay, so they will fade.")
 
 
 def _tell_of_names(prepared: Prepared, windows: Windows) -> None:
     lexicon = prepared.records.lexicon
-    if lexicon is None or prepared.spec.data.keep_names:
+    if lexicon is None or prepared.resolved.data.keep_names:
         console.say("Names are learned as they are, so the model can repeat them.")
         return
     rows = windows.training_rows(range(_WINDOWS_TO_COUNT))
@@ -53,7 +55,7 @@ def _tell_of_names(prepared: Prepared, windows: Windows) -> None:
 
 
 def _warn_of_cut_prompts(prepared: Prepared) -> None:
-    length, limit = prepared.spec.data.sequence_len, prepared.base.architecture.context
+    length, limit = prepared.resolved.data.sequence_len, prepared.base.architecture.context
     codes = prepared.start.codes.longest - 1
     needs = {tokens + codes: count for tokens, count in prepared.records.manifest["prompted_lengths"]}
     if cut := sum(count for need, count in needs.items() if need > length):
@@ -84,17 +86,18 @@ def _warn_of_many_passes(passes: dict[str, float]) -> None:
 
 
 def announce(prepared: Prepared, windows: Windows, distill_steps: int) -> None:
-    spec, base, plan = prepared.spec, prepared.base, prepared.plan
-    console.say(f"{plan.placement.describe(plan.replicas)} Strategy: {prepared.settings.strategy}.")
+    resolved, base = prepared.resolved, prepared.base
+    settings, plan = resolved.settings, resolved.plan
+    console.say(f"{plan.placement.describe(plan.replicas)} Strategy: {settings.strategy}.")
     console.say(
         f"Model: {base.name}, {base.architecture.parameters / 1e6:,.1f} million parameters, "
-        f"{spec.model.method} tuning with {spec.optimization.optimizer} at {spec.optimization.learning_rate:g}."
+        f"{settings.method} tuning with {settings.optimizer} at {settings.learning_rate:g}."
     )
     console.say(
-        f"Run: {prepared.run.path}, {spec.steps:,} steps of {spec.data.batch_size} x {spec.data.sequence_len} tokens, "
+        f"Run: {prepared.run.path}, {resolved.steps:,} steps of {settings.batch_size} x {settings.sequence_len} tokens, "
         f"{plan.describe()}."
     )
-    if prepared.rewrite_steps:
+    if prepared.resolved.rewrite_steps:
         console.say("After those steps, the model learns to rewrite.")
     if distill_steps:
         console.say(f"Last, {distill_steps:,} smaller steps distil guidance into the codes, so that they steer harder.")
@@ -103,4 +106,4 @@ def announce(prepared: Prepared, windows: Windows, distill_steps: int) -> None:
     _tell_of_replay(prepared)
     _warn_of_cut_prompts(prepared)
     _warn_of_tied_columns(prepared)
-    _warn_of_many_passes(windows.passes(spec.steps * spec.data.batch_size))
+    _warn_of_many_passes(windows.passes(resolved.steps * resolved.data.batch_size))

@@ -36,9 +36,9 @@ def steps_after(prepared: Prepared, tuning_steps: int) -> int:
     """How many steps distil the model of that step. There are none for a model that does not guide."""
     if prepared.start.codes.default_guidance <= 1 or not _names(prepared):
         return 0
-    if prepared.settings.distill_steps is not None:
-        return prepared.settings.distill_steps
-    recipe, tuned = prepared.recipe, tuning_steps or prepared.base.history.get("steps")
+    if prepared.resolved.settings.distill_steps is not None:
+        return prepared.resolved.settings.distill_steps
+    recipe, tuned = prepared.resolved.recipe, tuning_steps or prepared.base.history.get("steps")
     most = recipe.distill_steps_for_a_code * len(_names(prepared))
     return min(math.ceil(recipe.distill_steps_share * (tuned or most)), most)
 
@@ -75,42 +75,49 @@ class Distilling(Phase):
     tuned: Pretrained
 
     @classmethod
-    def after(cls, prepared: Prepared, tuned: Pretrained) -> Self | None:
+    def after(cls, prepared: Prepared, before: Pretrained) -> Self | None:
         """It keeps the tuning's plan, with smaller batches."""
-        if not (steps := steps_after(prepared, tuned.history["steps"])):
+        steps = steps_after(prepared, before.history["steps"])
+        if not steps:
             return None
-        spec, recipe, plan = prepared.spec, prepared.recipe, prepared.plan
-        student = _student(tuned, _names(prepared), recipe.teacher_floor)
-        data = dataclasses.replace(spec.data, batch_size=math.ceil(spec.data.batch_size * recipe.distill_batch_share))
+        tuning, recipe = prepared.resolved, prepared.resolved.recipe
+        student = _student(before, _names(prepared), recipe.teacher_floor)
+        batch_size = math.ceil(tuning.data.batch_size * recipe.distill_batch_share)
         rate = recipe.distill_rate * float(student.weights["code_embedding"].std())
-        optimization = dataclasses.replace(
-            spec.optimization, learning_rate=rate, code_learning_rate=rate, warmup_steps=steps // 20, schedule="linear"
+        resolved = tuning.with_options(
+            steps=steps,
+            batch_size=batch_size,
+            learning_rate=rate,
+            code_learning_rate=rate,
+            warmup_steps=steps // 20,
+            schedule="linear",
         )
-        micro_batch_size = min(plan.micro_batch_size, math.ceil(data.batch_size / plan.replicas))
-        taught = "-and-".join(map(str, [tuned.history["steps"], *filter(None, [prepared.rewrite_steps])]))
-        return cls(
-            prepared,
-            Run(prepared.run.distilling / f"step-{taught}-for-{steps}"),
-            dataclasses.replace(spec, data=data, optimization=optimization, steps=steps),
-            dataclasses.replace(plan, micro_batch_size=micro_batch_size, half_gradients=False),
-            student,
-            tuned,
-        )
+        micro_batch_size = min(tuning.plan.micro_batch_size, math.ceil(batch_size / tuning.plan.replicas))
+        plan = dataclasses.replace(tuning.plan, micro_batch_size=micro_batch_size, half_gradients=False)
+        trained = f"step-{before.history['steps']}"
+        if tuning.rewrite_steps:
+            trained += f"-and-{tuning.rewrite_steps}"
+        run = Run(prepared.run.distilling / f"{trained}-for-{steps}")
+        return cls(prepared, run, dataclasses.replace(resolved, plan=plan), student, before)
 
     def announce(self) -> None:
-        console.say(f"Distilling guidance into the codes: {self.spec.steps:,} steps. --distill_steps 0 does without.")
+        console.say(
+            f"Distilling guidance into the codes: {self.resolved.steps:,} steps. --distill_steps 0 does without."
+        )
 
     def rows(self, numbers: range, progress: Progress) -> list[GuidedBatch]:
-        return guided_rows(self.windows, numbers, progress.guidance or 1.0, self.prepared.recipe.distills_on_own_text)
+        return guided_rows(
+            self.windows, numbers, progress.guidance or 1.0, self.prepared.resolved.recipe.distills_on_own_text
+        )
 
     def objective(self, model: Transformer) -> Distillation:
-        return Distillation(model, self.prepared.recipe, self.plan.loss_chunk, self.plan.vocabulary_slice)
+        return Distillation(model, self.prepared.resolved.recipe, self.plan.loss_chunk, self.plan.vocabulary_slice)
 
     def validator(self, step: Step) -> HarmCheck:
         return HarmCheck(self, step)
 
     def is_over(self, progress: Progress) -> bool:
-        return progress.step == self.spec.steps or progress.guidance == 1
+        return progress.step == self.resolved.steps or progress.guidance == 1
 
     def result(self) -> Pretrained:
         """A model is guided by default no harder than its teacher was, since more was found to do harm."""
@@ -120,5 +127,5 @@ class Distilling(Phase):
             trained = checkpoint.tensors(path, "weights")
             model = _with_code_rows(self.start, self.start.architecture.code_rows, lambda: trained["code_embedding"])
         codes = dataclasses.replace(model.codes, default_guidance=min(guidance, model.codes.default_guidance))
-        history = {**model.history, "distill_steps": self.spec.steps, "teacher_guidance": guidance}
+        history = {**model.history, "distill_steps": self.resolved.steps, "teacher_guidance": guidance}
         return dataclasses.replace(model, stored_codes=codes, history=history)

@@ -3,7 +3,9 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from ctrl_ft.data.records.store import Records
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.planning import cards
@@ -11,11 +13,17 @@ from ctrl_ft.planning.planner import Planner
 from ctrl_ft.recovery import identity
 from ctrl_ft.recovery.progress import Callback, Progress
 from ctrl_ft.recovery.run import Run, require_run_or_unused
-from ctrl_ft.recovery.run_data import Recall, RunData
+from ctrl_ft.recovery.run_data import RunData
 from ctrl_ft.runtime import placement, process, strategies
 from ctrl_ft.settings import config
-from ctrl_ft.training import prepare
+from ctrl_ft.training import prepare, replay
 from ctrl_ft.weights.pretrained import Pretrained
+
+if TYPE_CHECKING:
+    from ctrl_ft.training.phase import Phase
+
+# It gives the phases that follow the tuning. It is called late, since importing a phase imports TensorFlow.
+LaterPhases = Callable[[], Sequence[type["Phase"]]]
 
 
 def planner_for(settings: config.Train, base: Pretrained) -> Planner:
@@ -45,13 +53,13 @@ def _base(run: Run, settings: config.Train) -> tuple[Pretrained, Planner]:
 
 def _say_it_is_finished(prepared: prepare.Prepared, progress: Progress) -> None:
     further = "More --steps train it further."
-    if 0 < prepared.settings.patience <= progress.validations_since_best:
+    if 0 < prepared.resolved.settings.patience <= progress.validations_since_best:
         further = "Its validation loss had stopped falling. To train it further, pass a higher --patience, or 0."
     console.say(f"{prepared.run.path} is already finished, at step {prepared.run.model_history()['steps']}. {further}")
 
 
 def fit(
-    settings: config.Train, output: Path, recall: Callable[[Pretrained], Recall], callbacks: Sequence[Callback] = ()
+    settings: config.Train, output: Path, later_phases: LaterPhases, callbacks: Sequence[Callback] = ()
 ) -> list[str]:
     """Returns the codes that were trained. There are none if the run was finished, or if this is not the chief."""
     run = Run(output)
@@ -68,14 +76,19 @@ def fit(
             if run.has_progress or not workers.is_chief:
                 settings = identity.inherit(run, settings, base)
             if workers.is_chief:
-                data.settle(base, recall(base))
+                data.settle(base)
+                if not run.has_progress:
+                    replay.write(run, settings, base, Records(data.folder))
                 run.set_damaged_model_aside()
-            prepared = prepare.prepare(run, settings, base, outline, data, latest := run.latest, recall)
+            latest = run.latest
+            prepared = prepare.prepare(run, settings, base, outline, data, latest)
+            for phase in later_phases():
+                phase.check(prepared)
             is_finished = phases.is_finished(prepared, Progress.at(latest))
             if workers.is_chief and not (is_finished and run.read()["is_finished"]):
                 run.write(prepared.description(is_finished))
         if is_finished:
             _say_it_is_finished(prepared, Progress.at(latest))
             return []
-        phases.run_all(prepared, latest, strategy, callbacks)
+        phases.run_all(prepared, later_phases(), latest, strategy, callbacks)
     return list(prepared.records.codes) if workers.is_chief else []

@@ -57,7 +57,7 @@ class HarmCheck(Validator):
 
     def _harms(self) -> list[str | None]:
         """What each teacher would do, and last what the student would, that the plain codes do not."""
-        recipe, harms = self._phase.prepared.recipe, dict[int, str]()
+        recipe, harms = self._phase.prepared.resolved.recipe, dict[int, str]()
         if self._places:
             with console.waiting("Validating"):
                 probabilities = self._step.validate(self._rows)
@@ -69,7 +69,11 @@ class HarmCheck(Validator):
     def begin(self, progress: Progress) -> None:
         if progress.guidance is not None:
             return
-        guidances, harms = self._phase.prepared.recipe.teacher_guidances, self._harms()
+        recipe = self._phase.resolved.recipe
+        if not self._places:  # Long documents have no prompts and few ends, so nothing shows that more is safe.
+            progress.guidance = recipe.guidance
+            return
+        guidances, harms = recipe.teacher_guidances, self._harms()
         harmful = [guidance for guidance, harm in zip(guidances, harms, strict=False) if harm]
         progress.guidance = max(set(guidances).difference(harmful), default=1.0)
         if harms[0]:
@@ -81,7 +85,7 @@ class HarmCheck(Validator):
             console.say(f"On held-out rows, the strongest steering leads the model {harms[0]}. So {outcome}.")
 
     def validate(self, progress: Progress) -> dict[str, Any]:
-        if progress.step == self._phase.spec.steps and (harm := self._harms()[-1]):
+        if progress.step == self._phase.resolved.steps and (harm := self._harms()[-1]):
             console.say(f"On held-out rows, the distilled codes lead the model {harm}. So it keeps its plain ones.")
             progress.guidance = 1.0
         return {}

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -16,9 +16,9 @@ from ctrl_ft.model.transformer import Transformer
 from ctrl_ft.planning.plan import Plan
 from ctrl_ft.recovery.progress import Progress
 from ctrl_ft.recovery.run import Run
-from ctrl_ft.settings.spec import RunSpec
 from ctrl_ft.training.objectives import Objective
 from ctrl_ft.training.prepare import Prepared
+from ctrl_ft.training.resolved import ResolvedRun
 from ctrl_ft.training.step import Step
 from ctrl_ft.weights.pretrained import Pretrained
 
@@ -44,9 +44,21 @@ class Phase(abc.ABC):
 
     prepared: Prepared
     run: Run  # The folder of its checkpoints and metrics.
-    spec: RunSpec
-    plan: Plan
+    resolved: ResolvedRun  # The run's, with this phase's own steps and rates.
     start: Pretrained
+
+    @classmethod  # noqa: B027
+    def check(cls, prepared: Prepared) -> None:
+        """Raise `InputError` before the run's first step, if it asks for this phase and could not go through it."""
+
+    @classmethod
+    def after(cls, prepared: Prepared, before: Pretrained) -> Self | None:
+        """This phase, for the model that the phases before it have made. It is None if the run has no need of it."""
+        return None
+
+    @property
+    def plan(self) -> Plan:
+        return self.resolved.plan
 
     @functools.cached_property
     def windows(self) -> Windows:
@@ -94,6 +106,9 @@ class Phase(abc.ABC):
         rows = self.rows(range(_TRIAL_BATCHES * plan.micro_batch_size), Progress())
         counts = np.reshape([np.count_nonzero(row.weights) for row in rows], [_TRIAL_BATCHES, -1]).sum(1)
         most = 32 * (int(counts.max()) // 32 + 1)
-        if plan.placement.kind == "GPU" and most > _WORTH_A_WAIT * plan.micro_batch_size * self.spec.data.sequence_len:
+        if (
+            plan.placement.kind == "GPU"
+            and most > _WORTH_A_WAIT * plan.micro_batch_size * self.resolved.data.sequence_len
+        ):
             return tile
         return Tile(math.ceil(most / math.ceil(most / tile.tokens)), tile.entries, skips=True)

@@ -11,29 +11,29 @@ from ctrl_ft.recovery import signals
 from ctrl_ft.recovery.progress import Callback, Progress
 from ctrl_ft.runtime import process, strategies
 from ctrl_ft.storage import files
-from ctrl_ft.training import distilling, loop, rewriting
+from ctrl_ft.training import distilling, loop
 from ctrl_ft.training.phase import Phase
 from ctrl_ft.training.prepare import Prepared
 from ctrl_ft.training.tuning import Tuning
 from ctrl_ft.weights import checkpoint, folder
 from ctrl_ft.weights.pretrained import Pretrained
 
-# Each is given the model so far, and gives its phase if there is one.
-_AFTER_TUNING = rewriting.FillingBlanks.after, rewriting.Rewriting.after, distilling.Distilling.after
-
 
 def _is_made(prepared: Prepared, step: int) -> bool:
     """Whether the run's model is that of this step, with the later phases that are asked for."""
     made = prepared.run.model_history()
     later = made.get("rewrite_steps", 0), made.get("distill_steps", 0)
-    return made.get("steps") == step and later == (prepared.rewrite_steps, distilling.steps_after(prepared, step))
+    return made.get("steps") == step and later == (
+        prepared.resolved.rewrite_steps,
+        distilling.steps_after(prepared, step),
+    )
 
 
 def is_finished(prepared: Prepared, progress: Progress) -> bool:
-    run, steps, made = prepared.run, prepared.spec.steps, prepared.run.model_history().get("steps", 0)
+    run, steps, made = prepared.run, prepared.resolved.steps, prepared.run.model_history().get("steps", 0)
     if steps < (reached := max(progress.step, made)):
         raise InputError(f"{run.path} is at step {reached}, past --steps {steps}. Pass more steps.")
-    if _is_made(prepared, steps) and not (prepared.settings.keep_best and progress.step):
+    if _is_made(prepared, steps) and not (prepared.resolved.settings.keep_best and progress.step):
         return True
     if made and not checkpoint.steps_in(run.path):
         raise InputError(
@@ -65,19 +65,25 @@ def _finish(phase: Phase, latest: Path | None, strategy: Any, callbacks: Sequenc
     return phase.result()
 
 
-def run_all(prepared: Prepared, latest: Path | None, strategy: Any, callbacks: Sequence[Callback]) -> None:
-    """`latest` is the tuning's checkpoint to go on from. `callbacks` follow the tuning alone."""
+def run_all(
+    prepared: Prepared, later: Sequence[type[Phase]], latest: Path | None, strategy: Any, callbacks: Sequence[Callback]
+) -> None:
+    """Tune, go through the `later` phases, and write the model.
+
+    `latest` is the tuning's checkpoint to go on from. `callbacks` follow the tuning alone.
+    """
     run, tuning, is_chief = prepared.run, Tuning.of(prepared), strategy.extended.should_checkpoint
     if is_chief and not tuning.is_over(Progress.at(latest)):
         for stale in filter(Path.exists, (run.rewriting, run.distilling)):  # They fit the weights of an earlier step.
             files.remove_folder(stale)
     model = _finish(tuning, latest, strategy, callbacks)
-    for after in _AFTER_TUNING:
-        if phase := after(prepared, model):
+    for kind in later:
+        phase = kind.after(prepared, model)
+        if phase:
             model = _finish(phase, phase.run.latest, strategy, callbacks=())
     if is_chief:
         if not _is_made(prepared, model.history["steps"]):
             run.set_model_aside()
             folder.write(model, run.model)
         run.write(prepared.description(is_finished=True))
-        signals.beat(prepared.plan.placement.kind)
+        signals.beat(prepared.resolved.plan.placement.kind)

@@ -146,7 +146,7 @@ def steps(settings: config.Train, records: Records, rows_in_an_epoch: int) -> in
 def rates(settings: config.Train, records: Records, start: Pretrained, steps: int, optimizer: str) -> dict[str, Any]:
     """Joined codes and numbers are slow to learn, so in a short run their tokens get a higher rate."""
     code_rate = _CODE_RATE
-    if steps <= _SHORT_RUN and _joins_codes(records, start):
+    if settings.code_learning_rate is None and steps <= _SHORT_RUN and _joins_codes(records, start):
         code_rate = max(code_rate, float(f"{_FAST_CODE_RATE * start.weights['code_embedding'].std():.1g}"))
     return {
         "learning_rate": LEARNING_RATES[config.SCRATCH if start.name == config.SCRATCH else settings.method][optimizer],

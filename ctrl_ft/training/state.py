@@ -14,28 +14,28 @@ from ctrl_ft.model import flash, kernels
 from ctrl_ft.model.lora import Lora
 from ctrl_ft.model.setup import Setup
 from ctrl_ft.model.transformer import Transformer
-from ctrl_ft.planning.plan import Plan
 from ctrl_ft.recovery.progress import Progress, diverged
 from ctrl_ft.runtime import strategies
 from ctrl_ft.runtime.sharding import Sharding
 from ctrl_ft.settings.quantization import Quantization
-from ctrl_ft.settings.spec import RunSpec
 from ctrl_ft.training.objectives import Objective
 from ctrl_ft.training.optimizer import Optimizer
 from ctrl_ft.training.phase import Phase
+from ctrl_ft.training.resolved import ResolvedRun
 from ctrl_ft.training.step import Step
 from ctrl_ft.weights import checkpoint, folder
 from ctrl_ft.weights.pretrained import Pretrained, Weights
 
 
-def setup_for(spec: RunSpec, plan: Plan, only_codes: bool = False, sharding: Sharding | None = None) -> Setup:
+def setup_for(resolved: ResolvedRun, only_codes: bool = False, sharding: Sharding | None = None) -> Setup:
     """Distilling trains `only_codes`, of a model whose adapters are merged."""
-    has_adapters = spec.model.method == "lora" and not only_codes
+    plan = resolved.plan
+    has_adapters = resolved.model.method == "lora" and not only_codes
     return Setup(
         precision=plan.placement.precision,
-        dropout=0.0 if only_codes else spec.model.dropout,
-        quantization=Quantization(spec.model.quantize),
-        lora=Lora(spec.model.lora_rank, spec.data.seed, spec.model.lora_scale) if has_adapters else None,
+        dropout=0.0 if only_codes else resolved.model.dropout,
+        quantization=Quantization(resolved.model.quantize),
+        lora=Lora(resolved.model.lora_rank, resolved.data.seed, resolved.model.lora_scale) if has_adapters else None,
         only_codes=only_codes,
         kernel=flash.attend if plan.flash_attention else kernels.plain,
         recompute=plan.recompute,
@@ -45,13 +45,13 @@ def setup_for(spec: RunSpec, plan: Plan, only_codes: bool = False, sharding: Sha
 
 
 def step_for(
-    model: Transformer, objective: Objective, strategy: Any, spec: RunSpec, plan: Plan, progress: Progress
+    model: Transformer, objective: Objective, strategy: Any, resolved: ResolvedRun, progress: Progress
 ) -> Step:
     weights = {variable.name: variable.value for variable in model.trainable_variables}
     scales_loss = model.precision == "float16"
     with strategies.scope(strategy):
-        optimizer = Optimizer(weights, spec.optimization, spec.data.seed, progress, scales_loss, model.sharding)
-    return Step(model, objective, optimizer, strategy, spec.data, plan)
+        optimizer = Optimizer(weights, resolved.optimization, resolved.data.seed, progress, scales_loss, model.sharding)
+    return Step(model, objective, optimizer, strategy, resolved.data, resolved.plan)
 
 
 class _Stored(NamedTuple):
@@ -115,24 +115,24 @@ def _assign(variables: Mapping[str, _Stored], path: Path, stem: str) -> None:
 
 def load(phase: Phase, strategy: Any, path: Path | None, progress: Progress) -> Step:
     """The step, with its model and optimizer as they are at the checkpoint `path`, or at the start."""
-    spec, start, precision = phase.spec, phase.start, phase.plan.placement.precision
+    resolved, start, precision = phase.resolved, phase.start, phase.plan.placement.precision
     weights_at = path or phase.first_weights
     sharding = Sharding(strategy) if phase.plan.sharded else None
-    model = Transformer(start.architecture, setup_for(spec, phase.plan, phase.only_codes, sharding))
+    model = Transformer(start.architecture, setup_for(resolved, phase.only_codes, sharding))
     # The centre decides how half-precision logits round, so a resumed run keeps the one that it began with.
     is_half = phase.plan.half_weights
-    is_recentred = weights_at is not None and spec.model.method == "full" and precision != "float32" and not is_half
+    is_recentred = weights_at is not None and resolved.model.method == "full" and precision != "float32" and not is_half
     centre = model.softmax.centre_of(start.weights[model.softmax.name]) if is_recentred else None
     with strategies.scope(strategy):
         model.load(
             _weights(start, weights_at),
-            compact=is_half or spec.model.method == "lora",
+            compact=is_half or resolved.model.method == "lora",
             trained_type="bfloat16" if is_half else "float32",
         )
     if model.softmax.centre is not None and centre is not None:
         model.softmax.centre.value.assign(centre)
 
-    step = step_for(model, phase.objective(model), strategy, spec, phase.plan, progress)
+    step = step_for(model, phase.objective(model), strategy, resolved, progress)
     if weights_at:
         # Adapters are no weights of the model, and a vocabulary that is centred anew would round differently.
         held = _trained(step)
@@ -166,4 +166,4 @@ def save(phase: Phase, step: Step, progress: Progress, is_chief: bool) -> None:
     description = {**folder.describe(model), "progress": dataclasses.asdict(progress)}
     path = checkpoint.path_of(phase.run.path, progress.step)
     checkpoint.write(path, itertools.chain(weights, phase.replaced_rows.items()), optimizer, description)
-    phase.run.prune(phase.prepared.settings.keep_checkpoints, progress.best_step)
+    phase.run.prune(phase.prepared.resolved.settings.keep_checkpoints, progress.best_step)

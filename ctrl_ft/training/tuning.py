@@ -27,10 +27,10 @@ class Tuning(Phase):
 
     @classmethod
     def of(cls, prepared: Prepared) -> Self:
-        return cls(prepared, prepared.run, prepared.spec, prepared.plan, prepared.start)
+        return cls(prepared, prepared.run, prepared.resolved, prepared.start)
 
     def announce(self) -> None:
-        announce(self.prepared, self.windows, distilling.steps_after(self.prepared, self.spec.steps))
+        announce(self.prepared, self.windows, distilling.steps_after(self.prepared, self.resolved.steps))
 
     def rows(self, numbers: range, progress: Progress) -> list[Batch]:
         return self.windows.training_rows(numbers)
@@ -45,23 +45,24 @@ class Tuning(Phase):
 
     @property
     def replaced_rows(self) -> dict[str, np.ndarray]:
-        return self.prepared.fresh_rows if self.spec.model.method == "lora" else {}
+        return self.prepared.fresh_rows if self.resolved.model.method == "lora" else {}
 
     def is_over(self, progress: Progress) -> bool:
         return (
-            progress.step == self.spec.steps or 0 < self.prepared.settings.patience <= progress.validations_since_best
+            progress.step == self.resolved.steps
+            or 0 < self.prepared.resolved.settings.patience <= progress.validations_since_best
         )
 
     def kept_step(self, progress: Progress) -> int:
         """The one whose weights are the run's model."""
-        return progress.best_step if self.prepared.keeps_best and progress.best_step else progress.step
+        return progress.best_step if self.prepared.resolved.keeps_best and progress.best_step else progress.step
 
     def result(self) -> Pretrained:
-        if not self.spec.steps:
+        if not self.resolved.steps:
             return dataclasses.replace(self.start, history=self.prepared.history(Progress()))
         progress = Progress.at(checkpoint.path_of(self.run.path, checkpoint.steps_in(self.run.path)[-1]))
         path = checkpoint.path_of(self.run.path, step := self.kept_step(progress))
-        if progress.step < self.spec.steps:
+        if progress.step < self.resolved.steps:
             console.say(f"Stopped early, at step {progress.step}.")
         if step != progress.step:
             console.say(f"The model is that of step {step}, which had the best validation loss.")

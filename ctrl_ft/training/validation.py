@@ -14,7 +14,6 @@ from ctrl_ft.recovery.progress import Progress
 from ctrl_ft.training.phase import Validator
 from ctrl_ft.training.prepare import Prepared
 from ctrl_ft.training.step import Step
-from ctrl_ft.weights import checkpoint
 
 _TOKENS = 4096  # Over all codes, but each gets at least one window.
 _FADED = 0.03  # The share by which a loss may rise without a word.
@@ -32,7 +31,7 @@ class HeldOutLoss(Validator):
 
     def _rows(self, windows: Mapping[str, Windows]) -> list[tuple[str, Batch]]:
         """All of the held-out text is used if the user chose it."""
-        most = max(1, _TOKENS // self._prepared.spec.data.sequence_len // max(1, len(windows)))
+        most = max(1, _TOKENS // self._prepared.resolved.data.sequence_len // max(1, len(windows)))
         return [
             (name, packed.row)
             for name, source in windows.items()
@@ -63,8 +62,11 @@ class HeldOutLoss(Validator):
         progress.validation = {name: value for name, value in by_code.items() if math.isfinite(value)}
         progress.count_validation(loss)
         if progress.overfits(loss) and progress.best_step is not None:
-            best = checkpoint.path_of(self._prepared.run.path, progress.best_step)
-            advice = "That step is kept." if self._prepared.keeps_best else f"To use that step, pass --model {best}"
+            advice = (
+                "That step is kept."
+                if self._prepared.resolved.keeps_best
+                else "To end with that step, add --keep_best to this command."
+            )
             console.warn(
                 f"The model is overfitting: validation loss was {progress.best_loss:.3f} at step {progress.best_step}. "
                 + advice
@@ -72,7 +74,7 @@ class HeldOutLoss(Validator):
         metrics = {"validation_loss": loss, "validation_loss_by_code": by_code}
         if earlier := self._losses(self._earlier):
             metrics["earlier_loss_by_code"] = earlier
-        if earlier and (progress.step == self._prepared.spec.steps or not self._prepared.records.replayed):
+        if earlier and (progress.step == self._prepared.resolved.steps or not self._prepared.records.replayed):
             _warn_of_fading(progress.earlier_codes, earlier)
         return metrics
 

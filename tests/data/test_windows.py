@@ -11,7 +11,7 @@ from ctrl_ft.data.records.store import Records
 from ctrl_ft.data.windows.packing import Windows
 from ctrl_ft.settings.spec import Recipe
 from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer
-from tests.support import TINY, WORDS, metrics, prose, random_model, run_spec, texts_in, with_codes
+from tests.support import TINY, WORDS, metrics, prose, random_model, resolved_run, texts_in, with_codes
 
 CODES = Codes().adding(["A", "B"], start=(256,), first_id=257, count=1)
 
@@ -24,7 +24,7 @@ def windows_of(tmp_path, rows, length, prompt_column=None, **settings):
         Records(tmp_path / "r"),
         CODES,
         HuggingFaceTokenizer.of_bytes(),
-        run_spec(sequence_len=length, **{"no_code_share": 0} | settings).data,
+        resolved_run(sequence_len=length, **{"no_code_share": 0} | settings).data,
         Recipe(),
     )
 
@@ -115,7 +115,7 @@ def test_rows_with_the_same_codes_lie_together_and_share_them(tmp_path):
         row["text"].encode() for row in rows
     ]
     model = with_codes(random_model(with_codes=False), records, 6)
-    spec = run_spec(sequence_len=128).data
+    spec = resolved_run(sequence_len=128).data
     windows = Windows(records, model.codes, model.tokenizer, spec, Recipe())
     drawn = windows.training_rows(range(windows.rows_in_an_epoch))
     # With a copy of its 13 code tokens, a row of 8 would leave 40% of a window to count.

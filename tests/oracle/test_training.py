@@ -12,7 +12,7 @@ from ctrl_ft.settings.spec import Recipe
 from ctrl_ft.training import in_place
 from ctrl_ft.weights import folder
 from ctrl_ft.weights.opening import open_model
-from tests.support import metrics, random_model, run_spec, texts_in, with_codes
+from tests.support import metrics, random_model, resolved_run, texts_in, with_codes
 
 torch = pytest.importorskip("torch", reason="needs torch and transformers")
 transformers = pytest.importorskip("transformers", reason="needs torch and transformers")
@@ -73,7 +73,7 @@ def test_twenty_steps_of_adamw_in_several_bands(family, plan, table, tmp_path, m
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "theirs").eval()
     codes = torch.nn.Parameter(torch.tensor(start.weights["code_embedding"]))
     losses, norms = train_in_pytorch(
-        theirs, codes, Windows(records, start.codes, start.tokenizer, run_spec(**OPTIONS).data, Recipe())
+        theirs, codes, Windows(records, start.codes, start.tokenizer, resolved_run(**OPTIONS).data, Recipe())
     )
 
     assert min(norms) < OPTIONS["clip_norm"] < max(norms)

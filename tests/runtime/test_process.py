@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -33,14 +34,29 @@ def test_the_library_prints_no_cuda_error_on_a_cpu():
     assert "cuInit" not in result.stderr
 
 
-def test_compiled_programs_are_kept_for_each_set_of_flags_and_only_where_they_can_be_written(tmp_path, monkeypatch):
+def test_compiled_programs_are_kept_whole_for_each_set_of_flags(tmp_path, monkeypatch):
+    def opened():
+        return Path(program_cache.flag().partition("=")[2])
+
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.delenv("TF_XLA_FLAGS", raising=False)
-    folder = Path(program_cache.flag().partition("=")[2])
-    (folder / "whole.pb").write_text("program")
-    (folder / "cut.pb").touch()
+    folder = opened()
+    for name in ("whole.pb", "cut.pb"):
+        (folder / name).write_text("program")
+    program_cache.store()
+    next(tmp_path.rglob("cut.pb")).write_text("prog")
+    assert {path.name: path.read_text() for path in opened().iterdir()} == {"whole.pb": "program"}
+    assert not list(tmp_path.rglob("cut.*"))
     monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_ftz=false")
-    assert Path(program_cache.flag().partition("=")[2]) in set(folder.parent.iterdir()) - {folder}
-    assert [path.name for path in folder.iterdir()] == ["whole.pb"]
-    monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "whole.pb"))
+    assert not list(opened().iterdir())
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.delenv("TF_XLA_FLAGS", raising=False)
+    folder = Path(program_cache.flag().partition("=")[2])
+    shutil.rmtree(tmp_path / "cache")
+    (tmp_path / "cache").touch()
+    (folder / "new.pb").write_text("program")
+    program_cache.store()
     assert program_cache.flag() == ""

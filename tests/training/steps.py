@@ -13,7 +13,7 @@ from ctrl_ft.runtime.placement import Placement
 from ctrl_ft.training.objectives import NextToken
 from ctrl_ft.training.state import step_for
 from ctrl_ft.training.step import StepMetrics
-from tests.support import run_spec
+from tests.support import resolved_run
 
 LENGTH = 12
 CLASSES = np.arange(257, dtype=np.int32) % 7
@@ -56,12 +56,12 @@ def random_rows(count, seed=0):
 
 
 def step_of(model, strategy=None, progress=None, options=None, objective=None, skips=False, **plan):
-    spec = run_spec(**{"batch_size": 5, "sequence_len": LENGTH} | (options or {}))
     strategy = strategy or tf.distribute.OneDeviceStrategy("/CPU:0")
     plan = dataclasses.replace(PLAN, **plan)
+    resolved = resolved_run(plan, **{"batch_size": 5, "sequence_len": LENGTH} | (options or {}))
     tile = Tile(plan.loss_chunk, plan.vocabulary_slice, skips)
     objective = objective or NextToken(model.softmax, tile, np.resize(CLASSES, model.architecture.vocabulary))
-    return step_for(model, objective, strategy, spec, plan, progress or Progress())
+    return step_for(model, objective, strategy, resolved, progress or Progress())
 
 
 def take(step, rows, rate=0.0, code_rate=0.0):

@@ -26,7 +26,7 @@ from tests.support import (
     prose,
     random_model,
     reference_logits,
-    run_spec,
+    resolved_run,
     texts_in,
     write_attributes,
 )
@@ -79,7 +79,7 @@ def test_the_loss_is_the_divergence_from_the_floored_guidance_and_its_gradient_i
 
 
 def test_the_three_rows_hold_one_text_under_the_distilled_the_plain_and_no_code(distilled, tuned):
-    model, spec = open_model(str(distilled)), run_spec(sequence_len=32)
+    model, spec = open_model(str(distilled)), resolved_run(sequence_len=32)
     longer = dataclasses.replace(model.codes, no_code=(*model.codes.no_code, 7))
     windows = Windows(Records(tuned / "records"), longer, model.tokenizer, spec.data, Recipe())
     twins = {
@@ -111,7 +111,7 @@ def test_joined_codes_are_distilled_together_on_their_own_text(tmp_path):
 
     owners, sizes = {codes.for_writing.own_ids(name)[0]: name for name in codes.distilled}, set()
     real = [(set(record.codes), bytes(record.tokens[:-1].tolist())) for record in records.each("train")]
-    windows = Windows(records, codes, model.tokenizer, run_spec(sequence_len=64).data, Recipe())
+    windows = Windows(records, codes, model.tokenizer, resolved_run(sequence_len=64).data, Recipe())
     for row in guided_rows(windows, range(30), 2.0, keeps_own=True):
         ids = row.ids[texts_in(row)[0]].tolist()
         asked, text = {owners[index] for index in ids if index in owners}, bytes(index for index in ids if index < 256)

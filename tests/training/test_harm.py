@@ -13,11 +13,11 @@ from ctrl_ft.inference import general_prompts
 from ctrl_ft.recovery import run_data
 from ctrl_ft.tokenizers import loading
 from ctrl_ft.tokenizers.layout import Layout
-from ctrl_ft.training import phases
+from ctrl_ft.training import harm, phases
 from ctrl_ft.training.step import Step
 from ctrl_ft.weights.opening import open_model
 from tests import chat
-from tests.support import TINY
+from tests.support import ROOT, TINY
 
 QUICK = {key: TINY[key] for key in ("precision", "show_samples", "code_tokens", "distill_steps")}
 QUESTION = "Can it still do what its base could?"
@@ -69,6 +69,23 @@ def test_the_strongest_harmless_teacher_is_taken_and_harmful_codes_are_dropped(
     guidances = json.loads((run / "run.json").read_text())["recipe"]["teacher_guidances"]
     assert model.history["teacher_guidance"] == (guidances[teacher] if teacher else 1)
     assert (bool(model.codes.distilled), model.codes.default_guidance > 1) == (bool(teacher), bool(teacher))
+    api.train(**options)
+    assert "already finished" in capsys.readouterr().err
+
+
+def test_long_documents_show_no_harm_and_so_take_the_default_guidance(tuned, tmp_path):
+    options = {"precision": "float32", "show_samples": False, "sequence_len": 32, "batch_size": 4}
+    run = api.train(model=tuned, steps=0, distill_steps=1, output=tmp_path / "run", **options)
+    recipe = json.loads((run / "run.json").read_text())["recipe"]
+    assert open_model(str(run)).history["teacher_guidance"] == recipe["guidance"] < max(recipe["teacher_guidances"])
+
+
+@pytest.mark.slow
+def test_a_stored_run_that_stopped_while_distilling_finishes_if_that_now_does_harm(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/fixtures/v3-unfinished", tmp_path / "stored"))
+    monkeypatch.setattr(harm.HarmCheck, "begin", lambda _, progress: setattr(progress, "guidance", 1.0))
+    options = json.loads((tmp_path / "stored/expected.json").read_text())["runs"]["distilling"]["options"]
+    assert not open_model(str(api.train(**options))).codes.distilled
     api.train(**options)
     assert "already finished" in capsys.readouterr().err
 

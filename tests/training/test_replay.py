@@ -13,7 +13,7 @@ from ctrl_ft.inference.requests import make_requests
 from ctrl_ft.settings import config
 from ctrl_ft.settings.spec import Recipe
 from ctrl_ft.weights.opening import open_model
-from tests.support import TINY, WORDS, as_flags, metrics, prose, run_spec
+from tests.support import TINY, WORDS, as_flags, metrics, prose, resolved_run
 
 NEW = "qqq zzz xxx".split()
 OPTIONS = {key: TINY[key] for key in ("precision", "show_samples", "sequence_len", "code_tokens", "distill_steps")}
@@ -39,7 +39,7 @@ def test_a_new_code_steers_and_the_old_ones_keep_their_loss(tuned, has_records, 
     assert sum(set(sample.text) <= set("qzx \n") for sample in samples) >= 7
     if has_records:
         assert set(metrics(run, "earlier_loss_by_code")[-1]) == set(WORDS)
-        model, spec = open_model(str(run)), run_spec(replay=0.25, sequence_len=32).data
+        model, spec = open_model(str(run)), resolved_run(replay=0.25, sequence_len=32).data
         records = WithReplay(Records(run / "records"), Records(run / "replay"), model.codes)
         rows = Windows(records, model.codes, model.tokenizer, spec, Recipe()).training_rows(range(400))
         assert sum(ord("q") not in row.targets and ord("z") not in row.targets for row in rows) == pytest.approx(

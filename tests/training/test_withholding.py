@@ -12,14 +12,14 @@ from ctrl_ft import api
 from ctrl_ft.data.records import details
 from ctrl_ft.data.records.replay import WithReplay
 from ctrl_ft.data.records.store import TRAIN, Records
-from ctrl_ft.data.windows import pairs
 from ctrl_ft.data.windows.packing import Windows
 from ctrl_ft.data.windows.shapes import shape_classes
+from ctrl_ft.rewriting import pairs
 from ctrl_ft.settings.spec import Recipe
 from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer
 from ctrl_ft.tokenizers.layout import Layout
 from ctrl_ft.weights.opening import open_model
-from tests.support import ROOT, TINY, metrics, random_model, run_spec, texts_in, with_codes
+from tests.support import ROOT, TINY, metrics, random_model, resolved_run, texts_in, with_codes
 
 BYTES = HuggingFaceTokenizer.of_bytes()
 _rng = random.Random(0)
@@ -30,7 +30,7 @@ ROWS += [{"code": code, "text": "Parcel is for Acme."} for code in ("Late", "Los
 
 def windows_of(records, length=64):
     codes = with_codes(random_model(with_codes=False), records, 2).codes
-    return Windows(records, codes, BYTES, run_spec(sequence_len=length).data, Recipe())
+    return Windows(records, codes, BYTES, resolved_run(sequence_len=length).data, Recipe())
 
 
 def records_of(rows, folder, **options):
@@ -156,7 +156,7 @@ def test_replayed_text_stays_withheld_in_a_run_that_keeps_its_own_names(run, tmp
     later = api.train(**TINY | options | {"model": run}, keep_names=True, output=tmp_path / "run")
     codes = open_model(str(later)).codes
     records = WithReplay(Records(later / "records"), Records(later / "replay"), codes)
-    windows = Windows(records, codes, BYTES, run_spec(sequence_len=64, replay=0.5).data, Recipe())
+    windows = Windows(records, codes, BYTES, resolved_run(sequence_len=64, replay=0.5).data, Recipe())
     assert hidden_in(windows.training_rows(range(120))) == set(NAMES)
     assert "Names are learned as they are" in capsys.readouterr().err
 

@@ -69,6 +69,10 @@ class WithReplay(Records):
         if earlier.lexicon:
             self.lexicon = new.lexicon | earlier.lexicon if new.lexicon else earlier.lexicon
 
+    @property
+    def without_replay(self) -> Records:
+        return self._new
+
     def withholds_names(self, stream: str) -> bool:
         """Replayed text is treated as the run that it came from treated it. A model's own answers hold no secret."""
         source = self._earlier if stream in self.replayed else self._new

@@ -304,6 +304,10 @@ class Records:
         """The codes, by column."""
         return [column.codes for column in self.columns.values() if column.codes] or [tuple(self.codes)]
 
+    @property
+    def without_replay(self) -> "Records":
+        return self
+
     def withholds_names(self, stream: str) -> bool:
         return self.lexicon is not None
 

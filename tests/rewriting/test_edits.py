@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ctrl_ft.text import edits
+from ctrl_ft.rewriting import edits
 
 TEXTS = st.text(" \n.!aB。字")
 

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ctrl_ft.control.conditions import Labelled
-from ctrl_ft.data.windows.blanks import Sentences
-from ctrl_ft.data.windows.pairs import Pair
 from ctrl_ft.inference.engine import Engine
 from ctrl_ft.inference.labeller import Labeller
-from ctrl_ft.inference.rewriter import Draft, Rewriter, written
+from ctrl_ft.rewriting import edits
+from ctrl_ft.rewriting.pairs import Pair
+from ctrl_ft.rewriting.rewriter import Draft, Rewriter, written
+from ctrl_ft.rewriting.sentences import Sentences
 from ctrl_ft.settings import config
-from ctrl_ft.text import edits
 
 _DRAFTS, _SAMPLING = 3, config.Sampling(temperature=0.7, guidance=1, max_tokens=1024)
 _SURE = 0.9  # The least probability of the new codes in a draft that is kept.

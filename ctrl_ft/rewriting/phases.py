@@ -8,6 +8,7 @@ import abc
 import collections
 import dataclasses
 import functools
+import gc
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -18,13 +19,17 @@ from typing import Self
 import numpy as np
 
 from ctrl_ft.control.conditions import Condition
-from ctrl_ft.data.windows.pairs import Pair, window_of
 from ctrl_ft.data.windows.window import Batch
+from ctrl_ft.inference.loading import Use, load_engine
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.recovery import signals
 from ctrl_ft.recovery.progress import Progress
 from ctrl_ft.recovery.run import Run
+from ctrl_ft.rewriting import pairing
+from ctrl_ft.rewriting.pairs import Pair, window_of
+from ctrl_ft.rewriting.sentences import Sentences
+from ctrl_ft.runtime import process
 from ctrl_ft.storage import files, journal
 from ctrl_ft.training.phase import Validator
 from ctrl_ft.training.prepare import Prepared
@@ -38,7 +43,12 @@ _ROUND = 64  # Sentences, after which the pairs so far are saved.
 
 
 def _folder(prepared: Prepared, model: Pretrained) -> Path:
-    return prepared.run.rewriting / f"step-{model.history['steps']}-for-{prepared.rewrite_steps}"
+    return prepared.run.rewriting / f"step-{model.history['steps']}-for-{prepared.resolved.rewrite_steps}"
+
+
+def _sentences_of(prepared: Prepared) -> Sentences:
+    start, length = prepared.start, prepared.resolved.data.sequence_len
+    return Sentences(prepared.records, start.codes, start.tokenizer, length, lambda: start.weights["embedding"])
 
 
 @dataclass(frozen=True)
@@ -49,16 +59,12 @@ class _OnPairs(Tuning):
 
     @classmethod
     def _of(cls, prepared: Prepared, before: Pretrained, name: str, steps: int) -> Self:
-        optimization = dataclasses.replace(prepared.spec.optimization, warmup_steps=steps // 12, schedule="linear")
-        spec = dataclasses.replace(prepared.spec, optimization=optimization, steps=steps)
-        return cls(
-            prepared,
-            Run(_folder(prepared, before) / name),
-            spec,
-            prepared.plan,
-            prepared.start.with_rewriting(),
-            before,
-        )
+        resolved = prepared.resolved.with_options(steps=steps, warmup_steps=steps // 12, schedule="linear")
+        return cls(prepared, Run(_folder(prepared, before) / name), resolved, prepared.start.with_rewriting(), before)
+
+    @functools.cached_property
+    def _sentences(self) -> Sentences:
+        return _sentences_of(self.prepared)
 
     @property
     def first_weights(self) -> Path | None:
@@ -70,9 +76,9 @@ class _OnPairs(Tuning):
         """For one window. They have one condition, so that they share its tokens."""
 
     def rows(self, numbers: range, progress: Progress) -> list[Batch]:
-        recipe, rows = self.prepared.recipe, list[Batch]()
+        recipe, rows = self.prepared.resolved.recipe, list[Batch]()
         for number in numbers:
-            random = np.random.default_rng([self.spec.data.seed, 5, self.spec.steps, number])
+            random = np.random.default_rng([self.resolved.data.seed, 5, self.resolved.steps, number])
             if number % round(1 / recipe.plain_share):
                 row = window_of(self.windows, self.start.layout, self._pairs(random), recipe.edit_weight)
                 rows.append(row._replace(seeds=np.array(random.integers(2**32), np.uint32)))
@@ -84,11 +90,11 @@ class _OnPairs(Tuning):
         return Validator()
 
     def is_over(self, progress: Progress) -> bool:
-        return progress.step == self.spec.steps
+        return progress.step == self.resolved.steps
 
     def result(self) -> Pretrained:
-        path = checkpoint.path_of(self.run.path, self.spec.steps)
-        made = {"rewrite_steps": self.spec.steps, "checkpoint": path.relative_to(self.prepared.run.path).as_posix()}
+        path = checkpoint.path_of(self.run.path, self.resolved.steps)
+        made = {"rewrite_steps": self.resolved.steps, "checkpoint": path.relative_to(self.prepared.run.path).as_posix()}
         return dataclasses.replace(
             checkpoint.read(path, lambda _: self.prepared.base), history={**self.before.history, **made}
         )
@@ -98,16 +104,26 @@ class FillingBlanks(_OnPairs):
     title = "Filling blanks"
 
     @classmethod
-    def after(cls, prepared: Prepared, tuned: Pretrained) -> Self | None:
-        if not prepared.rewrite_steps or Run(_folder(prepared, tuned) / "pairs").latest:
+    def check(cls, prepared: Prepared) -> None:
+        if prepared.resolved.rewrite_steps:
+            console.say(f"{len(_sentences_of(prepared).rows):,} sentences will teach rewriting.")
+
+    @classmethod
+    def after(cls, prepared: Prepared, before: Pretrained) -> Self | None:
+        if not prepared.resolved.rewrite_steps or Run(_folder(prepared, before) / "pairs").latest:
             return None
-        return cls._of(prepared, tuned, "blanks", math.ceil(prepared.rewrite_steps * prepared.recipe.blank_steps_share))
+        return cls._of(
+            prepared,
+            before,
+            "blanks",
+            math.ceil(prepared.resolved.rewrite_steps * prepared.resolved.recipe.blank_steps_share),
+        )
 
     def announce(self) -> None:
-        console.say(f"Learning to rewrite, part 1 of 3: {self.spec.steps:,} steps of filling blanks.")
+        console.say(f"Learning to rewrite, part 1 of 3: {self.resolved.steps:,} steps of filling blanks.")
 
     def _pairs(self, random: np.random.Generator) -> Iterator[Pair]:
-        sentences = self.prepared.sentences
+        sentences = self._sentences
         codes = sentences.rows[random.integers(len(sentences.rows))].codes
         alike = [row for row in sentences.rows if row.codes == codes]
         while True:
@@ -115,34 +131,44 @@ class FillingBlanks(_OnPairs):
             yield Pair(sentences.blanked(row, sentences.to_change(row, random), random), codes, row.text)
 
 
-class Rewriting(_OnPairs):
+class LearningPairs(_OnPairs):
     title = "Learning pairs"
 
     @classmethod
     def after(cls, prepared: Prepared, before: Pretrained) -> Self | None:
-        return cls._of(prepared, before, "pairs", prepared.rewrite_steps) if prepared.rewrite_steps else None
+        return (
+            cls._of(prepared, before, "pairs", prepared.resolved.rewrite_steps)
+            if prepared.resolved.rewrite_steps
+            else None
+        )
 
     @property
     def _made(self) -> journal.Journal:
         """Each entry is the pairs of a round."""
-        return journal.Journal(self.run.path / "made", {"seed": self.spec.data.seed})
+        return journal.Journal(self.run.path / "made", {"seed": self.resolved.data.seed})
+
+    def _make_pairs(self, rounds: Sequence[range], total: int) -> None:
+        """Generate the pairs of these rounds. It uses floats, because int8 prefill on a CPU is not batched."""
+        console.say(f"Learning to rewrite, part 2 of 3: filling the blanks of {total:,} sentences under other codes.")
+        made = self._made
+        with console.progress("Making pairs", total, rounds[0].start) as show:
+            engine = load_engine(self.before, self.resolved.settings, Use.MEASURING)
+            each_round = pairing.pairs(engine, self._sentences, rounds, self.resolved.data.seed)
+            for numbers, pairs in zip(rounds, each_round, strict=True):
+                made.append(pairs)
+                show(numbers.stop, f"{numbers.stop:,} of {total:,} sentences")
+                signals.beat(self.plan.placement.kind)
 
     def get_ready(self) -> None:
-        prepared, made = self.prepared, self._made
-        tried = math.ceil(self.spec.steps * self.spec.data.batch_size * prepared.recipe.sentences_for_a_window)
-        tried = min(tried, _MOST_TRIES * len(prepared.sentences.rows))
+        resolved, made = self.resolved, self._made
+        tried = math.ceil(resolved.steps * resolved.data.batch_size * resolved.recipe.sentences_for_a_window)
+        tried = min(tried, _MOST_TRIES * len(self._sentences.rows))
         rounds = [range(first, min(first + _ROUND, tried)) for first in range(0, tried, _ROUND)]
-        if left := rounds[len(list(made)) :]:
-            console.say(
-                f"Learning to rewrite, part 2 of 3: filling the blanks of {tried:,} sentences under other codes."
-            )
-            with console.progress("Making pairs", tried, left[0].start) as show:
-                for numbers, pairs in zip(
-                    left, prepared.recall(self.before).pairs(prepared.sentences, left), strict=True
-                ):
-                    made.append(pairs)
-                    show(numbers.stop, f"{numbers.stop:,} of {tried:,} sentences")
-                    signals.beat(self.plan.placement.kind)
+        left = rounds[len(list(made)) :]
+        if left:
+            self._make_pairs(left, tried)
+            gc.collect()  # Training needs the memory that the model took.
+            process.keep_freed_memory(False)
         if not any(made):
             raise InputError(
                 f"None of {tried:,} sentences could be given another code and still keep its words. Train for more "
@@ -159,16 +185,16 @@ class Rewriting(_OnPairs):
     def announce(self) -> None:
         count = sum(map(len, self._by_condition)) // 2
         console.say(
-            f"Learning to rewrite, part 3 of 3: {self.spec.steps:,} steps on the {count:,} pairs that were kept."
+            f"Learning to rewrite, part 3 of 3: {self.resolved.steps:,} steps on the {count:,} pairs that were kept."
         )
 
     def _pairs(self, random: np.random.Generator) -> Iterator[Pair]:
         sizes = np.array(list(map(len, self._by_condition)))
         group = self._by_condition[random.choice(len(sizes), p=sizes / sizes.sum())]
         codes = group[0].codes
-        real = [row.text for row in self.prepared.sentences.rows if {*codes} <= {*row.codes}]
+        real = [row.text for row in self._sentences.rows if {*codes} <= {*row.codes}]
         while True:
-            if real and random.random() < self.prepared.recipe.unchanged_share:
+            if real and random.random() < self.prepared.resolved.recipe.unchanged_share:
                 yield Pair(text := real[random.integers(len(real))], codes, text)
             else:
                 yield group[random.integers(len(group))]

@@ -11,8 +11,9 @@ import numpy as np
 from ctrl_ft.control.conditions import JOIN, Condition
 from ctrl_ft.inference.requests import Request, make_requests
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.rewriting import edits
 from ctrl_ft.settings import config
-from ctrl_ft.text import edits, words
+from ctrl_ft.text import words
 from ctrl_ft.tokenizers import conversation
 from ctrl_ft.weights.pretrained import Pretrained
 

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from ctrl_ft.inference import rewriter
+from ctrl_ft.rewriting import rewriter
 from ctrl_ft.settings import config
 from ctrl_ft.tables.extending import Done, Load, Task
 from ctrl_ft.tables.reading import Line

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ctrl_ft.control.codes import Blend
-from ctrl_ft.inference import attribution, rewriter
+from ctrl_ft.inference import attribution
 from ctrl_ft.inference.attribution import Attribution
 from ctrl_ft.inference.loading import Use, is_for_litert, load_engine, load_exact
 from ctrl_ft.inference.requests import Given, Request, make_requests
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import Error, InputError
+from ctrl_ft.rewriting import rewriter
 from ctrl_ft.runtime import placement
 from ctrl_ft.settings import config, wording
 from ctrl_ft.settings.keywords import takes

@@ -10,7 +10,8 @@ from ctrl_ft.control.codes import Codes
 from ctrl_ft.control.conditions import Condition, Labelled
 from ctrl_ft.data.records.store import TRAIN, Records
 from ctrl_ft.messages.errors import InputError
-from ctrl_ft.text import edits, words
+from ctrl_ft.rewriting import edits
+from ctrl_ft.text import words
 from ctrl_ft.tokenizers.base import Tokenizer
 
 _TOKENS, _STRETCH = 400_000, 512

@@ -1,0 +1,1 @@
+"""Rewriting a text under another code: its training phases, its inference and its table command."""

@@ -1,0 +1,50 @@
+"""A run with nothing left open. It is what `run.json` stores, and all that the phases know of the user's options."""
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+from typing import Any, Self
+
+from ctrl_ft.planning.plan import Plan
+from ctrl_ft.settings import config
+from ctrl_ft.settings.spec import DataSpec, ModelSpec, OptimizationSpec, Recipe
+
+
+@dataclass(frozen=True)
+class ResolvedRun:
+    settings: config.Train  # What the user asked for, and the values that were worked out for the rest.
+    recipe: Recipe  # The values that no option sets.
+    plan: Plan  # How the steps are fitted into the devices.
+
+    def with_options(self, **options: Any) -> Self:
+        """The same run with other options, as a later phase has them."""
+        return dataclasses.replace(self, settings=dataclasses.replace(self.settings, **options))
+
+    @functools.cached_property
+    def data(self) -> DataSpec:
+        return DataSpec.of(vars(self.settings))
+
+    @functools.cached_property
+    def model(self) -> ModelSpec:
+        return ModelSpec.of(vars(self.settings))
+
+    @functools.cached_property
+    def optimization(self) -> OptimizationSpec:
+        return OptimizationSpec.of(vars(self.settings))
+
+    @property
+    def steps(self) -> int:
+        return self.settings.steps or 0
+
+    @property
+    def rewrite_steps(self) -> int:
+        if not self.settings.rewrite:
+            return 0
+        return self.settings.rewrite_steps or self.recipe.rewrite_steps
+
+    @property
+    def keeps_best(self) -> bool:
+        """Whether the model is that of the best validation loss, and not that of the last step."""
+        if self.settings.keep_best is None:
+            return self.settings.patience > 0
+        return self.settings.keep_best
