@@ -8,6 +8,7 @@ import shlex
 from collections.abc import Iterator
 
 from ctrl_ft.messages.errors import DiskError, Error
+from ctrl_ft.messages.flags import spelled_for
 from ctrl_ft.settings import config_file
 from ctrl_ft.settings.options import kind
 
@@ -47,7 +48,8 @@ def for_a_command() -> Iterator[None]:
     """A command calls the same functions as Python does, and keeps the flags."""
     token = _is_in_a_command.set(True)
     try:
-        yield
+        with spelled_for("command"):
+            yield
     finally:
         _is_in_a_command.reset(token)
 
@@ -56,7 +58,8 @@ def for_a_command() -> Iterator[None]:
 def for_the_caller() -> Iterator[None]:
     """Around each public function."""
     try:
-        yield
+        with spelled_for("python"):
+            yield
     except Error as error:
         if not _is_in_a_command.get():
             error.args = (with_keywords(str(error)),)

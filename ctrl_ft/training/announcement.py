@@ -94,8 +94,8 @@ def announce(prepared: Prepared, windows: Windows, distill_steps: int) -> None:
         f"{settings.method} tuning with {settings.optimizer} at {settings.learning_rate:g}."
     )
     console.say(
-        f"Run: {prepared.run.path}, {resolved.steps:,} steps of {settings.batch_size} x {settings.sequence_len} tokens, "
-        f"{plan.describe()}."
+        f"Run: {prepared.run.path}, {resolved.steps:,} steps of "
+        f"{settings.batch_size} x {settings.sequence_len} tokens, {plan.describe()}."
     )
     if prepared.resolved.rewrite_steps:
         console.say("After those steps, the model learns to rewrite.")
