@@ -1,7 +1,9 @@
+import contextlib
 import json
 import random
 import re
 
+import phonenumbers
 import pytest
 from stdnum import iban, luhn
 
@@ -65,9 +67,12 @@ def test_a_stand_in_has_the_same_shape_cannot_be_real_and_is_known_again(marked)
         elif " " not in old:
             assert re.sub(r"\w", "x", old) == re.sub(r"\w", "x", new)
             assert {ord(c) - int(c) for c in old if c.isdigit()} == {ord(c) - int(c) for c in new if c.isdigit()}
-    for stand_in in re.findall(r"\w[\w -]{14,}\d", words.ascii_digits(replaced)):
-        assert not iban.is_valid(stand_in)
-        assert not luhn.is_valid(re.sub("[ -]", "", stand_in))
+    for found in personal.find(bare(marked)):
+        stand_in = words.ascii_digits(replaced[found.start : found.end])
+        if found.kind == "IBAN":
+            assert not iban.is_valid(stand_in)
+        if found.kind == "card number":
+            assert not luhn.is_valid(re.sub("[ -]", "", stand_in))
     assert words.letters(stand_ins.blanked(replaced)) == words.letters(re.sub(r"\[.*?\]", "", marked))
     assert StandIns(random.Random(1)).applied(replaced) == replaced
 
@@ -80,7 +85,7 @@ def test_each_stand_in_of_a_long_list_is_known_for_one(number):
 
 def test_a_number_that_comes_again_is_replaced_without_the_long_numbers_before_it():
     replaced = StandIns(random.Random(0)).applied("Call 415-555-0142. Orders 81234567 91234567 14155550142")
-    assert "Orders 81234567 91234567 000" in replaced
+    assert "Orders 81234567 91234567 009" in replaced
 
 
 @pytest.mark.parametrize(
@@ -94,12 +99,50 @@ def test_a_phone_number_is_found_among_others_and_by_its_marks_among_any_numbers
     assert "43210" not in StandIns(random.Random(0)).applied(text)
 
 
+def regions_that_know(number):
+    """Those in which libphonenumber takes it for a valid number or for a call to an emergency service."""
+    regions = set()
+    for region in phonenumbers.SUPPORTED_REGIONS:
+        with contextlib.suppress(phonenumbers.NumberParseException):
+            if phonenumbers.is_valid_number(phonenumbers.parse(number, region)):
+                regions.add(region)
+        if phonenumbers.connects_to_emergency_number(number, region):
+            regions.add(f"emergency in {region}")
+    return regions
+
+
+@pytest.mark.parametrize("length", range(7, 18))
+def test_a_fake_phone_number_is_no_emergency_number_and_is_valid_nowhere_unless_it_has_nine_digits(length):
+    for seed, plus in enumerate(["", "", "", "+"]):
+        fake = StandIns(random.Random(seed)).applied(f"Call {plus}{'41555501427391865'[:length]}").removeprefix("Call ")
+        assert regions_that_know(fake) == ({"TJ"} if length == 9 and not plus else set())
+
+
+def test_a_fake_phone_number_that_is_a_json_number_is_no_emergency_number_and_is_valid_in_two_regions_at_most():
+    for seed in range(5):
+        fake = json.loads(StandIns(random.Random(seed)).applied('{"phone": 4155550142}'))["phone"]
+        assert regions_that_know(str(fake)) <= {"DE", "LU"}
+
+
+@pytest.mark.parametrize(
+    "fake",
+    ["user48853@example.com", "000-086-2405", "+00 00 0086 2405", "0000 9530 2445 2613", "DE00000000056278818511"],
+)
+def test_the_fake_values_of_earlier_releases_are_still_recognized(fake):
+    assert stand_ins.blanked(f"Use {fake} 12 times").replace("+", "").split() == ["Use", "12", "times"]
+
+
+@pytest.mark.parametrize("text", ["Call 415%20555%200142", "Call 415&#45;555&#45;014&#50;", '{"phone": 5550142}'])
+def test_a_fake_value_is_recognized_among_escapes_and_as_a_json_number(text):
+    assert not re.search(r"\d", stand_ins.blanked(StandIns(random.Random(0)).applied(text)))
+
+
 def test_a_stand_in_does_not_depend_on_the_identifier():
     first, second = (StandIns(random.Random(0)).applied(f"Call {each}") for each in ("415-555-0142", "212-555-0177"))
     assert first == second
 
 
-@pytest.mark.parametrize("unit", ["1", "1 ", "a@", "a@b.", "+1 ", "(1)", "DE89 ", "000-"])
+@pytest.mark.parametrize("unit", ["1", "1 ", "a@", "a@b.", "+1 ", "(1)", "DE89 ", "000-", "%25", "\\", "a at ", "009 "])
 def test_a_long_text_of_one_kind_is_searched_to_its_end(unit):
     text = unit * (20_000 // len(unit)) + " and ada@sea.example"
     assert stand_ins.blanked(StandIns(random.Random(0)).applied(text)).rstrip().endswith(" and")
@@ -111,7 +154,7 @@ def test_the_askers_identifiers_are_replaced_in_the_answer_too_and_a_fact_stays(
     for row in ({"prompt": f"{asked}\n", "completion": answer}, {"messages": chat}):
         (text,) = documents([row])["default"]
         first, second = (re.sub(r"\D", "", each) for each in re.findall(r"\d[\d ]+", text))
-        assert int(first) == int(second) and "555" not in text
+        assert first[-7:] == second[-7:] and "555" not in text
         assert "help@shop.example" in text
     assert "phone number: 2, such as " in (log := capsys.readouterr().err)
     assert "0142" not in log

@@ -1,64 +1,118 @@
-"""Put stand-ins in the place of personal identifiers, before any text becomes a record."""
+"""Put fake values in the place of personal identifiers, before any text becomes a record."""
 
 import collections
 import dataclasses
-import functools
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from ctrl_ft.data.reading.passages import Passage
 from ctrl_ft.messages import console
-from ctrl_ft.privacy import identifiers, personal, phones
+from ctrl_ft.privacy import captions, identifiers, personal
+from ctrl_ft.privacy.kinds import Found, Kind
 from ctrl_ft.privacy.stand_ins import StandIns
 from ctrl_ft.storage import json_text
 from ctrl_ft.tokenizers.conversation import Conversation
 
 _EXAMPLES = 2  # Of each kind.
+_MOST_PASSAGES = 1000  # Of one document that are held in memory, to be searched together.
 
 
-def _in_a_conversation(conversation: Conversation, stand_ins: StandIns) -> Conversation:
-    """Those of the other turns are replaced in the assistant's too. One that only the assistant gives is a fact."""
-    asked = [each if each["role"] == "assistant" else _mapped(stand_ins, each, False) for each in conversation.messages]
-    both = [_mapped(stand_ins, each, True) if each["role"] == "assistant" else each for each in asked]
-    return dataclasses.replace(conversation, messages=both)
+def _stays(found: Found) -> bool:
+    """Whether an identifier that only the answers of a row have is trained on as it is.
+
+    It may be a fact that is being taught, such as a help desk's address. A card number never is.
+    """
+    return found.kind != "card number"
 
 
-def _mapped(stand_ins: StandIns, message: dict[str, object], only_known: bool) -> dict[str, object]:
-    replaced: dict[str, object] = json_text.map_strings(
-        functools.partial(stand_ins.applied, only_known=only_known), message
-    )
-    return replaced
+def _to_replace(found: Sequence[list[Found]], are_answers: Sequence[bool]) -> list[list[Found]]:
+    """Return the identifiers of each text of a row, without those that stay."""
+    asked = {
+        each.key for its_own, is_answer in zip(found, are_answers, strict=True) if not is_answer for each in its_own
+    }
+    return [[each for each in its_own if each.key in asked or not _stays(each)] for its_own in found]
+
+
+def _documents(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
+    """Yield the passages of each document together. A very long document comes in several parts."""
+    document: list[Passage] = []
+    for passage in passages:
+        document.append(passage)
+        if passage.ends_document or len(document) >= _MOST_PASSAGES:
+            yield document
+            document = []
+    if document:
+        yield document
+
+
+def _as_text(value: Any) -> str:
+    """Return a field of a message as text. Tool calls become JSON, in which a key can say what its number is."""
+    return value if isinstance(value, str) else json_text.dumps(value)
 
 
 class Anonymizer:
-    """The same passages always get the same stand-ins, so records can be built again."""
+    """The same passages always get the same fake values, so records can be built again."""
 
     def __init__(self) -> None:
-        self._rng, self._counts = random.Random(0), collections.Counter[personal.Kind]()
-        self._examples = collections.defaultdict[personal.Kind, set[str]](set)
+        self._stand_ins = StandIns(random.Random(0))
+        self._counts = collections.Counter[Kind]()
+        self._examples = collections.defaultdict[Kind, set[str]](set)
 
     def __call__(self, passages: Iterable[Passage]) -> Iterator[Passage]:
-        stand_ins, context = StandIns(self._rng), ""
-        for passage in passages:
-            if passage.conversation:
-                conversation = _in_a_conversation(passage.conversation, stand_ins)
-                passage = passage._replace(text=conversation.text, conversation=conversation)
+        context = ""
+        for document in _documents(passages):
+            last = document[-1]
+            if last.conversation:
+                conversation = self._in_a_conversation(last.conversation)
+                yield last._replace(text=conversation.text, conversation=conversation)
+            elif last.prompt:
+                prompt, text = self._in_a_row([last.prompt, last.text], are_answers=[False, True])
+                yield last._replace(prompt=prompt, text=text)
+            elif len(document) == 1 and not personal.may_hold_one(last.text):  # Most rows are so.
+                yield last
             else:
-                prompt = passage.prompt and stand_ins.applied(passage.prompt)
-                text = stand_ins.applied(passage.text, context, only_known=bool(prompt))
-                passage = passage._replace(text=text, prompt=prompt) if stand_ins.replaced else passage
-            self._count(stand_ins.replaced)
-            yield passage
-            context = "" if passage.ends_document else passage.text[-phones.CONTEXT :]
-            if passage.ends_document:
-                stand_ins.forget()
+                yield from self._in_plain_text(document, context)
+            context = "" if last.ends_document else last.text[-captions.CONTEXT :]
+            if last.ends_document:
+                self._stand_ins.forget()
 
-    def _count(self, replaced: list[tuple[personal.Found, str]]) -> None:
-        while replaced:
-            found, spelled = replaced.pop()
-            self._counts[found.kind] += 1
-            if len(self._examples[found.kind]) < _EXAMPLES:
-                self._examples[found.kind].add(identifiers.masked(spelled))
+    def _in_plain_text(self, passages: list[Passage], context: str) -> list[Passage]:
+        """Return neighbouring passages with fake values. `context` is the text before the first."""
+        texts = [passage.text for passage in passages]
+        contexts = [context] + [text[-captions.CONTEXT :] for text in texts[:-1]]
+        found = self._stand_ins.find(texts, contexts)
+        if not any(found):
+            return passages
+        texts = self._replace(texts, contexts, found)
+        return [passage._replace(text=text) for passage, text in zip(passages, texts, strict=True)]
+
+    def _in_a_conversation(self, conversation: Conversation) -> Conversation:
+        messages = [dict(message) for message in conversation.messages]
+        fields = [(message, name) for message in messages for name in message if name != "role"]
+        texts = [_as_text(message[name]) for message, name in fields]
+        replaced = self._in_a_row(texts, are_answers=[message["role"] == "assistant" for message, _ in fields])
+        for (message, name), old, new in zip(fields, texts, replaced, strict=True):
+            if new != old:
+                message[name] = new if isinstance(message[name], str) else json_text.DECODER.decode(new)
+        return dataclasses.replace(conversation, messages=messages)
+
+    def _in_a_row(self, texts: list[str], are_answers: list[bool]) -> list[str]:
+        """Return the texts of a pair or a conversation with fake values, which are the same in all of them."""
+        contexts = [""] * len(texts)
+        found = self._stand_ins.find(texts, contexts)
+        if not any(found):
+            return texts
+        return self._replace(texts, contexts, _to_replace(found, are_answers))
+
+    def _replace(self, texts: list[str], contexts: list[str], found: list[list[Found]]) -> list[str]:
+        """Return the texts with fake values in place of what was `found` in each, and count those."""
+        for text, its_own in zip(texts, found, strict=True):
+            for start, end, kind, _ in its_own:
+                self._counts[kind] += 1
+                if len(self._examples[kind]) < _EXAMPLES:
+                    self._examples[kind].add(identifiers.masked(text[start:end]))
+        return self._stand_ins.replace(texts, contexts, found)
 
     def report(self) -> None:
         if self._counts:
