@@ -20,6 +20,7 @@ from ctrl_ft.messages.errors import InputError
 
 STDIN = "-"
 _BLOCK = 1 << 16
+_SHOWN_BEFORE = 40  # Half of an excerpt.
 
 
 class NotText(InputError):
@@ -52,6 +53,15 @@ def _require_text(name: str, file: IO[bytes], encoding: str) -> None:
             raise NotText(f"{name} is a binary file (line {line} holds a NUL byte). Save it as plain text.")
 
 
+def _around_the_first_accent(text: str) -> str:
+    """Return an excerpt around the first character that is not ASCII, which shows whether the encoding is right."""
+    from ctrl_ft.privacy import excerpts  # Slow to import, and every command imports this module.
+
+    line = next((line for line in text.splitlines() if not line.isascii()), "")
+    place = next((at for at, letter in enumerate(line) if not letter.isascii()), 0)
+    return excerpts.masked(line, start=max(0, place - _SHOWN_BEFORE))
+
+
 def _encoding(name: str, file: IO[bytes], given: str | None) -> str:
     """`given` does not apply to Unicode, since a folder often mixes that with one older encoding."""
     try:
@@ -67,11 +77,8 @@ def _encoding(name: str, file: IO[bytes], given: str | None) -> str:
         encoding = "utf-8"  # A few damaged bytes are refused. As another encoding, every accent would be garbled.
     _require_text(name, file, encoding)
     if not given and not encoding.lower().startswith("utf"):
-        first = next((line for line in sample.decode(encoding, "replace").splitlines() if not line.isascii()), "")
-        start = max(0, next((at for at, letter in enumerate(first) if not letter.isascii()), 0) - 40)
-        console.say(
-            f'{name} is read as {encoding}: "{console.excerpt(first[start:])}". If that is wrong, pass --encoding.'
-        )
+        shown = _around_the_first_accent(sample.decode(encoding, "replace"))
+        console.say(f'{name} is read as {encoding}: "{shown}". If that is wrong, pass --encoding.')
     return encoding
 
 

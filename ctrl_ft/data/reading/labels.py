@@ -15,6 +15,7 @@ from ctrl_ft.data.reading import numbers
 from ctrl_ft.data.reading.tables.rows import truth
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.privacy import excerpts
 from ctrl_ft.settings import config
 from ctrl_ft.text import words
 
@@ -81,7 +82,7 @@ class Labels:
             return []
         if not numbers.readings(str(cell)):
             raise ValueError(
-                f'has "{console.excerpt(str(cell), 30)}" as its "{self._titles[column]}". Make it a number'
+                f'has "{excerpts.masked(str(cell), 30)}" as its "{self._titles[column]}". Make it a number'
             )
         return [key_of(column, " ".join(str(cell).split()))]
 
@@ -129,7 +130,8 @@ class Labels:
             if len(name) > MAX_NAME_LENGTH or (is_new and len(self._by_essence) >= MAX_CODES):
                 raise InputError(
                     f"{origin}: there can be {MAX_CODES:,} codes of up to {MAX_NAME_LENGTH} characters, and "
-                    f"{name[:40]!r} is beyond that. Check that --code_column names the column of labels."
+                    f"{excerpts.masked(name, 40)!r} is beyond that. "
+                    "Check that --code_column names the column of labels."
                 )
             if is_new:
                 self._refuse_a_measure(column, name, origin)
@@ -137,8 +139,8 @@ class Labels:
             if first != name and self._code_case == "refuse":
                 how = "case" if first.casefold() == name.casefold() else "punctuation, spacing or the form of letters"
                 raise InputError(
-                    f"{origin}: the codes {first!r} and {name!r} differ only in {how}. "
-                    "Pass --code_case merge if they are one code, or --code_case keep if they are two."
+                    f"{origin}: the codes {excerpts.masked(first)!r} and {excerpts.masked(name)!r} differ only in "
+                    f"{how}. Pass --code_case merge if they are one code, or --code_case keep if they are two."
                 )
             self._keys[column, spelling] = key_of(column, first if self._code_case == "merge" else name)
         return self._keys[column, spelling]

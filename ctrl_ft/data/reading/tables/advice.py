@@ -10,6 +10,7 @@ from ctrl_ft.data.reading.tables.layout import Missing
 from ctrl_ft.data.reading.tables.rows import Row, as_text, fold
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.privacy import excerpts
 from ctrl_ft.settings import config
 
 SAMPLED_ROWS = 200
@@ -76,7 +77,7 @@ def advise(source: Source, missing: Missing, sample: Sequence[Row], settings: co
         names = [{text: "text", code: "code"}.get(at, f"column{at + 1}") for at in range(len(header))]
         flags = f"--columns {','.join(names)}" + ("" if has_code or code is not None else f" {one_code}")
         return InputError(f"{name} seems to have no header. Pass {flags}. {plain}")
-    problem += f" (it has: {console.listing([console.excerpt(title, 30) for title in header if title.strip()], 12)})."
+    problem += f" (it has: {console.listing([excerpts.masked(title, 30) for title in header if title.strip()], 12)})."
     if missing.flag not in ("text_column", "code_column") or len(settings.code_column) > 1:
         return InputError(f"{problem} Name one of those in --{missing.flag}.")
     if not known and {"instruction", "output"} <= set(titles):

@@ -11,6 +11,7 @@ from ctrl_ft.data.reading.tables.delimited import too_long
 from ctrl_ft.data.reading.tables.rows import Row, bad_row, fold
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.privacy import excerpts
 from ctrl_ft.storage import json_text
 from ctrl_ft.tokenizers.conversation import is_conversation
 
@@ -65,8 +66,8 @@ def _unwrapped(name: str, value: Any, wanted: Collection[str], split: str | None
         return lists.get(split) or lists.popitem()[1]
     if lists.keys().isdisjoint(SPLITS) and not split:
         return [value]
-    splits = console.listing([f"{console.excerpt(key, 30)} ({len(part):,} rows)" for key, part in lists.items()], 12)
-    first = "train" if "train" in lists else console.excerpt(next(iter(lists)), 30)
+    splits = console.listing([f"{excerpts.masked(key, 30)} ({len(part):,} rows)" for key, part in lists.items()], 12)
+    first = "train" if "train" in lists else excerpts.masked(next(iter(lists)), 30)
     raise InputError(f"{name} has several splits: {splits}. Pass --split {shlex.quote(first)}.")
 
 

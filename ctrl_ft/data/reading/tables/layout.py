@@ -11,6 +11,7 @@ from ctrl_ft.data.reading.labels import Cell
 from ctrl_ft.data.reading.tables.rows import as_text, fold, truth
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.privacy import excerpts
 from ctrl_ft.settings import config
 from ctrl_ft.tokenizers import conversation
 from ctrl_ft.tokenizers.conversation import Conversation, is_conversation
@@ -198,7 +199,7 @@ class Layout:
         """Of labels that each have a 0 or a 1."""
         truths = {name: truth(cell) for name, cell in cells.items()}
         if unclear := [name for name in truths if truths[name] is None]:
-            value = console.excerpt(as_text(cells[unclear[0]]), 30)
+            value = excerpts.masked(as_text(cells[unclear[0]]), 30)
             raise ValueError(f'has "{value}" as its "{unclear[0]}", which is neither 0 nor 1. Fix it')
         return [name for name in truths if truths[name]]
 
@@ -229,7 +230,7 @@ class Layout:
             return [self._rated(labels, PREFERRED if rating == "true" else REJECTED, self._text, cells)]
         if rating and self._has_no_code and truth(rating) is not None:
             raise ValueError(
-                f'has the label "{console.excerpt(rating, 30)}". Make it true or false to rate the answer, pass '
+                f'has the label "{excerpts.masked(rating, 30)}". Make it true or false to rate the answer, pass '
                 "--code_column label to make it a code, or name one code for all the rows: --input CODE=PATH"
             )
         return [self._document(labels, self._text, cells)]

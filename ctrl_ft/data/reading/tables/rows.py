@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from ctrl_ft.messages import console
+from ctrl_ft.privacy import excerpts
 from ctrl_ft.storage import json_text
 
 MAX_ROW_LENGTH = 50_000_000
@@ -78,5 +79,5 @@ def header_line(name: str, head: Sequence[Sequence[str]], wanted: Collection[str
     if named < 2 <= widths[at] and set(widths[:at]) <= {0, widths[at]}:
         return widths.index(widths[at])
     for line in (line for line in range(at) if widths[line]):
-        console.say(f"Skipped (above the header): {name}, line {line + 1}: {console.excerpt(' '.join(head[line]))}")
+        console.say(f"Skipped (above the header): {name}, line {line + 1}: {excerpts.masked(' '.join(head[line]))}")
     return at

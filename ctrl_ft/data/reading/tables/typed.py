@@ -12,6 +12,7 @@ from ctrl_ft.data.reading.tables import rows
 from ctrl_ft.data.reading.tables.rows import Row, as_text, bad_row, plain
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError, needs_extra
+from ctrl_ft.privacy import excerpts
 
 MAX_XLSX_BYTES = 500_000_000  # Unpacked. All of its strings are held at once.
 
@@ -30,7 +31,7 @@ def _reading(path: Path, kind: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # Neither library has one kind of error for a broken file.
-        why = console.excerpt(str(error))
+        why = excerpts.masked(str(error))
         raise InputError(f"{path} is damaged, or is not {kind} ({why}). Copy or save it again.") from None
 
 
