@@ -1,17 +1,20 @@
 """What is replaced by stand-ins: benchmark_identifiers.py [FILE_OR_FOLDER ...]
 
-It prints the share that is found of made-up identifiers, and then each replacement in these files, for you to read.
+It prints the share that is found of made-up identifiers, and the share that is replaced of other made-up numbers.
+Then it prints each replacement in these files, for you to read.
 """
 
 import argparse
 import collections
+import json
 import random
 import string
+import urllib.parse
 from collections.abc import Iterator
 from pathlib import Path
 
 import phonenumbers
-from stdnum import iban, luhn, numdb
+from stdnum import ean, iban, luhn, numdb
 
 from ctrl_ft.privacy import personal
 
@@ -22,6 +25,9 @@ NAMED = {
     "IBAN": ["IBAN: {}", "Please pay to IBAN {} by Friday."],
 }
 BARE = ["Thanks, Robin {}", "{}", "Use {} if that fails.", "It is {}, I think."]
+MARKED = ["**{}**", "_{}_", "* {}", "Robin,12,{},3", "{} - 9am to 5pm", "Robin 2 * {}(work)", "|{}|"]
+ISSUERS = [("4", 16), ("51", 16), ("2221", 16), ("37", 15), ("6011", 16), ("62", 19), ("36", 14)]
+RARER_ISSUERS = [("5018", 12), ("6759", 13), ("6304", 18), ("2131", 15), ("1800", 15), ("2200", 19), ("81", 16)]
 ZEROS = "0", "0", "\u0660", "\u06f0", "\u0966", "\uff10"
 REGIONS = "US CA GB DE FR IT ES NL PL SE RU TR IR EG SA IN PK BD CN JP KR TH VN ID AU BR MX AR NG ZA KE".split()  # noqa: SIM905
 FORMATS = {
@@ -37,6 +43,29 @@ def grouped(rng: random.Random, text: str, marks: list[str]) -> str:
     return rng.choice(marks).join(text[at : at + 4] for at in range(0, len(text), 4))
 
 
+def passing_luhn(rng: random.Random, prefix: str, length: int) -> str:
+    number = prefix + digits(rng, length - len(prefix) - 1)
+    return number + luhn.calc_check_digit(number)
+
+
+def escaped(rng: random.Random, text: str) -> str:
+    """Return the text as a URL, a page of HTML or a JSON string spells it."""
+    entities = "".join(each if each.isalnum() else f"&#{ord(each)};" for each in text)
+    return rng.choice([urllib.parse.quote(text), entities, json.dumps(text)[1:-1]])
+
+
+def other_numbers(rng: random.Random) -> Iterator[str]:
+    """Yield sentences whose numbers are no personal identifiers."""
+    barcode = "40" + digits(rng, 10)
+    book = "978" + digits(rng, 9)
+    yield f"My order number is {digits(rng, rng.randrange(8, 17))}."
+    yield f"I paid by card, and the tracking number {digits(rng, 16)} does not work."
+    yield f"My phone has the IMEI {passing_luhn(rng, '35', 15)}."
+    yield f"The jar says {barcode}{ean.calc_check_digit(barcode)}."
+    yield f"I called about the book 978-{book[3]}-{book[4:7]}-{book[7:]}-{ean.calc_check_digit(book)}."
+    yield f"It shows {digits(rng, rng.randrange(7, 20))} again."
+
+
 def made_up(rng: random.Random) -> Iterator[tuple[str, str, str]]:
     """Each with its kind and its form."""
     name = rng.choice(["a.b", "first_last", "o'neil", "x+tag", "jörg", "иван"]) + digits(rng, rng.randrange(3))
@@ -48,9 +77,8 @@ def made_up(rng: random.Random) -> Iterator[tuple[str, str, str]]:
     )
     for form, style in FORMATS.items():
         yield "phone number", form, phonenumbers.format_number(number, style)
-    prefix, length = rng.choice([("4", 16), ("51", 16), ("2221", 16), ("37", 15), ("6011", 16), ("62", 19), ("36", 14)])
-    card = prefix + digits(rng, length - len(prefix) - 1)
-    yield "card number", "", grouped(rng, card + luhn.calc_check_digit(card), ["", " ", "-"])
+    for form, issuers in (("", ISSUERS), ("of a rarer issuer", RARER_ISSUERS)):
+        yield "card number", form, grouped(rng, passing_luhn(rng, *rng.choice(issuers)), ["", " ", "-"])
     country = rng.choice(["DE", "GB", "FR", "NL", "ES", "IT", "NO", "TR", "SA", "MT"])
     parts = (
         part.split("!")
@@ -70,18 +98,31 @@ def share_found(rounds: int) -> None:
     for kind, form, identifier in (each for _ in range(rounds) for each in made_up(rng)):
         zero = ord(rng.choice(ZEROS))
         spelled = identifier.translate({ord(str(digit)): zero + digit for digit in range(10)})
-        for setting, sentences in (("named", NAMED[kind]), ("bare", BARE)):
-            text = rng.choice(sentences).format(spelled)
+        settings = [
+            ("named", NAMED[kind], spelled),
+            ("bare", BARE, spelled),
+            ("beside marks", MARKED, spelled),
+            ("named and escaped", NAMED[kind], escaped(rng, spelled)),
+        ]
+        for setting, sentences, spelling in settings:
+            text = rng.choice(sentences).format(spelling)
             found = [text[each.start : each.end] for each in personal.find(text)]
-            outcomes[f"{kind} {form}".strip(), setting].append(any(spelled in each for each in found))
+            outcomes[f"{kind} {form}".strip(), setting].append(any(spelling in each for each in found))
     for (kind, setting), each in outcomes.items():
         print(f"{kind}, {setting}: {sum(each) / len(each):.1%} of {len(each)}")
+
+
+def share_of_false_alarms(rounds: int) -> None:
+    rng = random.Random(0)
+    alarms = [bool(personal.find(text)) for _ in range(rounds) for text in other_numbers(rng)]
+    print(f"other numbers that are replaced: {sum(alarms) / len(alarms):.1%} of {len(alarms)}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("paths", nargs="*", type=Path)
     share_found(1000)
+    share_of_false_alarms(1000)
     for root in parser.parse_args().paths:
         files = [path for path in sorted(root.rglob("*")) if path.suffix in (".txt", ".csv", ".py")] or [root]
         for path in (path for path in files if "site-packages" not in path.parts):
