@@ -4,12 +4,13 @@ The names in the first kind are the point of the training, such as a product, a 
 The second kind is a message like any other, and its rare names are withheld.
 """
 
-from dataclasses import dataclass
+import random
 
 from ctrl_ft.privacy import cues
 from ctrl_ft.privacy.people import name_lists
 from ctrl_ft.text import words
 
+_SURVEYED = 1000  # Answers.
 _SHARE_OF_PERSONAL = 0.1  # Of the answers. With more, the table is a support log.
 _SHARE_WITH_REFERENCES = 0.5  # Likewise. A FAQ has a few, such as the numbers of its products.
 
@@ -73,20 +74,25 @@ def teaches_facts(prompt: str, answer: str, is_support_log: bool) -> bool:
     return bool(is_general_question) and not _YOUR.search(answer) and not has_a_reference
 
 
-@dataclass
 class Survey:
-    """Counts the answers of a table, to tell whether it is a support log."""
+    """Keeps a random sample of a table's answers, to tell whether it is a support log."""
 
-    answers: int = 0
-    personal: int = 0
-    with_references: int = 0
+    def __init__(self) -> None:
+        self.count = 0
+        self._sample: list[tuple[str, str]] = []
+        self._random = random.Random(0)
 
     def add(self, prompt: str, answer: str) -> None:
-        self.answers += 1
-        self.personal += is_personal(prompt, answer)
-        self.with_references += bool(_CODE.search(answer))
+        self.count += 1
+        if len(self._sample) < _SURVEYED:
+            self._sample.append((prompt, answer))
+            return
+        place = self._random.randrange(self.count)
+        if place < _SURVEYED:
+            self._sample[place] = prompt, answer
 
-    @property
     def is_support_log(self) -> bool:
-        is_personal = self.personal > _SHARE_OF_PERSONAL * self.answers
-        return is_personal or self.with_references > _SHARE_WITH_REFERENCES * self.answers
+        personal = sum(is_personal(prompt, answer) for prompt, answer in self._sample)
+        with_references = sum(bool(_CODE.search(answer)) for _, answer in self._sample)
+        size = len(self._sample)
+        return personal > _SHARE_OF_PERSONAL * size or with_references > _SHARE_WITH_REFERENCES * size

@@ -15,7 +15,6 @@ _FEWEST_ROWS = 20  # A word is common if it is in this many rows,
 _FEWEST_SHARE = 0.001  # and in this share of them.
 _MOST_CHARACTERS = 8_000_000  # With more text, a random sample of the rows is counted, so time and memory are bounded.
 _ROWS_TO_READ = 12  # For each common word, to tell whether it is a person's.
-_ANSWERS_TO_READ = 1000  # To tell whether a table is a support log.
 _PERSONAL_SHARE = 0.5  # Of a word's uses, those that must look personal for it to be a person's,
 _THING_SHARE = 0.1  # unless more than these are as of a thing, as in "my Alexa".
 
@@ -55,8 +54,11 @@ class Census:
         self._characters = 0
         self._share = 1.0  # Of the rows, those that are kept.
         self._random = random.Random(0)
+        self._survey = answers.Survey()
 
     def add(self, row: Row) -> None:
+        if row.prompt:
+            self._survey.add(row.prompt, row.text)
         if self._random.random() >= self._share:
             return
         self._rows.append(row)
@@ -78,12 +80,8 @@ class Census:
         uses = _uses_of(common, rows, Reader(token_id))
         personal = frozenset(term for term in common if uses[term].is_personal)
         names = [uses[term].as_a_name for term in common if uses[term].is_a_name and term not in personal]
-        survey = answers.Survey()
-        for row in rows[:_ANSWERS_TO_READ]:
-            if row.prompt:
-                survey.add(row.prompt, row.text)
         spellings = tuple(counted.most_common(1)[0][0] for counted in names)
-        return Lexicon(frozenset(common), personal, spellings, survey.is_support_log)
+        return Lexicon(frozenset(common), personal, spellings, self._survey.is_support_log())
 
 
 def _rows_to_read(common: Iterable[str], rows: Iterable[Row]) -> Iterator[tuple[Row, set[str]]]:

@@ -65,4 +65,4 @@ def test_a_table_is_a_support_log_if_many_answers_are_personal(rows, is_support_
     survey = answers.Survey()
     for row in rows:
         survey.add(*row)
-    assert survey.is_support_log == is_support_log
+    assert survey.is_support_log() == is_support_log

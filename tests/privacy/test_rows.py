@@ -80,3 +80,30 @@ def test_a_number_is_replaced_before_the_turn_or_the_passage_that_shows_what_it_
     document = in_a_document(f"Try {PHONE}.\n\n" + "Words and more words.\n\n" * 50 + f"Call {PHONE}.")
     first, second = re.findall(r"\d+", document)
     assert first == second != str(PHONE)
+
+
+def answers_after(pairs):
+    return [each.text for each in Anonymizer()(Passage("", (), answer, prompt=prompt) for prompt, answer in pairs)]
+
+
+def test_an_identifier_that_only_an_answer_gives_stays_if_it_is_a_fact_and_is_listed(capsys):
+    faq = [("How do I pay?", "Pay into DE89 3704 0044 0532 0130 00, or call 020 7946 0958.")]
+    faq += [("Are you open?", "We are.")] * 20
+    anonymizer = Anonymizer()
+    first, *_ = anonymizer(Passage("", (), answer, prompt=prompt) for prompt, answer in faq)
+    anonymizer.report()
+    assert first.text == faq[0][1]
+    assert "are learned: DE89 3704 0044 0532 0130 00, 020 7946 0958." in capsys.readouterr().err
+
+
+def test_an_answer_to_one_person_keeps_only_the_identifiers_that_many_answers_give():
+    log = [("Any news?", f"Hi Ada, we mailed ada{row}@sea.org. Our desk is help@shop.org.") for row in range(300)]
+    log.append(("Where is my refund?", "It went to DE89 3704 0044 0532 0130 00."))
+    *greeted, refund = answers_after(log)
+    assert all("help@shop.org" in answer and "sea.org" not in answer for answer in greeted)
+    assert "0532" not in refund
+
+
+def test_a_number_that_only_a_call_has_is_no_fact():
+    _, called = in_a_chat(said("user", "Text my sister"), call(phone=PHONE))
+    assert called["tool_calls"][0]["function"]["arguments"]["phone"] != PHONE

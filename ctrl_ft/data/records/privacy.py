@@ -2,36 +2,53 @@
 
 import collections
 import dataclasses
+import functools
+import itertools
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ctrl_ft.data.reading.passages import Passage
+from ctrl_ft.data.records import spool
 from ctrl_ft.messages import console
-from ctrl_ft.privacy import captions, identifiers, personal
+from ctrl_ft.privacy import answers, captions, census, identifiers, personal
 from ctrl_ft.privacy.kinds import Found, Kind
 from ctrl_ft.privacy.stand_ins import StandIns
 from ctrl_ft.storage import json_text
 from ctrl_ft.tokenizers.conversation import Conversation
 
 _EXAMPLES = 2  # Of each kind.
+_LISTED_FACTS = 8
 _MOST_PASSAGES = 1000  # Of one document that are held in memory, to be searched together.
 
 
-def _stays(found: Found) -> bool:
-    """Whether an identifier that only the answers of a row have is trained on as it is.
+class _Facts:
+    """Decides which of the identifiers that only an answer gives are facts, such as a help desk's address."""
 
-    It may be a fact that is being taught, such as a help desk's address. A card number never is.
-    """
-    return found.kind != "card number"
+    def __init__(self) -> None:
+        self._survey = answers.Survey()
+        self._rows_with = collections.Counter[str]()  # For each key, the answers that have that identifier.
 
+    def count(self, passage: Passage) -> None:
+        prompt, answer = passage.exchange()
+        if prompt:
+            self._survey.add(prompt, answer)
+            self._rows_with.update({found.key for found in personal.find(answer)})
 
-def _to_replace(found: Sequence[list[Found]], are_answers: Sequence[bool]) -> list[list[Found]]:
-    """Return the identifiers of each text of a row, without those that stay."""
-    asked = {
-        each.key for its_own, is_answer in zip(found, are_answers, strict=True) if not is_answer for each in its_own
-    }
-    return [[each for each in its_own if each.key in asked or not _stays(each)] for its_own in found]
+    @functools.cached_property
+    def _is_support_log(self) -> bool:
+        return self._survey.is_support_log()
+
+    def is_a_fact(self, found: Found, passage: Passage) -> bool:
+        """It follows the rule for names in answers. A card number never is one."""
+        if found.kind == "card number":
+            return False
+        if self._rows_with[found.key] >= census.threshold(self._survey.count):
+            return True
+        messages = passage.conversation.messages if passage.conversation else []
+        if any("tool_calls" in message for message in messages):  # It acts in the asker's case.
+            return False
+        return answers.teaches_facts(*passage.exchange(), self._is_support_log)
 
 
 def _documents(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
@@ -58,16 +75,27 @@ class Anonymizer:
         self._stand_ins = StandIns(random.Random(0))
         self._counts = collections.Counter[Kind]()
         self._examples = collections.defaultdict[Kind, set[str]](set)
+        self._facts = _Facts()
+        self._kept: dict[str, str] = {}  # The spelling of each identifier that stays, by its key.
+
+    def _counted(self, passages: Iterable[Passage]) -> Iterator[Passage]:
+        """The same passages. From the first answer on they are read twice, since its rule depends on all the others."""
+        remaining = iter(passages)
+        for passage in remaining:
+            if passage.prompt or passage.conversation:
+                yield from spool.after_a_first_pass(itertools.chain([passage], remaining), self._facts.count)
+            else:
+                yield passage
 
     def __call__(self, passages: Iterable[Passage]) -> Iterator[Passage]:
         context = ""
-        for document in _documents(passages):
+        for document in _documents(self._counted(passages)):
             last = document[-1]
             if last.conversation:
-                conversation = self._in_a_conversation(last.conversation)
+                conversation = self._in_a_conversation(last, last.conversation)
                 yield last._replace(text=conversation.text, conversation=conversation)
             elif last.prompt:
-                prompt, text = self._in_a_row([last.prompt, last.text], are_answers=[False, True])
+                prompt, text = self._in_a_row(last, [last.prompt, last.text], are_answers=[False, True])
                 yield last._replace(prompt=prompt, text=text)
             elif len(document) == 1 and not personal.may_hold_one(last.text):  # Most rows are so.
                 yield last
@@ -87,23 +115,33 @@ class Anonymizer:
         texts = self._replace(texts, contexts, found)
         return [passage._replace(text=text) for passage, text in zip(passages, texts, strict=True)]
 
-    def _in_a_conversation(self, conversation: Conversation) -> Conversation:
+    def _in_a_conversation(self, row: Passage, conversation: Conversation) -> Conversation:
         messages = [dict(message) for message in conversation.messages]
         fields = [(message, name) for message in messages for name in message if name != "role"]
         texts = [_as_text(message[name]) for message, name in fields]
-        replaced = self._in_a_row(texts, are_answers=[message["role"] == "assistant" for message, _ in fields])
+        are_answers = [message["role"] == "assistant" for message, _ in fields]
+        replaced = self._in_a_row(row, texts, are_answers)
         for (message, name), old, new in zip(fields, texts, replaced, strict=True):
             if new != old:
                 message[name] = new if isinstance(message[name], str) else json_text.DECODER.decode(new)
         return dataclasses.replace(conversation, messages=messages)
 
-    def _in_a_row(self, texts: list[str], are_answers: list[bool]) -> list[str]:
+    def _in_a_row(self, row: Passage, texts: list[str], are_answers: list[bool]) -> list[str]:
         """Return the texts of a pair or a conversation with fake values, which are the same in all of them."""
         contexts = [""] * len(texts)
         found = self._stand_ins.find(texts, contexts)
         if not any(found):
             return texts
-        return self._replace(texts, contexts, _to_replace(found, are_answers))
+        in_prompts = (its_own for its_own, is_answer in zip(found, are_answers, strict=True) if not is_answer)
+        asked = {each.key for its_own in in_prompts for each in its_own}
+        to_replace: list[list[Found]] = [[] for _ in texts]
+        for text, its_own, replaced in zip(texts, found, to_replace, strict=True):
+            for each in its_own:
+                if each.key not in asked and self._facts.is_a_fact(each, row):
+                    self._kept.setdefault(each.key, text[each.start : each.end])
+                else:
+                    replaced.append(each)
+        return self._replace(texts, contexts, to_replace)
 
     def _replace(self, texts: list[str], contexts: list[str], found: list[list[Found]]) -> list[str]:
         """Return the texts with fake values in place of what was `found` in each, and count those."""
@@ -121,3 +159,6 @@ class Anonymizer:
             )
         for kind, count in self._counts.most_common():
             console.say(f"  {kind}: {count:,}, such as {' and '.join(sorted(self._examples[kind]))}")
+        if self._kept:
+            kept = console.listing(list(self._kept.values()), _LISTED_FACTS)
+            console.say(f"Answers give these identifiers as facts, so they stay and are learned: {kept}.")
