@@ -1,4 +1,4 @@
-"""What every tokenizer offers."""
+"""The interface of a tokenizer, and the behaviour that all kinds share."""
 
 import abc
 import functools
@@ -19,21 +19,24 @@ Merges = Sequence[tuple[str, str]]
 
 
 def digest(content: object) -> str:
+    """A short, stable hash of any value that can be written as JSON."""
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
 
 class Tokenizer(abc.ABC):
+    """Turns text into token ids and back, and knows which ids have a special role."""
+
     kind: str
-    beginning: tuple[int, ...] = ()  # What the model expects before every text.
-    end_of_text: int | None = None  # What is put after a document.
+    beginning: tuple[int, ...] = ()  # The ids that the model expects before every text, such as BOS.
+    end_of_text: int | None = None  # The id that is put after a document.
     ends: tuple[int, ...] = ()  # Each of these ends a sample: the end of text, and the end of a turn.
     is_for_chat = False  # Whether it has a chat template, and its model's configs end a text where that ends a turn.
     added: tuple[str, ...] = ()  # The texts of its added tokens, special or not.
     special: Collection[int] = ()  # No text can spell these. Decoding leaves them out, but for the markers.
-    markers: Collection[int] = ()  # The special tokens with which a chat model writes a thought or calls a tool.
+    markers: Collection[int] = ()  # The special tokens with which a chat model marks a thought or a tool call.
     unknown: int | None = None
     newline: int | None = None  # Set where the repetition penalty spares it.
-    banned: Sequence[int] = ()  # Never written.
+    banned: Sequence[int] = ()  # Never generated.
     splits_before_space = True  # Whether a cut before white space leaves every token as it was.
     caches_words = True
     rules = ""  # A digest of what it does besides merging, unless that is the usual for its kind.
@@ -52,10 +55,13 @@ class Tokenizer(abc.ABC):
 
     @abc.abstractmethod
     def encode(self, text: str, continues: bool = False) -> Ids:
-        """Nothing in `text` can spell a special token or a new code. It `continues` if other text comes before it."""
+        """The token ids of `text`, in which nothing can spell a special token or a new control code.
+
+        Pass `continues` if other text comes before it, so that it does not get the leading space of a first word.
+        """
 
     def encode_markup(self, text: str, continues: bool = False) -> list[int]:
-        """Of a rendered chat template, in which special tokens are read as such."""
+        """The token ids of a rendered chat template. Unlike `encode`, it reads special tokens as such."""
         return list(map(int, self.encode(text, continues)))
 
     def word_id(self, word: str) -> int | None:
@@ -64,11 +70,14 @@ class Tokenizer(abc.ABC):
         return int(ids[0]) if len(ids) == 1 and ids[0] != self.unknown else None
 
     def within(self, size: int) -> Self:
-        """Without the special tokens that a model of this many has no row for, as Gemma's token for images."""
+        """This tokenizer without the special tokens whose ids are `size` or more.
+
+        A model with `size` embeddings has no row for them. Gemma's image token is one.
+        """
         return self
 
     def teaching(self, special_tokens: Collection[int]) -> Self:
-        """The tokenizer that reads and writes these special tokens like any other."""
+        """This tokenizer, changed to encode and decode the given special tokens like ordinary ones."""
         return self
 
     @abc.abstractmethod
@@ -76,34 +85,41 @@ class Tokenizer(abc.ABC):
         """The text of `ids`, spaced so that it can be appended to `after`."""
 
     def decode_prompt(self, ids: Sequence[int] | Ids) -> str:
-        """A line break stands for a special token that alone parts two words, such as a role and its message."""
+        """The text of a prompt's ids, without its special tokens.
+
+        Where only a special token separated two words, such as a role and its message, a line break takes its place.
+        """
         text = ""
-        for part in filter(
-            None, (self.decode(list(run)) for _, run in itertools.groupby(ids, self.special.__contains__))
-        ):
-            text += "\n" * bool(text[-1:].strip() and part[0].strip()) + part
+        for _, run in itertools.groupby(ids, self.special.__contains__):
+            part = self.decode(list(run))
+            if text[-1:].strip() and part[:1].strip():
+                text += "\n"
+            text += part
         return text
 
     def token_bytes(self, index: int, previous: Sequence[int] = ()) -> bytes:
-        """What one token adds to the text of the `previous` one. It may be part of a character."""
-        return self.decode([*previous, index])[len(self.decode(previous)) :].encode()
+        """The bytes that token `index` adds to the text after the `previous` token. They may be part of a character."""
+        before = self.decode(previous)
+        return self.decode([*previous, index])[len(before) :].encode()
 
     @abc.abstractmethod
     def spelling(self, index: int) -> bytes:
-        """What a token stands for in the middle of a text, with the space that parts it from its neighbour."""
+        """The bytes of a token in the middle of a text, with the space that separates it from its neighbour."""
 
     @property
     def start(self) -> tuple[int, ...]:
-        """Its BOS, or else its end of text."""
-        return self.beginning or (() if self.end_of_text is None else (self.end_of_text,))
+        """The ids to start a sequence with: the BOS token, or else the end-of-text token, or else none."""
+        if self.beginning:
+            return self.beginning
+        return () if self.end_of_text is None else (self.end_of_text,)
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Of what the ids mean: the vocabulary and the merges."""
+        """A hash of the vocabulary and the merges. Tokenizers with the same one give their ids the same meaning."""
         return digest([self.kind, self.pieces[: max(self.vocabulary.values()) + 1], self.merges])
 
     def save(self, folder: Path) -> None:
-        """Write its files in Hugging Face's layout."""
+        """Write the tokenizer's files into `folder`, in Hugging Face's layout."""
         (folder / "vocab.json").write_bytes(json.dumps(self.vocabulary, ensure_ascii=False).encode())
         merges = "".join(f"{left} {right}\n" for left, right in self.merges)
         (folder / "merges.txt").write_bytes(f"#version: 0.2\n{merges}".encode())

@@ -13,12 +13,21 @@ _UNSPELL = {ord(character): byte for byte, character in enumerate(BYTE_SPELLING)
 
 
 def piece_bytes(piece: str) -> bytes:
+    """The bytes that a token of a byte-level vocabulary stands for."""
     return piece.translate(_UNSPELL).encode("latin-1", errors="replace")
 
 
 def describe(vocabulary: dict[str, int], merges: Merges) -> dict[str, Any]:
-    """The tokenizer.json that a bare vocab.json and merges.txt stand for."""
+    """Build the content of a tokenizer.json from GPT-2's bare vocab.json and merges.txt."""
     step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
-    model = {"type": "BPE", "vocab": vocabulary, "merges": list(map(list, merges))}
-    unused = dict.fromkeys(["truncation", "padding", "normalizer", "post_processor"])
-    return {"version": "1.0", "added_tokens": [], **unused, "pre_tokenizer": step, "decoder": step, "model": model}
+    return {
+        "version": "1.0",
+        "added_tokens": [],
+        "truncation": None,
+        "padding": None,
+        "normalizer": None,
+        "post_processor": None,
+        "pre_tokenizer": step,
+        "decoder": step,
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": [list(pair) for pair in merges]},
+    }

@@ -1,4 +1,4 @@
-"""How a model writes a call of a tool. Its chat template is given calls to render, and the form is read off them."""
+"""The syntax of a model's tool calls. Its chat template renders some probe calls, and the syntax is read off them."""
 
 import os
 import re
@@ -11,21 +11,26 @@ from ctrl_ft.tokenizers.conversation import Conversation
 from ctrl_ft.tokenizers.template import THOUGHTS, ChatTemplate
 
 CALL_ID = "a1b2c3d4e"  # Mistral's templates take only nine letters and digits.
-_NAME, _ARGUMENTS = "PROBE", {"KEY_A": "VALUE", "KEY_B": 101, "KEY_C": 202}
+_NAME = "PROBE"
+_ARGUMENTS = {"KEY_A": "VALUE", "KEY_B": 101, "KEY_C": 202}
 _PROBES = re.compile("|".join(map(str, [_NAME, *_ARGUMENTS, *_ARGUMENTS.values()])))
 _PARAMETERS = {"type": "object", "properties": {key: {"type": "string", "description": "-"} for key in _ARGUMENTS}}
 _TOOL = {"type": "function", "function": {"name": _NAME, "description": "-", "parameters": _PARAMETERS}}
 
 
 class Onward(NamedTuple):
-    """What stands between a tool's name, or a value, and each thing that can follow it."""
+    """The markup that follows a tool's name or an argument's value, for each thing that can come next."""
 
-    key: str
-    end: str
-    call: str | None  # None if an answer holds only one.
+    key: str  # Before the name of an argument.
+    end: str  # At the end of the answer.
+    call: str | None  # Before the name of another tool. None if an answer holds only one call.
 
 
-def _around_the_probes(template: ChatTemplate, ends: Iterable[str], arguments: Any, count: int) -> list[str] | None:
+def _markup_around_probes(template: ChatTemplate, ends: Iterable[str], arguments: Any, count: int) -> list[str] | None:
+    """Render an answer of `count` probe calls, and return the texts around their names, keys and values.
+
+    Returns None if the template refuses the calls, or leaves out the tool or a part of a call.
+    """
     call = {"id": CALL_ID, "type": "function", "function": {"name": _NAME, "arguments": arguments}}
     messages: Any = [
         {"role": "user", "content": "Hi"},
@@ -40,47 +45,61 @@ def _around_the_probes(template: ChatTemplate, ends: Iterable[str], arguments: A
     for end in ends:
         answer = answer.partition(end)[0]
     pieces = _PROBES.split(answer.strip())
-    return pieces if _NAME in prompt and len(pieces) == 1 + count * (1 + 2 * len(arguments)) else None
+    probes = count * (1 + 2 * len(arguments))
+    return pieces if _NAME in prompt and len(pieces) == probes + 1 else None
 
 
 @dataclass(frozen=True)
 class CallForm:
+    """The markup that a model puts around the names, keys and values of its tool calls."""
+
     opening: str  # Before the name of the first tool.
     after_name: Onward
     before_value: str
-    quote: (
-        str | None
-    )  # Around a string, which then has no escapes unless it is Python's. None if it is written as JSON.
+    # Around a string, which then has no escapes unless it is Python's. None if a string is written as JSON.
+    quote: str | None
     value_end: str
     after_value: Onward
 
     @classmethod
     def of(cls, template: ChatTemplate, ends: list[str]) -> Self | None:
-        """None if the template has no place for tools or for calls. `ends` are the tokens that end an answer."""
-        full, bare, two_full, two_bare = (
-            _around_the_probes(template, ends, arguments, count) for count in (1, 2) for arguments in (_ARGUMENTS, {})
-        )
+        """Read the markup off a chat template. Returns None if the template has no place for tools or for calls.
+
+        `ends` are the texts of the tokens that end an answer.
+        """
+        full = _markup_around_probes(template, ends, _ARGUMENTS, count=1)
+        bare = _markup_around_probes(template, ends, {}, count=1)
+        two_full = _markup_around_probes(template, ends, _ARGUMENTS, count=2)
+        two_bare = _markup_around_probes(template, ends, {}, count=2)
         if not (full and bare and full[0]):
             return None
         opening, first_key, before_string, _, before_value, next_key, _, end = full
-        quote, value_end = before_string.removeprefix(before_value), os.path.commonprefix([next_key, end])  # noqa: RUF071
+        quote = before_string.removeprefix(before_value)
+        value_end = os.path.commonprefix([next_key, end])  # noqa: RUF071 (these are not paths)
+        is_json = quote == '"' or not (quote or value_end)
         cut = len(value_end)
+        call_after_name = two_bare[1] if two_bare else None
+        call_after_value = two_full[len(full) - 1][cut:] if two_full else None
         return cls(
-            opening,
-            Onward(first_key, bare[1], two_bare[1] if two_bare else None),
-            before_value,
-            None if quote == '"' or not quote + value_end else quote,
-            value_end,
-            Onward(next_key[cut:], end[cut:], two_full[len(full) - 1][cut:] if two_full else None),
+            opening=opening,
+            after_name=Onward(key=first_key, end=bare[1], call=call_after_name),
+            before_value=before_value,
+            quote=None if is_json else quote,
+            value_end=value_end,
+            after_value=Onward(key=next_key[cut:], end=end[cut:], call=call_after_value),
         )
 
     @property
     def tag(self) -> str | None:
-        """What shows that calls begin, wherever it stands. Without one, they are the whole answer."""
+        """The tag, such as `<tool_call>`, that starts the calls anywhere in an answer.
+
+        None if there is no such tag. The calls are then the whole answer.
+        """
         found = re.match(r"<.+?>|\[[A-Z_]+\]", self.opening)
         return found[0] if found else None
 
     @property
     def markup(self) -> str:
+        """All the markup as one string, in which to look for special tokens."""
         parts = self.opening, *self.after_name, self.before_value, self.quote, self.value_end, *self.after_value
         return " ".join(filter(None, parts))

@@ -1,4 +1,4 @@
-"""Conversations as people store them (OpenAI's form, ShareGPT's and their kin), in the form that templates take."""
+"""Read conversations as people store them (OpenAI's form, ShareGPT's and their kin) into the form of chat templates."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -8,55 +8,75 @@ from typing import Any, Self
 from ctrl_ft.storage import json_text
 
 Message = dict[str, Any]
-_ROLES = {"human": "user", "developer": "system"}
-_ROLES |= dict.fromkeys(["gpt", "chatgpt", "bot", "model", "function_call"], "assistant")
-_ROLES |= dict.fromkeys(["observation", "function", "function_response"], "tool")
-_THOUGHTS = "reasoning_content", "reasoning", "thinking"
-_WEIGHTS = "weight", "train", "loss_weight"
+# Other names for the roles that templates know.
+_ROLES = {
+    "human": "user",
+    "developer": "system",
+    **dict.fromkeys(["gpt", "chatgpt", "bot", "model", "function_call"], "assistant"),
+    **dict.fromkeys(["observation", "function", "function_response"], "tool"),
+}
+_THOUGHTS = "reasoning_content", "reasoning", "thinking"  # The keys under which a message holds its thought.
+_WEIGHTS = "weight", "train", "loss_weight"  # A zero or false under one of these keeps a message out of the loss.
 
 
 @dataclass(frozen=True, eq=False)
 class Conversation:
+    """A list of chat messages, with which of them are trained on and the variables for the chat template."""
+
     messages: list[Message]
-    learned: tuple[int, ...] = ()  # The places of the messages that count in the loss.
+    learned: tuple[int, ...] = ()  # The indices of the messages that count in the loss.
     variables: Mapping[str, Any] = field(default_factory=dict)  # For the template, such as `tools`.
     continues: bool = False  # Whether a reply goes on from the last message, and does not follow it.
 
     @property
     def text(self) -> str:
-        """All that is said in it, without any layout."""
-        said = (message.get(key) for message in self.messages for key in ("reasoning_content", "content", "tool_calls"))
-        return "\n".join(part if isinstance(part, str) else json_text.dumps(part) for part in said if part)
+        """The thoughts, contents and tool calls of all messages, joined by line breaks, without roles or markup."""
+        parts = []
+        for message in self.messages:
+            for key in ("reasoning_content", "content", "tool_calls"):
+                part = message.get(key)
+                if part:
+                    parts.append(part if isinstance(part, str) else json_text.dumps(part))
+        return "\n".join(parts)
 
     def exchange(self) -> tuple[str, str]:
-        """All that is said in the messages that are only read, and all that is said in those that are learned."""
-        read = [message for place, message in enumerate(self.messages) if place not in self.learned]
-        learned = [self.messages[place] for place in self.learned]
+        """The text of the messages that are left out of the loss, and the text of those that count in it."""
+        read = [message for index, message in enumerate(self.messages) if index not in self.learned]
+        learned = [self.messages[index] for index in self.learned]
         return Conversation(read).text, Conversation(learned).text
 
     def mapped(self, function: Callable[[str], str]) -> Self:
-        """With `function` applied to each of its strings."""
+        """A copy in which `function` has been applied to each string of the messages and the variables."""
         messages, variables = json_text.map_strings(function, [self.messages, self.variables])
         return dataclasses.replace(self, messages=messages, variables=variables)
 
 
 def of(message: str, answer: str | None = None) -> Conversation:
-    """A user's message, and the answer that is to be learned."""
-    asked = [{"role": "user", "content": message}]
-    return (
-        Conversation(asked)
-        if answer is None
-        else Conversation([*asked, {"role": "assistant", "content": answer}], (1,))
-    )
+    """A conversation of one user message and, if it is given, the answer to train on."""
+    question = {"role": "user", "content": message}
+    if answer is None:
+        return Conversation([question])
+    return Conversation([question, {"role": "assistant", "content": answer}], learned=(1,))
+
+
+def _is_message(value: Any) -> bool:
+    if not isinstance(value, Mapping):
+        return False
+    is_sharegpt = "from" in value and "value" in value
+    is_openai = "role" in value and ("content" in value or "tool_calls" in value)
+    return is_sharegpt or is_openai
 
 
 def is_conversation(value: Any) -> bool:
-    keys = (turn.keys() for turn in value[:2] if isinstance(turn, Mapping)) if isinstance(value, list) else ()
-    return any({"from", "value"} <= names or ("role" in names and names & {"content", "tool_calls"}) for names in keys)
+    """Whether a value is a list of chat messages, judging by its first two items."""
+    return isinstance(value, list) and any(_is_message(turn) for turn in value[:2])
 
 
 def parsed(value: Any, what: str) -> Any:
-    """A value that may have been stored as JSON text."""
+    """Decode a string as JSON, and return any other value as it is. A blank string gives None.
+
+    Raises ValueError for invalid JSON, with `what` as the name of the value.
+    """
     if not isinstance(value, str):
         return value
     try:
@@ -66,67 +86,103 @@ def parsed(value: Any, what: str) -> Any:
 
 
 def _first(fields: Mapping[str, Any], *keys: str) -> Any:
-    """Parquet gives every message every key, so a null is the same as none."""
+    """The value of the first of `keys` that is present and not null. Parquet gives every message every key."""
     return next((fields[key] for key in keys if fields.get(key) is not None), None)
 
 
+def _is_list_of_parts(value: Any) -> bool:
+    if not isinstance(value, list):
+        return False
+    return all(isinstance(part, Mapping) and part.keys() & {"type", "text"} for part in value)
+
+
 def _content(value: Any) -> tuple[str, str]:
-    """What a message says, and the thought among its parts."""
-    if value is None or isinstance(value, str):
-        return value or "", ""
-    if not isinstance(value, list) or not all(isinstance(p, Mapping) and p.keys() & {"type", "text"} for p in value):
+    """Split a message's content into its text and its thought. Content that is other data becomes JSON text."""
+    if value is None:
+        return "", ""
+    if isinstance(value, str):
+        return value, ""
+    if not _is_list_of_parts(value):
         return json_text.dumps(value), ""
-    said, thought = "", ""
+    content = ""
+    thought = ""
     for part in value:
-        kind, text = part.get("type") or "text", _first(part, "text", "value", "content", *_THOUGHTS)
+        kind = part.get("type") or "text"
+        text = _first(part, "text", "value", "content", *_THOUGHTS)
         if kind not in ("text", "input_text", "output_text", *_THOUGHTS) or not isinstance(text, str):
             raise ValueError(f"has a part of the type {kind!r:.40}, which is not text. Remove it")
-        said, thought = (said, thought + text) if kind in _THOUGHTS else (said + text, thought)
-    return said, thought
+        if kind in _THOUGHTS:
+            thought += text
+        else:
+            content += text
+    return content, thought
+
+
+def _call(stored: Any) -> Message:
+    """One tool call as templates take it: with its arguments as an object, where OpenAI's form has JSON text."""
+    function = None
+    if isinstance(stored, Mapping):
+        function = stored.get("function") or stored
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise ValueError('has a tool call without a name. Write {"name": "...", "arguments": {...}}')
+    arguments = parsed(_first(function, "arguments", "parameters"), "a tool call") or {}
+    identity = {"id": stored["id"]} if stored.get("id") else {}
+    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
 def _calls(value: Any) -> list[Message]:
-    """Templates take a call's arguments as an object, and OpenAI's form has them as JSON text."""
-    value, calls = parsed(value, "a tool call"), []
-    for call in value if isinstance(value, list) else [value]:
-        function = (call.get("function") or call) if isinstance(call, Mapping) else None
-        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-            raise ValueError('has a tool call without a name. Write {"name": "...", "arguments": {...}}')
-        arguments = parsed(_first(function, "arguments", "parameters"), "a tool call") or {}
-        identity = {"id": call["id"]} if call.get("id") else {}
-        calls.append({**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}})
-    return calls
+    """The tool calls in a value, which is one call or a list of them, perhaps as JSON text."""
+    value = parsed(value, "a tool call")
+    stored = value if isinstance(value, list) else [value]
+    return [_call(call) for call in stored]
 
 
 def _message(fields: Any) -> Message:
+    """One stored turn as a message that templates take."""
     role = _first(fields, "role", "from") if isinstance(fields, Mapping) else None
     if not isinstance(role, str):
         raise ValueError('has a turn without a role. Write {"role": "user", "content": "..."}')
-    value, calls = _first(fields, "content", "value"), _first(fields, "tool_calls", "function_call")
-    if role.lower() == "function_call":
-        value, calls = None, value
-    content, thought = _content(value)
-    thought = _content(_first(fields, *_THOUGHTS))[0] or thought
-    optional = {"reasoning_content": thought, "thinking": thought, "tool_calls": calls and _calls(calls)}
-    optional |= {key: fields.get(key) for key in ("name", "tool_call_id")}
-    message = {"role": _ROLES.get(role.lower(), role.lower()), "content": content}
+    role = role.lower()
+    value = _first(fields, "content", "value")
+    calls = _first(fields, "tool_calls", "function_call")
+    if role == "function_call":  # ShareGPT's form, in which the call is the turn's value.
+        calls = value
+        value = None
+    content, thought_in_content = _content(value)
+    own_thought, _ = _content(_first(fields, *_THOUGHTS))
+    thought = own_thought or thought_in_content
+    optional = {
+        "reasoning_content": thought,
+        "thinking": thought,
+        "tool_calls": _calls(calls) if calls else None,
+        "name": fields.get("name"),
+        "tool_call_id": fields.get("tool_call_id"),
+    }
+    message = {"role": _ROLES.get(role, role), "content": content}
     return message | {key: item for key, item in optional.items() if item}
 
 
 def _is_learned(fields: Mapping[str, Any], message: Message) -> bool:
-    is_answer = message["role"] == "assistant" and (message["content"].strip() or "tool_calls" in message)
-    return bool(is_answer) and not any(str(fields.get(key)).lower() in ("0", "0.0", "false") for key in _WEIGHTS)
+    """Whether a message counts in the loss: it is an answer that is not empty, and its stored weight is not zero."""
+    if message["role"] != "assistant":
+        return False
+    if not message["content"].strip() and "tool_calls" not in message:
+        return False
+    return not any(str(fields.get(key)).lower() in ("0", "0.0", "false") for key in _WEIGHTS)
 
 
 def read(
     messages: Sequence[Any], prompt: Sequence[Any] = (), system: str = "", variables: Mapping[str, Any] | None = None
 ) -> Conversation:
-    """The messages of `prompt` come first, and are never learned. Raises ValueError with what is wrong.
+    """Build a `Conversation` from stored turns in any known form. Raises ValueError with what is wrong.
 
-    `system` is the system message of a conversation that has none of its own.
+    The turns of `prompt` come first, and are never trained on. `system` is the system message of a conversation
+    that has none of its own.
     """
-    before, after = list(map(_message, prompt)), list(map(_message, messages))
+    before = [_message(turn) for turn in prompt]
+    after = [_message(turn) for turn in messages]
     if system.strip() and not any(message["role"] == "system" for message in before + after):
         before.insert(0, {"role": "system", "content": system})
-    learned = (len(before) + at for at, pair in enumerate(zip(messages, after, strict=True)) if _is_learned(*pair))
-    return Conversation(before + after, tuple(learned), variables or {})
+    turns = enumerate(zip(messages, after, strict=True), start=len(before))
+    learned = tuple(index for index, (fields, message) in turns if _is_learned(fields, message))
+    return Conversation(before + after, learned, variables or {})

@@ -32,20 +32,23 @@ Saving Scary Science Support Technologies Teenage Thoughts Tip Translation Weigh
 
 
 class CtrlTokenizer(Tokenizer):
+    """CTRL's tokenizer. It splits text at white space and merges within words. A piece that ends in `@@` continues."""
+
     kind = "ctrl"
     unknown: int
     newline: int
 
     def __init__(self, vocabulary: dict[str, int], merges: Merges) -> None:
         super().__init__(vocabulary, merges)
-        self.unknown, self.newline = vocabulary["<unk>"], vocabulary["\n"]
+        self.unknown = vocabulary["<unk>"]
+        self.newline = vocabulary["\n"]
         self.banned = [self.unknown]
         self._cache: dict[str, bytes] = {}
         self._may_use_fastbpe = importlib.util.find_spec("fastBPE") is not None
         self._words_merged = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Worker processes get the tables, and build their own caches."""
+        """Pickle only the vocabulary and the merges. A worker process builds its own caches."""
         return type(self), (self.vocabulary, self.merges)
 
     @functools.cached_property
@@ -54,6 +57,7 @@ class CtrlTokenizer(Tokenizer):
 
     @functools.cached_property
     def _halves(self) -> dict[str, tuple[str, str]]:
+        """For each merged symbol, the two symbols that it is made from."""
         return {pair[0] + pair[1]: pair for pair in self.merges}
 
     def encode(self, text: str, continues: bool = False) -> Ids:
@@ -61,14 +65,18 @@ class CtrlTokenizer(Tokenizer):
         if len(self._cache) > _CACHED_WORDS:
             self._cache = {}
         cache = self._cache
-        if new := set(itertools.chain.from_iterable(lines)).difference(cache):
-            cache.update(self._encode_words(new))
+        new_words = set(itertools.chain.from_iterable(lines)).difference(cache)
+        if new_words:
+            cache.update(self._encode_words(new_words))
+        encoded_lines = [b"".join(map(cache.__getitem__, line)) for line in lines]
         newline = np.int32(self.newline).tobytes()
-        return np.frombuffer(newline.join([b"".join(map(cache.__getitem__, line)) for line in lines]), np.int32)
+        return np.frombuffer(newline.join(encoded_lines), np.int32)
 
     def spelling(self, index: int) -> bytes:
         piece = self.pieces[index]
-        return (piece.removesuffix(CONTINUES) if piece.endswith((CONTINUES, "\n")) else f"{piece} ").encode()
+        if piece.endswith((CONTINUES, "\n")):
+            return piece.removesuffix(CONTINUES).encode()
+        return f"{piece} ".encode()
 
     def decode(self, ids: Sequence[int] | Ids, after: str = "") -> str:
         parts = []
@@ -81,13 +89,14 @@ class CtrlTokenizer(Tokenizer):
         return "".join(parts)
 
     def symbol_ids(self, symbol: str) -> list[int]:
-        """A merged symbol that the vocabulary lacks is split back into the two that it was made from."""
+        """The token ids of a BPE symbol. One that the vocabulary lacks is split back into the two it was made from."""
         piece = symbol.removesuffix(END_OF_WORD) if symbol.endswith(END_OF_WORD) else symbol + CONTINUES
         if piece in self.vocabulary or symbol not in self._halves:
             return [self.vocabulary.get(piece, self.unknown)]
         return [index for half in self._halves[symbol] for index in self.symbol_ids(half)]
 
     def _encode_words(self, words: set[str]) -> dict[str, bytes]:
+        """The token ids of each word, as the bytes of an int32 array."""
         longest = max(words, key=len)
         if len(longest) > MAX_WORD_LENGTH:
             raise InputError(
@@ -105,6 +114,7 @@ class CtrlTokenizer(Tokenizer):
         return {word: np.array(indices, np.int32).tobytes() for word, indices in ids.items()}
 
     def _merge(self, word: str) -> list[str]:
+        """Split a word into characters and apply the merges, lowest rank first. Returns the symbols that are left."""
         symbols = [*word[:-1], word[-1] + END_OF_WORD]
         while ranks := [self._ranks[pair] for pair in itertools.pairwise(symbols) if pair in self._ranks]:
             left, right = self.merges[min(ranks)]
@@ -119,11 +129,15 @@ class CtrlTokenizer(Tokenizer):
 
     @functools.cached_property
     def _fastbpe(self) -> Any:
-        """fastBPE exits the process on a malformed file, so it only ever reads files that we wrote."""
+        """A fastBPE instance with this vocabulary and these merges.
+
+        fastBPE exits the process on a malformed file, so it only ever reads files that we wrote.
+        """
         import fastBPE
 
         with tempfile.TemporaryDirectory() as folder, native_stderr_silenced():
-            codes, vocab = Path(folder, "codes"), Path(folder, "vocab")
+            codes = Path(folder, "codes")
+            vocab = Path(folder, "vocab")
             halves = self._halves.values()
             codes.write_bytes("".join(f"{left} {right} 1\n" for left, right in halves).encode())
             vocab.write_bytes("".join(f"{piece} 1\n" for piece in self.vocabulary if piece.strip("\n")).encode())

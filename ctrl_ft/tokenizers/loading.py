@@ -14,11 +14,12 @@ from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer, Json, added_tok
 LAYOUTS = ("tokenizer.json",), ("vocab.json", "merges.txt"), ("vocab", "codes")
 CODE_TOKEN = "<|code:{}|>"  # In exports. Our own tokenizers never hold one, so no text can spell it.
 OWN_TEMPLATE = "ctrl_ft_chat_template"  # In an export's settings: the model's template without the codes, or "".
+_CODE_TOKEN_PATTERN = re.compile(r"<\|code:\d+\|>")
 _KEPT_SETTINGS = "bos_token", "eos_token", "pad_token", "add_prefix_space", "chat_template", "model_max_length"
 
 
 def _lines(path: Path) -> list[str]:
-    """CTRL's files hold Unicode line separators as text, so `splitlines` would be wrong."""
+    """The lines of a file. CTRL's files hold Unicode line separators as text, so `splitlines` would be wrong."""
     return path.read_bytes().decode().replace("\r\n", "\n").split("\n")
 
 
@@ -27,72 +28,105 @@ def _merges(path: Path) -> Merges:
     return [(sys.intern(left), sys.intern(right)) for left, right in pairs]
 
 
-def _optional(path: Path) -> Json:
+def _optional_json(path: Path) -> Json:
     return files.read_json(path) if path.is_file() else {}
 
 
 def _stated_ends(folder: Path) -> list[int]:
-    stated = (_optional(folder / name).get("eos_token_id") for name in ("generation_config.json", "config.json"))
-    ends = next((each for each in stated if each is not None), None)
-    return [index for index in (ends if isinstance(ends, list) else [ends]) if isinstance(index, int)]
+    """The ids of the end tokens that generation_config.json lists, or else those that config.json does."""
+    ends = _optional_json(folder / "generation_config.json").get("eos_token_id")
+    if ends is None:
+        ends = _optional_json(folder / "config.json").get("eos_token_id")
+    if not isinstance(ends, list):
+        ends = [ends]
+    return [index for index in ends if isinstance(index, int)]
 
 
 def _without_our_space(description: Json) -> Json:
-    """Undo the normalizer by which an export puts a space between a code and a prompt."""
-    steps = (description.get("normalizer") or {}).get("normalizers") or [{}]
-    if "code:" not in steps[0].get("pattern", {}).get("Regex", ""):
+    """A tokenizer.json's content without the normalizer by which our exports put a space after a code."""
+    normalizer = description.get("normalizer") or {}
+    steps = normalizer.get("normalizers")
+    if not steps or "code:" not in steps[0].get("pattern", {}).get("Regex", ""):
         return description
-    return description | {"normalizer": next(iter(steps[1:]), None)}
+    return description | {"normalizer": steps[1] if len(steps) > 1 else None}
 
 
-def _described(folder: Path, description: Json, given: Json) -> HuggingFaceTokenizer:
-    """Lay over a tokenizer.json what transformers takes from the files beside it."""
+def _settings(folder: Path, given: Json) -> Json:
+    """The entries of tokenizer_config.json that we use, with tokens as plain text and the model's own chat template."""
     settings = {key: given[key] for key in _KEPT_SETTINGS if given.get(key) is not None}
     settings |= {key: token["content"] for key, token in settings.items() if isinstance(token, dict)}
-    if (template := folder / "chat_template.jinja").is_file():
+    template = folder / "chat_template.jinja"
+    if template.is_file():
         settings["chat_template"] = template.read_text(encoding="utf-8")
     if OWN_TEMPLATE in given:
         settings["chat_template"] = given[OWN_TEMPLATE]
-    settings = {key: value for key, value in settings.items() if value != ""}
+    return {key: value for key, value in settings.items() if value != ""}
+
+
+def _added_tokens(folder: Path, description: Json, given: Json) -> dict[int, Json]:
+    """The added tokens by id. tokenizer.json overrides tokenizer_config.json, which overrides added_tokens.json."""
+    added = {}
+    for text, index in _optional_json(folder / "added_tokens.json").items():
+        added[index] = added_token(index, text)
+    for index, token in given.get("added_tokens_decoder", {}).items():
+        added[int(index)] = added_token(int(index), **token)
+    for token in description.get("added_tokens", []):
+        added[token["id"]] = token
+    return added
+
+
+def _unnamed_end_of_text(folder: Path, ids: dict[str, int]) -> str:
+    """The end-of-text token of a tokenizer whose settings name none: GPT-2's, or else config.json's, or else ""."""
+    stated = _optional_json(folder / "config.json").get("eos_token_id")
+    if isinstance(stated, list):
+        stated = stated[0]
+    if byte_level.END_OF_TEXT in ids:
+        return byte_level.END_OF_TEXT
+    return "".join(text for text, index in ids.items() if index == stated)
+
+
+def _huggingface_tokenizer(folder: Path, description: Json, given: Json) -> HuggingFaceTokenizer:
+    """Build the tokenizer of a tokenizer.json, with what transformers would take from the files beside it.
+
+    `description` is the content of tokenizer.json, and `given` that of the tokenizer's config files.
+    """
+    settings = _settings(folder, given)
     step = description.get("pre_tokenizer")
     if step and step["type"] == "ByteLevel" and "add_prefix_space" in settings:
         description["pre_tokenizer"] = step | {"add_prefix_space": settings["add_prefix_space"]}
 
-    added = {index: added_token(index, text) for text, index in _optional(folder / "added_tokens.json").items()}
-    added |= {
-        int(index): added_token(int(index), **token) for index, token in given.get("added_tokens_decoder", {}).items()
-    }
-    added |= {token["id"]: token for token in description.get("added_tokens", [])}
-    ids = dict(description["model"]["vocab"]) if isinstance(description["model"]["vocab"], dict) else {}
+    added = _added_tokens(folder, description, given)
+    vocabulary = description["model"]["vocab"]
+    ids = dict(vocabulary) if isinstance(vocabulary, dict) else {}
     ids |= {token["content"]: index for index, token in added.items()}
-    if "eos_token" not in settings:
-        ends = _optional(folder / "config.json").get("eos_token_id")
-        named = [text for text, index in ids.items() if index == (ends[0] if isinstance(ends, list) else ends)]
-        if end := byte_level.END_OF_TEXT if byte_level.END_OF_TEXT in ids else "".join(named):
-            settings["eos_token"] = end
-    if (end := settings.get("eos_token", "")) in ids:
-        added[ids[end]] = added.get(ids[end], added_token(ids[end], end)) | {"special": True}
-    not_codes = [token for _, token in sorted(added.items()) if not re.fullmatch(r"<\|code:\d+\|>", token["content"])]
-    return HuggingFaceTokenizer(
-        _without_our_space(description) | {"added_tokens": not_codes}, settings, _stated_ends(folder)
-    )
+    end = settings["eos_token"] if "eos_token" in settings else _unnamed_end_of_text(folder, ids)
+    if end:
+        settings["eos_token"] = end
+    if end in ids:
+        end_token = added.get(ids[end], added_token(ids[end], end))
+        added[ids[end]] = end_token | {"special": True}
+
+    not_codes = [token for _, token in sorted(added.items()) if not _CODE_TOKEN_PATTERN.fullmatch(token["content"])]
+    description = _without_our_space(description) | {"added_tokens": not_codes}
+    return HuggingFaceTokenizer(description, settings, _stated_ends(folder))
 
 
 def _load(folder: Path) -> Tokenizer:
     layouts = [layout[0] for layout in LAYOUTS if all((folder / name).is_file() for name in layout)]
-    given = _optional(folder / "special_tokens_map.json") | _optional(folder / "tokenizer_config.json")
+    given = _optional_json(folder / "special_tokens_map.json") | _optional_json(folder / "tokenizer_config.json")
     kind = (given.get("tokenizer_class") or "").removesuffix("Fast")
     if "vocab" in layouts:
         pieces = [line.split(" ")[0] for line in _lines(folder / "vocab")] + ["<unk>", "\n"]
         return CtrlTokenizer({piece: index for index, piece in enumerate(pieces)}, _merges(folder / "codes"))
     if "tokenizer.json" in layouts and kind != "CTRLTokenizer":
-        return _described(folder, files.read_json(folder / "tokenizer.json"), given)
+        return _huggingface_tokenizer(folder, files.read_json(folder / "tokenizer.json"), given)
     if "vocab.json" in layouts:  # These two files do not say how text is split, so only two kinds can do with them.
-        vocabulary, merges = files.read_json(folder / "vocab.json"), _merges(folder / "merges.txt")
+        vocabulary = files.read_json(folder / "vocab.json")
+        merges = _merges(folder / "merges.txt")
         if kind in ("", "CTRLTokenizer") and vocabulary.keys() >= {"<unk>", "\n"}:
             return CtrlTokenizer(vocabulary, merges)
         if kind in ("", "GPT2Tokenizer") and vocabulary.keys() >= set(byte_level.BYTE_SPELLING):
-            return _described(folder, byte_level.describe(vocabulary, merges), given)
+            return _huggingface_tokenizer(folder, byte_level.describe(vocabulary, merges), given)
     raise InputError(
         f"{folder} has no tokenizer.json, which transformers writes with the tokenizer's save_pretrained. "
         "Only GPT-2 and CTRL can do with vocab.json and merges.txt, and CTRL with its vocab and codes."
@@ -100,6 +134,7 @@ def _load(folder: Path) -> Tokenizer:
 
 
 def load(folder: Path) -> Tokenizer:
+    """Read the tokenizer in a model's folder. Raises `InputError` if its files are missing or damaged."""
     try:
         return _load(folder)
     except InputError:

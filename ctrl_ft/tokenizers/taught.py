@@ -1,4 +1,4 @@
-"""What training has taught a model about the layout of its text. Records note it, and the model keeps it."""
+"""The layout of the text that a model was trained on. Records note it, and the model keeps it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,11 +9,14 @@ Form = Literal["text", "prompts", "conversations"]
 
 @dataclass(frozen=True)
 class Taught:
-    form: Form = "text"  # Of a mixture, the one that is last in this list.
-    special_tokens: tuple[int, ...] = ()  # Those that it reads and writes like any other token.
+    """The form of a model's training text, and the special tokens that the text used as ordinary ones."""
+
+    form: Form = "text"  # For a mixture of forms, the one that comes last in `Form`.
+    special_tokens: tuple[int, ...] = ()  # Those that the model reads and generates like any other token.
     rewrites: bool = False  # Whether its answer in a chat is a rewrite of the user's message.
 
     def __or__(self, other: "Taught") -> "Taught":
+        """The form and the special tokens of a model that was trained on both texts. `rewrites` is not kept."""
         form = max(self.form, other.form, key=get_args(Form).index)
         return Taught(form, tuple(sorted({*self.special_tokens, *other.special_tokens})))
 

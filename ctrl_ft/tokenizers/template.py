@@ -1,4 +1,4 @@
-"""A chat template, run as transformers runs it, and what it puts before and after an answer."""
+"""Render a chat template as transformers does, and find what it puts before and after an answer."""
 
 import datetime
 import functools
@@ -12,6 +12,7 @@ import jinja2.sandbox
 
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.tokenizers.conversation import Conversation, Message
 
 # For a model that has no template of its own.
@@ -20,7 +21,7 @@ PLAIN = (
     "{% if m.role == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
-# For a model that was taught bare prompts. It never saw roles or earlier turns.
+# For a model that was trained on bare prompts. It never saw roles or earlier turns.
 BARE = (
     "{% if messages[-1].role != 'assistant' %}{{ messages[-1].content }}{% else %}"
     "{% for m in messages[-2:] %}{{ m.content }}{% endfor %}{{ eos_token }}{% endif %}"
@@ -32,11 +33,27 @@ REWRITING = (
     "{{ messages[-2].content | trim }}{{ '\\n=>\\n' }}{{ messages[-1].content }}{{ eos_token }}{% endif %}"
 )
 MARK = "\ufdd0"  # A noncharacter, which Unicode sets aside for a program's own use. It shows where a message is put.
-THINK, END_THINK = "<think>", "</think>"
-THOUGHTS = (THINK, END_THINK), ("<|channel>thought", "<channel|>"), ("[THINK]", "[/THINK]")  # Then Gemma's, Mistral's.
+THINK = "<think>"
+END_THINK = "</think>"
+# The tags that open and close a thought.
+THOUGHTS = (
+    (THINK, END_THINK),
+    ("<|channel>thought", "<channel|>"),  # Gemma's.
+    ("[THINK]", "[/THINK]"),  # Mistral's.
+)
 _TODAY = datetime.date(2025, 1, 1)  # Fixed, so that a prompt is the same on the day of training and ever after.
 _TOKENS = "bos_token", "eos_token", "pad_token"
-_OTHER_MODEL = "Use a --model whose template has"
+# transformers' own {% generation %} and {% endgeneration %}, which Jinja does not know. A dash trims white space.
+_GENERATION_TAG = re.compile(r"\{%(?P<left>-?)\s*(?:end)?generation\s*(?P<right>-?)%\}")
+_DATE_CALL = re.compile(r"""strftime_now\(\s*(?P<quote>["'])(?P<format>.*?)(?P=quote)\s*\)""")
+
+
+def _no_place_for(what: str, other_fix: str = "") -> InputError:
+    """The error for a part of a conversation that the template leaves out."""
+    fix = f"Use a {flag('model')} whose template has one"
+    if other_fix:
+        fix += f", or {other_fix}"
+    return InputError(f"The model's chat template has no place for {what}. {fix}.")
 
 
 def _refuse(message: str) -> NoReturn:
@@ -53,29 +70,42 @@ def _compiled(source: str) -> jinja2.Template:
 
 
 def literal(value: Any) -> str:
-    """A string, or a list or mapping of strings, as an expression of Jinja."""
+    """Write a string, or a list or mapping of strings, as a Jinja expression."""
     return json.dumps(value, ensure_ascii=False)
+
+
+def _single_template(entries: Sequence[Mapping[str, str]]) -> str:
+    """Join a list of named templates into one: `tool_use` when there are tools, and otherwise the default."""
+    named = {entry["name"]: entry["template"].removesuffix("\n") for entry in entries}
+    default = named.get("default") or next(iter(named.values()))
+    if "tool_use" not in named:
+        return default
+    return "{% if tools %}" + named["tool_use"] + "{% else %}" + default + "{% endif %}"
 
 
 def _self_contained(source: str | Sequence[Mapping[str, str]], settings: Mapping[str, Any]) -> str:
     """The template with its tokens and its date written in, so that every runtime renders the same text."""
     if not isinstance(source, str):
-        named = {entry["name"]: entry["template"].removesuffix("\n") for entry in source}
-        source = named.get("default") or next(iter(named.values()))
-        if "tool_use" in named:
-            source = f"{{% if tools %}}{named['tool_use']}{{% else %}}{source}{{% endif %}}"
-    source = re.sub(r"\{%(-?)\s*(?:end)?generation\s*(-?)%\}", r"{#\1 \2#}", source.removesuffix("\n"))
-    source = re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: literal(_TODAY.strftime(call[2])), source)
+        source = _single_template(source)
+    source = source.removesuffix("\n")
+    source = _GENERATION_TAG.sub(r"{#\g<left> \g<right>#}", source)
+    source = _DATE_CALL.sub(lambda call: literal(_TODAY.strftime(call["format"])), source)
     tokens = "".join(f"{{% set {name} = {literal(settings.get(name, ''))} %}}" for name in _TOKENS if name in source)
-    return f"{tokens}{{{{ '' }}}}{source}{{{{ '' }}}}"  # Next to a tag, Jinja would trim white space at either end.
+    nothing = "{{ '' }}"  # Next to a tag, Jinja would trim white space at either end.
+    return tokens + nothing + source + nothing
 
 
 class ChatTemplate:
+    """Renders conversations as text, with the template `source`, or else with that of tokenizer_config.json.
+
+    `settings` is the content of that file. A model that has no template gets `PLAIN`.
+    """
+
     def __init__(self, settings: Mapping[str, Any], source: str | None = None) -> None:
-        """`settings` is tokenizer_config.json, whose template is used unless `source` is given."""
         self.source = _self_contained(source or settings.get("chat_template") or PLAIN, settings)
 
     def render(self, messages: Sequence[Message], for_reply: bool, variables: Mapping[str, Any] | None = None) -> str:
+        """The text of these messages. With `for_reply`, it ends with the prompt for the assistant's next turn."""
         given = {"tools": None, "documents": None, **(variables or {})}
         try:
             return _compiled(self.source).render(given, messages=messages, add_generation_prompt=for_reply)
@@ -84,57 +114,64 @@ class ChatTemplate:
             raise InputError(f"The model's chat template refuses this conversation: {why}") from None
 
     def after_an_answer(self) -> str:
+        """The text that the template puts after the content of the assistant's last message."""
         exchange = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": MARK}]
         return self.render(exchange, False).partition(MARK)[2]
 
     def exchange(self, conversation: Conversation, at: int) -> tuple[str, str]:
-        """The prompt that asks for the message at `at`, and that message as the model is to write it.
+        """Render the prompt that asks for message number `at`, and that message as the model is to generate it.
 
         The prompt is always the one that a reply gets in use. It can differ from what stands before the message in
         the finished conversation, since templates drop earlier thoughts or move the system message.
         """
-        before, message, variables = conversation.messages[:at], conversation.messages[at], conversation.variables
+        before = conversation.messages[:at]
+        message = conversation.messages[at]
 
         def ending_in(last: Message) -> str:
-            return self.render([*before, last], False, variables)
+            return self.render([*before, last], False, conversation.variables)
 
         def up_to_an_answer() -> str:
             return ending_in({"role": "assistant", "content": MARK}).partition(MARK)[0]
 
-        whole, thought = ending_in(message), message.get("reasoning_content")
+        whole = ending_in(message)
+        thought = message.get("reasoning_content")
         if thought and whole == ending_in(message | {"reasoning_content": "", "thinking": ""}):
-            # The template has no field for a thought, so it goes where such models write it.
+            # The template has no field for a thought, so it goes in the content, where such models generate it.
             message = message | {"content": f"{THINK}\n{thought}\n{END_THINK}\n\n{message['content']}"}
             whole = ending_in(message)
-        prompt = self.render(before, True, variables) if before else up_to_an_answer()
+        prompt = self.render(before, True, conversation.variables) if before else up_to_an_answer()
         if whole.startswith(prompt):
             answer = whole[len(prompt) :]
         else:
             shared = os.path.commonprefix([up_to_an_answer(), whole])  # noqa: RUF071 (these are not paths)
             answer = whole[len(shared.rstrip(" ")) :]
-            answer = answer.removeprefix(" ") if prompt.endswith(" ") else answer
+            if prompt.endswith(" "):
+                answer = answer.removeprefix(" ")
         if any(call["function"]["name"] not in answer for call in message.get("tool_calls", ())):
-            raise InputError(f"The model's chat template has no place for tool calls. {_OTHER_MODEL} one.")
+            raise _no_place_for("tool calls")
         return prompt, _with_its_thought(prompt, answer, message)
 
     def require_a_place_for_everything(self, conversation: Conversation) -> None:
-        """Refuse a conversation of which the template would leave out a part that the answers depend on."""
-        messages, variables = conversation.messages[: conversation.learned[-1]], conversation.variables
-        if variables.get("tools") and self.render(messages, True, variables) == self.render(
-            messages, True, {**variables, "tools": None}
-        ):
-            raise InputError(f"The model's chat template has no place for tools. {_OTHER_MODEL} one.")
-        for role in sorted({message["role"] for message in messages} - {"user", "assistant"}):
+        """Raise `InputError` if the template would drop the tools or a role that the conversation's answers rely on."""
+        messages = conversation.messages[: conversation.learned[-1]]
+        variables = conversation.variables
+        if variables.get("tools"):
+            with_tools = self.render(messages, True, variables)
+            without_tools = self.render(messages, True, {**variables, "tools": None})
+            if with_tools == without_tools:
+                raise _no_place_for("tools")
+        other_roles = {message["role"] for message in messages} - {"user", "assistant"}
+        for role in sorted(other_roles):
             marked = [message | {"content": MARK} if message["role"] == role else message for message in messages]
             if MARK not in self.render(marked, True, variables):
-                raise InputError(
-                    f"The model's chat template has no place for the role {role!r:.40}. {_OTHER_MODEL} one, or give "
-                    "those turns the role user or assistant."
-                )
+                raise _no_place_for(f"the role {role!r:.40}", "give those turns the role user or assistant")
 
 
 def _with_its_thought(prompt: str, answer: str, message: Message) -> str:
-    """Some templates open a thought in the prompt, and drop it from a finished answer. The model has to write it."""
+    """The rendered answer, with the message's thought put back if the template has dropped it.
+
+    Some templates open a thought in the prompt, and drop it from a finished answer. The model has to generate it.
+    """
     thought = message["content"].rpartition(END_THINK)[0].rpartition(THINK)[2].strip("\n")
     if prompt.rstrip().endswith(END_THINK) and (thought or message.get("reasoning_content")):
         raise InputError(
