@@ -5,22 +5,33 @@ from typing import NamedTuple
 
 from ctrl_ft.control.conditions import Condition
 
+_NEGLIGIBLE = 1e-9  # A condition whose weights are both this small needs no row in the batch.
+
 
 class RowWeights(NamedTuple):
-    guided: float  # In the logits that are drawn from.
+    """The weight of one condition's logits in a sample's mixture, with guidance and without."""
+
+    guided: float  # In the logits that are sampled from.
     plain: float  # In those without guidance.
 
 
 def mixture(
     blend: Mapping[Condition, float], guidance: float, baseline: Callable[[Condition], Condition]
 ) -> dict[Condition, RowWeights]:
-    """For the logits `none + sum(weight * (condition - none))`, and those plus the guided part.
+    """The conditions to run the model under for one sample, each with the weights of its logits.
 
-    That part is `(guidance - 1) * sum(weight * (condition - baseline))`, where the baseline is usually `none`.
+    The plain logits are `none + sum(weight * (condition - none))`, where `none` is the logits under "no code". The
+    guided ones add `(guidance - 1) * sum(weight * (condition - baseline))`, where the baseline is usually `none`.
     """
     plain = {**blend, (): 1 - sum(blend.values())}
-    guided = {condition: guidance * weight for condition, weight in blend.items()} | {(): plain[()]}
+    guided = {condition: guidance * weight for condition, weight in blend.items()}
+    guided[()] = plain[()]
     for condition, weight in blend.items():
-        guided[baseline(condition)] = guided.get(baseline(condition), 0.0) - (guidance - 1) * weight
-    weights = {condition: RowWeights(weight, plain.get(condition, 0.0)) for condition, weight in guided.items()}
-    return {c: w for c, w in weights.items() if abs(w.guided) > 1e-9 or abs(w.plain) > 1e-9}
+        negative = baseline(condition)
+        guided[negative] = guided.get(negative, 0.0) - (guidance - 1) * weight
+    rows = {}
+    for condition, weight in guided.items():
+        row = RowWeights(guided=weight, plain=plain.get(condition, 0.0))
+        if abs(row.guided) > _NEGLIGIBLE or abs(row.plain) > _NEGLIGIBLE:
+            rows[condition] = row
+    return rows
