@@ -1,4 +1,4 @@
-"""NVIDIA's cards, as their driver describes them. TensorFlow reports neither total nor free memory."""
+"""NVIDIA's GPUs, as their driver describes them. TensorFlow reports neither total nor free memory."""
 
 import contextlib
 import importlib.metadata
@@ -17,6 +17,8 @@ _NEWER_THAN_TENSORFLOW = 10  # Blackwell, and so the RTX 50 series. TensorFlow d
 
 @dataclass(frozen=True)
 class Gpu:
+    """One GPU, or one MIG instance of a GPU."""
+
     index: int
     uuid: str
     name: str
@@ -27,39 +29,51 @@ class Gpu:
 
 
 def precisions(capability: float) -> list[str]:
-    """Fastest and safest first. V100 and T4 (7.x) have tensor cores for float16 alone, and older cards have none."""
+    """The float types that a GPU of this compute capability runs fast, with the fastest and safest first.
+
+    V100 and T4 (7.x) have tensor cores for float16 alone, and older GPUs have none.
+    """
     if capability >= 8:
         return ["bfloat16", "float16", "float32"]
     return ["float16", "float32"] if capability >= 7 else ["float32"]
 
 
 def has_flash_attention(fast_precisions: list[str], precision: str) -> bool:
-    """cuDNN's needs Ampere or later, as bfloat16 does, and half precision."""
+    """Whether cuDNN's flash attention can run. It needs half precision, and Ampere or later, as bfloat16 does."""
     return "bfloat16" in fast_precisions and precision != "float32"
 
 
-def _instances(card: Any) -> Iterator[Any]:
-    """Those that MIG has cut a card into."""
-    with contextlib.suppress(pynvml.NVMLError):  # Most cards do not have MIG.
-        for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(card)):
+def _mig_instances(device: Any) -> Iterator[Any]:
+    """The NVML handles of the instances that MIG has cut a GPU into."""
+    with contextlib.suppress(pynvml.NVMLError):  # Most GPUs do not have MIG.
+        for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(device)):
             with contextlib.suppress(pynvml.NVMLError):
-                yield pynvml.nvmlDeviceGetMigDeviceHandleByIndex(card, slot)
+                yield pynvml.nvmlDeviceGetMigDeviceHandleByIndex(device, slot)
 
 
 def _described(index: int) -> Iterator[Gpu]:
-    card = pynvml.nvmlDeviceGetHandleByIndex(index)
-    major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(card)
-    for handle in list(_instances(card)) or [card]:
+    """The GPU with this NVML index, or its MIG instances if it has any."""
+    device = pynvml.nvmlDeviceGetHandleByIndex(index)
+    major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(device)
+    handles = list(_mig_instances(device)) or [device]
+    for handle in handles:
         total = free = 0
         with contextlib.suppress(pynvml.NVMLError):  # As where the memory is the host's.
             memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
             total, free = memory.total, memory.free
-        names = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
-        yield Gpu(index, *names, total, free, major + minor / 10, precisions(major))
+        yield Gpu(
+            index=index,
+            uuid=pynvml.nvmlDeviceGetUUID(handle),
+            name=pynvml.nvmlDeviceGetName(handle),
+            total_bytes=total,
+            free_bytes=free,
+            capability=major + minor / 10,
+            fast_precisions=precisions(major),
+        )
 
 
 def installed() -> list[Gpu]:
-    """In the order of the PCI bus, as nvidia-smi lists them. There are none if the driver does not answer."""
+    """The machine's GPUs in PCI bus order, as nvidia-smi lists them. There are none if the driver does not answer."""
     found: list[Gpu] = []
     with contextlib.suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
@@ -70,40 +84,55 @@ def installed() -> list[Gpu]:
     return found
 
 
+def _is_named_by(gpu: Gpu, entry: str) -> bool:
+    """Whether an entry of CUDA_VISIBLE_DEVICES is this GPU's index or the start of its UUID."""
+    return entry == str(gpu.index) or (len(entry) > len("GPU-") and gpu.uuid.startswith(entry))
+
+
 def visible() -> list[Gpu]:
-    """The cards that CUDA_VISIBLE_DEVICES lets through, in its order. CUDA stops at the first entry that is wrong."""
-    gpus, through = installed(), []
+    """The GPUs that CUDA_VISIBLE_DEVICES lets through, in its order. CUDA stops at the first entry that is wrong."""
+    gpus = installed()
     if "CUDA_VISIBLE_DEVICES" not in os.environ:
         return gpus
-    for entry in map(str.strip, os.environ["CUDA_VISIBLE_DEVICES"].split(",")):
-        matches = [gpu for gpu in gpus if entry == str(gpu.index) or (len(entry) > 4 and gpu.uuid.startswith(entry))]
+    named = []
+    for entry in os.environ["CUDA_VISIBLE_DEVICES"].split(","):
+        matches = [gpu for gpu in gpus if _is_named_by(gpu, entry.strip())]
         if not matches:
             break
-        through.append(matches[0])
-    return through
+        named.append(matches[0])
+    return named
 
 
 def in_use() -> list[Gpu | None]:
-    """For each of TensorFlow's GPUs, the same card, or None if it is not NVIDIA's.
+    """The driver's description of each of TensorFlow's GPUs, or None for one that is not NVIDIA's.
 
-    CUDA may have put the fastest first, but cards of one name are in the order of the bus either way.
+    They are matched by name. CUDA may have put the fastest first, but GPUs of one name are in bus order either way.
     """
-    config, left, found = import_tensorflow().config, visible(), []
+    config = import_tensorflow().config
+    unmatched = visible()
+    found = []
     for device in config.list_physical_devices("GPU"):
         name = config.experimental.get_device_details(device).get("device_name")
-        found.append(next((left.pop(at) for at, gpu in enumerate(left) if gpu.name == name), None))
+        match = next((gpu for gpu in unmatched if gpu.name == name), None)
+        if match:
+            unmatched.remove(match)
+        found.append(match)
     return found
 
 
+def _major_and_minor(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in version.split(".")[:2])
+
+
 def note_on(gpu: Gpu) -> str | None:
-    """What the installed libraries lack for this card."""
+    """A warning, with its fix, if the installed cuDNN or TensorFlow does not support this GPU. Otherwise None."""
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         version = importlib.metadata.version(_CUDNN)
-        if gpu.capability < 7.5 and tuple(map(int, version.split(".")[:2])) >= (9, 11):
-            return f"cuDNN {version} has dropped this card. Run: pip install '{_CUDNN}<9.11'"
+        if gpu.capability < 7.5 and _major_and_minor(version) >= (9, 11):
+            return f"cuDNN {version} has dropped this GPU. Run: pip install '{_CUDNN}<9.11'"
     if gpu.capability >= _NEWER_THAN_TENSORFLOW:
         return (
-            "TensorFlow's wheels have no kernels for so new a card. The driver compiles them at the first start, which "
+            "TensorFlow's wheels have no kernels for so new a GPU. The driver compiles them at the first start, which "
             "can take half an hour, and users report crashes (CUDA_ERROR_INVALID_PTX). Set "
             "CUDA_CACHE_MAXSIZE=4294967296 to keep the result. If it crashes, use NVIDIA's TensorFlow container."
         )

@@ -20,7 +20,7 @@ def is_compiling() -> bool:
 
 @contextlib.contextmanager
 def writing(variables: Iterable[tf.Variable]) -> Iterator[None]:
-    """Around a compiled call that changes these variables. If it fails, they are never used or freed again.
+    """Guard a compiled call that changes these variables. If it fails, they are marked abandoned and never freed.
 
     XLA takes their buffers for its results, and frees them when it fails, though the variables still point to them.
     Freeing them a second time would abort the process.
@@ -35,16 +35,23 @@ def writing(variables: Iterable[tf.Variable]) -> Iterator[None]:
 
 
 def is_abandoned(variable: tf.Variable) -> bool:
+    """Whether a variable lost its buffer in a failed call under `writing`, and so must never be used again."""
     return id(variable) in _abandoned
 
 
 def skipping(is_needed: tf.Tensor, whole: Callable[[], tf.Tensor], shortcut: Callable[[], tf.Tensor]) -> tf.Tensor:
-    """`whole` is always right. Under XLA it always runs, since a branch would make a GPU wait for the host."""
+    """Compute `whole()` if `is_needed`, and otherwise the cheaper `shortcut()`.
+
+    `whole` must be right in both cases. Under XLA it always runs, since a branch would make a GPU wait for the host.
+    """
     return whole() if is_compiling() else tf.cond(is_needed, whole, shortcut)
 
 
 def fold(count: int, body: Callable[..., tuple[Any, ...]], *state: Any) -> Any:
-    """`state = body(index, *state)` for each index in turn, with one copy of `body` in the graph."""
+    """Run `state = body(index, *state)` for each index under `count`, and return the final state.
+
+    It is a `tf.while_loop`, so the graph holds only one copy of `body`.
+    """
     if count == 1:
         return body(tf.constant(0), *state)
 

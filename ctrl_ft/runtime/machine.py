@@ -13,18 +13,20 @@ from ctrl_ft.runtime import gpus
 from ctrl_ft.runtime.process import import_tensorflow
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
-_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-_NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
+_CGROUPS = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_NVIDIA = "0x10de"  # Its PCI vendor id.
+_DISPLAY_CLASS = "0x03"  # The PCI class of GPUs.
 
 _FIXES = {
     "native_windows": "TensorFlow has no GPU support on native Windows. Install ctrl-ft inside WSL2.",
     "mac": "A Mac has no CUDA, and tensorflow-metal cannot run XLA, which training needs. Use the CPU.",
-    "no_card": "No NVIDIA card was found. In a container, pass it in (docker run --gpus all).",
+    "no_card": "No NVIDIA GPU was found. In a container, pass it in (docker run --gpus all).",
     "no_driver": (
-        "An NVIDIA card is there, but its driver does not answer (nvidia-smi fails). Install the driver and reboot. "
+        "An NVIDIA GPU is there, but its driver does not answer (nvidia-smi fails). Install the driver and reboot. "
         "After a suspend, reload it: sudo rmmod nvidia_uvm && sudo modprobe nvidia_uvm."
     ),
-    "hidden": "CUDA_VISIBLE_DEVICES hides every GPU. Unset it, or name a card that exists, such as 0.",
+    "hidden": "CUDA_VISIBLE_DEVICES hides every GPU. Unset it, or name a GPU that exists, such as 0.",
     "no_cuda_libraries": (
         "The driver works, but TensorFlow cannot load the CUDA libraries. In the clone, run: pip install '.[gpu]'"
     ),
@@ -32,14 +34,20 @@ _FIXES = {
 
 
 def cpu_precisions() -> list[str]:
+    """The float types that this CPU computes natively, fastest first."""
     cpuinfo = Path("/proc/cpuinfo")
     flags = cpuinfo.read_text().split() if cpuinfo.exists() else []
     return ["bfloat16", "float32"] if "avx512_bf16" in flags or "amx_bf16" in flags else ["float32"]
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
-    """This process's cgroup and each one above it, in versions 2 and 1. Slurm limits a job some levels down."""
-    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []:
+    """The folders of this process's cgroup and of each one above it, in cgroup versions 1 and 2.
+
+    Slurm sets a job's limits some levels above the process.
+    """
+    if not _OWN_CGROUPS.exists():
+        return
+    for line in _OWN_CGROUPS.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         group = Path(path.lstrip("/"))
         if not controllers or controller in controllers.split(","):
@@ -48,34 +56,42 @@ def _cgroups(controller: str) -> Iterator[Path]:
 
 
 def _limits(controller: str, *names: str) -> Iterator[list[int]]:
-    """The numbers in those of these files that each cgroup has. One without a limit says `max` or -1."""
+    """For each cgroup that sets a limit, the numbers in its files of these names. Others say `max` or -1."""
     for group in _cgroups(controller):
         with contextlib.suppress(OSError, ValueError):
-            words = [word for name in names if (group / name).exists() for word in (group / name).read_text().split()]
-            if words and int(words[0]) > 0:
-                yield list(map(int, words))
+            present = [group / name for name in names if (group / name).exists()]
+            numbers = [int(word) for path in present for word in path.read_text().split()]
+            if numbers and numbers[0] > 0:
+                yield numbers
 
 
 def usable_cores() -> int:
-    """The logical cores that this process is allowed, by its affinity, its cgroups' quotas and Slurm."""
-    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
-    quotas = _limits("cpu", "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
-    limits += [math.ceil(quota / period) for quota, period in quotas]
-    allotted = (os.environ.get(name, "") for name in ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE"))
-    return max(1, min(limits + [int(count) for count in allotted if count.isdecimal()]))
+    """The number of logical cores that this process may use, by its affinity, its cgroups' quotas and Slurm."""
+    all_cores = os.cpu_count() or 1
+    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else all_cores]
+    for quota, period in _limits("cpu", "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
+        limits.append(math.ceil(quota / period))
+    for name in ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE"):
+        allotted = os.environ.get(name, "")
+        if allotted.isdecimal():
+            limits.append(int(allotted))
+    return max(1, min(limits))
 
 
 def free_host_bytes() -> int:
-    """The limit of a container or a job can be far below what the machine reports."""
+    """The bytes of RAM that this process can use, including what it holds already.
+
+    It heeds the limit of a container or a job, which can be far below what the machine reports.
+    """
     free = psutil.virtual_memory().available + psutil.Process().memory_info().rss
-    return int(min([free, *(limit for (limit,) in _limits("memory", "memory.max", "memory.limit_in_bytes"))]))
+    limits = [limit for (limit,) in _limits("memory", "memory.max", "memory.limit_in_bytes")]
+    return int(min([free, *limits]))
 
 
-def _has_card() -> bool:
-    return any(
-        (device / "vendor").read_text().strip() == _NVIDIA and (device / "class").read_text().startswith(_DISPLAY_CLASS)
-        for device in _PCI_DEVICES.glob("*")
-    )
+def _is_nvidia_gpu(pci_device: Path) -> bool:
+    if (pci_device / "vendor").read_text().strip() != _NVIDIA:
+        return False
+    return (pci_device / "class").read_text().startswith(_DISPLAY_CLASS)
 
 
 def missing_link() -> tuple[str, str] | None:
@@ -87,7 +103,8 @@ def missing_link() -> tuple[str, str] | None:
     elif platform.system() == "Darwin":
         link = "mac"
     elif not gpus.installed():
-        link = "no_driver" if _has_card() else "no_card"
+        is_on_the_bus = any(_is_nvidia_gpu(device) for device in _PCI_DEVICES.glob("*"))
+        link = "no_driver" if is_on_the_bus else "no_card"
     else:
         link = "no_cuda_libraries" if gpus.visible() else "hidden"
     return link, _FIXES[link]

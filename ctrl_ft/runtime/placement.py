@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.runtime import gpus, machine, process
 from ctrl_ft.runtime.process import import_tensorflow
 from ctrl_ft.settings import config
@@ -21,88 +22,122 @@ _UNKNOWN_MEMORY = "This GPU does not say how much memory it has, so the plan tak
 
 @dataclass(frozen=True)
 class Placement:
+    """The devices that a model runs on, with their precision and their memory."""
+
     kind: str  # "CPU" or "GPU"
     devices: tuple[str, ...]
     label: str
     precision: str
     memory: int  # Bytes to plan with, on each device.
     has_flash_attention: bool = False
-    warnings: tuple[str, ...] = ()  # For a run that is planned on it.
+    warnings: tuple[str, ...] = ()  # To show when a run is planned on these devices.
 
     def describe(self, count: int = 1) -> str:
+        """A line for the console that names `count` such devices and the precision."""
         devices = f"{count} x {self.label}" if count > 1 else self.label
         return f"Device: {devices}. Precision: {self.precision}."
 
 
 def _chosen_gpus(settings: config.Hardware) -> list[int]:
+    """The indices of the GPUs that the settings allow. Raises `InputError` if one that they ask for is not there."""
     if settings.device == "cpu" or settings.cpu_replicas > 1:
         return []
     count = len(import_tensorflow().config.list_physical_devices("GPU"))
-    if (settings.device == "gpu" or settings.gpus) and (missing := machine.missing_link()):
-        raise InputError(f"A GPU was asked for, and there is none. {missing[1]} To do without, pass --device cpu.")
-    chosen = sorted({int(index) for index in settings.gpus.split(",")}) if settings.gpus else list(range(count))
-    if chosen and chosen[-1] >= count:
-        raise InputError(f"--gpus {settings.gpus}: the GPUs here are numbered 0 to {count - 1}. See ctrl-ft devices.")
+    needs_a_gpu = settings.device == "gpu" or settings.gpus
+    missing = machine.missing_link() if needs_a_gpu else None
+    if missing:
+        _, fix = missing
+        raise InputError(f"A GPU was asked for, and there is none. {fix} To do without, pass {flag('device', 'cpu')}.")
+    if not settings.gpus:
+        return list(range(count))
+    chosen = sorted({int(index) for index in settings.gpus.split(",")})
+    if chosen[-1] >= count:
+        raise InputError(
+            f"{flag('gpus', settings.gpus)}: the GPUs here are numbered 0 to {count - 1}. See ctrl-ft devices."
+        )
     return chosen
 
 
 def _compile_quickly() -> None:
-    """XLA reads its flags when it first compiles. One that the user has set stays as it is."""
+    """Add the flags for a quick start to XLA_FLAGS, except those that the user has set.
+
+    XLA reads its flags when it first compiles.
+    """
     given = os.environ.get("XLA_FLAGS", "")
     ours = [f"--{name}={value}" for name, value in _QUICK_START.items() if name not in given]
     os.environ["XLA_FLAGS"] = " ".join([given, *ours]).strip()
 
 
-def _configure(settings: config.Hardware, cards: list[Any], limit: int | None) -> None:
-    """That is possible only before the devices' first use, so later calls keep what is set."""
+def _configure(settings: config.Hardware, physical_gpus: list[Any], limit: int | None) -> None:
+    """Set TensorFlow's visible GPUs, their memory, the logical CPUs and the number of threads.
+
+    That is possible only before the devices' first use, so later calls keep what is set.
+    """
     tf = import_tensorflow()
-    if cards and limit and limit <= CUDA_BYTES:
-        raise InputError(f"CUDA itself takes {CUDA_BYTES / 1e9:.2f} GB of a GPU. Pass a higher --memory_limit.")
-    if cards:
+    if physical_gpus:
+        if limit and limit <= CUDA_BYTES:
+            raise InputError(
+                f"CUDA itself takes {CUDA_BYTES / 1e9:.2f} GB of a GPU. Pass a higher {flag('memory_limit')}."
+            )
         _compile_quickly()
     with contextlib.suppress(RuntimeError):
-        tf.config.set_visible_devices(cards, "GPU")
-        for card in cards:
+        tf.config.set_visible_devices(physical_gpus, "GPU")
+        for gpu in physical_gpus:
             if limit:  # A limit and growth exclude each other.
-                share = tf.config.LogicalDeviceConfiguration((limit - CUDA_BYTES) >> 20)
-                tf.config.set_logical_device_configuration(card, [share])
+                mebibytes = (limit - CUDA_BYTES) // 2**20
+                tf.config.set_logical_device_configuration(gpu, [tf.config.LogicalDeviceConfiguration(mebibytes)])
             else:
-                tf.config.experimental.set_memory_growth(card, settings.memory_growth)
+                tf.config.experimental.set_memory_growth(gpu, settings.memory_growth)
         if settings.cpu_replicas > 1:
             replicas = [tf.config.LogicalDeviceConfiguration()] * settings.cpu_replicas
             tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], replicas)
-        if machine.usable_cores() < (os.cpu_count() or 1) and "TF_NUM_INTRAOP_THREADS" not in os.environ:
-            tf.config.threading.set_intra_op_parallelism_threads(machine.usable_cores())
+        cores = machine.usable_cores()
+        if cores < (os.cpu_count() or 1) and "TF_NUM_INTRAOP_THREADS" not in os.environ:
+            tf.config.threading.set_intra_op_parallelism_threads(cores)
+
+
+def _physical_gpus(indices: list[int]) -> list[Any]:
+    return [import_tensorflow().config.list_physical_devices("GPU")[index] for index in indices]
 
 
 def _on_gpus(settings: config.Hardware, used: list[int], limit: int | None) -> Placement:
-    tf, described = import_tensorflow(), gpus.in_use()
-    cards, visible = [tf.config.list_physical_devices("GPU")[i] for i in used], tf.config.get_visible_devices("GPU")
-    if not set(cards) <= set(visible):
+    tf = import_tensorflow()
+    described = gpus.in_use()
+    physical = _physical_gpus(used)
+    visible = tf.config.get_visible_devices("GPU")
+    if not set(physical) <= set(visible):
         raise InputError(_ALREADY_RUNNING)
-    details = [tf.config.experimental.get_device_details(card) for card in cards]
-    fast = gpus.precisions(min(detail.get("compute_capability", (0, 0))[0] for detail in details))
+
+    details = [tf.config.experimental.get_device_details(gpu) for gpu in physical]
+    oldest_generation = min(detail.get("compute_capability", (0, 0))[0] for detail in details)
+    fast = gpus.precisions(oldest_generation)
     precision = fast[0] if settings.precision == "auto" else settings.precision
     if settings.precision == "float32":  # Ampere and later would otherwise round the inputs of products to 10 bits.
         tf.config.experimental.enable_tensor_float_32_execution(False)
-    known = [gpu for index in used if (gpu := described[index]) and gpu.total_bytes]
-    warnings = list(dict.fromkeys(filter(None, map(gpus.note_on, known))))
-    if not limit and len(known) < len(used):
+
+    in_use = [described[index] for index in used]
+    of_known_size = [gpu for gpu in in_use if gpu and gpu.total_bytes]
+    notes = [gpus.note_on(gpu) for gpu in of_known_size]
+    warnings = [note for note in dict.fromkeys(notes) if note]
+    if not limit and len(of_known_size) < len(used):
         warnings.append(_UNKNOWN_MEMORY)
     return Placement(
-        "GPU",
-        tuple(f"/GPU:{visible.index(card)}" for card in cards),
-        f"GPU ({details[0].get('device_name', 'unnamed')})",
-        precision,
-        limit or min((gpu.free_bytes for gpu in known), default=machine.free_host_bytes()),
+        kind="GPU",
+        devices=tuple(f"/GPU:{visible.index(gpu)}" for gpu in physical),
+        label=f"GPU ({details[0].get('device_name', 'unnamed')})",
+        precision=precision,
+        memory=limit or min((gpu.free_bytes for gpu in of_known_size), default=machine.free_host_bytes()),
         has_flash_attention=gpus.has_flash_attention(fast, precision),
         warnings=tuple(warnings),
     )
 
 
 def _on_cpu(settings: config.Hardware, limit: int | None) -> Placement:
-    tf, count = import_tensorflow(), settings.cpu_replicas
-    if len(tf.config.get_logical_device_configuration(tf.config.list_physical_devices("CPU")[0]) or [None]) < count:
+    tf = import_tensorflow()
+    count = settings.cpu_replicas
+    logical = tf.config.get_logical_device_configuration(tf.config.list_physical_devices("CPU")[0])
+    available = len(logical) if logical else 1
+    if available < count:
         raise InputError(_ALREADY_RUNNING)
     label = "CPU" if settings.device == "cpu" or count > 1 else "CPU (no GPU: ctrl-ft devices says why)"
     precision = machine.cpu_precisions()[0] if settings.precision == "auto" else settings.precision
@@ -111,9 +146,14 @@ def _on_cpu(settings: config.Hardware, limit: int | None) -> Placement:
 
 
 def place(settings: config.Hardware) -> Placement:
-    """Set up TensorFlow's devices. Only a strategy for several takes more than the first GPU."""
-    limit, chosen = parse_bytes(settings.memory_limit) if settings.memory_limit else None, _chosen_gpus(settings)
-    used = chosen if isinstance(settings, config.Train) and settings.strategy != "single" else chosen[:1]
+    """Choose the devices and the precision for these settings, and set TensorFlow up for them.
+
+    Only training with a strategy for several devices takes more than the first GPU.
+    """
+    limit = parse_bytes(settings.memory_limit) if settings.memory_limit else None
+    chosen = _chosen_gpus(settings)
+    is_distributed = isinstance(settings, config.Train) and settings.strategy != "single"
+    used = chosen if is_distributed else chosen[:1]
     kept = used if process.is_owned() else chosen  # A library's next call may want the others, and could not get them.
-    _configure(settings, [import_tensorflow().config.list_physical_devices("GPU")[index] for index in kept], limit)
+    _configure(settings, _physical_gpus(kept), limit)
     return _on_gpus(settings, used, limit) if used else _on_cpu(settings, limit)
