@@ -1,19 +1,22 @@
-"""Cards that a run can be planned for without having one."""
+"""A table of GPU models, so that a run can be planned for one that is not in this machine."""
 
 import re
 from typing import NamedTuple
 
 from ctrl_ft.messages.errors import InputError, nearest
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.runtime import gpus
 from ctrl_ft.runtime.placement import Placement
 from ctrl_ft.settings import config
 from ctrl_ft.settings.options import parse_bytes
 
-# A card of "16 GB" has 15 to 16 GiB, of which the driver and a display keep some. It is planned with 15.65 GB.
+# A GPU of "16 GB" has 15 to 16 GiB, of which the driver and a display keep some. It is planned with 15.65 GB.
 _USABLE = 15.65e9 / 16
 
 
 class Card(NamedTuple):
+    """A GPU model's advertised memory and its CUDA compute capability."""
+
     gigabytes: int
     capability: float
 
@@ -47,22 +50,24 @@ CARDS = {
 
 
 def _folded(name: str) -> str:
+    """A GPU's name in lower case, without brands, spaces or punctuation."""
     return re.sub(r"nvidia|geforce|tesla|rtx|gtx|[\W_]", "", name.lower())
 
 
 def find(asked: str) -> str:
-    """The name in `CARDS`. Of a card that comes in several sizes, the bare name is the smallest."""
+    """The key of `CARDS` for the GPU that a user has named. Without a size, a name means the model's smallest."""
     for name, card in CARDS.items():
         bare = name.partition("-")[0]
         if _folded(asked) in (_folded(bare), _folded(f"{bare}{card.gigabytes}GB")):
             return name
     raise InputError(
-        f"--card {asked} is not known. {nearest(asked, CARDS)} "
-        "For another card, name one of its generation and pass --memory_limit."
+        f"{flag('card', asked)} is not known. {nearest(asked, CARDS)} "
+        f"For another GPU, name one of its generation and pass {flag('memory_limit')}."
     )
 
 
 def placement(settings: config.Plan) -> Placement:
+    """The `Placement` that a machine with the GPUs of --card and --cards would have."""
     name = find(settings.card or "")
     fast = gpus.precisions(CARDS[name].capability)
     precision = fast[0] if settings.precision == "auto" else settings.precision

@@ -9,17 +9,31 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag, flags
 from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.planning.footprint import Footprint
 from ctrl_ft.planning.plan import Plan
 from ctrl_ft.runtime.placement import Placement
 from ctrl_ft.settings import config
 
-_CHUNK_LOGITS = {"CPU": 2**26, "GPU": 2**28}
+_CHUNK_LOGITS = {"CPU": 2**26, "GPU": 2**28}  # A chunk of the loss has about this many, over the whole vocabulary.
 _VOCABULARY_SLICE = 8192
 _MICRO_BATCH_TOKENS = {"CPU": 2**10, "GPU": 2**20}  # Larger ones are no faster.
 _MOST_LAYERS_ON_A_CPU = 24  # In one program. There, deeper models compile for minutes, so they go block by block.
-_SHORTEST, _MOST_CARDS = 128, 16  # Of what is advised.
+_FLASH_HEAD_WIDTHS = range(8, 129, 8)  # Those that cuDNN takes.
+
+_SHORTEST_ADVISED_LENGTH = 128
+_MOST_ADVISED_GPUS = 16
+# The options that the planner chooses unless the user sets them.
+_PLANNED_OPTIONS = "micro_batch_size", "recompute", "half_gradients", "half_weights", "loss_chunk", "optimizer"
+# Changes of options that save memory, the mildest first.
+_LIGHTER: tuple[dict[str, Any], ...] = (
+    {},
+    {"method": "lora"},
+    {"method": "lora", "quantize": "int8"},
+    {"method": "lora", "quantize": "int4"},
+    {"method": "lora", "quantize": "int4", "distill_steps": 0},
+)
 
 
 class _Activations(enum.Enum):
@@ -37,7 +51,7 @@ class _Schedule(NamedTuple):
 
 @dataclass(frozen=True)
 class Planner:
-    """Its fields are what a plan may not change."""
+    """Finds the fastest `Plan` that fits in memory. Its fields are the givens, which no plan may change."""
 
     architecture: Architecture
     settings: config.Train
@@ -47,50 +61,69 @@ class Planner:
 
     @property
     def footprint(self) -> Footprint:
+        """The estimator of the memory and the disk that a plan for this run needs."""
         return Footprint(self.architecture, self.settings, self.sequence_len)
 
     @property
     def is_sharded(self) -> bool:
         return self.settings.strategy == "sharded" and self.replicas > 1
 
+    def _is_too_deep_for_one_program(self) -> bool:
+        # A delta-rule block counts twice, since its loop compiles slowly.
+        depth = sum(2 if block.mixer == "delta" else 1 for block in self.architecture.blocks)
+        return self.placement.kind == "CPU" and depth > _MOST_LAYERS_ON_A_CPU
+
     def _schedules(self) -> list[_Schedule]:
-        """Fastest first."""
-        depth = sum(1 + (block.mixer == "delta") for block in self.architecture.blocks)  # Its loop compiles slowly.
-        is_deep = self.placement.kind == "CPU" and depth > _MOST_LAYERS_ON_A_CPU
-        fewer = _Activations.PRODUCTS, _Activations.BLOCK_INPUTS
-        whole, recomputed = [_Schedule(_Activations.ALL)], [_Schedule(kept, by_block=True) for kept in fewer]
+        """The allowed ways to keep or recompute activations, fastest first."""
+        whole = [_Schedule(_Activations.ALL)]
+        leanest = _Schedule(_Activations.BLOCK_INPUTS, by_block=True)
+        recomputed = [_Schedule(_Activations.PRODUCTS, by_block=True), leanest]
         if self.is_sharded:
             return recomputed
-        if self.placement.kind == "GPU":  # On a CPU, XLA's order of work would undo the saving.
-            recomputed = [*map(_Schedule, fewer), recomputed[-1]]
+        if self.placement.kind == "GPU":  # On a CPU, XLA's order of work within one program would undo the saving.
+            recomputed = [_Schedule(_Activations.PRODUCTS), _Schedule(_Activations.BLOCK_INPUTS), leanest]
         if self.settings.recompute is None:
-            return recomputed if is_deep else whole + recomputed
+            return recomputed if self._is_too_deep_for_one_program() else whole + recomputed
         return recomputed if self.settings.recompute else whole
 
     def _micro_batch_sizes(self) -> list[int]:
+        """The sizes to try, largest first. Each divides a replica's share of the batch as evenly as it can."""
         share = math.ceil(self.settings.global_batch_size / self.replicas)
         if self.settings.micro_batch_size:
             return [min(self.settings.micro_batch_size, share)]
         largest = max(1, _MICRO_BATCH_TOKENS[self.placement.kind] // self.sequence_len)
-        even = {math.ceil(share / math.ceil(share / size)) for size in range(1, min(share, largest) + 1)}
-        return sorted(even, reverse=True)
+        counts = {math.ceil(share / size) for size in range(1, min(share, largest) + 1)}
+        return sorted({math.ceil(share / count) for count in counts}, reverse=True)
+
+    def _chunk_tokens(self, kind: str) -> int:
+        """The tokens in one chunk of the loss on this kind of device, rounded to a power of two."""
+        tokens = max(_CHUNK_LOGITS[kind] / self.architecture.vocabulary, 1)
+        return int(2 ** round(math.log2(tokens)))
 
     def _loss_tiles(self) -> list[tuple[int, int]]:
-        """As (tokens, entries of the vocabulary). A GPU wants large products, and a CPU ones that stay in its cache."""
-        vocabulary = self.architecture.vocabulary
-        chunks = {kind: 2 ** round(math.log2(max(logits / vocabulary, 1))) for kind, logits in _CHUNK_LOGITS.items()}
-        tiles = [(chunks["CPU"], _VOCABULARY_SLICE), (max(1, chunks["CPU"] // 4), _VOCABULARY_SLICE)]
+        """The sizes to try for a tile of the loss, as (tokens, vocabulary entries), largest first.
+
+        A GPU wants large matrix products, and a CPU wants ones that stay in its cache.
+        """
+        small = self._chunk_tokens("CPU")
+        tiles = [(small, _VOCABULARY_SLICE), (max(1, small // 4), _VOCABULARY_SLICE)]
         if self.placement.kind == "GPU":
-            tiles.insert(0, (chunks["GPU"], vocabulary))
+            tiles.insert(0, (self._chunk_tokens("GPU"), self.architecture.vocabulary))
         return [(self.settings.loss_chunk or tokens, entries) for tokens, entries in tiles]
 
+    def _uses_flash_attention(self) -> bool:
+        suits_cudnn = self.architecture.head_width in _FLASH_HEAD_WIDTHS and self.sequence_len % 2 == 0
+        return self.placement.has_flash_attention and not self.settings.deterministic and suits_cudnn
+
     def candidates(self) -> Iterator[Plan]:
-        """Every plan that the flags allow. Those that cost only time come before those that change the result."""
+        """Yield every plan that the options allow, best first.
+
+        Savings that cost only time come before those that change the result.
+        """
         settings = self.settings
-        is_flash = self.placement.has_flash_attention and not settings.deterministic
-        is_flash &= self.architecture.head_width in range(8, 129, 8) and self.sequence_len % 2 == 0  # As cuDNN needs.
+        is_flash = self._uses_flash_attention()
         may_be_half = settings.half_weights is None and settings.method == "full"
-        for half_weights, optimizer, half_gradients, schedule, size, tile in itertools.product(
+        for half_weights, optimizer, half_gradients, schedule, size, (tokens, entries) in itertools.product(
             [False, True] if may_be_half else [bool(settings.half_weights)],
             [settings.optimizer] if settings.optimizer else ["adamw", "adafactor"],
             [False, True] if settings.half_gradients is None else [settings.half_gradients],
@@ -108,83 +141,113 @@ class Planner:
                 recompute=schedule.kept is not _Activations.ALL,
                 keep_products=schedule.kept is _Activations.PRODUCTS,
                 by_block=schedule.by_block,
-                loss_chunk=tile[0],
-                vocabulary_slice=tile[1],
+                loss_chunk=tokens,
+                vocabulary_slice=entries,
                 flash_attention=is_flash,
                 sharded=self.is_sharded,
             )
 
     def fits(self, plan: Plan) -> bool:
+        """Whether a plan's estimated peak memory is within what each device has."""
         return self.footprint.peak(plan) <= self.placement.memory
 
     def fitting(self) -> Plan | None:
+        """The best plan that fits in memory, or None if none does."""
         return next(filter(self.fits, self.candidates()), None)
 
     def smallest(self) -> Plan:
+        """The plan with the lowest peak memory, whether it fits or not."""
         return min(self.candidates(), key=self.footprint.peak)
 
-    def _with(self, sequence_len: int = 0, cards: int = 0, **flags: Any) -> "Planner":
-        settings, length = dataclasses.replace(self.settings, **flags), sequence_len or self.sequence_len
-        return dataclasses.replace(self, settings=settings, sequence_len=length, replicas=cards or self.replicas)
+    def _with(self, sequence_len: int = 0, replicas: int = 0, **options: Any) -> "Planner":
+        """A planner for the same model with another length, another number of replicas, or other options."""
+        return dataclasses.replace(
+            self,
+            settings=dataclasses.replace(self.settings, **options),
+            sequence_len=sequence_len or self.sequence_len,
+            replicas=replicas or self.replicas,
+        )
 
     def or_sharded(self) -> "Planner":
-        """Mirroring is faster, and is kept unless sharding gives up less."""
+        """This planner, or its sharded variant if that fits with fewer compromises. On a tie, mirroring is faster."""
 
-        def given_up(planner: Planner) -> tuple[bool, ...]:
+        def compromises(planner: Planner) -> tuple[bool, ...]:
+            """Worst first: not fitting at all, weights in bfloat16, and an optimizer other than AdamW."""
             plan = planner.fitting()
             return (False, plan.half_weights, plan.optimizer != "adamw") if plan else (True,)
 
-        options = [self] if self.settings.recompute is False else [self, self._with(strategy="sharded")]
-        return min(options, key=given_up)
+        if self.settings.recompute is False:  # Sharding needs recomputation.
+            return self
+        return min(self, self._with(strategy="sharded"), key=compromises)
 
-    def _lighter(self) -> Iterator[dict[str, Any]]:
-        """Changes of flags, the mildest first."""
-        yield {}
-        yield {"method": "lora"}
-        for quantize in ("int8", "int4"):
-            yield {"method": "lora", "quantize": quantize}
-        yield {"method": "lora", "quantize": "int4", "distill_steps": 0}
+    def _with_nothing_fixed(self) -> "Planner":
+        """A planner that may also choose the options that the user has set."""
+        unset: dict[str, Any] = dict.fromkeys(_PLANNED_OPTIONS)
+        return self._with(**unset)
 
     def _remedy(self, changes: Iterable[dict[str, Any]]) -> str | None:
-        """The first of these changes with which the run fits, and in how much."""
+        """A phrase that names the first of these changes with which the run fits, and its memory. None if none does."""
         for change in changes:
-            if plan := (other := self._with(**change)).fitting():
-                named = {name: value for name, value in change.items() if name != "cards"}
-                flags = " ".join(f"--{name} {value}" for name, value in (named | {"optimizer": plan.optimizer}).items())
-                cards = f" on each of {change['cards']} such devices" if "cards" in change else ""
-                return f"in {other.footprint.peak(plan) / 1e9:.1f} GB{cards} with {flags}"
+            changed = self._with(**change)
+            plan = changed.fitting()
+            if plan:
+                options = {name: value for name, value in change.items() if name != "replicas"}
+                options["optimizer"] = plan.optimizer
+                devices = f" on each of {change['replicas']} such devices" if "replicas" in change else ""
+                return f"in {changed.footprint.peak(plan) / 1e9:.1f} GB{devices} with {flags(options)}"
         return None
 
+    def _remedies(self) -> list[str]:
+        """A phrase for each way to make the run fit: sharding, a lighter method, shorter windows, or more GPUs."""
+        free = self._with_nothing_fixed()
+        may_recompute = self._with(recompute=None)
+        remedies = []
+
+        if self.replicas > 1 and not self.is_sharded:
+            sharding = [{"strategy": "sharded"}]
+            remedies.append(may_recompute._remedy(sharding) or free._remedy(sharding))
+
+        lengths = [2**power for power in range(20, 0, -1) if _SHORTEST_ADVISED_LENGTH <= 2**power < self.sequence_len]
+        shorter = [{"sequence_len": length} for length in lengths]
+        lighter = free._remedy(_LIGHTER)
+        if lighter:
+            remedies.append(lighter)
+            if not free.fitting():
+                remedies.append(free._remedy(shorter))
+        else:
+            remedies.append(free._remedy(change | length for length in shorter for change in _LIGHTER))
+
+        if self.placement.kind == "GPU":
+            counts = [2**power for power in range(1, 11) if self.replicas < 2**power <= _MOST_ADVISED_GPUS]
+            remedies.append(may_recompute._remedy({"strategy": "sharded", "replicas": count} for count in counts))
+        return [remedy for remedy in dict.fromkeys(remedies) if remedy]
+
     def advice(self) -> str:
-        """For a run that does not fit: the changes of flags, of length and of cards with which it would."""
+        """The message for a run that does not fit: the memory it needs, and the changes with which it would fit."""
+        smallest = self.smallest()
         problem = (
-            f"This run needs {self.footprint.peak(self.smallest()) / 1e9:.1f} GB on each device, "
+            f"This run needs {self.footprint.peak(smallest) / 1e9:.1f} GB on each device, "
             f"and {self.placement.memory / 1e9:.1f} GB is available."
         )
-        if 2 * self.footprint.feed(self.smallest()) > self.placement.memory:
-            return f"{problem} The rows of one step alone take much of that: pass a lower --batch_size."
-        tuning = "micro_batch_size", "recompute", "half_gradients", "half_weights", "loss_chunk", "optimizer"
-        unset: dict[str, Any] = dict.fromkeys(tuning)
-        free, given = self._with(**unset), [name for name in tuning if getattr(self.settings, name) is not None]
-        lengths = [2**power for power in range(20, 0, -1) if _SHORTEST <= 2**power < self.sequence_len]
-        counts = [2**power for power in range(1, 11) if self.replicas < 2**power <= _MOST_CARDS]
-        sharding = [{"strategy": "sharded"}] if self.replicas > 1 and not self.is_sharded else []
-        more_cards = [{"strategy": "sharded", "cards": count} for count in counts if self.placement.kind == "GPU"]
-        lighter = free._remedy(self._lighter())
-        remedies = [
-            self._with(recompute=None)._remedy(sharding) or free._remedy(sharding),
-            lighter or free._remedy(change | {"sequence_len": n} for n in lengths for change in self._lighter()),
-            free._remedy({"sequence_len": length} for length in lengths) if lighter and not free.fitting() else None,
-            self._with(recompute=None)._remedy(more_cards),
-        ]
-        if found := list(dict.fromkeys(filter(None, remedies))):
-            flags = " and ".join(f"--{name}" for name in given if name != "optimizer")
-            return f"{problem} It would fit {', or '.join(found)}." + (f" That is without {flags}." if flags else "")
-        leanest = free._with(method="lora", quantize="int4")
-        least = leanest.footprint.peak(leanest.smallest()) / 1e9
-        return f"{problem} Even --method lora --quantize int4 needs {least:.1f} GB: use a smaller model or more memory."
+        if 2 * self.footprint.feed(smallest) > self.placement.memory:
+            return f"{problem} The rows of one step alone take much of that: pass a lower {flag('batch_size')}."
+
+        remedies = self._remedies()
+        if not remedies:
+            options: dict[str, Any] = {"method": "lora", "quantize": "int4"}
+            leanest = self._with_nothing_fixed()._with(**options)
+            least = leanest.footprint.peak(leanest.smallest()) / 1e9
+            return f"{problem} Even {flags(options)} needs {least:.1f} GB: use a smaller model or more memory."
+
+        message = f"{problem} It would fit {', or '.join(remedies)}."
+        given = [name for name in _PLANNED_OPTIONS if getattr(self.settings, name) is not None]
+        to_drop = [flag(name) for name in given if name != "optimizer"]  # Each remedy names its optimizer.
+        if to_drop:
+            message += f" That is without {' and '.join(to_drop)}."
+        return message
 
     def plan(self) -> Plan:
+        """The best plan that fits in memory. Raises `InputError` with advice if none does."""
         if plan := self.fitting():
             return plan
         raise InputError(self.advice())

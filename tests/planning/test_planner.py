@@ -80,7 +80,7 @@ def test_two_v100s_hold_every_weight_of_ctrl_with_adamw_only_if_it_is_sharded(ct
     assert (plan["fits"], round(plan["parts"]["optimizer"] / 1e9, 1)) == (True, 6.6)
     assert plan["peak_bytes"] <= plan["available_bytes"] == 15.65e9
     advice = api.plan(**options, strategy="mirrored", optimizer="adamw")["advice"]
-    assert "GB with --strategy sharded --optimizer adamw" in advice
+    assert "GB with strategy='sharded', optimizer='adamw'" in advice
     assert "on each of 2 such devices" in api.plan(**options | {"cards": 1}, optimizer="adamw")["advice"]
 
 
@@ -89,7 +89,7 @@ def test_eight_billion_weights_fit_one_card_in_four_bits_and_an_older_card_at_a_
     assert (plan["fits"], plan["settings"]["flash_attention"]) == (True, True)
     assert plan["parts"]["weights"] == pytest.approx(6.95e9 * 5 / 8 + 1.245e9 + 4 * 38e6, rel=0.01)
     advice = api.plan(**qwen3_8b, card="T4", memory_limit="9GB", quantize="int4")["advice"]
-    length = int(re.search(r"--sequence_len (\d+)", advice)[1])
+    length = int(re.search(r"sequence_len=(\d+)", advice)[1])
     assert api.plan(**qwen3_8b | {"sequence_len": length}, card="T4", memory_limit="9GB", quantize="int4")["fits"]
 
 

@@ -99,7 +99,7 @@ def test_a_half_written_folder_does_not_stay(number):
 
 
 def test_small_and_huge_needs_are_told_plainly(monkeypatch):
-    assert "lower --batch_size" in api.plan(model="scratch", batch_size=2_000_000_000)["advice"]
+    assert "lower batch_size" in api.plan(model="scratch", batch_size=2_000_000_000)["advice"]
     usage = shutil.disk_usage(".")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=2000))
     with pytest.raises(api.InputError, match=r"3\.0 MB of disk, and 2\.0 kB"):
