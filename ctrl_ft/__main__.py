@@ -24,23 +24,27 @@ COMMANDS = (
 
 
 def command(name: str) -> Command:
+    """Import the module of the command `name`, and return its `Command`."""
     found: Command = importlib.import_module(f"ctrl_ft.{name}").main
     return found
 
 
 def main() -> int:
+    """Run the command that the first argument names, and return its exit status."""
     name, *arguments = sys.argv[1:] or ["--help"]
     if name == "--version":
         print(__version__)
-    elif name in ("-h", "--help", "help"):
+        return 0
+    if name in ("-h", "--help", "help"):
         print("Fine-tune a transformer that writes under control codes. Each command takes --help.\n")
-        print("\n".join(f"  ctrl-ft {name:<14} {command(name).summary}" for name in COMMANDS))
-    elif name.replace("-", "_") in COMMANDS:
-        return command(name.replace("-", "_"))(arguments)
-    else:
+        for each in COMMANDS:
+            print(f"  ctrl-ft {each:<14} {command(each).summary}")
+        return 0
+    module = name.replace("-", "_")
+    if module not in COMMANDS:
         console.say(f"Error: There is no command {name!r}. {nearest(name, COMMANDS)}")
         return InputError.exit_status
-    return 0
+    return command(module)(arguments)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,8 @@ def _run(values: Values) -> None:
     if as_json:
         print_json(summary)
     else:
-        builder.show({code: store.CodeCounts(**counts) for code, counts in summary["codes"].items()}, sys.stdout)
+        counts_by_code = {code: store.CodeCounts(**counts) for code, counts in summary["codes"].items()}
+        builder.show(counts_by_code, sys.stdout)
         console.say(f"The records are in {values['output']}. Pass them to train as --records.")
 
 

@@ -14,9 +14,8 @@ def _run(values: Values) -> None:
         print_json(found)
         return
     cpu = found["cpu"]
-    print(
-        f"CPU: {cpu['cores']} cores, {cpu['free_bytes'] / 1e9:.1f} GB free, fast in {', '.join(cpu['fast_precisions'])}"
-    )
+    memory = f"{cpu['free_bytes'] / 1e9:.1f} GB free"
+    print(f"CPU: {cpu['cores']} cores, {memory}, fast in {', '.join(cpu['fast_precisions'])}")
     for number, gpu in enumerate(found["gpus"]):
         memory = f"{gpu['free_bytes'] / 1e9:.1f} of {gpu['total_bytes'] / 1e9:.1f} GB free"
         print(f"GPU {number}: {gpu['name']}, {memory}, fast in {', '.join(gpu['fast_precisions'])}")

@@ -1,12 +1,20 @@
 """Say what a run would need, and whether it fits, without loading the model."""
 
 import sys
+from typing import Any
 
 from ctrl_ft.cli import original
 from ctrl_ft.cli.command import JSON, Command, Values, print_json
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings import config
+
+
+def _show(plan: dict[str, Any]) -> None:
+    totals = {name: plan[f"{name}_bytes"] for name in ("peak", "available", "disk")}
+    sizes = plan["parts"] | totals
+    console.table(["part", "GB"], ([name, f"{size / 1e9:.2f}"] for name, size in sizes.items()))
+    print("\nSettings:", ", ".join(f"{name} {value}" for name, value in plan["settings"].items()))
 
 
 def _run(values: Values) -> None:
@@ -17,9 +25,7 @@ def _run(values: Values) -> None:
     if as_json:
         print_json(plan)
     else:
-        sizes = plan["parts"] | {name: plan[f"{name}_bytes"] for name in ("peak", "available", "disk")}
-        console.table(["part", "GB"], ([name, f"{size / 1e9:.2f}"] for name, size in sizes.items()))
-        print("\nSettings:", ", ".join(f"{name} {value}" for name, value in plan["settings"].items()))
+        _show(plan)
     if not plan["fits"]:
         raise InputError(plan["advice"])
 

@@ -2,13 +2,14 @@
 
 import dataclasses
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from absl import flags
 
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.settings import config_file
 from ctrl_ft.settings.options import Options, kind
 
@@ -19,33 +20,49 @@ _DEFINE: dict[type, Any] = {
     str: flags.DEFINE_string,
     tuple: flags.DEFINE_multi_string,
 }
+_PLACEHOLDERS = {int: "N", float: "X"}
 
 
 def describe(field: dataclasses.Field[Any]) -> tuple[str, str]:
-    """A flag as it is typed, and what it means."""
-    choices = field.metadata["choices"]
-    value = "|".join(choices) or {int: "N", float: "X"}.get(kind(field), "TEXT")
-    usage = f"--[no]{field.name}" if kind(field) is bool else f"--{field.name} {value}"
-    shown = ", ".join(field.default) if isinstance(field.default, tuple) else str(field.default).lower()
-    default = "" if field.default in (None, ()) else f" Default: {shown}."
-    return usage, field.metadata["help"] + default
+    """An option's flag as it is typed, such as `--steps N`, and its help text with its default."""
+    if kind(field) is bool:
+        usage = f"--[no]{field.name}"
+    elif field.metadata["choices"]:
+        usage = f"--{field.name} {'|'.join(field.metadata['choices'])}"
+    else:
+        usage = f"--{field.name} {_PLACEHOLDERS.get(kind(field), 'TEXT')}"
+    meaning = field.metadata["help"]
+    if field.default not in (None, ()):
+        shown = ", ".join(field.default) if isinstance(field.default, tuple) else str(field.default).lower()
+        meaning += f" Default: {shown}."
+    return usage, meaning
+
+
+def _unknown_flag(typed: str, names: Collection[str]) -> InputError:
+    """The error for a mistyped flag. It suggests those that are spelled alike, and then those that share a word."""
+    close = difflib.get_close_matches(typed, names, n=3, cutoff=0.7)
+    typed_words = set(typed.split("_"))
+    close += [name for name in names if name not in close and typed_words.intersection(name.split("_"))]
+    hint = f"Did you mean {' or '.join(flag(name) for name in close[:3])}? " if close else ""
+    return InputError(f"There is no flag {flag(typed)}. {hint}See {flag('helpfull')}.")
 
 
 def parse(options: type[Options], arguments: Sequence[str], extras: Mapping[str, type]) -> dict[str, Any]:
-    """The values that were given, by a flag or in --config. `extras` are flags that the command handles itself."""
+    """Parse a command line, and return the values that were given by a flag or in the file of --config.
+
+    `extras` are the types of the flags that are no options, which the command handles itself.
+    """
     parsed = flags.FlagValues()  # type: ignore[no-untyped-call]
-    kinds = {**{field.name: kind(field) for field in dataclasses.fields(options)}, **extras, "config": str}
+    kinds = {field.name: kind(field) for field in dataclasses.fields(options)}
+    kinds |= {**extras, "config": str}
     for name, type_ in kinds.items():
         _DEFINE[type_](name, None, "", flag_values=parsed)
     try:
         _, *stray = parsed(["", *arguments])
     except flags.UnrecognizedFlagError as error:
-        close = difflib.get_close_matches(error.flagname, kinds, n=3, cutoff=0.7)
-        close += [name for name in kinds if name not in close and {*name.split("_")} & {*error.flagname.split("_")}]
-        hint = f"Did you mean {' or '.join(f'--{name}' for name in close[:3])}? " if close else ""
-        raise InputError(f"There is no flag --{error.flagname}. {hint}See --helpfull.") from None
+        raise _unknown_flag(error.flagname, kinds) from None
     except flags.Error as error:
-        raise InputError(f"{str(error).rstrip('.')}. See --help.") from None
+        raise InputError(f"{str(error).rstrip('.')}. See {flag('help')}.") from None
     if stray:
         raise InputError(f"{stray[0]!r} belongs to no flag. Put quotes around a value that holds spaces or a *.")
     given = {name: parsed[name].value for name in kinds if parsed[name].present}

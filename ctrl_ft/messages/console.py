@@ -10,23 +10,28 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TextIO
 
 _FIRST_NOTICE_SECONDS = 5.0
+_PROGRESS_SECONDS = 10  # Between lines of progress, where there is no terminal.
 _is_silenced = contextvars.ContextVar("is_silenced", default=False)
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Users' and models' text must not drive the terminal through escape sequences."""
+    """A text with its control characters replaced, except tabs and line breaks.
+
+    Users' and models' text must not drive the terminal through escape sequences.
+    """
     return _CONTROL.sub("\ufffd", text)
 
 
 def say(message: str) -> None:
+    """Print a message to stderr, unless messages are `silenced`."""
     if not _is_silenced.get():
         print(printable(message), file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager
 def silenced() -> Iterator[None]:
-    """Around reading a file once more, whose notes have been said."""
+    """Within the block, `say` and `warn` print nothing. Use it to read a file again without repeating its notes."""
     token = _is_silenced.set(True)
     try:
         yield
@@ -39,6 +44,7 @@ def warn(message: str) -> None:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], file: TextIO | None = None) -> None:
+    """Print a table to `file`, or else to stdout. The first column is aligned left, and the others right."""
     from rich import box, console, table, text
 
     grid = table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
@@ -51,19 +57,24 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], file: TextIO | N
 
 
 def excerpt(text: str, most: int = 80) -> str:
-    """Of a user's data, on one line."""
+    """The first `most` characters of a text on one line, with `...` if it was cut, for quoting data in a message."""
     short = text[:most].replace("\n", r"\n").replace("\t", " ")
     return f"{short}..." if len(text) > most else short
 
 
 def listing(items: Sequence[str], most: int) -> str:
+    """The first `most` items, joined by commas, with `...` if there are more."""
     return ", ".join([*items[:most], "..."] if len(items) > most else items)
 
 
 @contextlib.contextmanager
 def waiting(title: str) -> Iterator[None]:
-    """For one long call that cannot report its progress. It is silent if that ends within a few seconds."""
-    began, done = time.monotonic(), threading.Event()
+    """Report the elapsed time now and then, while the block makes a long call that cannot report its own progress.
+
+    It is silent if the block ends within a few seconds.
+    """
+    began = time.monotonic()
+    done = threading.Event()
 
     def report() -> None:
         pause = _FIRST_NOTICE_SECONDS
@@ -81,33 +92,48 @@ def waiting(title: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def progress(title: str, total: int, start: int = 0) -> Iterator[Callable[[int, str], None]]:
-    """Yield `update(done, note)`: a bar on a terminal, and a plain line every ten seconds elsewhere."""
-    if sys.stderr.isatty():
-        from rich import console, progress
+def _progress_bar(title: str, total: int, start: int) -> Iterator[Callable[[int, str], None]]:
+    from rich import console, progress
 
-        columns = (
-            progress.TextColumn("{task.description}", markup=False),
-            progress.BarColumn(),
-            progress.TextColumn("{task.fields[note]}", markup=False),
-            progress.TimeRemainingColumn(),
-        )
-        terminal = console.Console(stderr=True)
-        with progress.Progress(*columns, console=terminal, transient=True, refresh_per_second=2) as bar:
-            task = bar.add_task(title, total=total, completed=start, note="")
-            yield lambda done, note: bar.update(task, completed=done, note=note)
-        return
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TextColumn("{task.fields[note]}", markup=False),
+        progress.TimeRemainingColumn(),
+    )
+    terminal = console.Console(stderr=True)
+    with progress.Progress(*columns, console=terminal, transient=True, refresh_per_second=2) as bar:
+        task = bar.add_task(title, total=total, completed=start, note="")
+        yield lambda done, note: bar.update(task, completed=done, note=note)
 
-    began = last = 0.0
+
+def _progress_lines(title: str, total: int) -> Callable[[int, str], None]:
+    began = last_said = 0.0
+    done_at_first = 0
 
     def update(done: int, note: str) -> None:
-        nonlocal began, last, start
+        nonlocal began, last_said, done_at_first
         now = time.monotonic()
         if not began:  # What came before the first update was warm-up, and says nothing of the pace.
-            began, last, start = now, now, done
-        elif now - last >= 10 and done > start:
-            last = now
-            minutes, seconds = divmod(round((now - began) * max(total - done, 0) / (done - start)), 60)
+            began = last_said = now
+            done_at_first = done
+        elif now - last_said >= _PROGRESS_SECONDS and done > done_at_first:
+            last_said = now
+            seconds_left = (now - began) * max(total - done, 0) / (done - done_at_first)
+            minutes, seconds = divmod(round(seconds_left), 60)
             say(f"{title}: {note}, {minutes}:{seconds:02} left")
 
-    yield update
+    return update
+
+
+@contextlib.contextmanager
+def progress(title: str, total: int, start: int = 0) -> Iterator[Callable[[int, str], None]]:
+    """Show progress towards `total`, and yield the function `update(done, note)` that reports it.
+
+    It is a bar on a terminal, and a plain line every ten seconds elsewhere.
+    """
+    if sys.stderr.isatty():
+        with _progress_bar(title, total, start) as update:
+            yield update
+    else:
+        yield _progress_lines(title, total)

@@ -5,6 +5,8 @@ import errno
 import importlib
 from collections.abc import Iterable
 
+_MOST_LISTED = 12  # Names in one message.
+
 
 class Error(Exception):
     """A failure that needs no traceback to be understood."""
@@ -39,6 +41,7 @@ class DiskError(Error, OSError):
 
 
 def needs_extra(package: str, extra: str, purpose: str) -> None:
+    """Raise `InputError` unless an optional package can be imported. The message names the pip extra that has it."""
     try:
         importlib.import_module(package)
     except ImportError:
@@ -46,10 +49,15 @@ def needs_extra(package: str, extra: str, purpose: str) -> None:
 
 
 def nearest(name: str, names: Iterable[str]) -> str:
-    """A sentence that offers the names closest to a mistyped one."""
+    """A sentence for an error that suggests the `names` closest to a mistyped one, or lists them if none is close."""
     folded = {known.casefold(): known for known in names}
-    if close := difflib.get_close_matches(name.casefold(), folded, n=3):
+    close = difflib.get_close_matches(name.casefold(), folded, n=3)
+    if close:
         return f"Did you mean {' or '.join(folded[match] for match in close)}?"
     known = list(folded.values())
-    more = f" and {len(known) - 12} more" if len(known) > 12 else ""
-    return f"Choose from: {', '.join(known[:12])}{more}." if known else "There are none to choose from."
+    if not known:
+        return "There are none to choose from."
+    listed = ", ".join(known[:_MOST_LISTED])
+    if len(known) > _MOST_LISTED:
+        listed += f" and {len(known) - _MOST_LISTED} more"
+    return f"Choose from: {listed}."

@@ -13,7 +13,10 @@ _interface = contextvars.ContextVar[Interface | None]("interface", default=None)
 
 @contextlib.contextmanager
 def spelled_for(interface: Interface) -> Iterator[None]:
-    """Around a call from outside. The outermost one decides, since a command calls the Python functions."""
+    """Within the block, make `flag` spell options for this interface.
+
+    Use it around each call from outside. The outermost block decides, since a command calls the Python functions.
+    """
     token = _interface.set(_interface.get() or interface)
     try:
         yield
@@ -22,7 +25,10 @@ def spelled_for(interface: Interface) -> Iterator[None]:
 
 
 def flag(name: str, value: object = None) -> str:
-    """`--text_column Body` or `text_column='Body'`. Without a value, it is the option's name alone."""
+    """Spell an option for an error: `--text_column Body` in a command, and `text_column='Body'` in Python.
+
+    Without a value, it is the option's name alone.
+    """
     if _interface.get() == "python":
         return name if value is None else f"{name}={value!r}"
     if value is None or value is True:
@@ -33,6 +39,6 @@ def flag(name: str, value: object = None) -> str:
 
 
 def flags(options: Mapping[str, object]) -> str:
-    """Several options with their values, to be passed together."""
+    """Spell several options with their values, as `flag` does, to be passed together."""
     separator = ", " if _interface.get() == "python" else " "
     return separator.join(flag(name, value) for name, value in options.items())

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def native_stderr_silenced() -> Iterator[None]:
+    """Within the block, discard all that is written to file descriptor 2, even by C libraries."""
     sys.stderr.flush()
     saved = os.dup(2)
     try:

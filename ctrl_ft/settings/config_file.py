@@ -1,4 +1,4 @@
-"""Options from a TOML file, under those that were given directly."""
+"""Read options from a TOML file. Those that were given directly override it."""
 
 import os
 import tomllib
@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ctrl_ft.messages.errors import InputError, nearest
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.settings import config
 from ctrl_ft.settings.options import Options
 from ctrl_ft.storage.text import read_text
@@ -24,6 +25,7 @@ _ALTERNATIVES = {"input", "records"}, {"steps", "iterations", "epochs"}  # One t
 
 
 def _read(path: str, options: type[Options], encoding: str | None) -> dict[str, Any]:
+    """The values in a TOML file that belong to `options`. Raises `InputError` for a key that no command knows."""
     try:
         values = tomllib.loads(read_text(path, encoding))
     except tomllib.TOMLDecodeError as error:
@@ -31,21 +33,29 @@ def _read(path: str, options: type[Options], encoding: str | None) -> dict[str, 
             f"{path} is not valid TOML: {error}. Write text in quotes, and Windows paths in single ones."
         ) from None
     # One file can serve several commands, so the keys of the others are passed over.
-    for key in values.keys() - {name for command in COMMANDS for name in command.names()}:
+    unknown = values.keys() - {name for command in COMMANDS for name in command.names()}
+    if unknown:
+        key = min(unknown)
         raise InputError(f"{path} has the unknown key {key!r}. {nearest(key, options.names())}")
-    if options in (config.Generate, config.Rewrite) and not str(values.get("output")).endswith(config.TABLE_SUFFIXES):
-        values.update(dict.fromkeys(values.keys() & {"input", "output"}))  # They are a run's text and its folder.
+    writes_a_table = str(values.get("output")).endswith(config.TABLE_SUFFIXES)
+    if options in (config.Generate, config.Rewrite) and not writes_a_table:
+        for key in values.keys() & {"input", "output"}:  # They are a training run's text and its folder.
+            values[key] = None
     return {key: value for key, value in values.items() if key in options.names()}
 
 
 def resolve(options: type[Options], given: Mapping[str, Any]) -> dict[str, Any]:
-    """`given`, with its entry "config" replaced by what that file holds."""
+    """The `given` values, laid over those of the TOML file that their entry "config" names, if any."""
     values = dict(given)
-    if (path := values.pop("config", None)) in (None, ""):
+    path = values.pop("config", None)
+    if path in (None, ""):
         return values
     if not isinstance(path, str | os.PathLike):
-        raise InputError(f"config takes the path of a TOML file, not {path!r}.")
+        raise InputError(f"{flag('config')} takes the path of a TOML file, not {path!r}.")
     values = {name: value for name, value in values.items() if value is not None}
-    replaced = {name for group in _ALTERNATIVES if group & values.keys() for name in group}
+    replaced: set[str] = set()
+    for group in _ALTERNATIVES:
+        if group & values.keys():
+            replaced |= group
     stored = _read(os.path.expanduser(path), options, values.get("encoding"))
     return {name: value for name, value in stored.items() if name not in replaced} | values

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.storage.text import read_text
 
 
@@ -19,6 +20,8 @@ class Texts:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class InMemory:
+    """An input that Python passed as rows or texts and not as a path, with its control code if it has one."""
+
     code: str | None
     rows: Iterable[Any]
 
@@ -27,15 +30,23 @@ class InMemory:
 
 
 def listed(given: Any, code: str | None = None) -> list[Any]:
-    """Anything that is no input is left for the options to refuse."""
+    """Flatten what Python passed as `input` into a list of paths, `CODE=PATH` strings and `InMemory` tables.
+
+    `code` is the control code that `given` was listed under. A value that is no input is passed through, for the
+    options to refuse.
+    """
     if isinstance(given, Mapping) and code is None:
         return [item for name, nested in given.items() for item in listed(nested, str(name))]
-    if isinstance(given, list | tuple) and not (given and isinstance(given[0], Mapping)):
-        return [item for nested in given for item in listed(nested, code)]
+    if isinstance(given, list | tuple):
+        holds_rows = bool(given) and isinstance(given[0], Mapping)
+        if not holds_rows:
+            return [item for nested in given for item in listed(nested, code)]
     if isinstance(given, str | os.PathLike) and code is not None:
-        return ["{}={}".format(code.replace("=", r"\="), given)]  # The escape keeps such a name apart from its path.
+        escaped = code.replace("=", r"\=")  # This keeps such a name apart from its path.
+        return [f"{escaped}={given}"]
     if isinstance(given, Texts):
-        return [InMemory(code, [given.texts] if isinstance(given.texts, str) else given.texts)]
+        texts = [given.texts] if isinstance(given.texts, str) else given.texts
+        return [InMemory(code, texts)]
     is_table = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
     return [InMemory(code, given) if is_table else given]
 
@@ -43,8 +54,11 @@ def listed(given: Any, code: str | None = None) -> list[Any]:
 def schema_text(given: Any) -> str:
     """A JSON schema as JSON text, from a mapping, from such text, or from the path of a file."""
     is_path = isinstance(given, os.PathLike) or (isinstance(given, str) and not given.lstrip().startswith("{"))
-    text = read_text(os.path.expanduser(given)) if is_path else given
+    if is_path:
+        given = read_text(os.path.expanduser(given))
     try:
-        return json.dumps({**(json.loads(text) if isinstance(text, str) else text)}, allow_nan=False)
+        schema = json.loads(given) if isinstance(given, str) else given
+        return json.dumps({**schema}, allow_nan=False)  # Unpacking refuses all but a mapping.
     except (TypeError, ValueError, RecursionError) as error:
-        raise InputError(f'--json_schema takes a JSON object such as {{"type": "object"}} ({error}).') from None
+        example = '{"type": "object"}'
+        raise InputError(f"{flag('json_schema')} takes a JSON object such as {example} ({error}).") from None

@@ -17,26 +17,50 @@ Inputs = PathLike | Iterable[Any] | Mapping[str, PathLike | Iterable[Any] | Text
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def annotation(field: dataclasses.Field[Any]) -> str:
-    """All that an option takes from Python, which is more than it holds."""
-    if choices := field.metadata["choices"]:
-        one = f"Literal[{', '.join(map(repr, choices))}]"
-    else:
-        one = "PathLike" if field.name in PATHS else "str" if kind(field) is tuple else kind(field).__name__
+def _single_annotation(field: dataclasses.Field[Any]) -> str:
+    """The annotation of one value of an option."""
     if field.name == "json_schema":
-        one = "PathLike | Mapping[str, Any]"
+        return "PathLike | Mapping[str, Any]"
+    if field.metadata["choices"]:
+        return f"Literal[{', '.join(map(repr, field.metadata['choices']))}]"
+    if field.name in PATHS:
+        return "PathLike"
+    return "str" if kind(field) is tuple else str(kind(field).__name__)
+
+
+def annotation(field: dataclasses.Field[Any]) -> str:
+    """The type annotation of an option's keyword, as text.
+
+    It covers all that Python may pass, such as a `Path`, which is more than the field holds.
+    """
+    single = _single_annotation(field)
     if kind(field) is tuple:
-        return "Inputs" if field.name.endswith("input") else f"{one} | Sequence[{one}]"
-    return f"{one} | None" if field.default is None else one
+        return "Inputs" if field.name.endswith("input") else f"{single} | Sequence[{single}]"
+    return f"{single} | None" if field.default is None else single
+
+
+def _keyword(name: str, default: Any, written: str) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=_Written(written))
+
+
+def _docstring(function: Callable[..., Any], fields: Iterable[dataclasses.Field[Any]]) -> str:
+    """The function's docstring, followed by the help of each option."""
+    meanings = {field.name: field.metadata["help"] for field in fields}
+    meanings["config"] = "A TOML file with these names as keys. Keywords override it."
+    lines = [textwrap.fill(f"    {name}: {text}", 100, subsequent_indent=" " * 8) for name, text in meanings.items()]
+    return "\n".join([inspect.getdoc(function) or "", "", "Args:", *lines])
 
 
 def takes(options: type[Options]) -> Callable[[_Function], _Function]:
-    """The function also takes `config`, a TOML file as for --config."""
+    """Decorate a function of `**options`, so that its signature and its docstring list each option as a keyword.
+
+    The function also gains the keyword `config`, a TOML file of options as for --config.
+    """
 
     def decorate(function: _Function) -> _Function:
         signature = inspect.signature(function)
-        declared = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
-        taken = {p.name for p in declared}
+        declared = [parameter for parameter in signature.parameters.values() if parameter.kind != parameter.VAR_KEYWORD]
+        taken = {parameter.name for parameter in declared}
         fields = [field for field in dataclasses.fields(options) if field.name not in taken]
 
         @functools.wraps(function)
@@ -46,16 +70,10 @@ def takes(options: type[Options]) -> Callable[[_Function], _Function]:
             values = config_file.resolve(options, given)
             return function(*arguments, **direct, **{name: values[name] for name in values.keys() - taken})
 
-        keyword = functools.partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
-        added = [keyword(field.name, default=field.default, annotation=_Written(annotation(field))) for field in fields]
-        added.append(keyword("config", default=None, annotation=_Written("PathLike | None")))
+        added = [_keyword(field.name, field.default, annotation(field)) for field in fields]
+        added.append(_keyword("config", None, "PathLike | None"))
         call.__signature__ = signature.replace(parameters=[*declared, *added])  # type: ignore[attr-defined]
-        meanings = {field.name: field.metadata["help"] for field in fields}
-        meanings["config"] = "A TOML file with these names as keys. Keywords override it."
-        lines = (
-            textwrap.fill(f"    {name}: {text}", 100, subsequent_indent=" " * 8) for name, text in meanings.items()
-        )
-        call.__doc__ = "\n".join([inspect.getdoc(function) or "", "", "Args:", *lines])
+        call.__doc__ = _docstring(function, fields)
         return call  # type: ignore[return-value]
 
     return decorate

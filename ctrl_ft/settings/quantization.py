@@ -1,4 +1,4 @@
-"""How frozen weights are held. Training, writing and `plan` all go by this."""
+"""How frozen weights are held. Training, generation and `plan` all go by this."""
 
 import enum
 
@@ -6,16 +6,18 @@ GROUP = 32  # In 4 bits, so many weights share a scale and an offset, of two byt
 
 
 class Quantization(enum.StrEnum):
+    """The integer type that frozen weights are held in, if any."""
+
     NONE = "none"
     INT8 = "int8"
     INT4 = "int4"
 
     @property
     def kernel_bytes(self) -> float:
-        """For each weight of a frozen kernel."""
+        """The bytes that each weight of a frozen kernel takes. In 4 bits, that includes scales and offsets."""
         return {Quantization.NONE: 2, Quantization.INT8: 1, Quantization.INT4: 1 / 2 + 4 / GROUP}[self]
 
     @property
     def vocabulary_bytes(self) -> int:
-        """For each weight of a frozen embedding or softmax."""
+        """The bytes that each weight of a frozen embedding or softmax matrix takes."""
         return 1 if self is Quantization.INT4 else 2

@@ -14,16 +14,23 @@ from typing import Any
 import psutil
 
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 
-_TEMPORARY = re.compile(r"\..*\.[0-9a-f]{8}\.partial")
+_TEMPORARY = re.compile(r"\..*\.[0-9a-f]{8}\.partial")  # .NAME.PID.partial, with the process id in hexadecimal.
+_LONGEST_NAME = 100  # Characters of a name that its temporary one keeps, since file systems limit the length.
 
 
 def _temporary(path: Path) -> Path:
-    """A hidden name beside `path`, which holds this process's number. What a dead process left there is removed."""
-    for old in filter(is_partial, path.parent.glob(f".{glob.escape(path.name[:100])}.*")):
-        if (owner := int(old.name.split(".")[-2], 16)) == os.getpid() or not psutil.pid_exists(owner % 2**31):
+    """A hidden path beside `path`, named with this process's id.
+
+    Such paths that this process or a dead one has left there are removed first.
+    """
+    name = path.name[:_LONGEST_NAME]
+    for old in filter(is_partial, path.parent.glob(f".{glob.escape(name)}.*")):
+        owner = int(old.name.split(".")[-2], 16)
+        if owner == os.getpid() or not psutil.pid_exists(owner % 2**31):
             _remove(old)
-    return path.with_name(f".{path.name[:100]}.{os.getpid():08x}.partial")
+    return path.with_name(f".{name}.{os.getpid():08x}.partial")
 
 
 def _remove(path: Path) -> None:
@@ -34,11 +41,12 @@ def _remove(path: Path) -> None:
 
 
 def _contents(folder: Path) -> list[Path]:
-    """A new volume is empty, though it has a lost+found."""
+    """A folder's entries, without half-written files and the lost+found that even a new volume has."""
     return [path for path in folder.iterdir() if not is_partial(path) and path.name != "lost+found"]
 
 
 def _sync(path: Path) -> None:
+    """Flush a file or a folder to disk. Windows cannot do that for a folder."""
     if os.name == "nt" and path.is_dir():
         return
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
@@ -62,34 +70,41 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a UTF-8 file atomically."""
     with replacing(path) as temporary:
         temporary.write_text(text, encoding="utf-8")
 
 
 def require_unused(path: Path) -> None:
-    """Refuse an output path that holds anything, or that cannot be written."""
+    """Raise `InputError` if an output path already holds anything, or cannot be written."""
     if path.exists() and (not path.is_dir() or _contents(path)):
-        raise InputError(f"{path} already holds something, and is never overwritten. Choose another --output.")
+        raise InputError(f"{path} already holds something, and is never overwritten. Choose another {flag('output')}.")
     parent = _existing_parent(path)
     if not parent.is_dir() or not os.access(parent, os.W_OK):
-        raise InputError(f"Cannot create {path}: {parent} is not a writable folder. Choose another --output.")
+        raise InputError(f"Cannot create {path}: {parent} is not a writable folder. Choose another {flag('output')}.")
 
 
 def _existing_parent(path: Path) -> Path:
+    """The path itself if it exists, and otherwise its nearest ancestor that does."""
     return next(parent for parent in (path, *path.absolute().parents) if parent.exists())
 
 
 def _size(count: float) -> str:
-    unit, name = next((pair for pair in ((1e9, "GB"), (1e6, "MB")) if count >= pair[0]), (1e3, "kB"))
-    return f"{count / unit:,.1f} {name}"
+    """A number of bytes as text, such as `1.5 GB`."""
+    if count >= 1e9:
+        return f"{count / 1e9:,.1f} GB"
+    if count >= 1e6:
+        return f"{count / 1e6:,.1f} MB"
+    return f"{count / 1e3:,.1f} kB"
 
 
 def require_disk(path: Path, needed: float) -> None:
+    """Raise `InputError` unless the disk that `path` is on has `needed` bytes free."""
     free = shutil.disk_usage(_existing_parent(path)).free
     if free < needed:
         raise InputError(
             f"{path} needs {_size(needed)} of disk, and {_size(free)} is free. "
-            "Free some, or choose an --output on another disk."
+            f"Free some, or choose an {flag('output')} on another disk."
         )
 
 
@@ -121,11 +136,12 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 
 def remove_folder(path: Path) -> None:
-    """Rename first, so that a kill cannot leave half a folder under its real name."""
+    """Delete a folder. It is renamed first, so that a kill cannot leave half of it under its real name."""
     shutil.rmtree(path.rename(_temporary(path)))
 
 
 def is_partial(path: Path) -> bool:
+    """Whether a path is one of our temporary files or folders, whose writing has not finished."""
     return bool(_TEMPORARY.fullmatch(path.name))
 
 
@@ -136,11 +152,13 @@ def remove_partials(folder: Path) -> None:
 
 
 def checksum(path: Path) -> str:
+    """A file's SHA-256, in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """The JSON object in a file. Raises `InputError` if the file is missing, damaged or holds something else."""
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -151,4 +169,5 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
+    """Write a JSON file atomically."""
     write_text(path, json.dumps(content, indent=1, ensure_ascii=False) + "\n")

@@ -9,10 +9,13 @@ from ctrl_ft.messages.errors import InputError
 from ctrl_ft.storage import files
 
 Content = dict[str, Any]
+_GPT2_FINGERPRINT = "f70e150852383a89"
 
 
 @dataclass(frozen=True)
 class Format:
+    """A versioned JSON file of ours: its name within a folder, and the migrations from its older versions."""
+
     file: str
     migrations: tuple[Callable[[Content], Content], ...] = ()  # The first is from version 1 to 2.
 
@@ -27,12 +30,18 @@ class Format:
         files.write_json(folder / self.file, self.stamped(content))
 
     def read(self, folder: Path) -> Content:
+        """The content of this file in `folder`, migrated to the current version."""
         return self.migrated(files.read_json(folder / self.file), folder / self.file)
 
     def stamped(self, content: Content) -> Content:
+        """The content with the current `format_version` added."""
         return {"format_version": self.version, **content}
 
     def migrated(self, stored: Content, origin: object) -> Content:
+        """Stored content, brought up to the current version and without its `format_version`.
+
+        Raises `InputError`, which names `origin`, if the content is not ours or is from a newer release.
+        """
         content = dict(stored)
         version = content.pop("format_version", None)
         if type(version) is not int or version < 1:
@@ -45,8 +54,9 @@ class Format:
 
 
 def _spell_out_traits(model: Content) -> Content:
-    """In version 1, the family's name stood for all of them."""
-    sizes, biases = model["architecture"], ["qkv", "out", "up", "down"]
+    """Migrate a model from version 1, in which the family's name stood for all of the architecture's traits."""
+    sizes = model["architecture"]
+    biases = ["qkv", "out", "up", "down"]
     traits = {
         "ctrl": {"positions": "sinusoid", "mlp": "relu", "biases": [*biases, "softmax"], "scaled_embedding": True},
         "gpt2": {"positions": "learned", "mlp": "gelu", "biases": biases},
@@ -56,14 +66,14 @@ def _spell_out_traits(model: Content) -> Content:
 
 
 def _store_the_guidance(model: Content) -> Content:
-    """Version 1 had no columns and no floor on plausibility, and guided every tuned model alike."""
+    """Migrate codes from version 1, which had no columns and no plausibility, and guided every tuned model alike."""
     codes = model["codes"]
     guidance = 1.5 if codes["no_code_is_learned"] else 1.0
     return model | {"codes": codes | {"columns": {}, "default_guidance": guidance, "default_plausibility": 0.0}}
 
 
 def _read_one_column(run: Content) -> Content:
-    """Version 1 had one schedule, one column of codes, and one way to read a file."""
+    """Migrate a run from version 1, which had one schedule, one column of codes, and one way to read a file."""
     settings = {"schedule": "linear", "crossover": 0.0, **run.get("settings", {})}
     settings |= {"code_column": [settings.get("code_column")], "documents": "file", "skip_bad_rows": False}
     settings |= dict.fromkeys(["code_separator", "document_separator", "columns", "template", "prompt_template"])
@@ -71,65 +81,76 @@ def _read_one_column(run: Content) -> Content:
 
 
 def _only_tune(run: Content) -> Content:
-    """Version 2 neither replayed nor distilled."""
+    """Migrate a run from version 2, which neither replayed nor distilled."""
     return run | {"settings": run.get("settings", {}) | {"replay": 0.0, "distill_steps": 0}}
 
 
 def _keep_identifiers(run: Content) -> Content:
-    """Version 3 learned them as they were. It stored no recipe of values, so today's is worked out for it."""
-    return run | {"recipe": None, "is_finished": True, "settings": run.get("settings", {}) | {"keep_identifiers": True}}
+    """Migrate a run from version 3, which trained on personal identifiers as they were.
+
+    It stored no recipe of values, so today's is worked out for it.
+    """
+    settings = run.get("settings", {}) | {"keep_identifiers": True}
+    return run | {"recipe": None, "is_finished": True, "settings": settings}
 
 
 def _keep_names(run: Content) -> Content:
-    """Version 4 learned rare names."""
+    """Migrate a run from version 4, which trained on rare names."""
     return run | {"settings": run.get("settings", {}) | {"keep_names": True}}
 
 
 def _withhold_nothing(records: Content) -> Content:
-    """Version 3 did not count words, so it cannot tell which names are rare."""
+    """Migrate records from version 3, which did not count words, and so cannot tell which names are rare."""
     return records | {"lexicon": None}
 
 
 def _count_documents_once(records: Content) -> Content:
-    """In version 1, each had one code."""
+    """Migrate records from version 1, in which each document had one code, so the codes' counts add up to the total."""
     trained = sum(counts["tokens"] - counts["validation_tokens"] for counts in records["codes"].values())
     return records | {"columns": {}, "unlabelled": None, "train_tokens": trained, "prompted_lengths": []}
 
 
 def _note_what_was_taught(stored: Content) -> Content:
-    """Version 2 taught no special tokens, and did not note whether its text was conversations."""
+    """Mark records or a model of version 2 as plain text without special tokens.
+
+    That version trained on no special tokens, and did not note whether its text was conversations.
+    """
     return stored | {"taught": {"form": "text", "special_tokens": []}}
 
 
 def _list_the_blocks(model: Content) -> Content:
-    """In version 2 all blocks were alike, and rotary positions could be stretched only as Llama 3 does it."""
+    """Migrate a model from version 2, in which all blocks were alike, and RoPE could be scaled only as in Llama 3."""
     sizes = dict(model["architecture"])
     rope = {"width": sizes["head_width"], "theta": sizes.pop("rope_theta", 10000.0)}
-    if scaling := sizes.pop("rope_scaling", None):
+    scaling = sizes.pop("rope_scaling", None)
+    if scaling:
         rope |= {"scaling": "llama3", "factor": scaling[0], "turns": scaling[1:3], "original_context": scaling[3]}
-    blocks = [{"rope": rope if sizes["positions"] == "rotary" else None, "window": None}] * sizes.pop("layers")
+    block = {"rope": rope if sizes["positions"] == "rotary" else None, "window": None}
+    blocks = [block] * sizes.pop("layers")
     architecture = sizes | {"blocks": blocks, "qk_norm": "head" if sizes.get("qk_norm") else "none"}
     return _give_no_default_code(model | {"architecture": architecture})
 
 
 def _give_no_default_code(model: Content) -> Content:
+    """Migrate codes from version 2, which had no default code and no opposites."""
     return _note_what_was_taught(model | {"codes": model["codes"] | {"default": [], "opposites": {}}})
 
 
 def _state_the_scale(model: Content) -> Content:
-    """In version 3 an embedding was scaled by the square root of the width, or not at all."""
+    """Migrate a model from version 3, in which an embedding was scaled by the square root of the width, or not."""
     sizes = dict(model["architecture"])
     scale = sizes["width"] ** 0.5 if sizes.pop("scaled_embedding", False) else 1.0
     return model | {"architecture": sizes | {"embedding_scale": scale}}
 
 
 def _name_the_model(records: Content) -> Content:
-    """Records of version 2 do not name theirs. With GPT-2's tokenizer it was the default of the time."""
-    model = "distilbert/distilgpt2" if records["tokenizer"] == "f70e150852383a89" else None
+    """Migrate records from version 2, which do not name their model. With GPT-2's tokenizer, it was the old default."""
+    model = "distilbert/distilgpt2" if records["tokenizer"] == _GPT2_FINGERPRINT else None
     return _note_what_was_taught(records | {"model": model})
 
 
 def _note_no_constraints(journal: Content) -> Content:
+    """Migrate a journal from version 1, which had no constraints on samples."""
     return journal | {"min_tokens": 0, "json_schema": None, "regex": None, "must_include": [], "ban": []}
 
 

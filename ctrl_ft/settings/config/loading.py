@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.settings.options import Options, option, parse_bytes
 from ctrl_ft.settings.quantization import Quantization
 
@@ -15,6 +16,8 @@ BASE_MODEL_HELP = "For an adapter or a checkpoint: where its base model is, if n
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware(Options):
+    """The options that choose the devices, their memory and the precision."""
+
     device: str = option("auto", "Where to compute. auto takes a GPU if there is one.", choices=("auto", "cpu", "gpu"))
     gpus: str | None = option(None, "The GPUs to use, such as 0,1. Default: all.")
     cpu_replicas: int = option(1, "Split the CPU into this many logical devices.", low=1, high=64)
@@ -35,14 +38,19 @@ class Hardware(Options):
         if self.memory_limit is not None:
             parse_bytes(self.memory_limit)
         if self.gpus is not None and not re.fullmatch(r"\d+(, ?\d+)*", self.gpus):
-            raise InputError(f"--gpus takes numbers with commas between them, such as 0,1, not {self.gpus!r}.")
-        if (self.gpus or self.device == "gpu") and (self.device == "cpu" or self.cpu_replicas > 1):
+            raise InputError(f"{flag('gpus')} takes numbers with commas between them, such as 0,1, not {self.gpus!r}.")
+        asks_for_a_gpu = self.gpus or self.device == "gpu"
+        asks_for_the_cpu = self.device == "cpu" or self.cpu_replicas > 1
+        if asks_for_a_gpu and asks_for_the_cpu:
             raise InputError(
-                "These flags ask for both the CPU and a GPU. Drop one of --device, --gpus, --cpu_replicas."
+                "These options ask for both the CPU and a GPU. "
+                f"Drop one of {flag('device')}, {flag('gpus')}, {flag('cpu_replicas')}."
             )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Loading(Hardware):
+    """The options of every command that loads a model to use it."""
+
     model: str | None = option(None, MODEL_HELP)
     base_model: str | None = option(None, BASE_MODEL_HELP)

@@ -3,17 +3,20 @@
 from dataclasses import dataclass
 
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.settings.inputs import schema_text
 from ctrl_ft.settings.options import Options, option
 from ctrl_ft.text import words
 
-_MOST_REQUIRED = 100
-_MOST_BANNED = 10_000
+_MOST_REQUIRED = 100  # Phrases.
+_MOST_BANNED = 10_000  # Phrases.
 _LONGEST_PHRASE = 1000  # Characters.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling(Options):
+    """The options that say how tokens are sampled, and what a sample must or must not hold."""
+
     max_tokens: int = option(128, "The most tokens to add.", low=0)
     min_tokens: int = option(0, "The fewest tokens to add before a sample may end.", low=0)
     temperature: float = option(1.0, "Higher is more varied. 0 is greedy.", low=0, high=1000)
@@ -51,6 +54,7 @@ class Sampling(Options):
 
     @property
     def is_constrained(self) -> bool:
+        """Whether a schema, a regular expression, or required or banned phrases restrict the samples."""
         return bool(self.json_schema or self.regex or self.must_include or self.ban)
 
     def __post_init__(self) -> None:
@@ -58,14 +62,32 @@ class Sampling(Options):
             object.__setattr__(self, "json_schema", schema_text(self.json_schema))
         super().__post_init__()
         if self.json_schema and self.regex:
-            raise InputError("Pass --json_schema or --regex, not both.")
+            raise InputError(f"Pass {flag('json_schema')} or {flag('regex')}, not both.")
         if (self.json_schema or self.regex) and (self.must_include or self.stop):
-            raise InputError("A schema or a regex says all that a sample holds. Drop --must_include and --stop.")
-        for name, most in (("must_include", _MOST_REQUIRED), ("ban", _MOST_BANNED)):
-            if len(phrases := getattr(self, name)) > most or max(map(len, phrases), default=0) > _LONGEST_PHRASE:
-                raise InputError(f"--{name} takes up to {most:,} phrases of {_LONGEST_PHRASE:,} characters each.")
-        required = {word: words.folded(word) for word in self.must_include}
-        if both := [word for text in map(words.folded, self.ban) for word in required if text in required[word]]:
-            raise InputError(f"--must_include {both[0]!r} holds text that --ban rules out. Drop one of them.")
+            raise InputError(
+                f"A schema or a regex says all that a sample holds. Drop {flag('must_include')} and {flag('stop')}."
+            )
+        _require_few_and_short("must_include", self.must_include, _MOST_REQUIRED)
+        _require_few_and_short("ban", self.ban, _MOST_BANNED)
+        _require_not_banned(self.must_include, self.ban)
         if self.min_tokens > self.max_tokens:
-            raise InputError(f"--min_tokens {self.min_tokens} is over max_tokens, {self.max_tokens}. Raise that too.")
+            # The server sends this to its clients, and strips the dashes only of the flag that it begins with.
+            raise InputError(
+                f"{flag('min_tokens', self.min_tokens)} is over max_tokens, {self.max_tokens}. Raise that too."
+            )
+
+
+def _require_few_and_short(name: str, phrases: tuple[str, ...], most: int) -> None:
+    if len(phrases) > most or any(len(phrase) > _LONGEST_PHRASE for phrase in phrases):
+        raise InputError(f"{flag(name)} takes up to {most:,} phrases of {_LONGEST_PHRASE:,} characters each.")
+
+
+def _require_not_banned(required: tuple[str, ...], banned: tuple[str, ...]) -> None:
+    """Raise `InputError` if a required phrase holds a banned one, in any case."""
+    folded = {phrase: words.folded(phrase) for phrase in required}
+    for text in map(words.folded, banned):
+        clashing = [phrase for phrase in folded if text in folded[phrase]]
+        if clashing:
+            raise InputError(
+                f"{flag('must_include', clashing[0])} holds text that {flag('ban')} rules out. Drop one of them."
+            )

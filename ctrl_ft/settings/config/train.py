@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.settings.config.loading import DEFAULT_MODEL, MODEL_HELP, Hardware
 from ctrl_ft.settings.config.text import Text
 from ctrl_ft.settings.options import option
+
+_DEFAULT_BATCH_SIZE = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,22 +117,36 @@ class Train(Text, Hardware):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.validation_input and self.records and not self.input:
-            raise InputError("Records bring their own held-out text. Pass --validation_input to build_records.")
+            raise InputError(
+                f"Records bring their own held-out text. Pass {flag('validation_input')} to build_records."
+            )
         if self.steps is not None and self.epochs:
-            raise InputError("Pass --steps or --epochs, not both.")
+            raise InputError(f"Pass {flag('steps')} or {flag('epochs')}, not both.")
         if self.quantize != "none" and self.method != "lora":
-            raise InputError(f"--quantize {self.quantize} freezes the weights, so it needs --method lora.")
+            raise InputError(
+                f"{flag('quantize', self.quantize)} freezes the weights, so it needs {flag('method', 'lora')}."
+            )
         if self.strategy == "sharded" and self.recompute is False:
-            raise InputError("--strategy sharded gathers each block again as it recomputes it. Drop --norecompute.")
+            raise InputError(
+                f"{flag('strategy', 'sharded')} gathers each block again as it recomputes it. "
+                f"Drop {flag('recompute', False)}."
+            )
         if self.half_weights and self.method == "lora":
-            raise InputError("--method lora already holds the model in 16 bits. Drop --half_weights.")
+            raise InputError(
+                f"{flag('method', 'lora')} already holds the model in 16 bits. Drop {flag('half_weights')}."
+            )
         if self.width % self.heads or self.width % 2:
-            raise InputError(f"--width {self.width} must be even, and a multiple of --heads {self.heads}.")
+            raise InputError(
+                f"{flag('width', self.width)} must be even, and a multiple of {flag('heads', self.heads)}."
+            )
 
     @property
     def global_batch_size(self) -> int:
-        """`batch_size` is None until it is given, so that a stored run can bring its own."""
-        return self.batch_size or 8
+        """The number of windows in a step, over all devices: `batch_size`, or else the default.
+
+        `batch_size` itself is None until it is given, so that a stored run can bring its own.
+        """
+        return self.batch_size or _DEFAULT_BATCH_SIZE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,4 +157,4 @@ class Plan(Train):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.cards > 1 and not self.card:
-            raise InputError("--cards counts the cards that --card names. Pass that too.")
+            raise InputError(f"{flag('cards')} counts the GPUs that {flag('card')} names. Pass that too.")
