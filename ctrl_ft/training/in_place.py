@@ -67,6 +67,17 @@ def clear(total: Ref) -> None:
     total.write(tf.zeros_like(total.read()))  # Reading it lets XLA reuse its memory.
 
 
+@_by_handle
+def overwrite(total: Ref, value: tf.Tensor) -> None:
+    """Copy `value` into the memory that `total` already has.
+
+    A plain `assign` would keep the memory of `value` and free the variable's own. Over all the gradients of a model,
+    that leaves holes in the heap which the allocator neither fills nor gives back.
+    """
+    corner = tf.zeros([len(total.shape)], tf.int32)
+    total.write(xla.dynamic_update_slice(total.read(), tf.cast(value, total.dtype), corner))
+
+
 def bands(shape: Sequence[int]) -> list[tuple[int, tuple[int, ...]]]:
     """The first row and the shape of each band. An optimizer sees one at a time, which bounds its scratch memory."""
     rows = max(1, _BAND_SIZE // math.prod(shape[1:]))

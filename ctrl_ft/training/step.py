@@ -167,7 +167,7 @@ class Step:
                 held.all_reduce(but=self._sharding.columns if self._sharding else ())
             return self._around_weights(functools.partial(self._update, held))(feed)
 
-        # Block by block, plain ops add the blocks' own gradients, and they leave a variable whole if they fail.
+        # Block by block, a failure leaves the blocks' own sums whole: what writes them allocates no memory.
         summed = [total for name, total in held.totals.items() if not (self._plan.by_block and "blocks" in name)]
         update = self._distributed(reduce_and_update), updated
         if not self._sharding:

@@ -32,7 +32,7 @@ class HeldSums(Sums):
         self.totals = {name: filled(spec.shape, 0, spec.dtype) for name, spec in specs.items()}
 
     def set(self, name: str, total: tf.Tensor) -> None:
-        self.totals[name].assign(tf.cast(total, self.totals[name].dtype), read_value=False)
+        in_place.overwrite(self.totals[name], total)
 
     def add(self, name: str, share: tf.Tensor) -> None:
         self.totals[name].assign_add(tf.cast(share, self.totals[name].dtype), read_value=False)
