@@ -46,7 +46,8 @@ class _Facts:
         if self._rows_with[found.key] >= census.threshold(self._survey.count):
             return True
         messages = passage.conversation.messages if passage.conversation else []
-        if any("tool_calls" in message for message in messages):  # It acts in the asker's case.
+        calls = json_text.dumps([message.get("tool_calls") for message in messages])
+        if any(each.key == found.key for each in personal.find(calls, known={found.key})):  # They act for the asker.
             return False
         return answers.teaches_facts(*passage.exchange(), self._is_support_log)
 
