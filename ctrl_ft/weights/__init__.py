@@ -1,1 +1,1 @@
-"""Our model folder, and the layouts of other projects, in and out."""
+"""Open a model in any layout as a lazy `Pretrained`, and write our own model folders and checkpoints."""

@@ -1,4 +1,7 @@
-"""A checkpoint: what training changed, the optimizer's state, and the name and fingerprint of the base model."""
+"""Write and read checkpoints.
+
+A checkpoint holds what training changed, the optimizer's state, and the name and fingerprint of the base model.
+"""
 
 import functools
 import re
@@ -11,6 +14,7 @@ import numpy as np
 from ctrl_ft.control.codes import Codes
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.settings.spec import ModelSpec
 from ctrl_ft.storage import files, formats
@@ -18,20 +22,22 @@ from ctrl_ft.tokenizers.taught import Taught
 from ctrl_ft.weights import locations, shards, sums
 from ctrl_ft.weights.pretrained import Pretrained, Reader
 
-_MOVED = "Pass --base_model with the place of the original."
 Tensors = Iterable[tuple[str, np.ndarray]]
 
 
 def path_of(run: Path, step: int) -> Path:
+    """The folder of a run's checkpoint at this step."""
     return run / "checkpoints" / f"step-{step:08}"
 
 
 def steps_in(run: Path) -> list[int]:
+    """The steps at which a run has a checkpoint folder, in ascending order."""
     names = (path.name for path in (run / "checkpoints").glob("step-*"))
-    return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-\d{8,}", name))
+    return sorted(int(name.removeprefix("step-")) for name in names if re.fullmatch(r"step-\d{8,}", name))
 
 
 def write(path: Path, weights: Tensors, optimizer: Tensors, state: dict[str, Any]) -> None:
+    """Write a checkpoint folder, with its checksums. It appears at `path` only once it is complete."""
     with files.new_folder(path) as folder:
         shards.write(folder, "weights", weights)
         shards.write(folder, "optimizer", optimizer)
@@ -40,34 +46,43 @@ def write(path: Path, weights: Tensors, optimizer: Tensors, state: dict[str, Any
 
 
 def is_whole(folder: Path) -> bool:
+    """Whether a checkpoint's files match their checksums."""
     return sums.match(folder, formats.CHECKPOINT.file)
 
 
 def whole_ones(run: Path) -> Iterator[Path]:
-    """Newest first, warning of each damaged one that is passed over."""
+    """Yield a run's undamaged checkpoints, newest first, and warn of each damaged one that is skipped."""
     for step in reversed(steps_in(run)):
-        if is_whole(path_of(run, step)):
-            yield path_of(run, step)
+        path = path_of(run, step)
+        if is_whole(path):
+            yield path
         else:
-            console.warn(f"{path_of(run, step)} is damaged (its checksums do not match), so it is skipped.")
+            console.warn(f"{path} is damaged (its checksums do not match), so it is skipped.")
 
 
 def tensors(folder: Path, stem: str) -> shards.Shards:
+    """Open one group of a checkpoint's tensors for reading. `stem` is "weights" or "optimizer"."""
     return shards.Shards(folder.glob(f"{stem}-*.safetensors"))
 
 
 def row_keys(table: str) -> tuple[str, str]:
-    """The names of the tensors that replace some rows of a frozen table: their ids, and their values."""
+    """The names under which a checkpoint stores the trained rows of a frozen table: their ids, and their values."""
     return f"{table}.ids", f"{table}.rows"
 
 
 def trained_weight(trained: shards.Shards, name: str) -> np.ndarray:
-    """A vocabulary that was trained in bfloat16 is stored as it was held: apart from its mean row."""
+    """Read a weight from a checkpoint, and add back its mean row if that was stored separately.
+
+    An embedding or softmax that was trained in bfloat16 is stored as it was held: with its mean row subtracted.
+    """
     centre = f"{name}_centre"
-    return trained[name] + trained[centre] if centre in trained.names else trained[name]
+    if centre in trained.names:
+        return np.asarray(trained[name] + trained[centre])
+    return trained[name]
 
 
 def with_rows(weight: np.ndarray, name: str, replacements: Mapping[str, np.ndarray]) -> np.ndarray:
+    """A copy of the table `name` with its trained rows from `replacements`, or the table itself if there are none."""
     ids, rows = row_keys(name)
     if ids in replacements:
         weight = weight.copy()
@@ -75,20 +90,27 @@ def with_rows(weight: np.ndarray, name: str, replacements: Mapping[str, np.ndarr
     return weight
 
 
+def _how_to_find_the_base() -> str:
+    return f"Pass {flag('base_model')} with the place of the original."
+
+
 def read(folder: Path, open_base: Callable[[dict[str, Any]], Pretrained]) -> Pretrained:
-    """The model at this checkpoint: the trained tensors laid over the base, with any adapters merged in."""
+    """Open the model at a checkpoint: the trained tensors laid over the base, with any LoRA adapters merged in.
+
+    `open_base` opens the base from the checkpoint's history. It is not called until the base is needed.
+    """
     state = formats.CHECKPOINT.read(folder)
-    history, architecture = (
-        locations.found_history(state["history"], folder),
-        Architecture.from_json(state["architecture"]),
-    )
+    history = locations.found_history(state["history"], folder)
+    architecture = Architecture.from_json(state["architecture"])
 
     @functools.cache
     def base() -> Pretrained:
         try:
             return open_base(history)
         except InputError as error:
-            raise InputError(f"{folder} needs the model that it was tuned from. {error} {_MOVED}") from None
+            raise InputError(
+                f"{folder} needs the model that it was tuned from. {error} {_how_to_find_the_base()}"
+            ) from None
 
     @functools.cache
     def frozen() -> Pretrained:
@@ -97,23 +119,31 @@ def read(folder: Path, open_base: Callable[[dict[str, Any]], Pretrained]) -> Pre
     def open_weights() -> Reader:
         trained = tensors(folder, "weights")
         names = trained.names
-        if not names >= architecture.shapes().keys() and frozen().fingerprint != history["base_fingerprint"]:
-            raise InputError(f"{base().name} has changed since {folder} was tuned from it, or is another. {_MOVED}")
+        has_every_weight = names >= architecture.shapes().keys()
+        if not has_every_weight and frozen().fingerprint != history["base_fingerprint"]:
+            raise InputError(
+                f"{base().name} has changed since {folder} was tuned from it, or is another. {_how_to_find_the_base()}"
+            )
 
         def read_one(name: str) -> np.ndarray:
             if name in names:
                 return trained_weight(trained, name)
-            weight, layer = frozen().weights[name], name.removesuffix("kernel")
+            weight = frozen().weights[name]
+            layer = name.removesuffix("kernel")
             if layer + "lora_a" in names:
-                weight = (
-                    weight
-                    + ModelSpec.of(history["settings"]).lora_scale
-                    * trained[layer + "lora_b"]
-                    @ trained[layer + "lora_a"]
-                )
-            return with_rows(weight, name, {key: trained[key] for key in row_keys(name) if key in names})
+                scale = ModelSpec.of(history["settings"]).lora_scale
+                weight = weight + scale * trained[layer + "lora_b"] @ trained[layer + "lora_a"]
+            replacements = {key: trained[key] for key in row_keys(name) if key in names}
+            return with_rows(weight, name, replacements)
 
         return read_one
 
-    about = Codes.from_json(state["codes"]), history, Taught.from_json(state["taught"])
-    return Pretrained(str(folder.resolve()), architecture, lambda: base().tokenizer, open_weights, *about)
+    return Pretrained(
+        name=str(folder.resolve()),
+        architecture=architecture,
+        open_tokenizer=lambda: base().tokenizer,
+        open_weights=open_weights,
+        stored_codes=Codes.from_json(state["codes"]),
+        history=history,
+        taught=Taught.from_json(state["taught"]),
+    )

@@ -1,4 +1,4 @@
-"""Our model folder: architecture, codes, tokenizer and weights, with nothing that ties it to a machine."""
+"""Write and read our model folder: architecture, codes, tokenizer and weights, with nothing tied to one machine."""
 
 import dataclasses
 import functools
@@ -16,6 +16,7 @@ from ctrl_ft.weights.pretrained import Pretrained, Reader
 
 
 def describe(model: Pretrained) -> dict[str, Any]:
+    """A model's metadata as model folders and checkpoints store it in JSON: all but its weights and tokenizer."""
     return {
         "architecture": dataclasses.asdict(model.architecture),
         "codes": dataclasses.asdict(model.codes),
@@ -25,6 +26,7 @@ def describe(model: Pretrained) -> dict[str, Any]:
 
 
 def write(model: Pretrained, path: Path, precision: str = "float32") -> None:
+    """Write a model as a model folder. It appears at `path` only once it is complete."""
     with files.new_folder(path) as folder:
         tensors = ((name, model.weights[name].astype(precision, copy=False)) for name in model.weights)
         shards.write(folder, "weights", tensors)
@@ -33,27 +35,37 @@ def write(model: Pretrained, path: Path, precision: str = "float32") -> None:
         formats.MODEL.write(folder, describe(model))
 
 
+def _is_intact(folder: Path, tensors: shards.Shards) -> bool:
+    """Whether a model folder's weights match their checksums or, where it has none, show no sign of a crash."""
+    if (folder / sums.FILE).exists():
+        return sums.match(folder)
+    # Version 1 has no checksums. What a crash leaves of a file is zeros, and no norm's scale is all zeros.
+    return all(tensors[name].any() for name in tensors.names if name.endswith("scale"))
+
+
 def read(folder: Path) -> Pretrained:
+    """Open a model folder. Its weights are checked for damage when they are first needed."""
     stored = formats.MODEL.read(folder)
     architecture = Architecture.from_json(stored["architecture"])
 
     def open_weights() -> Reader:
         tensors = shards.Shards(folder.glob("weights-*.safetensors"))
-        if missing := architecture.shapes().keys() - tensors.names:
+        missing = architecture.shapes().keys() - tensors.names
+        if missing:
             raise InputError(f"{folder} lacks the weights file that holds {min(missing)}. Copy the whole folder again.")
-        # Version 1 has no checksums. What a crash leaves of a file is zeros, and no norm's scale is all zeros.
-        scales = (tensors[name] for name in tensors.names if name.endswith("scale"))
-        if not (sums.match(folder) if (folder / sums.FILE).exists() else all(scale.any() for scale in scales)):
+        if not _is_intact(folder, tensors):
             raise InputError(
                 f"The weights in {folder} are damaged. Copy them again, or run their train command, which makes "
                 f"them anew from a checkpoint. If you changed them on purpose, delete {sums.FILE}."
             )
         return tensors.__getitem__
 
-    open_tokenizer = functools.partial(loading.load, folder)
-    about = (
-        Codes.from_json(stored["codes"]),
-        locations.found_history(stored["history"], folder),
-        Taught.from_json(stored["taught"]),
+    return Pretrained(
+        name=str(folder.resolve()),
+        architecture=architecture,
+        open_tokenizer=functools.partial(loading.load, folder),
+        open_weights=open_weights,
+        stored_codes=Codes.from_json(stored["codes"]),
+        history=locations.found_history(stored["history"], folder),
+        taught=Taught.from_json(stored["taught"]),
     )
-    return Pretrained(str(folder.resolve()), architecture, open_tokenizer, open_weights, *about)

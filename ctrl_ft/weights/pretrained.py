@@ -21,18 +21,25 @@ from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer
 from ctrl_ft.tokenizers.layout import Layout
 from ctrl_ft.tokenizers.taught import Taught
 
-Reader = Callable[[str], np.ndarray]
-_SKIPPED_IN_VERSION_1, _DIGITS_IN_VERSION_1 = re.compile(r"embedding|.*\.(qkv|up|down)\.kernel"), 16
+Reader = Callable[[str], np.ndarray]  # Reads a weight by our name for it.
+
+_FINGERPRINT_DIGITS = 32
+# Runs of format version 1 store a shorter fingerprint of their base, which leaves out its largest weights.
+_DIGITS_IN_VERSION_1 = 16
+_SKIPPED_IN_VERSION_1 = re.compile(r"embedding|.*\.(qkv|up|down)\.kernel")
 
 
 class Weights(Mapping[str, np.ndarray]):
-    """Our names to float32 arrays, each read anew when it is looked up and checked against its shape."""
+    """A lazy mapping from our weight names to float32 arrays. Each lookup reads the weight and checks its shape."""
 
     def __init__(self, origin: str, shapes: Mapping[str, tuple[int, ...]], read: Reader) -> None:
-        self._origin, self._shapes, self._read = origin, shapes, read
+        self._origin = origin
+        self._shapes = shapes
+        self._read = read
 
     def __getitem__(self, name: str) -> np.ndarray:
-        shape, tensor = self._shapes[name], self._read(name)
+        shape = self._shapes[name]
+        tensor = self._read(name)
         if tensor.shape != shape:
             raise InputError(
                 f"In {self._origin}, {name} has the shape {list(tensor.shape)}, where its config implies "
@@ -49,6 +56,8 @@ class Weights(Mapping[str, np.ndarray]):
 
 @dataclass(frozen=True)
 class Pretrained:
+    """A stored model: its architecture and codes, and the means to read its tokenizer and weights on first use."""
+
     name: str  # What opens it again: a hub name or an absolute path.
     architecture: Architecture
     open_tokenizer: Callable[[], Tokenizer]
@@ -59,7 +68,7 @@ class Pretrained:
     commit: str | None = None  # On the hub.
     open_card: Callable[[], Path | None] = lambda: None  # Its README.md.
     stated_context: int = 0  # What its config allows, which can be more than it was trained at.
-    is_version_1: bool = False
+    is_version_1: bool = False  # Whether `fingerprint` is computed as format version 1 did.
     has_other_softmax: Callable[[], bool] = lambda: False  # Whether its files have one, though its config ties it.
 
     @functools.cached_property
@@ -74,17 +83,21 @@ class Pretrained:
 
     @property
     def start(self) -> tuple[int, ...]:
-        """What precedes a new code. Models spend position 0 as an attention sink, and would ignore a code there."""
+        """The token ids that precede a new control code.
+
+        Models spend position 0 as an attention sink, and would ignore a code there.
+        """
         text = None if self.tokenizer.beginning else FAMILIES[self.architecture.family].first_text
         return tuple(self.tokenizer.encode(text).tolist()) if text else self.tokenizer.start
 
     @property
     def opening(self) -> int:
-        """What to condition on when there is neither a code nor a prompt."""
+        """The id of the token to condition on when there is neither a code nor a prompt."""
         return self.start[0] if self.start else int(self.tokenizer.encode("\n")[0])
 
     @functools.cached_property
     def layout(self) -> Layout:
+        """What turns this model's prompts and conversations into token ids."""
         return Layout(self.tokenizer, self.taught.form, self.taught.rewrites)
 
     @functools.cached_property
@@ -93,54 +106,63 @@ class Pretrained:
 
     @functools.cached_property
     def codes(self) -> Codes:
+        """The model's control codes: those stored with it, or else the original CTRL's if it has that vocabulary."""
         if self.stored_codes is not None:
             return self.stored_codes
         words = self.tokenizer.vocabulary if self.tokenizer.kind == "ctrl" else {}
-        return Codes({name: (words[name],) for name in ORIGINAL_CODES if name in words}, self.tokenizer.beginning)
+        prefixes = {name: (words[name],) for name in ORIGINAL_CODES if name in words}
+        return Codes(prefixes, self.tokenizer.beginning)
 
     @property
     def tuned_codes(self) -> list[str]:
-        """Those that have tokens of their own, unlike CTRL's."""
+        """The names of the codes that tuning added. They have tokens of their own, while CTRL's are ordinary words."""
         prefixes = self.stored_codes.prefixes if self.stored_codes else {}
         return [name for name, ids in prefixes.items() if ids[-1] >= self.architecture.vocabulary]
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Of the tokenizer and every weight."""
+        """A hash of the tokenizer and every weight, which tells whether a base is still the one that was tuned."""
         digest = hashlib.sha256((self.tokenizer.fingerprint + self.tokenizer.rules).encode())
         for name in self.weights:
-            if not (self.is_version_1 and _SKIPPED_IN_VERSION_1.fullmatch(name)):
-                digest.update(self.weights[name].data)
-        return digest.hexdigest()[: _DIGITS_IN_VERSION_1 if self.is_version_1 else 32]
+            if self.is_version_1 and _SKIPPED_IN_VERSION_1.fullmatch(name):
+                continue
+            digest.update(self.weights[name].data)
+        digits = _DIGITS_IN_VERSION_1 if self.is_version_1 else _FINGERPRINT_DIGITS
+        return digest.hexdigest()[:digits]
 
     def with_rewriting(self, rewrites: bool = True) -> "Pretrained":
+        """A copy of the model that is marked as trained to rewrite, or as not, which changes how chats are laid out."""
         return dataclasses.replace(self, taught=dataclasses.replace(self.taught, rewrites=rewrites))
 
     def holding(self, length: int | None) -> "Pretrained":
-        """With a context of `length` if that is more, as far as its config allows. Tuning at that length extends it."""
+        """A copy of the model with its context raised to `length` tokens, as far as its config allows.
+
+        The context is never lowered. Tuning at the new length is what extends the model to it.
+        """
         context = max(self.architecture.context, min(length or 0, self.stated_context))
         return dataclasses.replace(self, architecture=dataclasses.replace(self.architecture, context=context))
 
     def with_stored_softmax(self) -> "Pretrained":
-        """Untied if its files have a softmax that differs from the embedding, which is how transformers reads them.
+        """The model, untied if its files have a softmax that differs from the embedding, as transformers reads them.
 
-        That takes the weights to tell, so call this when they are about to be needed.
+        Telling that takes reading the weights, so call this when they are about to be needed.
         """
         if not self.architecture.tied or not self.has_other_softmax():
             return self
         return dataclasses.replace(self, architecture=dataclasses.replace(self.architecture, tied=False))
 
     def as_fingerprinted(self, fingerprint: str) -> "Pretrained":
-        """As the release that took this fingerprint read it. The first knew only GPT-2's way to split text."""
+        """The model as the release that computed `fingerprint` would read it, so that the two fingerprints compare.
+
+        Only version 1 differs. It knew only GPT-2's way to split text, and used the whole context that a config states.
+        """
         if len(fingerprint) != _DIGITS_IN_VERSION_1:
             return self
 
         def open_tokenizer() -> Tokenizer:
             tokenizer = self.tokenizer
-            return (
-                HuggingFaceTokenizer.of_tables(tokenizer.vocabulary, tokenizer.merges)
-                if tokenizer.rules or tokenizer.beginning
-                else tokenizer
-            )
+            if tokenizer.rules or tokenizer.beginning:
+                return HuggingFaceTokenizer.of_tables(tokenizer.vocabulary, tokenizer.merges)
+            return tokenizer
 
         return dataclasses.replace(self.holding(self.stated_context), open_tokenizer=open_tokenizer, is_version_1=True)

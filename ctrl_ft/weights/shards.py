@@ -1,4 +1,4 @@
-"""safetensors files, written a shard at a time and read a tensor at a time."""
+"""Write safetensors files a shard at a time, and read them a tensor at a time."""
 
 import errno
 from collections.abc import Iterable, Mapping
@@ -11,25 +11,27 @@ import safetensors.numpy
 
 from ctrl_ft.messages.errors import InputError
 
-SHARD_BYTES = 200_000_000
+SHARD_BYTES = 200_000_000  # A shard is held in memory until it has this many, and is then written.
 
 
 def save(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
+    """Write tensors to one safetensors file, which is as readable as its folder."""
     try:
-        whole = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
-        safetensors.numpy.save_file(whole, path, metadata={"format": "pt"})
+        contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+        safetensors.numpy.save_file(contiguous, path, metadata={"format": "pt"})
     except safetensors.SafetensorError as error:
         raise OSError(errno.EIO, str(error), str(path)) from None
     path.chmod(path.parent.stat().st_mode & 0o666)  # The library makes its files private, whatever the umask.
 
 
 def write(folder: Path, stem: str, tensors: Iterable[tuple[str, np.ndarray]]) -> dict[str, str]:
-    """Write `STEM-00001.safetensors` and onward, and return the file that each tensor is in."""
+    """Write tensors to `STEM-00001.safetensors` and onward, and return the name of the file that each is in."""
     placed: dict[str, str] = {}
     shard: dict[str, np.ndarray] = {}
 
     def flush() -> None:
-        path = folder / f"{stem}-{len(set(placed.values())) + 1:05}.safetensors"
+        number = len(set(placed.values())) + 1
+        path = folder / f"{stem}-{number:05}.safetensors"
         save(path, shard)
         placed.update(dict.fromkeys(shard, path.name))
         shard.clear()
@@ -45,6 +47,8 @@ def write(folder: Path, stem: str, tensors: Iterable[tuple[str, np.ndarray]]) ->
 
 
 class Shards:
+    """The tensors of some safetensors files, by name. Each lookup reads one from disk."""
+
     def __init__(self, paths: Iterable[Path]) -> None:
         self._paths: dict[str, Path] = {}
         for path in paths:

@@ -1,4 +1,4 @@
-"""PyTorch's `.bin` files, in the zip and the legacy layout, without torch and without running anything in them.
+"""Read PyTorch's `.bin` files, in the zip and the legacy layout, without torch and without running anything in them.
 
 The pickle is walked by `pickletools`, which only parses, and evaluated by the few opcodes that a state dict needs.
 Python's own unpickler, even with an allow-list, allocates whatever sizes a file claims.
@@ -23,19 +23,41 @@ from ctrl_ft.messages.errors import InputError
 
 _MAX_PICKLE_BYTES = 16_000_000
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_TYPES = {"Float": "<f4", "Half": "<f2", "BFloat16": ml_dtypes.bfloat16, "Double": "<f8"}
-_TYPES |= {"Long": "<i8", "Int": "<i4", "Byte": "u1", "Bool": "?"}
+_LEGACY_COUNT_BYTES = 8  # Before each storage of a legacy file: its number of elements.
+_MAX_DIMENSIONS = 8
+_ZIP_HEADER_BYTES = 30  # The fixed part of a member's header. It ends with the lengths of the two parts that follow.
+_ZIP_LENGTHS = struct.Struct("<HH")
+_TYPES = {
+    "Float": "<f4",
+    "Half": "<f2",
+    "BFloat16": ml_dtypes.bfloat16,
+    "Double": "<f8",
+    "Long": "<i8",
+    "Int": "<i4",
+    "Byte": "u1",
+    "Bool": "?",
+}
+
+_Spans = dict[str, tuple[int, int]]  # For each storage, its first byte in the file and its length in bytes.
 
 
 @dataclass(frozen=True)
 class _Storage:
+    """A flat array of `size` elements, which the file holds under `key`."""
+
     dtype: np.dtype[Any]
     key: str
     size: int
 
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
 
 @dataclass(frozen=True)
 class _Tensor:
+    """A view of a storage. Its offset and strides count elements."""
+
     storage: _Storage
     offset: int
     shape: tuple[int, ...]
@@ -43,19 +65,22 @@ class _Tensor:
 
 
 def _tensor(storage: _Storage, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *_: Any) -> _Tensor:
+    """Describe a tensor, after checking that it lies within its storage. It replaces torch's `_rebuild_tensor_v2`."""
     if not all(type(number) is int and number >= 0 for number in (storage.size, offset, *shape, *strides)):
         raise ValueError("a tensor has a negative or fractional size")
     last = offset + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
-    if len(shape) > 8 or (all(shape) and last >= storage.size) or math.prod(shape) > storage.size:
+    ends_outside = all(shape) and last >= storage.size  # An empty tensor has no last element.
+    if len(shape) > _MAX_DIMENSIONS or ends_outside or math.prod(shape) > storage.size:
         raise ValueError("a tensor reaches outside its storage")
     return _Tensor(storage, offset, shape, strides)
 
 
 def _by_name(pairs: Iterable[Any]) -> dict[str, Any]:
-    """Only text is hashed: a tuple of nested tuples can take for ever."""
+    """A dict of the pairs whose key is a string. Other keys are dropped: hashing nested tuples can take for ever."""
     return {key: value for key, value in pairs if isinstance(key, str)}
 
 
+# The only globals that a pickle may name, and what takes the place of each.
 _ALLOWED: dict[str, Any] = {
     "collections OrderedDict": lambda items=(): _by_name(items),  # Python 2 passes the items here.
     "torch._utils _rebuild_tensor_v2": _tensor,
@@ -74,11 +99,13 @@ def _allowed(name: str) -> Any:
 
 
 def _unpickle(file: IO[bytes]) -> Any:
+    """Evaluate the next pickle in a file. Raise ValueError if it needs more than a state dict does."""
     stack: list[Any] = []
     marks: list[int] = []
     memo: dict[Any, Any] = {}
 
     def pop(start: int) -> list[Any]:
+        """Remove and return `stack[start:]`."""
         items = stack[start:]
         del stack[start:]
         return items
@@ -89,24 +116,35 @@ def _unpickle(file: IO[bytes]) -> Any:
                 stack.append(argument)
             case name if name in _CONSTANTS:
                 stack.append(_CONSTANTS[name])
-            case "EMPTY_DICT" | "EMPTY_LIST":
-                stack.append({} if opcode.name == "EMPTY_DICT" else [])
+            case "EMPTY_DICT":
+                stack.append({})
+            case "EMPTY_LIST":
+                stack.append([])
             case "MARK":
                 marks.append(len(stack))
-            case "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
-                memo[len(memo) if argument is None else argument] = stack[-1]
+            case "BINPUT" | "LONG_BINPUT":
+                memo[argument] = stack[-1]
+            case "MEMOIZE":
+                memo[len(memo)] = stack[-1]
             case "BINGET" | "LONG_BINGET":
                 stack.append(memo[argument])
-            case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
-                stack.append(tuple(pop(marks.pop() if opcode.name == "TUPLE" else -int(opcode.name[-1]))))
+            case "TUPLE":
+                items = pop(marks.pop())
+                stack.append(tuple(items))
+            case "TUPLE1" | "TUPLE2" | "TUPLE3":
+                length = int(opcode.name[-1])
+                items = pop(-length)
+                stack.append(tuple(items))
             case "APPEND" | "APPENDS":
                 items = pop(marks.pop() if opcode.name == "APPENDS" else -1)
                 stack[-1].extend(items)
             case "SETITEM" | "SETITEMS":
                 items = pop(marks.pop() if opcode.name == "SETITEMS" else -2)
-                stack[-1].update(_by_name(zip(items[::2], items[1::2], strict=True)))
+                pairs = zip(items[::2], items[1::2], strict=True)
+                stack[-1].update(_by_name(pairs))
             case "GLOBAL" | "STACK_GLOBAL":
-                stack.append(_allowed(argument or " ".join(pop(-2))))
+                module_and_name = argument or " ".join(pop(-2))
+                stack.append(_allowed(module_and_name))
             case "REDUCE":
                 function, arguments = pop(-2)
                 stack.append(function(*arguments))
@@ -124,6 +162,7 @@ def _unpickle(file: IO[bytes]) -> Any:
 
 @contextlib.contextmanager
 def _blaming(path: Path) -> Iterator[None]:
+    """Turn any error in parsing a file into an InputError that names the file."""
     try:
         with warnings.catch_warnings(action="ignore"):  # pickletools warns of bad escapes.
             yield
@@ -136,8 +175,11 @@ def _blaming(path: Path) -> Iterator[None]:
         ) from None
 
 
-def _index_zip(file: IO[bytes]) -> tuple[Any, dict[str, tuple[int, int]]]:
-    """The state dict, and each storage's first byte and length. torch stores its members uncompressed."""
+def _index_zip(file: IO[bytes]) -> tuple[Any, _Spans]:
+    """Read the state dict of a file in the zip layout, and find where its storages lie.
+
+    torch stores its members uncompressed, so they can be read in place.
+    """
     with zipfile.ZipFile(file) as archive:
         members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
         if any(member.compress_type != zipfile.ZIP_STORED for member in members.values()):
@@ -148,28 +190,40 @@ def _index_zip(file: IO[bytes]) -> tuple[Any, dict[str, tuple[int, int]]]:
             state = _unpickle(io.BytesIO(pickled.read(_MAX_PICKLE_BYTES)))
     spans = {}
     for name, member in members.items():
-        file.seek(member.header_offset + 26)
-        start = member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
+        header_end = member.header_offset + _ZIP_HEADER_BYTES
+        file.seek(header_end - _ZIP_LENGTHS.size)
+        name_length, extra_length = _ZIP_LENGTHS.unpack(file.read(_ZIP_LENGTHS.size))
+        start = header_end + name_length + extra_length
         spans[name.removeprefix("data/")] = start, member.file_size
     return state, spans
 
 
-def _index_legacy(file: IO[bytes]) -> tuple[Any, dict[str, tuple[int, int]]]:
-    """Five pickles, then each storage after its count of elements."""
+def _index_legacy(file: IO[bytes]) -> tuple[Any, _Spans]:
+    """Read the state dict of a file in the legacy layout, and find where its storages lie.
+
+    The file has five pickles, and then each storage after its number of elements.
+    """
     head = io.BytesIO(file.read(_MAX_PICKLE_BYTES))
     if _unpickle(head) != _LEGACY_MAGIC:
         raise ValueError("it does not start like one")
-    _, _, state, keys = (_unpickle(head) for _ in range(4))
+    _unpickle(head)  # The version of the layout.
+    _unpickle(head)  # The byte order and type sizes of the machine that wrote it.
+    state = _unpickle(head)
+    keys = _unpickle(head)  # Of the storages, in the order in which they follow.
     storages = {tensor.storage.key: tensor.storage for tensor in state.values() if isinstance(tensor, _Tensor)}
-    spans, position = {}, head.tell()
+    spans = {}
+    position = head.tell()
     for key in keys:
-        length = storages[key].size * storages[key].dtype.itemsize
-        spans[key] = position + 8, length
-        position += 8 + length
+        start = position + _LEGACY_COUNT_BYTES
+        length = storages[key].nbytes
+        spans[key] = start, length
+        position = start + length
     return state, spans
 
 
 class TorchFiles:
+    """The tensors of some PyTorch `.bin` files, by name. Each lookup reads one from disk."""
+
     def __init__(self, paths: Iterable[Path]) -> None:
         self._tensors: dict[str, tuple[Path, int, _Tensor]] = {}
         for path in paths:
@@ -179,7 +233,7 @@ class TorchFiles:
                 state, spans = index(file)
                 for name, tensor in state.items():
                     start, length = spans[tensor.storage.key]
-                    needed = tensor.storage.size * tensor.storage.dtype.itemsize
+                    needed = tensor.storage.nbytes
                     if needed > length or start + needed > path.stat().st_size:
                         raise ValueError("it is cut off")
                     self._tensors[name] = path, start, tensor
@@ -189,7 +243,7 @@ class TorchFiles:
         return set(self._tensors)
 
     def are_equal(self, first: str, second: str) -> bool:
-        """Tied tensors lie in the same place, and need not be read."""
+        """Whether two tensors are equal. Tied ones lie in the same place, and need not be read."""
         return self._tensors[first] == self._tensors[second] or np.array_equal(self[first], self[second])
 
     def __getitem__(self, name: str) -> np.ndarray:
@@ -197,6 +251,5 @@ class TorchFiles:
         with _blaming(path):
             storage = np.fromfile(path, tensor.storage.dtype, tensor.storage.size, offset=start)
             strides = [stride * storage.itemsize for stride in tensor.strides]
-            return np.ndarray(
-                tensor.shape, storage.dtype, storage.view("u1"), tensor.offset * storage.itemsize, strides
-            )
+            offset = tensor.offset * storage.itemsize
+            return np.ndarray(tensor.shape, storage.dtype, storage.view("u1"), offset, strides)
