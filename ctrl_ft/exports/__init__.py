@@ -1,1 +1,1 @@
-"""Models in the layouts of other tools, and adapters."""
+"""Export a model. Each format has a module with `write(model, path, precision)`, and the others are their parts."""

@@ -1,4 +1,4 @@
-"""Our own model folder, for another machine."""
+"""Export our own model folder, for another machine."""
 
 import dataclasses
 from pathlib import Path
@@ -8,4 +8,6 @@ from ctrl_ft.weights.pretrained import Pretrained
 
 
 def write(model: Pretrained, path: Path, precision: str) -> None:
-    folder.write(dataclasses.replace(model, history=locations.shareable_history(model.history, path)), path, precision)
+    """Write a model folder whose history does not reveal the absolute path of its base."""
+    history = locations.shareable_history(model.history, path)
+    folder.write(dataclasses.replace(model, history=history), path, precision)

@@ -6,75 +6,114 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from ctrl_ft.exports import card, gguf_metadata, gguf_tokenizer, ollama, unwritten
+from ctrl_ft.exports import card, gguf_metadata, gguf_tokenizer, ollama, suppressed
 from ctrl_ft.families import FAMILIES
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.model.architecture import Architecture, Delta
 from ctrl_ft.storage import files
 from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer
 from ctrl_ft.weights.pretrained import Pretrained
 
+# For each precision: the type of the matrices, and that of the file.
 _TYPES = {
     "float32": (gguf.GGMLQuantizationType.F32, gguf.LlamaFileType.ALL_F32),
     "float16": (gguf.GGMLQuantizationType.F16, gguf.LlamaFileType.MOSTLY_F16),
     "int8": (gguf.GGMLQuantizationType.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0),
     "bfloat16": (gguf.GGMLQuantizationType.BF16, gguf.LlamaFileType.MOSTLY_BF16),
 }
-_TURNS_NEIGHBOURS = "llama", "smollm3", "granite", "mistral3"  # And not each feature with the other half's.
+# In these, llama.cpp's RoPE pairs neighbouring features. transformers pairs each with one in the head's other half.
+_INTERLEAVED_ROPE = ("llama", "smollm3", "granite", "mistral3")
 _GEMMA_27B_LAYERS = 62
 _NAMED_AS = {"granitemoehybrid": "granite"}  # Without Mamba it is that, to llama.cpp.
 _RENAMED = {"layer_scalar": "layer_scalar.weight", "dt_bias": "dt_proj.bias"}  # As llama.cpp's own converter does.
 
 
-def _of_delta(name: str, tensor: np.ndarray, delta: Delta) -> np.ndarray:
-    """llama.cpp takes the value heads that share a key head in turns, where transformers has them side by side."""
-    layer = name.split(".")[1]
-    tensor = -np.exp(tensor) if layer == "ssm_a" else tensor
+def _converted_for_delta(key: str, tensor: np.ndarray, delta: Delta) -> np.ndarray:
+    """Convert a block's tensor for llama.cpp, in a model that has the gated delta rule.
+
+    llama.cpp interleaves the value heads of different key heads. transformers has those of one key head side by side.
+    """
+    layer = key.split(".")[2]
+    if layer == "ssm_a":
+        tensor = -np.exp(tensor)
     if layer == "ssm_norm" or not layer.startswith(("ssm_", "attn_qkv", "attn_gate")):
         return tensor
-    axis, start = int(layer == "ssm_out"), sum(delta.channels[:2]) * (layer in ("attn_qkv", "ssm_conv1d"))
-    order = np.arange(start, tensor.shape[axis]).reshape(delta.key_heads, delta.value_heads // delta.key_heads, -1)
-    return tensor.take(np.append(np.arange(start), order.swapaxes(0, 1)), axis)
+    axis = 1 if layer == "ssm_out" else 0
+    query_channels, key_channels, _ = delta.channels
+    start = query_channels + key_channels if layer in ("attn_qkv", "ssm_conv1d") else 0  # Of the values.
+    values = np.arange(start, tensor.shape[axis])
+    by_key_head = values.reshape(delta.key_heads, delta.value_heads // delta.key_heads, -1)
+    order = np.append(np.arange(start), by_key_head.swapaxes(0, 1))
+    return tensor.take(order, axis)
 
 
-def _as_it_is_there(key: str, tensor: np.ndarray, architecture: Architecture, kind: str) -> np.ndarray:
-    """`key` is llama.cpp's name for a tensor of a block."""
-    tensor = tensor[:, 0] if tensor.ndim == 3 else tensor
-    if (".attn_q." in key or ".attn_k." in key) and kind in _TURNS_NEIGHBOURS:
+def _converted(key: str, tensor: np.ndarray, architecture: Architecture, gguf_family: str) -> np.ndarray:
+    """Convert a block's tensor from transformers' conventions to llama.cpp's. `key` is llama.cpp's name for it."""
+    if tensor.ndim == 3:  # A convolution's `[channels, 1, taps]`.
+        tensor = tensor[:, 0]
+    if (".attn_q." in key or ".attn_k." in key) and gguf_family in _INTERLEAVED_ROPE:
         halves = tensor.reshape(-1, 2, architecture.head_width // 2, *tensor.shape[1:])
         return halves.swapaxes(1, 2).reshape(tensor.shape)
-    if ".attn_q_norm." in key and kind == "gemma3":  # llama.cpp tells the scale of queries from the model's depth.
+    if ".attn_q_norm." in key and gguf_family == "gemma3":
+        # llama.cpp infers the scale of queries from the model's depth, so the norm makes up any difference.
         is_27b = architecture.layers == _GEMMA_27B_LAYERS
         built_in = (architecture.head_width * architecture.heads / architecture.width) ** 0.5 if is_27b else 1
         return np.asarray(tensor * np.float32(architecture.query_scale / built_in))
-    return _of_delta(key.removeprefix("blk."), tensor, architecture.delta) if architecture.delta else tensor
+    if architecture.delta:
+        return _converted_for_delta(key, tensor, architecture.delta)
+    return tensor
 
 
-def _tensors(model: Pretrained, kind: str) -> Iterator[tuple[str, np.ndarray]]:
-    architecture, weights = model.architecture, model.weights
+def _gguf_key(names: gguf.TensorNameMap, transformers_key: str) -> str:
+    layer, _, leaf = transformers_key.rpartition(".")
+    renamed = f"{layer}.{_RENAMED.get(leaf, leaf)}"
+    return str(names.get_name(renamed, try_suffixes=(".weight", ".bias")))
+
+
+def _tensors(model: Pretrained, gguf_family: str) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield every tensor of the file in float32, under llama.cpp's name for it."""
+    architecture = model.architecture
+    weights = model.weights
     family = FAMILIES[_NAMED_AS.get(architecture.family, architecture.family)]
-    names = gguf.TensorNameMap({name: key for key, name in gguf.MODEL_ARCH_NAMES.items()}[kind], architecture.layers)
-    yield (
-        "token_embd.weight",
-        np.concatenate([weights[name] for name in ("embedding", "code_embedding") if name in weights]),
-    )
-    if unwritten.ids(model) or not architecture.tied or kind == "olmo2":
-        yield "output.weight", unwritten.softmax(model)
-    yield from gguf_metadata.stretches(architecture)
-    for name in (name for name in weights if name not in ("embedding", "code_embedding", "softmax")):
-        tensor = (
-            np.pad(weights[name], [(0, architecture.code_rows), (0, 0)]) if name == "layer_embedding" else weights[name]
-        )
-        for theirs, part in family.split(name, tensor, architecture).items():
-            layer, _, leaf = theirs.rpartition(".")
-            key = str(names.get_name(f"{layer}.{_RENAMED.get(leaf, leaf)}", (".weight", ".bias")))
-            yield key, _as_it_is_there(key, part, architecture, kind) if name.startswith("blocks.") else part
+    by_name = {name: member for member, name in gguf.MODEL_ARCH_NAMES.items()}
+    names = gguf.TensorNameMap(by_name[gguf_family], architecture.layers)
+
+    embeddings = [name for name in ("embedding", "code_embedding") if name in weights]
+    yield "token_embd.weight", np.concatenate([weights[name] for name in embeddings])
+    if suppressed.ids(model) or not architecture.tied or gguf_family == "olmo2":
+        yield "output.weight", suppressed.softmax(model)
+    yield from gguf_metadata.rope_factors(architecture)
+    for name in weights:
+        if name in ("embedding", "code_embedding", "softmax"):
+            continue
+        tensor = weights[name]
+        if name == "layer_embedding":
+            tensor = np.pad(tensor, [(0, architecture.code_rows), (0, 0)])
+        for transformers_key, part in family.split(name, tensor, architecture).items():
+            key = _gguf_key(names, transformers_key)
+            if name.startswith("blocks."):
+                yield key, _converted(key, part, architecture, gguf_family)
+            else:
+                yield key, part
+
+
+def _stays_in_float32(key: str, tensor: np.ndarray, tensor_type: gguf.GGMLQuantizationType) -> bool:
+    """Whether a tensor is not to be quantized: a vector, a convolution's taps, or rows that blocks do not divide."""
+    if tensor.ndim == 1 or "conv1d" in key or ".conv." in key:
+        return True
+    block_size, _ = gguf.GGML_QUANT_SIZES[tensor_type]  # Q8_0 takes rows in blocks of 32.
+    return bool(tensor.shape[1] % block_size)
 
 
 def write(model: Pretrained, path: Path, precision: str) -> None:
-    family, tokenizer = FAMILIES[model.architecture.family], model.tokenizer
+    """Write model.gguf, a Modelfile for Ollama, and a card. The precision "int8" is llama.cpp's Q8_0."""
+    family = FAMILIES[model.architecture.family]
+    tokenizer = model.tokenizer
     if family.gguf is None or not isinstance(tokenizer, HuggingFaceTokenizer):
-        raise InputError(f"ctrl-ft writes no GGUF for {family.name}, which {model.name} is. Pass --format huggingface.")
+        raise InputError(
+            f"ctrl-ft writes no GGUF for {family.name}, which {model.name} is. Pass {flag('format', 'huggingface')}."
+        )
     tensor_type, file_type = _TYPES[precision]
     with files.new_folder(path) as folder:
         writer = gguf.GGUFWriter(folder / "model.gguf", family.gguf, use_temp_file=True)
@@ -83,20 +122,16 @@ def write(model: Pretrained, path: Path, precision: str) -> None:
         if model.codes.distilled_min_p:
             writer.add_float32("general.sampling.min_p", model.codes.distilled_min_p)
         gguf_tokenizer.add(writer, model, tokenizer)
-        for name, tensor in _tensors(model, family.gguf):
-            # Q8_0 takes rows in blocks of 32, and not a row that they do not divide. Taps stay in float32.
-            if (
-                tensor.ndim == 1
-                or "conv1d" in name
-                or ".conv." in name
-                or tensor.shape[1] % gguf.GGML_QUANT_SIZES[tensor_type][0]
-            ):
-                writer.add_tensor(name, tensor)
+        for key, tensor in _tensors(model, family.gguf):
+            if _stays_in_float32(key, tensor, tensor_type):
+                writer.add_tensor(key, tensor)
             else:
-                writer.add_tensor(name, gguf.quantize(tensor, tensor_type), raw_dtype=tensor_type)
+                writer.add_tensor(key, gguf.quantize(tensor, tensor_type), raw_dtype=tensor_type)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
         writer.close()
-        files.write_text(folder / "Modelfile", ollama.modelfile(model, gguf_tokenizer.gap(model, tokenizer)))
+
+        gap = gguf_tokenizer.gap(model, tokenizer)
+        files.write_text(folder / "Modelfile", ollama.modelfile(model, gap))
         card.write(model, folder, "gguf")

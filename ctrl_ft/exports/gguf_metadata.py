@@ -1,4 +1,7 @@
-"""An architecture as llama.cpp's keys state it. Much is built into each of its own, and what differs is refused."""
+"""Describe an architecture in GGUF's metadata keys.
+
+llama.cpp hard-codes much of each family, so a model that differs from what it assumes is refused.
+"""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -9,31 +12,40 @@ import numpy as np
 from ctrl_ft.families.rope import yarn_attention_factor
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.model.rope import Rope
 
-_HAVE_WINDOWS, _NO_ROPE_EVERY = ("gemma3", "gemma4", "olmo2"), 4
-_STRETCHES = {"llama3": ("llama",), "longrope": ("llama", "phi3"), "proportional": ("gemma4",)}
+_HAVE_WINDOWS = ("gemma3", "gemma4", "olmo2")  # The families for which llama.cpp has sliding windows.
+_NO_ROPE_EVERY = 4  # llama.cpp gives every fourth block of SmolLM3 no rotary positions.
+_YARN_TURNS = (1, 32)  # The only ramp that llama.cpp has.
+# The RoPE scalings that are stored as a tensor of factors, and the families for which llama.cpp reads it.
+_SCALED_BY_A_TENSOR = {"llama3": ("llama",), "longrope": ("llama", "phi3"), "proportional": ("gemma4",)}
 
 
 def _cannot(what: str) -> InputError:
-    return InputError(f"llama.cpp cannot run this model's {what}. Pass --format huggingface.")
+    return InputError(f"llama.cpp cannot run this model's {what}. Pass {flag('format', 'huggingface')}.")
 
 
 def _period(is_usual: Sequence[bool], what: str) -> int:
-    """All but every nth block are of the usual kind."""
+    """The n for which every nth block, and no other, is of the unusual kind. Raise InputError if there is none."""
     period = [*is_usual, False].index(False) + 1
-    if list(is_usual) != [(index + 1) % period != 0 for index in range(len(is_usual))]:
+    expected = [(index + 1) % period != 0 for index in range(len(is_usual))]
+    if list(is_usual) != expected:
         raise _cannot(f"order of {what}")
     return period
 
 
 def _add_windows(writer: gguf.GGUFWriter, architecture: Architecture) -> None:
+    """State the sliding window, which blocks have it, and the RoPE base of those blocks."""
+    if not architecture.window:
+        return
     slides = [block.window is not None for block in architecture.blocks]
-    if architecture.window and (local := architecture.blocks[slides.index(True)].rope):
+    local_rope = architecture.blocks[slides.index(True)].rope
+    if local_rope:
         writer.add_sliding_window(architecture.window)
         writer.add_sliding_window_pattern(slides if writer.arch == "gemma4" else _period(slides, "sliding windows"))
-        writer.add_rope_freq_base_swa(local.theta)
+        writer.add_rope_freq_base_swa(local_rope.theta)
 
 
 def _add_granite(writer: gguf.GGUFWriter, architecture: Architecture) -> None:
@@ -45,14 +57,17 @@ def _add_granite(writer: gguf.GGUFWriter, architecture: Architecture) -> None:
 
 def _add_gemma4(writer: gguf.GGUFWriter, architecture: Architecture) -> None:
     borrowing = [block for block in architecture.blocks if block.keys_from is not None]
-    own = architecture.layers - len(borrowing)
-    if any(block.keys_from != own - (2 if block.window else 1) for block in borrowing):
+    # llama.cpp takes shared keys from the last two blocks that have their own: a sliding one, and then a full one.
+    last_with_keys = architecture.layers - len(borrowing) - 1
+    expected = [last_with_keys - 1 if block.window else last_with_keys for block in borrowing]
+    if [block.keys_from for block in borrowing] != expected:
         raise _cannot("order of blocks that share keys")
     writer.add_shared_kv_layers(len(borrowing))
     writer.add_embedding_length_per_layer_input(architecture.layer_width)
     writer.add_final_logit_softcapping(architecture.soft_cap or 0)
-    for add in (writer.add_key_length_swa, writer.add_value_length_swa, writer.add_rope_dimension_count_swa):
-        add(architecture.head_width)
+    writer.add_key_length_swa(architecture.head_width)
+    writer.add_value_length_swa(architecture.head_width)
+    writer.add_rope_dimension_count_swa(architecture.head_width)
 
 
 def _add_lfm2(writer: gguf.GGUFWriter, architecture: Architecture) -> None:
@@ -60,12 +75,15 @@ def _add_lfm2(writer: gguf.GGUFWriter, architecture: Architecture) -> None:
 
 
 def _add_qwen35(writer: gguf.GGUFWriter, architecture: Architecture) -> None:
-    if not (delta := architecture.delta) or delta.key_width != delta.value_width:
+    delta = architecture.delta
+    if not delta or delta.key_width != delta.value_width:
         raise _cannot("keys and values of different widths")
-    writer.add_full_attention_interval(_period([block.mixer == "delta" for block in architecture.blocks], "mixers"))
+    is_delta = [block.mixer == "delta" for block in architecture.blocks]
+    writer.add_full_attention_interval(_period(is_delta, "mixers"))
     pairs = architecture.rope.width // 2 if architecture.rope else 0
     # The three axes of an image take the pairs in turns. In text, they all have the same position.
-    writer.add_rope_dimension_sections([*(len(range(axis, pairs, 3)) for axis in range(3)), 0])
+    pairs_by_axis = [len(range(axis, pairs, 3)) for axis in range(3)]
+    writer.add_rope_dimension_sections([*pairs_by_axis, 0])
     writer.add_ssm_conv_kernel(architecture.taps)
     writer.add_ssm_state_size(delta.key_width)
     writer.add_ssm_group_count(delta.key_heads)
@@ -73,11 +91,24 @@ def _add_qwen35(writer: gguf.GGUFWriter, architecture: Architecture) -> None:
     writer.add_ssm_inner_size(delta.channels[2])
 
 
+# For each family that has keys of its own, the function that adds them.
 _OWN_KEYS = {"granite": _add_granite, "gemma4": _add_gemma4, "lfm2": _add_lfm2, "qwen35": _add_qwen35}
 
 
+def _add_yarn(writer: gguf.GGUFWriter, rope: Rope) -> None:
+    if writer.arch == "mistral3" and rope.attention_factor == 1:
+        writer.add_rope_scaling_yarn_log_mul(1.0)
+    elif not np.isclose(rope.attention_factor, yarn_attention_factor(rope.factor)):
+        raise _cannot("unusual settings of YaRN")
+    if rope.query_growth:
+        writer.add_attn_temperature_scale(rope.query_growth)
+    if rope.turns != _YARN_TURNS:
+        raise _cannot("unusual settings of YaRN")
+    writer.add_rope_scaling_orig_ctx_len(rope.original_context)
+
+
 def _add_rope(writer: gguf.GGUFWriter, rope: Rope) -> None:
-    if writer.arch not in _STRETCHES.get(rope.scaling, [writer.arch]):
+    if rope.scaling in _SCALED_BY_A_TENSOR and writer.arch not in _SCALED_BY_A_TENSOR[rope.scaling]:
         raise _cannot(f"{rope.scaling} scaling")
     writer.add_rope_dimension_count(rope.width)
     writer.add_rope_freq_base(rope.theta)
@@ -85,58 +116,64 @@ def _add_rope(writer: gguf.GGUFWriter, rope: Rope) -> None:
         writer.add_rope_scaling_type(gguf.RopeScalingType(rope.scaling))
         writer.add_rope_scaling_factor(rope.factor)
     if rope.scaling == "yarn":
-        if writer.arch == "mistral3" and rope.attention_factor == 1:
-            writer.add_rope_scaling_yarn_log_mul(1.0)
-        elif not np.isclose(rope.attention_factor, yarn_attention_factor(rope.factor)):
-            raise _cannot("unusual settings of YaRN")
-        if rope.query_growth:
-            writer.add_attn_temperature_scale(rope.query_growth)
-        if rope.turns != (1, 32):
-            raise _cannot("unusual settings of YaRN")
-        writer.add_rope_scaling_orig_ctx_len(rope.original_context)
+        _add_yarn(writer, rope)
     if rope.scaling == "longrope":
         writer.add_rope_scaling_orig_ctx_len(rope.original_context)
         writer.add_rope_scaling_attn_factors(rope.attention_factor)
 
 
+def _has_rope_where_expected(architecture: Architecture, gguf_family: str) -> bool:
+    """Whether the attention blocks without rotary positions are just those that llama.cpp assumes."""
+    lacks_rope = [block.mixer == "attention" and not block.rope for block in architecture.blocks]
+    expected = [gguf_family == "smollm3" and (index + 1) % _NO_ROPE_EVERY == 0 for index in range(architecture.layers)]
+    return lacks_rope == expected
+
+
 def _one_or_each(sizes: list[int]) -> int | list[int]:
+    """A size of each block as GGUF takes it: one number if they are all the same, and else the list."""
     return sizes[0] if len(set(sizes)) == 1 else sizes
 
 
 def add(writer: gguf.GGUFWriter, architecture: Architecture) -> None:
+    """Add an architecture's sizes and settings to a GGUF file. Raise InputError if llama.cpp cannot run it."""
     context = architecture.context
     if writer.arch in _HAVE_WINDOWS:
         _add_windows(writer, architecture)
     elif architecture.window and architecture.window < context:
         context = architecture.window
         console.say(f"llama.cpp has no sliding window for this family, so the file's context is {context:,} tokens.")
-    rotates = [writer.arch != "smollm3" or (index + 1) % _NO_ROPE_EVERY != 0 for index in range(architecture.layers)]
-    if architecture.rope is None or rotates != [
-        bool(block.rope) or block.mixer != "attention" for block in architecture.blocks
-    ]:
+    if architecture.rope is None or not _has_rope_where_expected(architecture, writer.arch):
         raise _cannot("order of blocks without rotary positions")
     _add_rope(writer, architecture.rope)
+
+    blocks = architecture.blocks
+    mlp_widths = [block.hidden or architecture.hidden for block in blocks]
+    kv_heads = [0 if block.mixer == "convolution" else architecture.kv_heads for block in blocks]
+    widest_head = blocks[-1].head_width or architecture.head_width
     writer.add_context_length(context)
     writer.add_embedding_length(architecture.width)
     writer.add_block_count(architecture.layers)
-    writer.add_feed_forward_length(_one_or_each([block.hidden or architecture.hidden for block in architecture.blocks]))
+    writer.add_feed_forward_length(_one_or_each(mlp_widths))
     writer.add_head_count(architecture.heads)
-    writer.add_head_count_kv(
-        _one_or_each([architecture.kv_heads * (b.mixer != "convolution") for b in architecture.blocks])
-    )
-    writer.add_key_length(widest := architecture.blocks[-1].head_width or architecture.head_width)
-    writer.add_value_length(widest)
+    writer.add_head_count_kv(_one_or_each(kv_heads))
+    writer.add_key_length(widest_head)
+    writer.add_value_length(widest_head)
     writer.add_layer_norm_rms_eps(architecture.epsilon)
-    if add_own := _OWN_KEYS.get(writer.arch):
-        add_own(writer, architecture)
+    if writer.arch in _OWN_KEYS:
+        _OWN_KEYS[writer.arch](writer, architecture)
 
 
-def stretches(architecture: Architecture) -> Iterator[tuple[str, np.ndarray]]:
-    """The tensors by which rotary rates are divided."""
-    if (rope := architecture.rope) is None or rope.scaling not in _STRETCHES:
+def rope_factors(architecture: Architecture) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield the named tensors by which llama.cpp divides the RoPE frequencies, if the model's scaling needs any."""
+    rope = architecture.rope
+    if rope is None or rope.scaling not in _SCALED_BY_A_TENSOR:
         return
-    rates = rope.rates(is_long=architecture.context > rope.original_context)
-    factors = dataclasses.replace(rope, scaling="default").rates() / np.maximum(rates, 1e-30)
-    # llama.cpp chooses between LongRoPE's two by the size of its cache, so both are the ones that the model uses.
-    for name in ["rope_factors_long", "rope_factors_short"] if rope.long_factors else ["rope_freqs"]:
-        yield f"{name}.weight", factors
+    scaled = rope.rates(is_long=architecture.context > rope.original_context)
+    unscaled = dataclasses.replace(rope, scaling="default").rates()
+    factors = unscaled / np.maximum(scaled, 1e-30)  # Under proportional scaling, some are zero.
+    if rope.long_factors:
+        # llama.cpp chooses between LongRoPE's two by the size of its cache, so both are the ones that the model uses.
+        yield "rope_factors_long.weight", factors
+        yield "rope_factors_short.weight", factors
+    else:
+        yield "rope_freqs.weight", factors

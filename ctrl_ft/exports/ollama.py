@@ -1,4 +1,7 @@
-"""Ollama's Modelfile. Its template is in Go's language, so it is put together from what the model's own renders."""
+"""Build Ollama's Modelfile.
+
+Ollama's templates are in Go's language, so ours is assembled from the text that the model's Jinja template renders.
+"""
 
 import json
 import re
@@ -10,7 +13,9 @@ from ctrl_ft.tokenizers.layout import any_of
 from ctrl_ft.tokenizers.template import ARROW, MARK
 from ctrl_ft.weights.pretrained import Pretrained
 
+# Opens a loop over the messages, in which $last is true for the last one.
 _EACH_MESSAGE = "{{ range $i, $_ := .Messages }}{{ $last := eq (len (slice $.Messages $i)) 1 }}"
+# A message's content without a final space.
 # Go's templates cannot subtract, so the length less one is that of the text without its first byte.
 _HEALED = (
     "{{ if .Content }}{{ $n := len (slice .Content 1) }}"
@@ -19,54 +24,76 @@ _HEALED = (
 
 
 def has_roles(model: Pretrained) -> bool:
-    """Without them, `ollama run` continues the text that it is given."""
+    """Whether Ollama should lay messages out as chat turns. If not, `ollama run` continues the text it is given."""
     form = model.taught.form
     has_template = form == "conversations" or (form == "text" and "chat_template" in model.tokenizer.settings)
     return has_template and not model.taught.rewrites
 
 
-def _text(text: str) -> str:
+def _emit(text: str) -> str:
+    """A Go template action that emits `text` literally."""
     return "{{ " + json.dumps(text, ensure_ascii=False) + " }}" if text else ""
 
 
 def _between(model: Pretrained, *roles: str) -> list[str]:
-    """What the model's template puts before, between and after messages of these roles, up to the reply."""
+    """The texts that the model's template puts before, between and after messages of these roles, up to the reply."""
     messages = [{"role": role, "content": MARK} for role in roles]
     rendered = model.layout.template.render(messages, True).removeprefix(model.layout.beginning)
     if isinstance(model.tokenizer, HuggingFaceTokenizer):  # Ollama would keep the white space that these swallow.
-        left, right = any_of(model.tokenizer.stripping("lstrip")), any_of(model.tokenizer.stripping("rstrip"))
-        rendered = re.sub(rf"\s+(?={left})|({right})\s+", r"\1", rendered)
-    return (rendered.removesuffix(" ") if model.layout.heals else rendered).split(MARK)
+        strips_left = any_of(model.tokenizer.stripping("lstrip"))
+        strips_right = any_of(model.tokenizer.stripping("rstrip"))
+        rendered = re.sub(rf"\s+(?={strips_left})|({strips_right})\s+", r"\1", rendered)
+    if model.layout.heals:
+        rendered = rendered.removesuffix(" ")
+    return rendered.split(MARK)
 
 
 def _with_roles(model: Pretrained) -> str:
+    """A Go template that lays out a conversation as the model's own template does."""
     opening, to_reply = _between(model, "user")
     _, to_answer, to_question, _ = _between(model, "user", "assistant", "user")
     try:
         before_system, after_system, _ = _between(model, "system", "user")
     except (InputError, ValueError):  # The template refuses a system message, or leaves it out.
-        before_system, after_system = opening, "\n\n"
-    return (
-        f"{{{{ if .System }}}}{_text(before_system)}{{{{ .System }}}}{_text(after_system)}"
-        f"{{{{ else }}}}{_text(opening)}{{{{ end }}}}{_EACH_MESSAGE}"
-        '{{ if eq .Role "assistant" }}{{ .Content }}{{ if not $last }}' + _text(to_question) + "{{ end }}"
-        '{{ else if ne .Role "system" }}{{ .Content }}'
-        "{{ if $last }}" + _text(to_reply) + "{{ else }}" + _text(to_answer) + "{{ end }}{{ end }}{{ end }}"
-    )
+        before_system = opening
+        after_system = "\n\n"
+    system = _emit(before_system) + "{{ .System }}" + _emit(after_system)
+    start = "{{ if .System }}" + system + "{{ else }}" + _emit(opening) + "{{ end }}"
+    assistant = "{{ .Content }}{{ if not $last }}" + _emit(to_question) + "{{ end }}"
+    user = "{{ .Content }}{{ if $last }}" + _emit(to_reply) + "{{ else }}" + _emit(to_answer) + "{{ end }}"
+    message = '{{ if eq .Role "assistant" }}' + assistant + '{{ else if ne .Role "system" }}' + user + "{{ end }}"
+    return start + _EACH_MESSAGE + message + "{{ end }}"
 
 
-def _bare(model: Pretrained) -> str:
-    content = _HEALED if model.layout.heals and not model.taught.rewrites else "{{ .Content }}"
-    return _EACH_MESSAGE + "{{ if $last }}" + content + _text(ARROW * model.taught.rewrites) + "{{ end }}{{ end }}"
+def _without_roles(model: Pretrained) -> str:
+    """A Go template that emits only the last message, as a text to continue or to rewrite."""
+    if model.taught.rewrites:
+        prompt = "{{ .Content }}" + _emit(ARROW)
+    elif model.layout.heals:
+        prompt = _HEALED
+    else:
+        prompt = "{{ .Content }}"
+    return _EACH_MESSAGE + "{{ if $last }}" + prompt + "{{ end }}{{ end }}"
+
+
+def _parameters(model: Pretrained) -> list[str]:
+    """The Modelfile's stop tokens and sampling defaults."""
+    parameters = [f'stop "{model.tokenizer.pieces[index]}"' for index in model.tokenizer.ends]
+    parameters.append("repeat_penalty 1")  # Ollama's default penalty would count against the end of each earlier turn.
+    if model.taught.rewrites:
+        parameters.append("temperature 0")
+    if model.codes.distilled_min_p:
+        parameters.append(f"min_p {model.codes.distilled_min_p:g}")
+    return parameters
 
 
 def modelfile(model: Pretrained, gap: str) -> str:
-    """The code is part of the template, so that a client's system message cannot take its place."""
-    code = codes.text_of(codes.in_a_chat(model), model.codes.default) + gap
-    template = code + (_with_roles(model) if has_roles(model) else _bare(model))
-    parameters = [f'stop "{model.tokenizer.pieces[index]}"' for index in model.tokenizer.ends]
-    parameters.append("repeat_penalty 1")  # Ollama's default penalty would count against the end of each earlier turn.
-    parameters += ["temperature 0"] * model.taught.rewrites
-    if model.codes.distilled_min_p:
-        parameters.append(f"min_p {model.codes.distilled_min_p:g}")
-    return f'FROM ./model.gguf\nTEMPLATE """{template}"""\n' + "".join(f"PARAMETER {each}\n" for each in parameters)
+    """The text of a Modelfile for model.gguf, which generates under the model's default code, followed by `gap`.
+
+    The code is part of the template, so that a client's system message cannot take its place.
+    """
+    code = codes.text_of(codes.in_a_chat(model), model.codes.default)
+    messages = _with_roles(model) if has_roles(model) else _without_roles(model)
+    lines = ["FROM ./model.gguf", f'TEMPLATE """{code}{gap}{messages}"""']
+    lines += [f"PARAMETER {parameter}" for parameter in _parameters(model)]
+    return "\n".join(lines) + "\n"

@@ -1,9 +1,9 @@
-"""The tokenizer of an export as transformers reads it: with the codes' tokens, the chat template and the end tokens."""
+"""Write an export's tokenizer as transformers reads it, with the codes' tokens, the chat template and end tokens."""
 
 from pathlib import Path
 from typing import Any
 
-from ctrl_ft.exports import chat_template, codes, unwritten
+from ctrl_ft.exports import chat_template, codes, suppressed
 from ctrl_ft.storage import files
 from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer, Json, added_token, with_ordinary
 from ctrl_ft.tokenizers.loading import OWN_TEMPLATE
@@ -11,42 +11,57 @@ from ctrl_ft.weights.pretrained import Pretrained
 
 
 def end_ids(model: Pretrained) -> int | list[int] | None:
+    """The model's end tokens as transformers' `eos_token_id` takes them: None, one id, or a list of several."""
     ends = list(model.tokenizer.ends)
-    return ends if len(ends) > 1 else next(iter(ends), None)
+    if len(ends) > 1:
+        return ends
+    return ends[0] if ends else None
 
 
 def _space_after_a_code(ids: list[int]) -> Json:
-    """The normalizer that gives a prompt the space that SentencePiece puts before a first word.
+    """A normalizer that puts a space between a code's token and the prompt, as SentencePiece does before a first word.
 
     A space in the code's own text would be a stray token wherever no prompt follows.
     """
-    behind = "|".join(rf"(?<=<\|code:\d{{{digits}}})" for digits in sorted({len(str(index)) for index in ids}))
-    return {"type": "Replace", "pattern": {"Regex": rf"(?:{behind})\|>(?=[^ \u2581])(?!<\|code:)"}, "content": "|> "}
+    # A look-behind must have a fixed length, so there is one for each number of digits.
+    digit_counts = sorted({len(str(index)) for index in ids})
+    after_an_id = "|".join(rf"(?<=<\|code:\d{{{digits}}})" for digits in digit_counts)
+    end_of_a_code = rf"(?:{after_an_id})\|>"
+    before_no_space = r"(?=[^ \u2581])"
+    before_no_code = r"(?!<\|code:)"
+    pattern = end_of_a_code + before_no_space + before_no_code
+    return {"type": "Replace", "pattern": {"Regex": pattern}, "content": "|> "}
 
 
 def _description(model: Pretrained, tokenizer: HuggingFaceTokenizer) -> Json:
+    """The contents of tokenizer.json, with a special token for each of the codes' rows."""
     description = with_ordinary(tokenizer.description, tokenizer.taught.difference(tokenizer.ends))
     added = codes.added_tokens(model)
     is_normalized = bool(added) and tokenizer.adds_space == "first"
     if is_normalized:
-        steps = [_space_after_a_code(list(added)), *filter(None, [description.get("normalizer")])]
+        steps = [_space_after_a_code(list(added))]
+        if description.get("normalizer"):
+            steps.append(description["normalizer"])
         description["normalizer"] = {"type": "Sequence", "normalizers": steps}
-    description["added_tokens"] += [added_token(*pair, normalized=is_normalized) for pair in added.items()]
+    description["added_tokens"] += [added_token(index, text, normalized=is_normalized) for index, text in added.items()]
     return description
 
 
 def _generation_config(model: Pretrained) -> dict[str, Any]:
-    tokenizer, min_p = model.tokenizer, model.codes.distilled_min_p
-    return {
-        "suppress_tokens": unwritten.ids(model) or None,
+    config: dict[str, Any] = {
+        "suppress_tokens": suppressed.ids(model) or None,
         "eos_token_id": end_ids(model),
-        "pad_token_id": next(iter(tokenizer.ends), None),
-        **({"do_sample": True, "min_p": min_p} if min_p else {}),  # transformers will not save one without the other.
+        "pad_token_id": next(iter(model.tokenizer.ends), None),
     }
+    if model.codes.distilled_min_p:
+        # transformers will not save one without the other.
+        config |= {"do_sample": True, "min_p": model.codes.distilled_min_p}
+    return config
 
 
 def write(model: Pretrained, folder: Path) -> None:
-    tokenizer, added = model.tokenizer, codes.added_tokens(model)
+    """Write the tokenizer's files and generation_config.json into an export."""
+    tokenizer = model.tokenizer
     settings = {
         **tokenizer.settings,
         "chat_template": chat_template.with_codes(model),
@@ -56,6 +71,7 @@ def write(model: Pretrained, folder: Path) -> None:
         HuggingFaceTokenizer(_description(model, tokenizer), settings).save(folder)
     else:
         tokenizer.save(folder)
+        added = codes.added_tokens(model)
         tokens = {index: {"content": text, "special": True, "normalized": False} for index, text in added.items()}
         settings |= {"tokenizer_class": "CTRLTokenizer", "added_tokens_decoder": tokens}
         files.write_json(folder / "tokenizer_config.json", settings)
