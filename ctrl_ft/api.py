@@ -130,12 +130,19 @@ def _held_as_it_was_tuned(settings: _Train) -> _Train:
     return dataclasses.replace(settings, method="lora", quantize=tuning.get("quantize", settings.quantize))
 
 
+def _folder_name(model: str) -> str:
+    """The name of a run that has no `output`: that of its base, without a file's ending such as `.ckpt`."""
+    path = Path(model)
+    is_a_file_ending = path.suffix.removeprefix(".").isalpha()  # In Qwen2.5-0.5B, it is none.
+    return path.stem if is_a_file_ending else path.name or "model"
+
+
 @contextlib.contextmanager
 def _with_defaults(settings: config.Train) -> Iterator[config.Train]:
     """Without any text, this is the demo."""
     settings = _held_as_it_was_tuned(_with_the_models_own_text(settings))
     is_demo = not settings.input and not settings.records
-    name = "demo" if is_demo and not settings.model else Path(identity.model_for(settings)).name or "model"
+    name = "demo" if is_demo and not settings.model else _folder_name(identity.model_for(settings))
     settings = dataclasses.replace(settings, output=settings.output or str(Path("runs", name)))
     settings = dataclasses.replace(settings, model=identity.model_for(settings))
     if not is_demo:
