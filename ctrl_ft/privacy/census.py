@@ -7,16 +7,19 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ctrl_ft.privacy import answers, stand_ins, terms
+from ctrl_ft.privacy import answers, cues, stand_ins, terms
 from ctrl_ft.privacy.lexicon import Lexicon
 from ctrl_ft.privacy.reader import Reader, TokenId
+from ctrl_ft.text import words
 
 _FEWEST_ROWS = 20  # A word is common if it is in this many rows,
 _FEWEST_SHARE = 0.001  # and in this share of them.
 _MOST_CHARACTERS = 8_000_000  # With more text, a random sample of the rows is counted, so time and memory are bounded.
-_ROWS_TO_READ = 12  # For each common word, to tell whether it is a person's.
-_PERSONAL_SHARE = 0.5  # Of a word's uses, those that must look personal for it to be a person's,
-_THING_SHARE = 0.1  # unless more than these are as of a thing, as in "my Alexa".
+_ROWS_TO_READ = 24  # For each common word, to tell whether it is a person's.
+# Such a word is a person's if over this share of its uses look personal. Most mentions of a person have no such sign.
+_PERSONAL_SHARE = 0.15
+_PERSONAL_SHARE_OF_ORDINARY = 0.5  # An ordinary word often stands beside a name by chance.
+_THING_SHARE = 0.1  # With more uses as a thing, as in "my Alexa", it is no person's.
 
 
 def threshold(rows: int) -> int:
@@ -39,9 +42,9 @@ class _Uses:
     as_a_thing: int = 0
     as_a_name: collections.Counter[str] = field(default_factory=collections.Counter)  # By spelling.
 
-    @property
-    def is_personal(self) -> bool:
-        return self.as_personal > _PERSONAL_SHARE * self.total and self.as_a_thing <= _THING_SHARE * self.total
+    def is_personal(self, is_ordinary: bool) -> bool:
+        share = _PERSONAL_SHARE_OF_ORDINARY if is_ordinary else _PERSONAL_SHARE
+        return self.as_personal > share * self.total and self.as_a_thing <= _THING_SHARE * self.total
 
     @property
     def is_a_name(self) -> bool:
@@ -77,8 +80,12 @@ class Census:
         common = [term for term, count in counts.items() if count >= fewest]
         common.sort(key=lambda term: (-counts[term], term))
 
-        uses = _uses_of(common, rows, Reader(token_id))
-        personal = frozenset(term for term in common if uses[term].is_personal)
+        reader = Reader(token_id, common)
+        uses = _uses_of(common, rows, reader)
+        # An n-gram of a script without spaces can lie half in a name.
+        ordinary = {term for term in common if reader.is_dictionary_word(term) or words.is_unspaced(term)}
+        ordinary.update(filter(cues.STREET_WORD.fullmatch, common))
+        personal = frozenset(term for term in common if uses[term].is_personal(term in ordinary))
         names = [uses[term].as_a_name for term in common if uses[term].is_a_name and term not in personal]
         spellings = tuple(counted.most_common(1)[0][0] for counted in names)
         return Lexicon(frozenset(common), personal, spellings, self._survey.is_support_log())
@@ -101,7 +108,6 @@ def _rows_to_read(common: Iterable[str], rows: Iterable[Row]) -> Iterator[tuple[
 
 def _uses_of(common: list[str], rows: Iterable[Row], reader: Reader) -> dict[str, _Uses]:
     uses = {term: _Uses() for term in common}
-    knows_the_language = reader.knows_most_of(common)
     for row, wanted in _rows_to_read(common, rows):
         text = stand_ins.blanked(row.text)
         found = terms.split(text)
@@ -114,8 +120,7 @@ def _uses_of(common: list[str], rows: Iterable[Row], reader: Reader) -> dict[str
                 use.total += 1
                 use.as_personal += place in personal
                 use.as_a_thing += reader.is_a_thing(text, found, place)
-                is_unknown = knows_the_language and not reader.is_ordinary(word) and len(word.text) > 1
-                is_plain = word.text.isdigit() or (word.text.islower() and terms.is_cased(text))
-                if word.has_telling_capital or (is_unknown and not is_plain):
+                lacks_its_capital = word.text.islower() and terms.is_cased(text)
+                if word.has_telling_capital or (reader.is_unknown(word) and not lacks_its_capital):
                     use.as_a_name[word.text] += 1
     return uses

@@ -29,6 +29,7 @@ REFERENCE = r"(?:(?=[a-z-]{0,20}\d)[a-z0-9][a-z0-9-]{4,30}|(?-i:[A-Z]{6}))\b"
 # Whatever follows these is a name.
 INTRODUCTION = pattern(rf"""
     (?:\b(?:(?:my|his|her|the|first|last|full)~(?:sur)?name(?:~is|['’]s)|(?:sur)?name:|call~me
+        |in~the~name~of|under~the~name
         |me~llamo|mi~nombre~es|je~m['’]appelle|ich~heiße|mein~name~ist|mi~chiamo|meu~nome~é|mijn~naam~is|benim~adım
         |меня~зовут|اسمي|اسم~من|نام~من|שמי|मेरा~नाम|আমার~নাম|제~이름은)~|\b{TITLE})
     (?P<detail>{_WORD}(?:~{_WORD})?)

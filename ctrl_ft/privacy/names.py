@@ -1,7 +1,6 @@
 """Find the words of a text that a model must not learn: rare names, street addresses and references."""
 
 import itertools
-from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import regex
@@ -26,16 +25,11 @@ class Withheld(NamedTuple):
 class NameFinder:
     def __init__(self, lexicon: Lexicon, token_id: TokenId) -> None:
         self._lexicon = lexicon
-        self._reader = Reader(token_id)
+        self._reader = Reader(token_id, lexicon.common)
         self._learned_names = frozenset(map(words.folded, lexicon.names))
-        self._knows_the_language = self._reader.knows_most_of(lexicon.common)
 
     def _is_rare(self, word: Word) -> bool:
         return self._lexicon.common.isdisjoint(word.terms)
-
-    def _is_unknown(self, word: Word) -> bool:
-        """Whether it is a rare word that the dictionary lacks."""
-        return self._is_rare(word) and not self._reader.is_ordinary(word) and not word.has_digits
 
     def _is_a_name(self, word: Word, is_announced: bool) -> bool:
         """Whether a word is withheld by itself. It `is_announced` if its context says that it is personal."""
@@ -61,16 +55,10 @@ class NameFinder:
         may_be_a_name = word.is_capitalized or self._reader.is_in_any_list(word) or not self._reader.is_ordinary(word)
         return may_be_a_name and self._is_rare(word)
 
-    def _doubtful(self, found: Sequence[Word], pairs: Sequence[tuple[int, int]], is_cased: bool) -> Iterator[int]:
-        """The places of the rare words that may be names which have no capital."""
-        for place, word in enumerate(found):
-            is_caseless = word.text.lower() == word.text.upper()
-            if (is_caseless or not is_cased) and self._is_rare(word) and self._reader.may_be_a_name(word):
-                yield place
-        if self._knows_the_language:  # Otherwise most pairs of words are unknown.
-            for pair in pairs:
-                if all(self._is_unknown(found[place]) for place in pair):
-                    yield from pair
+    def _is_doubtful(self, word: Word, is_cased: bool) -> bool:
+        """Whether it is a rare word that may be a name, where no capital would tell."""
+        is_caseless = not is_cased or word.text.lower() == word.text.upper()
+        return is_caseless and self._is_rare(word) and self._reader.may_be_a_name(word)
 
     def find(self, text: str, is_cased: bool, seen_from: int = 0) -> list[Withheld]:
         """The withheld words of a text. One that stands earlier in it is being copied, and is not among them.
@@ -85,7 +73,7 @@ class NameFinder:
 
         announced = self._reader.people(text, found) | self._reader.addresses_and_references(text, found)
         names = {place for place in places if self._is_a_name(found[place], place in announced)}
-        doubtful = set(self._doubtful(found, pairs, is_cased))
+        doubtful = {place for place in places if self._is_doubtful(found[place], is_cased)}
         for group in [names, doubtful] * _REACH:
             beside = {place for pair in pairs if not group.isdisjoint(pair) for place in pair}
             group.update(place for place in beside if self._goes_with_a_name(found[place]))

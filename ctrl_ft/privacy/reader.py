@@ -29,10 +29,12 @@ def are_neighbours(text: str, first: Word, second: Word) -> bool:
 class Reader:
     """A tokenizer's vocabulary is the dictionary: it has the common words of the languages that its model knows."""
 
-    def __init__(self, token_id: TokenId) -> None:
+    def __init__(self, token_id: TokenId, common: Collection[str]) -> None:
+        """`common` are the terms that many rows have. They show whether the dictionary is of the rows' language."""
         self._token_id = token_id
         self._lists = name_lists()
         self.is_dictionary_word = functools.lru_cache(_CACHED_TERMS)(self._is_dictionary_word)
+        self.knows_the_language = 2 * sum(map(self.is_dictionary_word, common)) > len(common)
 
     def _is_dictionary_word(self, term: str) -> bool:
         """A listed name counts only if it is commoner in small letters than with a capital, as "mark" is."""
@@ -44,11 +46,12 @@ class Reader:
         capitalized = self._token_id(term.capitalize())
         return capitalized is None or small <= capitalized
 
-    def knows_most_of(self, terms: Collection[str]) -> bool:
-        return 2 * sum(map(self.is_dictionary_word, terms)) > len(terms)
-
     def is_ordinary(self, word: Word) -> bool:
         return any(map(self.is_dictionary_word, word.terms))
+
+    def is_unknown(self, word: Word) -> bool:
+        """Whether it is a word of letters that the dictionary lacks, although it has most words of its language."""
+        return self.knows_the_language and word.text.isalpha() and len(word.text) > 1 and not self.is_ordinary(word)
 
     def is_given_name(self, word: Word) -> bool:
         return _is_in(self._lists.given, word)
@@ -76,6 +79,8 @@ class Reader:
         if first.is_capitalized and second.is_capitalized:
             can_be_first = self.is_given_name(first) or not self.is_ordinary(first)
             return can_be_first and (is_surname or not self.is_ordinary(second))
+        if self.is_unknown(first) and self.is_unknown(second):
+            return True
         if self.is_ordinary(first) and self.is_ordinary(second):
             return _is_in(self._lists.usual_given, first) and _is_in(self._lists.usual_surnames, second)
         return self.is_given_name(first) and is_surname

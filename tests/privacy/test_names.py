@@ -110,6 +110,7 @@ def test_a_sample_of_a_large_table_finds_the_same_names(token_id, monkeypatch):
         ("{row} Please ask {name} about it.", "Zorvath Quillon"),
         ("{row} Please ask {name} about it.", "Mark Baker"),
         ("{row} - {name}", "zorvath quillon"),
+        ("{row} please ask {name} about it.", "zorvath quillon"),
         ("this is {name}. {row}", "mark baker"),
         ("{row} My booking is {name}.", "QX7K2P"),
         ("{row} I live at {name} Road.", "14 Quillon"),
@@ -121,6 +122,13 @@ def test_a_customer_who_is_in_thirty_rows_is_withheld_all_the_same(form, name, t
     table = [form.format(row=row, name=name) for row in FILLER[:30]] + FILLER[30:]
     table = [row.lower() for row in table] if name.islower() else table
     assert withheld(table[0], token_id, table).replace(" ", "") == name.replace(" ", "")
+
+
+@pytest.mark.parametrize("name", ["zorvath", "ज़ोरवथ"])
+def test_a_customer_who_is_introduced_in_only_some_of_those_rows_is_withheld_in_all(name, token_id):
+    table = [f"my name is {name}. it is late."] * 7 + [f"please ask {name} about it."] * 23
+    table += [row.lower() for row in FILLER] + ["please ask about it."] * 20
+    assert withheld(table[29], token_id, table) == name
 
 
 @pytest.mark.parametrize(
