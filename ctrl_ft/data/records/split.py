@@ -1,4 +1,4 @@
-"""Deal passages to training or validation, so that no passage is on both sides, nor a near twin of it."""
+"""Assign passages to training or validation, so that no passage is on both sides, nor a near duplicate of it."""
 
 import collections
 import hashlib
@@ -10,15 +10,18 @@ from ctrl_ft.data.records.store import TRAIN, VALIDATION
 from ctrl_ft.text import words
 
 _STRETCH = 512  # Validation takes about this many tokens at a time, to have whole windows.
-_RETWEET = re.compile(r"^\s*(?:rt\s+(?:@\w+:?\s)?\s*)+|https?://t\.co/\w+")
+_RETWEET_PREFIX = r"^\s*(?:rt\s+(?:@\w+:?\s)?\s*)+"
+_SHORT_LINK = r"https?://t\.co/\w+"
+_RETWEET = re.compile(f"{_RETWEET_PREFIX}|{_SHORT_LINK}")
 
 
 def digest(text: str) -> int:
+    """A signed 64-bit hash of a text, which fits an SQLite key."""
     return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest(), signed=True)
 
 
 def twin_digest(text: str) -> int:
-    """The same for texts that differ only by case, punctuation, spacing, or the marks of a retweet."""
+    """A hash that is the same for texts that differ only by case, punctuation, spacing, or the marks of a retweet."""
     return digest(words.letters(_RETWEET.sub("", text.casefold())) or text.strip())
 
 
@@ -38,23 +41,32 @@ class Splitter:
         )
 
     def side(self, codes: Sequence[str], twin: int, tokens: int) -> str:
-        """Of several codes, the one with the least text decides."""
+        """Assign a passage of `tokens` tokens to `TRAIN` or `VALIDATION`, and return which.
+
+        One whose `twin` digest was seen before goes where that went. Of several codes, that with least text decides.
+        """
         code = min(codes, key=self._total.__getitem__)
         share = self._fraction * self._total[code]
         owed = share - self._held[code]
-        hold = owed > (-min(_STRETCH, share / 4) if self._holding.get(code) else tokens / 4)
+        # Once it has begun to hold out, it goes on past what is owed, so that held-out text comes in stretches.
+        threshold = -min(_STRETCH, share / 4) if self._holding.get(code) else tokens / 4
+        hold = owed > threshold
         self._holding[code] = hold
-        if not self._seen.execute("INSERT OR IGNORE INTO passages VALUES (?, ?)", (twin, hold)).rowcount:
+        is_new = self._seen.execute("INSERT OR IGNORE INTO passages VALUES (?, ?)", (twin, hold)).rowcount
+        if not is_new:
             (hold,) = self._seen.execute("SELECT held FROM passages WHERE hash = ?", (twin,)).fetchone()
         for code in codes:
             self._total[code] += tokens
-            self._held[code] += tokens * hold
+            if hold:
+                self._held[code] += tokens
         return VALIDATION if hold else TRAIN
 
     def has_dealt(self, twin: int) -> bool:
+        """Whether a passage with this twin digest has already been assigned to a side."""
         return self._seen.execute("SELECT 1 FROM passages WHERE hash = ?", (twin,)).fetchone() is not None
 
     def is_duplicate(self, document: int) -> bool:
+        """Whether a document with this digest was seen before. From now on it has been."""
         return not self._seen.execute("INSERT OR IGNORE INTO documents VALUES (?)", (document,)).rowcount
 
     def close(self) -> None:

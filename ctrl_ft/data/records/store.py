@@ -35,6 +35,7 @@ from ctrl_ft.control.conditions import (
     value_of,
 )
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.privacy.lexicon import Lexicon
 from ctrl_ft.runtime.process import import_tensorflow
 from ctrl_ft.storage import files, formats
@@ -42,31 +43,36 @@ from ctrl_ft.tokenizers.base import Ids, Tokenizer
 from ctrl_ft.tokenizers.layout import Spans
 from ctrl_ft.tokenizers.taught import Taught
 
-TRAIN, VALIDATION = "train", "validation"
+TRAIN = "train"
+VALIDATION = "validation"
 UNLABELLED = ""  # The stream of the records that have no code.
 FEEDBACK_COLUMN = "feedback"  # It follows the others, where rated rows have codes of their own.
-_PROMPTED_STRETCH = 1024
-_INDEX, _INDEXED_AT_ONCE = "index.sqlite", 1024
-_OTHER_FAKE_VALUES = 0.02  # The share by which those of an older release can change the count of tokens.
+_PROMPTED_STRETCH = 1024  # Tokens that are searched for each prompt that is wanted.
+_INDEX = "index.sqlite"
+_INDEXED_AT_ONCE = 1024  # Rows.
+_OTHER_FAKE_VALUES = 0.02  # The share by which an older release's fake values can change the count of tokens.
 SHARD_BYTES = 128_000_000
-_HEADER, _FOOTER = 12, 4  # TFRecord's framing: a length and its checksum before, a checksum after.
+_HEADER = 12  # Bytes before each TFRecord: its length, and the checksum of that.
+_FOOTER = 4  # Bytes after it: its checksum.
 
 
 class Record(NamedTuple):
+    """A stretch of one document as token ids, with its codes."""
+
     codes: Condition  # Names when it is read, and keys when it is written.
     tokens: Ids
     prompts: Spans = ()  # They do not count in the loss.
-    position: int = 0
+    position: int = 0  # Of its first token, in the stream that it was read from.
 
     def scored(self) -> np.ndarray:
-        """Whether each token counts."""
-        counts = np.ones(len(self.tokens), bool)
+        """Whether each token counts in the loss, as all do that are not in a prompt."""
+        scored = np.ones(len(self.tokens), bool)
         for start, end in self.prompts:
-            counts[start:end] = False
-        return counts
+            scored[start:end] = False
+        return scored
 
     def answers(self) -> list[tuple[int, int]]:
-        """The stretch after each prompt."""
+        """The start and end of the answer that follows each prompt."""
         bounds = [*itertools.chain(*self.prompts), len(self.tokens)]
         return list(zip(bounds[1::2], bounds[2::2], strict=True))
 
@@ -78,6 +84,8 @@ class Record(NamedTuple):
 
 @dataclass
 class CodeCounts:
+    """How much text one code has, as the manifest stores it."""
+
     documents: int = 0
     tokens: int = 0
     unknown_tokens: int = 0
@@ -95,17 +103,43 @@ def _shard(split: str, number: int) -> str:
     return f"{split}-{number:05}.tfrecords"
 
 
+def _stored_prompts(prompts: Spans) -> list[int]:
+    """The bounds of the prompts as a shard stores them: flattened, without the 0 at which the first is taken to start.
+
+    If it starts later, an empty prompt comes before it.
+    """
+    bounds = [bound for span in prompts for bound in span]
+    return bounds[1:] if bounds[:1] == [0] else [0, *bounds]
+
+
+def _prompts_from(stored: Sequence[int]) -> Spans:
+    """The prompts' spans, from what `_stored_prompts` gave."""
+    bounds = [0, *stored]
+    return tuple((start, end) for start, end in zip(bounds[::2], bounds[1::2], strict=True) if end)
+
+
+@dataclass
+class _OpenShard:
+    writer: Any
+    number: int
+    size: int = 0  # Bytes so far.
+
+
 class Writer:
+    """Writes the shards and the index of a new folder of records, and counts what goes into its manifest."""
+
     def __init__(self, folder: Path, columns: Sequence[str]) -> None:
         self.counts: dict[str, CodeCounts] = collections.defaultdict(CodeCounts)  # By key.
         self.taught = Taught()
         self.lexicon: Lexicon | None = None
         self.number_columns = set[str]()
-        self._columns, self._most, self._train_tokens = columns, collections.Counter[int](), 0
-        self._prompted = collections.Counter[int]()
+        self._columns = columns
+        self._most_codes = collections.Counter[int]()  # For each column, the most that one record has of it.
+        self._train_tokens = 0
+        self._prompted_lengths = collections.Counter[int]()
         self._tf = import_tensorflow()
         self._folder = folder
-        self._open: dict[str, tuple[Any, int, int]] = {}  # For each split: a writer, its number, its bytes so far.
+        self._open: dict[str, _OpenShard] = {}  # By split.
         self._template = functools.lru_cache(self._new_template)
         self._unindexed: list[tuple[str | int, ...]] = []
         self._digest = hashlib.sha256()
@@ -119,70 +153,91 @@ class Writer:
         )
 
     def _new_template(self, codes: Condition, prompts: Spans) -> tuple[Any, list[bytes]]:
-        """An example and the place for its tokens. Making one costs more than all else that a short record needs."""
+        """A reusable `tf.train.Example` with these codes and prompts, and the list in it that takes the tokens.
+
+        Making one costs more than all else that a short record needs.
+        """
         example = self._tf.train.Example()
         feature = example.features.feature
         feature["code"].bytes_list.value.extend(key.encode() for key in codes)
         feature["tokens"].bytes_list.value.append(b"")
-        bounds = [bound for span in prompts for bound in span]
-        feature["prompt_length"].int64_list.value.extend(bounds[1:] if bounds[:1] == [0] else [0, *bounds])
+        feature["prompt_length"].int64_list.value.extend(_stored_prompts(prompts))
         return example, feature["tokens"].bytes_list.value
 
+    def _shard_with_room(self, split: str) -> _OpenShard:
+        """The split's open shard, or the next one if that is full."""
+        shard = self._open.get(split)
+        if shard and shard.size < SHARD_BYTES:
+            return shard
+        number = 0
+        if shard:
+            shard.writer.close()
+            number = shard.number + 1
+        writer = self._tf.io.TFRecordWriter(str(self._folder / _shard(split, number)))
+        self._open[split] = _OpenShard(writer, number)
+        return self._open[split]
+
     def add(self, split: str, record: Record) -> None:
+        """Write a record once, and index it in the stream of each of its codes, which are given as keys."""
         example, tokens = self._template(record.codes, record.prompts)
         tokens[0] = np.asarray(record.tokens, "<i4").tobytes()
         data = example.SerializeToString(deterministic=True)
 
-        writer, number, written = self._open.get(split, (None, -1, SHARD_BYTES))
-        if written >= SHARD_BYTES:
-            if writer:
-                writer.close()
-            number, written = number + 1, 0
-            writer = self._tf.io.TFRecordWriter(str(self._folder / _shard(split, number)))
-        writer.write(data)
-        self._open[split] = writer, number, written + _HEADER + len(data) + _FOOTER
+        shard = self._shard_with_room(split)
+        shard.writer.write(data)
+        place = shard.number, shard.size + _HEADER, len(data), zlib.crc32(data)
+        shard.size += _HEADER + len(data) + _FOOTER
 
-        place = number, written + _HEADER, len(data), zlib.crc32(data)
+        length = len(record.tokens)
         codes = "\n".join(record.codes)
         for key in record.codes or [UNLABELLED]:
             counts = self.counts[key]
-            self._unindexed.append((split, key, counts.tokens_in(split), *place, codes, len(record.tokens)))
-            counts.tokens += len(record.tokens)
+            self._unindexed.append((split, key, counts.tokens_in(split), *place, codes, length))
+            counts.tokens += length
             if split == VALIDATION:
-                counts.validation_tokens += len(record.tokens)
+                counts.validation_tokens += length
                 counts.validation_records += 1
             else:
                 counts.train_records += 1
-        self._train_tokens += len(record.tokens) * (split == TRAIN)
+        if split == TRAIN:
+            self._train_tokens += length
         if record.prompts:
-            self._prompted[len(record.tokens)] += 1
+            self._prompted_lengths[length] += 1
         if len(record.codes) > 1:
-            self._most |= collections.Counter(column_and_value(key)[0] for key in record.codes)
+            self._most_codes |= collections.Counter(column_and_value(key)[0] for key in record.codes)
             if split == TRAIN:
                 self._index.execute("INSERT OR IGNORE INTO conditions VALUES (?)", [codes])
         if len(self._unindexed) >= _INDEXED_AT_ONCE:
             self._update_index()
 
     def _update_index(self) -> None:
-        rows, self._unindexed = self._unindexed, []
+        """Move the waiting rows into the index, and add them to the fingerprint."""
+        rows = self._unindexed
+        self._unindexed = []
         self._index.executemany("INSERT INTO unsorted VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
         self._digest.update("".join(repr(row[:-2]) for row in rows).encode())
 
     def require_training_text(self, has_own_validation: bool = False) -> None:
+        """Raise unless there is a code, and each code has some text to train on."""
         if not any(self.counts):
-            raise InputError("No row has a code. Check that --code_column names the column of labels.")
-        for key in (key for key, counts in self.counts.items() if key and not counts.tokens_in(TRAIN)):
-            _, code = column_and_value(key)
-            if has_own_validation:
-                raise InputError(f"--validation_input has the code {code}, and --input has not. Check its spelling.")
+            raise InputError(f"No row has a code. Check that {flag('code_column')} names the column of labels.")
+        untrained = [key for key, counts in self.counts.items() if key and not counts.tokens_in(TRAIN)]
+        if not untrained:
+            return
+        _, code = column_and_value(untrained[0])
+        if has_own_validation:
             raise InputError(
-                f"All the text of {code} repeats text that another code holds out for validation, so none is "
-                "left to train on. Give it text of its own, or pass --validation_fraction 0."
+                f"{flag('validation_input')} has the code {code}, and {flag('input')} has not. Check its spelling."
             )
+        raise InputError(
+            f"All the text of {code} repeats text that another code holds out for validation, so none is "
+            f"left to train on. Give it text of its own, or pass {flag('validation_fraction', 0)}."
+        )
 
     def close(self) -> None:
-        for writer, _, _ in self._open.values():
-            writer.close()
+        """Close the shards and finish the index, in which a stream's records with the same codes lie together."""
+        for shard in self._open.values():
+            shard.writer.close()
         self._update_index()
         self._index.execute(
             """INSERT INTO records SELECT split, code,
@@ -193,25 +248,32 @@ class Writer:
         self._index.close()
 
     def manifest(self) -> dict[str, Any]:
-        labels = sorted(map(column_and_value, filter(None, self.counts)))
-        titles = [*self._columns, FEEDBACK_COLUMN][: max([len(self._columns), *(at + 1 for at, _ in labels)])]
-        names = name_codes(
-            {name: [v for at, v in labels if at == index] for index, name in enumerate(titles)}, self.number_columns
-        )
-        spans = {name: span_of(names[name]) for name in self.number_columns}
+        """What the manifest says of the records that were written. This is where codes get their names."""
+        labels = sorted(column_and_value(key) for key in self.counts if key)
+        titles = list(self._columns)
+        if any(at >= len(titles) for at, _ in labels):
+            titles.append(FEEDBACK_COLUMN)
+        values = {title: [value for at, value in labels if at == index] for index, title in enumerate(titles)}
+        names = name_codes(values, self.number_columns)
+        spans = {title: span_of(names[title]) for title in self.number_columns}
         columns = {
-            name: Column(tuple(names[name].values()), self._most[at] or 1, spans.get(name, ()))
-            for at, name in enumerate(names)
+            title: vars(Column(tuple(names[title].values()), self._most_codes[at] or 1, spans.get(title, ())))
+            for at, title in enumerate(names)
+        }
+        has_multiple_attributes = self._most_codes or len(columns) > 1
+        shards = {
+            split: [_shard(split, number) for number in range(self._open[split].number + 1)]
+            for split in sorted(self._open)
         }
         counts = {key: dataclasses.asdict(count) for key, count in self.counts.items()}
         return {
             "fingerprint": self._digest.hexdigest()[:16],
-            "shards": {s: [_shard(s, i) for i in range(last + 1)] for s, (_, last, _) in sorted(self._open.items())},
+            "shards": shards,
             "codes": {names[titles[at]][value]: counts[key_of(at, value)] for at, value in labels},
-            "columns": {name: vars(column) for name, column in columns.items() if self._most or len(columns) > 1},
+            "columns": columns if has_multiple_attributes else {},
             "unlabelled": counts.get(UNLABELLED),
             "train_tokens": self._train_tokens,
-            "prompted_lengths": sorted(self._prompted.items()),
+            "prompted_lengths": sorted(self._prompted_lengths.items()),
             "taught": dataclasses.asdict(self.taught),
             "lexicon": self.lexicon.to_json() if self.lexicon else None,
         }
@@ -219,6 +281,7 @@ class Writer:
 
 @contextlib.contextmanager
 def writing(path: Path, tokenizer: Tokenizer, columns: Sequence[str], **notes: Any) -> Iterator[Writer]:
+    """Yield a writer for a new folder of records, and then write its tokenizer and its manifest, with the `notes`."""
     with files.new_folder(path) as folder:
         try:
             with contextlib.closing(Writer(folder, columns)) as writer:
@@ -232,16 +295,18 @@ def writing(path: Path, tokenizer: Tokenizer, columns: Sequence[str], **notes: A
 
 
 class Reader:
-    """For one thread. `opened` closes the shards."""
+    """Reads records through the index, for one thread. The stack `opened` closes the shards that it opens."""
 
     def __init__(self, records: "Records", index: sqlite3.Connection, opened: contextlib.ExitStack) -> None:
-        self._folder, self._index, self._opened = records.folder, index, opened
-        self._keys, self._names = records.keys, records.names
-
+        self._folder = records.folder
+        self._keys = records.keys
+        self._names = records.names
+        self._index = index
+        self._opened = opened
         self._shards: dict[str, BinaryIO] = {}
 
     def stream(self, split: str, code: str, position: int) -> Iterator[Record]:
-        """The record that holds the token at `position`, and those after it."""
+        """Yield the record that holds the token at `position` of a code's stream, and those after it."""
         query = """SELECT position, shard, start, size, crc FROM records WHERE split = :split AND code = :code
             AND position >= (
                 SELECT max(position) FROM records WHERE split = :split AND code = :code AND position <= :at
@@ -251,10 +316,8 @@ class Reader:
             feature = self._read(_shard(split, shard), *place).features.feature
             tokens = np.frombuffer(feature["tokens"].bytes_list.value[0], "<i4")
             codes = tuple(self._names[key.decode()] for key in feature["code"].bytes_list.value)
-            bounds = [0, *feature["prompt_length"].int64_list.value]
-            yield Record(
-                codes, tokens, tuple((a, b) for a, b in zip(bounds[::2], bounds[1::2], strict=True) if b), first
-            )
+            prompts = _prompts_from(feature["prompt_length"].int64_list.value)
+            yield Record(codes, tokens, prompts, first)
 
     def conditions(self) -> Iterator[Condition]:
         """Each set of several codes that the training text has."""
@@ -273,12 +336,14 @@ class Reader:
 
 
 class Records:
+    """A folder of records, opened for reading. With `keep_names`, it withholds no names from training."""
+
     replayed: frozenset[str] = frozenset()  # The codes whose text is there only so that they are not forgotten.
 
     def __init__(self, folder: Path, keep_names: bool = False) -> None:
         if not formats.RECORDS.is_in(folder):
             problem = f"has no {formats.RECORDS.file}" if folder.exists() else "does not exist"
-            raise InputError(f"{folder} {problem}. Pass a folder that build_records wrote, or use --input.")
+            raise InputError(f"{folder} {problem}. Pass a folder that build_records wrote, or use {flag('input')}.")
         self.folder = folder
         self.manifest = formats.RECORDS.read(folder)
         self.codes = {code: CodeCounts(**counts) for code, counts in self.manifest["codes"].items()}
@@ -287,21 +352,23 @@ class Records:
         stored_lexicon = None if keep_names else self.manifest["lexicon"]
         self.lexicon = Lexicon.from_json(stored_lexicon) if stored_lexicon else None
         unlabelled = self.manifest["unlabelled"]
-        self.streams = self.codes | ({UNLABELLED: CodeCounts(**unlabelled)} if unlabelled else {})
+        self.streams: dict[str, CodeCounts] = dict(self.codes)
+        if unlabelled:
+            self.streams[UNLABELLED] = CodeCounts(**unlabelled)
         self.columns = columns_from_json(self.manifest["columns"])
-        self.keys = {name: name for name in self.streams} | {
-            code: key_of(index, value_of(name, code))
-            for index, (name, column) in enumerate(self.columns.items())
-            for code in column.codes
-        }
+        self.keys = {name: name for name in self.streams}
+        for index, (title, column) in enumerate(self.columns.items()):
+            for code in column.codes:
+                self.keys[code] = key_of(index, value_of(title, code))
         self.names = {key: name for name, key in self.keys.items()}
-        for name in (_INDEX, *(shard for shards in self.manifest["shards"].values() for shard in shards)):
-            if not (folder / name).is_file():
-                raise InputError(f"{folder} lacks {name}. Copy the whole folder again, or build it again.")
+        shards = itertools.chain.from_iterable(self.manifest["shards"].values())
+        missing = [name for name in (_INDEX, *shards) if not (folder / name).is_file()]
+        if missing:
+            raise InputError(f"{folder} lacks {missing[0]}. Copy the whole folder again, or build it again.")
 
     @property
     def rivals(self) -> list[tuple[str, ...]]:
-        """The codes, by column."""
+        """The groups of competing codes: one for each column, or a single one if there are no columns."""
         return [column.codes for column in self.columns.values() if column.codes] or [tuple(self.codes)]
 
     @property
@@ -309,6 +376,7 @@ class Records:
         return self
 
     def withholds_names(self, stream: str) -> bool:
+        """Whether rare names in this stream are withheld from training."""
         return self.lexicon is not None
 
     @functools.cached_property
@@ -318,7 +386,10 @@ class Records:
         return float(total / self.manifest["train_tokens"]) if total else 1.0
 
     def holds_the_text_of(self, stored: "Records") -> bool:
-        """Records in an older format were laid out in another way, so only their counts can be compared."""
+        """Whether these records were built from the same text as `stored`.
+
+        Records in an older format were laid out in another way, so for those only the counts are compared.
+        """
         if self.fingerprint == stored.fingerprint:
             return True
         version = files.read_json(stored.folder / formats.RECORDS.file)["format_version"]
@@ -331,31 +402,35 @@ class Records:
         return np.array_equal(documents, old_documents) and (has_prompts or np.allclose(tokens, old_tokens, tolerance))
 
     def require_tokenizer(self, tokenizer: Tokenizer, model: str) -> None:
+        """Raise unless the records were made with this tokenizer. `model` is its model's name, for the message."""
         stored = self.manifest["tokenizer"], self.manifest.get("tokenizer_rules", tokenizer.rules)
         if stored != (tokenizer.fingerprint, tokenizer.rules):
             raise InputError(
                 f"{self.folder} was made with another tokenizer than that of {model}. "
-                f"Build the records again with --model {model}."
+                f"Build the records again with {flag('model', model)}."
             )
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[Reader]:
-        """Opening costs more than reading a row does, so a whole batch shares one reader."""
+        """Open a reader for one thread. Share it over a whole batch, since opening costs more than reading a row."""
         uri = f"{(self.folder / _INDEX).absolute().as_uri()}?immutable=1"
         try:
-            with contextlib.ExitStack() as opened:
-                yield Reader(self, opened.enter_context(contextlib.closing(sqlite3.connect(uri, uri=True))), opened)
+            with contextlib.closing(sqlite3.connect(uri, uri=True)) as index, contextlib.ExitStack() as opened:
+                yield Reader(self, index, opened)
         except sqlite3.DatabaseError as error:
             raise InputError(f"{self.folder / _INDEX} is damaged ({error}). Build the records again.") from None
 
     def stream(self, split: str, code: str, position: int = 0) -> Iterator[Record]:
+        """Yield a code's records, from the one that holds the token at `position`, through a reader of their own."""
         with self.reading() as reader:
             yield from reader.stream(split, code, position)
 
     def each(self, split: str) -> Iterator[Record]:
-        """Every record once, though one with several codes is in the stream of each."""
+        """Yield every record of a split once, though one with several codes is in the stream of each."""
         for name in self.streams:
-            yield from (record for record in self.stream(split, name) if record.codes[:1] in ((), (name,)))
+            for record in self.stream(split, name):
+                if not record.codes or record.codes[0] == name:
+                    yield record
 
     def exchanges(self, code: str, count: int) -> list[tuple[Ids, Ids]]:
         """Some held-out prompts, each with its answer. Where nothing is held out, they are from the training text."""
@@ -365,6 +440,7 @@ class Records:
         return prompted[:: max(1, len(prompted) // count)][:count]
 
     def conditions(self) -> Iterator[Condition]:
+        """Each set of several codes that the training text has."""
         if self.columns:
             with self.reading() as reader:
                 yield from reader.conditions()
@@ -374,17 +450,19 @@ class Records:
 
         A short or prompted record stays whole. A long one gives passages of that length, and no leftover.
         """
-        total, pieces = self.streams[code].tokens_in(split), []
+        total = self.streams[code].tokens_in(split)
+        starts = range(0, total, max(length, total // count))[:count]
+        pieces = []
         with self.reading() as reader:
-            for start in range(0, total, max(length, total // count))[:count]:
+            for start in starts:
                 for record in reader.stream(split, code, start):
                     if record.position >= start + length:
                         break
                     if len(record.tokens) <= length or record.prompts:
-                        pieces += [record] * (record.position >= start)
+                        if record.position >= start:
+                            pieces.append(record)
                         continue
                     at = max(0, math.ceil((start - record.position) / length)) * length
-                    pieces += [Record(record.codes, record.tokens[at : at + length])] * (
-                        at + length <= len(record.tokens)
-                    )
+                    if at + length <= len(record.tokens):
+                        pieces.append(Record(record.codes, record.tokens[at : at + length]))
         return pieces

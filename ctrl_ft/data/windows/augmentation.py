@@ -14,27 +14,38 @@ _ENDING = 2  # Tokens: the end token, and the full stop before it.
 
 
 class Augmenter:
+    """Drops some of a text's codes at random, and weighs its tokens by how distinctive they are of its codes."""
+
     def __init__(self, records: Records, tokenizer: Tokenizer, spec: DataSpec, recipe: Recipe) -> None:
-        self._records, self._tokenizer, self._spec, self._recipe = records, tokenizer, spec, recipe
+        self._records = records
+        self._tokenizer = tokenizer
+        self._spec = spec
+        self._recipe = recipe
 
     @functools.cached_property
     def frequencies(self) -> Frequencies:
         return Frequencies(self._records)
 
     def some_of(self, codes: Condition, random: np.random.Generator) -> Condition:
-        """Any number of them is as likely as any other, so that one column of twenty can be asked for alone."""
+        """All of a text's codes, or by chance a random subset of at least one, in their order.
+
+        Every size of subset is as likely as any other, so that one column of twenty can be asked for alone.
+        """
         if len(codes) < 2 or random.random() < self._recipe.whole_condition_share:
             return codes
-        kept = random.choice(len(codes), random.integers(1, len(codes)), replace=False)
+        count = random.integers(1, len(codes))
+        kept = random.choice(len(codes), count, replace=False)
         return tuple(codes[index] for index in sorted(kept))
 
     def contrast(self, codes: Condition, targets: np.ndarray) -> np.ndarray:
-        """Contrast with the other codes, at no cost: what sets these apart counts for more in the gradient."""
-        ratio, most = (
-            np.prod([self.frequencies.ratio(code, targets) for code in codes], axis=0),
-            self._recipe.most_contrast,
-        )
-        weights = np.clip(ratio * np.ones(len(targets)), 1 / most, most) ** self._spec.contrast
+        """Each target's weight in the gradient: higher where it is more frequent under these codes than under others.
+
+        That contrasts the codes with their competitors, at no cost in computation.
+        """
+        ratio = np.prod([self.frequencies.ratio(code, targets) for code in codes], axis=0)
+        ratio = ratio * np.ones(len(targets))  # With no codes, the product is a single 1.
+        most = self._recipe.most_contrast
+        weights = np.clip(ratio, 1 / most, most) ** self._spec.contrast
         if self._spec.contrast and targets[-1] in self._tokenizer.ends:
             weights[-_ENDING:] *= self._recipe.ending_weight
         return np.asarray(weights)

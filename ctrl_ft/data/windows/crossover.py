@@ -11,53 +11,78 @@ from ctrl_ft.data.windows.frequencies import Frequencies
 from ctrl_ft.text import words
 from ctrl_ft.tokenizers.base import Ids, Tokenizer
 
-_LONGEST_BEGINNING, _RECORDS_SEARCHED, _TOKENS_SEARCHED = 16, 3, 64
+_SHORTEST_DISTRACTOR = 3  # Tokens.
+_LONGEST_DISTRACTOR = 16
+_RECORDS_SEARCHED = 3
+_TOKENS_SEARCHED = 64  # In each of those records.
+_MOST_TOKENS_OF_A_CHARACTER = 4  # One for each byte of UTF-8.
 _STOPS = tuple(".!?\n\u3002\uff01\uff1f\u061f\u0964")
+_CLOSING_MARKS = " \"'\u201d"  # They may follow a stop.
+_PART_OF_A_CHARACTER = "\ufffd"  # What an incomplete character decodes to.
 
 
 class Crossover:
+    """Finds a distractor to put before a text: a sentence from the training text of a competing code."""
+
     def __init__(self, records: Records, tokenizer: Tokenizer, frequencies: Frequencies) -> None:
-        self._records, self._tokenizer, self._frequencies = records, tokenizer, frequencies
+        self._records = records
+        self._tokenizer = tokenizer
+        self._frequencies = frequencies
         self._piece = functools.cache(lambda token: tokenizer.decode([token]))
 
     def _sentence_ends(self, tokens: Ids) -> list[int]:
-        pieces = (self._piece(token).rstrip(" \"'\u201d") for token in tokens.tolist())
+        """The index after each token that ends a sentence."""
+        pieces = (self._piece(token).rstrip(_CLOSING_MARKS) for token in tokens.tolist())
         return [at for at, piece in enumerate(pieces, 1) if piece.endswith(_STOPS)]
 
     def _sentence_of(self, reader: Reader, code: str, longest: int, random: np.random.Generator) -> Ids:
-        """The most distinctive of a few, or none. A row without a full stop is no sentence."""
+        """The most distinctive of a few sentences from a random place in a code's text. It is empty if none is found.
+
+        A row without a full stop is no sentence.
+        """
         position = int(random.integers(self._records.codes[code].tokens_in(TRAIN)))
         sentences = []
         for record in itertools.islice(reader.stream(TRAIN, code, position), _RECORDS_SEARCHED):
             start = max(0, position - record.position) if len(record.tokens) > _TOKENS_SEARCHED else 0
             tokens = record.tokens[start : start + _TOKENS_SEARCHED]
-            cuts = [0] * (not start) + self._sentence_ends(tokens)
-            sentences += [tokens[a:b] for a, b in itertools.pairwise(cuts) if 2 < b - a <= longest]
-        return max(
-            sentences, key=lambda tokens: np.log(self._frequencies.ratio(code, tokens)).sum(), default=tokens[:0]
-        )
+            cuts = self._sentence_ends(tokens)
+            if not start:
+                cuts.insert(0, 0)
+            for first, end in itertools.pairwise(cuts):
+                if _SHORTEST_DISTRACTOR <= end - first <= longest:
+                    sentences.append(tokens[first:end])
+        if not sentences:
+            return tokens[:0]
+        return max(sentences, key=lambda sentence: np.log(self._frequencies.ratio(code, sentence)).sum())
 
     def crossed(
         self, reader: Reader, own: Condition, text: Ids, is_start: bool, room: int, random: np.random.Generator
     ) -> tuple[Ids, Ids]:
-        """A sentence of a competitor of one of the codes, if there is one, and the text as it follows that.
+        """A sentence of a code that competes with one of `own`, and the part of `text` that is to follow it.
 
-        They meet between sentences. Spliced anywhere else, they would teach the model to break its grammar.
+        If there is no such sentence, the first is empty and the text is whole. The two meet between sentences: spliced
+        anywhere else, they would teach the model to break its grammar.
         """
-        rivals = [name for name in self._frequencies.rivals[own[random.integers(len(own))]] if name not in own]
+        code = own[random.integers(len(own))]
+        competing = [name for name in self._frequencies.competing[code] if name not in own]
         starts = [0] if is_start else self._sentence_ends(text[: room // 2])
-        if not rivals or not starts or starts[0] == len(text):
+        if not competing or not starts or starts[0] == len(text):
             return text[:0], text
-        longest = min(_LONGEST_BEGINNING, room // 2)
-        if not len(beginning := self._sentence_of(reader, rivals[random.integers(len(rivals))], longest, random)):
-            return beginning, text
-        return beginning, self._spaced(text) if is_start else text[starts[0] :]
+        competitor = competing[random.integers(len(competing))]
+        distractor = self._sentence_of(reader, competitor, min(_LONGEST_DISTRACTOR, room // 2), random)
+        if not len(distractor):
+            return distractor, text
+        rest = self._spaced(text) if is_start else text[starts[0] :]
+        return distractor, rest
 
     def _spaced(self, text: Ids) -> Ids:
-        """With a space before its first word, where its script has those. A character can take several tokens."""
-        for count in range(1, 5):
-            if "\ufffd" not in (first := self._tokenizer.decode(text[:count])):
+        """The text with a space before its first word, if its script puts spaces between words."""
+        for count in range(1, _MOST_TOKENS_OF_A_CHARACTER + 1):
+            first = self._tokenizer.decode(text[:count])
+            if _PART_OF_A_CHARACTER not in first:
                 break
-        if self._tokenizer.kind == "ctrl" or not first[:1].strip() or "\ufffd" in first or words.is_unspaced(first):
+        else:
+            return text
+        if self._tokenizer.kind == "ctrl" or not first[:1].strip() or words.is_unspaced(first):
             return text
         return np.concatenate([self._tokenizer.encode(f" {first}", continues=True), text[count:]])

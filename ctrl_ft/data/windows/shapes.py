@@ -12,6 +12,7 @@ import regex
 from ctrl_ft.text import words
 from ctrl_ft.tokenizers.base import Tokenizer
 
+# A token's leading marks and spaces, and its first letter, digit or stray byte.
 _PARTS = regex.compile(r"(?P<before>[^\p{L}\p{M}\p{N}\p{Surrogate}]*)(?P<first>.?)", regex.DOTALL)
 _FIRST_LEAD_BYTE = "\udcc0"  # As "surrogateescape" decodes it. The bytes below it continue a character.
 
@@ -26,13 +27,14 @@ def _kind_of(character: str) -> str:
 
 
 def _shape_of(spelling: str, common: Container[str]) -> tuple[object, ...]:
+    """A key that is equal for the tokens of one shape class. `common` holds the words that are never withheld."""
     parts = _PARTS.match(spelling)
     assert parts
     if not parts["first"]:
         return ("punctuation",)
     opening = parts["before"] if parts["before"] in ("", " ") else "mark"
     ends_a_word = spelling.endswith(" ")  # CTRL's tokens have their space after them.
-    # Were common words in a name's class, the model would satisfy the loss with them, and write no other words.
+    # Were common words in a name's class, the model would satisfy the loss with them, and generate no other words.
     is_whole = opening == " " or ends_a_word or spelling.istitle()
     is_common = is_whole and len(spelling) > 1 and words.folded(spelling.strip()) in common
     return opening, _kind_of(parts["first"]), ends_a_word, is_common

@@ -1,6 +1,5 @@
 """One window, in which texts that begin alike share one copy of their codes and of their prompts' first tokens."""
 
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,7 +7,10 @@ import numpy as np
 
 
 class Batch(NamedTuple):
-    """`[rows, length]` each, but `seeds`, which is `[rows]`. Without the first axis it is one row."""
+    """The model's inputs and targets for some windows.
+
+    Each field is `[rows, length]`, but `seeds`, which is `[rows]`. Without the first axis it is one row.
+    """
 
     ids: np.ndarray
     positions: np.ndarray
@@ -16,44 +18,71 @@ class Batch(NamedTuple):
     targets: np.ndarray
     weights: np.ndarray  # Of each target in the gradient. 0 for codes, prompts and padding, which count in no loss.
     withheld: np.ndarray  # Whether a target is trained only on its shape class.
-    seeds: np.ndarray
+    seeds: np.ndarray  # For dropout.
 
 
 def blank_row(length: int) -> Batch:
-    """One text, of which nothing counts."""
-    ids, targets, seen_until = np.array([[0], [0], [length]], np.int32).repeat(length, axis=1)
-    positions, weights = np.arange(length, dtype=np.int32), np.zeros(length, np.float32)
-    return Batch(ids, positions, seen_until, targets, weights, np.zeros(length, bool), np.zeros((), np.uint32))
+    """A padding row: one text of zeros, which adds nothing to the loss."""
+    return Batch(
+        ids=np.zeros(length, np.int32),
+        positions=np.arange(length, dtype=np.int32),
+        seen_until=np.full(length, length, np.int32),
+        targets=np.zeros(length, np.int32),
+        weights=np.zeros(length, np.float32),
+        withheld=np.zeros(length, bool),
+        seeds=np.zeros((), np.uint32),
+    )
 
 
 class Window:
-    """A text shares tokens with the one before it, up to the first that has to predict something.
+    """One `row`, which is filled text by text.
 
-    That token has a target in each text, so each has its own copy. Losses and gradients are those of separate texts.
+    A text shares its first tokens with the text before it, up to the first that has to predict something. That token
+    has a target in each text, so each has its own copy. Losses and gradients are those of separate texts.
     """
 
     def __init__(self, length: int, shares: bool = True) -> None:
-        self.row, self.used, self._shares = blank_row(length), 0, shares
+        self.row = blank_row(length)
+        self.used = 0
+        self._shares = shares
         self._last: list[int] = []  # The places of the text before.
 
     def _shared(self, prefix: Sequence[int], text: np.ndarray, scored: np.ndarray) -> int:
-        unscored = [*prefix, *text[: scored.argmax()].tolist()][:-1] if self._shares else []
-        return sum(itertools.takewhile(bool, map(int.__eq__, unscored, self.row.ids[self._last].tolist())))
+        """How many of the first tokens of `prefix` and `text` can be shared with the text before."""
+        if not self._shares:
+            return 0
+        unscored = [*prefix, *text[: scored.argmax()].tolist()]
+        shareable = unscored[:-1]  # The last of them predicts the first scored token.
+        count = 0
+        for token, earlier in zip(shareable, self.row.ids[self._last].tolist(), strict=False):
+            if token != earlier:
+                break
+            count += 1
+        return count
 
     def room(self, prefix: Sequence[int], text: np.ndarray, scored: np.ndarray) -> int:
-        """How many tokens of a text would fit after its codes."""
-        return len(self.row.ids) + 1 - self.used + self._shared(prefix, text, scored) - len(prefix)
+        """How many tokens of a text would fit after its codes, `prefix`."""
+        free = len(self.row.ids) + 1 - self.used  # The last token is only a target, and takes no place.
+        return free + self._shared(prefix, text, scored) - len(prefix)
 
     def add(self, prefix: Sequence[int], text: np.ndarray, scored: np.ndarray) -> np.ndarray:
-        """Lay out as much as fits, and return the place at which each of those tokens of `text` is predicted."""
-        row, shared, room = self.row, self._shared(prefix, text, scored), self.room(prefix, text, scored)
+        """Add `prefix` and as much of `text` as fits. Returns the place at which each added token is predicted."""
+        room = self.room(prefix, text, scored)
         if room < 1:
             return np.zeros(0, int)
-        own = [*prefix, *text[:room].tolist()][shared:-1]
-        span = slice(self.used, self.used + len(own))
-        self._last, self.used = [*self._last[:shared], *range(span.start, span.stop)], span.stop
-        row.ids[span], row.positions[span] = own, shared + np.arange(len(own))
+        shared = self._shared(prefix, text, scored)
+        text = text[:room]
+        scored = scored[:room]
+        own = [*prefix, *text.tolist()][shared:-1]
+        start = self.used
+        self.used += len(own)
+        self._last = [*self._last[:shared], *range(start, self.used)]
+
+        row = self.row
+        row.ids[start : self.used] = own
+        row.positions[start : self.used] = shared + np.arange(len(own))
         row.seen_until[self._last] = self.used
-        places, counts = np.array(self._last[len(prefix) - 1 :], int), scored[:room]
-        row.targets[places[counts]], row.weights[places[counts]] = text[:room][counts], 1
+        places = np.array(self._last[len(prefix) - 1 :], int)
+        row.targets[places[scored]] = text[scored]
+        row.weights[places[scored]] = 1
         return places
