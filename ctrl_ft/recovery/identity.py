@@ -1,10 +1,13 @@
 """Whether a command asks for the run that is already in its folder."""
 
 import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from ctrl_ft.data.records.store import Records
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.recovery.run import Run
 from ctrl_ft.settings import config
 from ctrl_ft.settings.spec import ScratchSpec, defining_options
@@ -15,17 +18,22 @@ _OF_LATER_PHASES = "distill_steps", "rewrite", "rewrite_steps"  # These can be a
 
 
 def model_for(settings: config.Train) -> str:
-    """Where none is given: that of the stored run, or the one that the records were built for, or the default."""
+    """The base model's name: the one given, else the stored run's, else that of the records, else the default."""
     if settings.model:
         return settings.model
-    if settings.output and (run := Run(Path(settings.output))).is_under_way:
-        return str(run.read()["settings"]["model"])
-    built_for = (Records(path).manifest["model"] for path in map(Path, settings.records) if path.is_dir())
-    return next(filter(None, built_for), config.DEFAULT_MODEL)
+    if settings.output:
+        run = Run(Path(settings.output))
+        if run.is_under_way:
+            return str(run.read()["settings"]["model"])
+    for path in map(Path, settings.records):
+        built_for = Records(path).manifest["model"] if path.is_dir() else None
+        if built_for:
+            return str(built_for)
+    return config.DEFAULT_MODEL
 
 
 def base_of(run: Run, settings: config.Train) -> Pretrained:
-    """A run under way goes on with the commit that it began with, read as it was then."""
+    """Open the run's base model. A run under way gets the commit that it began with, read as it was then."""
     sizes = ScratchSpec.of(vars(settings))
     if not run.has_progress:
         return open_model(settings.model, sizes).holding(settings.sequence_len)
@@ -36,8 +44,8 @@ def base_of(run: Run, settings: config.Train) -> Pretrained:
     return base if base.fingerprint == stored["base_fingerprint"] else base.with_stored_softmax()
 
 
-def keeping_what_it_kept(run: Run, settings: config.Train) -> config.Train:
-    """A run that began to learn names or identifiers goes on so, without being told again."""
+def with_stored_privacy(run: Run, settings: config.Train) -> config.Train:
+    """The settings with `keep_names` and `keep_identifiers` on if the run began so. They need not be passed again."""
     earlier = run.read()["settings"]
     return dataclasses.replace(
         settings,
@@ -46,8 +54,13 @@ def keeping_what_it_kept(run: Run, settings: config.Train) -> config.Train:
     )
 
 
+def changed_options(was: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """For an error message, a phrase about each option whose value has changed."""
+    return [f"{flag(name)} was {was[name]}, and is now {now[name]}" for name in was if was[name] != now[name]]
+
+
 def inherit(run: Run, settings: config.Train, base: Pretrained) -> config.Train:
-    """For a run under way: fill the open settings as it did, and refuse any that would make it another run."""
+    """The settings, with each open option filled from the run under way. Raises if they describe another run."""
     stored = run.read()
     earlier = stored["settings"]
     was = defining_options(earlier)
@@ -57,16 +70,15 @@ def inherit(run: Run, settings: config.Train, base: Pretrained) -> config.Train:
         inherited["steps"] = earlier["steps"]
     if settings.half_weights is None and stored["plan"].get("half_weights"):  # Even if more memory is free by now.
         inherited["half_weights"] = True
-    settings = dataclasses.replace(keeping_what_it_kept(run, settings), **inherited)
+    settings = dataclasses.replace(with_stored_privacy(run, settings), **inherited)
 
-    now = defining_options(vars(settings))
-    changes = [f"--{name} was {was[name]}, and is now {now[name]}" for name in was if was[name] != now[name]]
+    changes = changed_options(was, defining_options(vars(settings)))
     if not changes and base.fingerprint != stored["base_fingerprint"]:
         old_base = f"{earlier['model']} ({stored['base_fingerprint']})"
-        changes.append(f"--model was {old_base}, and is now {base.name} ({base.fingerprint})")
+        changes.append(f"{flag('model')} was {old_base}, and is now {base.name} ({base.fingerprint})")
     if changes:
         raise InputError(
             f"{run.path} holds a run with other settings: {'; '.join(changes)}. "
-            "Go back to those to resume it, or choose another --output for a new run."
+            f"Go back to those to resume it, or choose another {flag('output')} for a new run."
         )
     return settings

@@ -1,1 +1,1 @@
-"""The training step, the loop around it, and what keeps a run alive."""
+"""The training step, the loop around it, and the phases that a run goes through."""

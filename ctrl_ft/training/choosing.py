@@ -11,7 +11,7 @@ from ctrl_ft.runtime.process import import_tensorflow
 
 
 def _with_working_attention(planner: Planner) -> Planner:
-    """The planner without flash attention, if its plan has that and a trial of the kernel fails."""
+    """The planner, with flash attention turned off if its plan would use it and a trial of the kernel fails."""
     from ctrl_ft.model import flash
 
     if not planner.plan().flash_attention:
@@ -21,7 +21,8 @@ def _with_working_attention(planner: Planner) -> Planner:
     if not failure:
         return planner
     console.warn(f"cuDNN's flash attention is not used, since {failure}. Plain attention is slower and larger.")
-    return dataclasses.replace(planner, placement=dataclasses.replace(planner.placement, has_flash_attention=False))
+    placement = dataclasses.replace(planner.placement, has_flash_attention=False)
+    return dataclasses.replace(planner, placement=placement)
 
 
 def plan_for(planner: Planner, stored: Mapping[str, Any] | None) -> Plan:

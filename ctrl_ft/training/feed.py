@@ -21,30 +21,38 @@ class Feed(NamedTuple):
 
 
 class Feeder:
-    """Deals a worker's rows to its replicas. Each feed travels as one vector, since every copy to a GPU is a wait."""
+    """Splits a worker's rows among its replicas, and copies them to the devices.
+
+    Each feed travels as one flat vector, since every copy to a GPU makes the host wait.
+    """
 
     def __init__(self, strategy: Any, micro_batches: int, micro_batch_size: int, blank: Any) -> None:
-        self._strategy, self._devices = strategy, strategy.extended.worker_devices
-        self._count, self._size, self._blank = micro_batches, micro_batch_size, blank
+        self._strategy = strategy
+        self._devices = strategy.extended.worker_devices
+        self._micro_batches = micro_batches
+        self._micro_batch_size = micro_batch_size
+        self._blank = blank
         self.capacity = micro_batches * micro_batch_size * len(self._devices)
-        self._like = self._deal([], 0.0, 0.0)[0]
+        self._template = self._split([], 0.0, 0.0)[0]  # It has the shapes and types of every feed.
 
-    def _deal(self, rows: Sequence[Any], *rates: float) -> list[Feed]:
-        """Blank rows make up the capacity, so that one compiled shape serves every batch."""
-        whole = map(
-            np.stack, zip(*map(tf.nest.flatten, [*rows, *[self._blank] * (self.capacity - len(rows))]), strict=True)
-        )
-        fields = [field.reshape(self._count, len(self._devices), self._size, *field.shape[1:]) for field in whole]
-        shares = (
-            tf.nest.pack_sequence_as(self._blank, [field[:, at] for field in fields])
-            for at in range(len(self._devices))
-        )
-        return [Feed(share, *map(np.float32, rates)) for share in shares]
+    def _split(self, rows: Sequence[Any], rate: float, code_rate: float) -> list[Feed]:
+        """One feed for each replica. Blank rows pad them to the capacity, so one compiled shape serves every batch."""
+        padded = [*rows, *[self._blank] * (self.capacity - len(rows))]
+        leading_axes = self._micro_batches, len(self._devices), self._micro_batch_size
+        fields = []
+        for values in zip(*map(tf.nest.flatten, padded), strict=True):
+            stacked = np.stack(values)
+            fields.append(stacked.reshape(*leading_axes, *stacked.shape[1:]))
+        feeds = []
+        for replica in range(len(self._devices)):
+            share = tf.nest.pack_sequence_as(self._blank, [field[:, replica] for field in fields])
+            feeds.append(Feed(share, np.float32(rate), np.float32(code_rate)))
+        return feeds
 
     def send(self, rows: Sequence[Any], rate: float = 0.0, code_rate: float = 0.0) -> Any:
-        """The argument of a step, for up to `capacity` rows."""
+        """Copy up to `capacity` rows and the learning rates to the devices, and return them as a step's argument."""
         sent = []
-        for device, feed in zip(self._devices, self._deal(rows, rate, code_rate), strict=True):
+        for device, feed in zip(self._devices, self._split(rows, rate, code_rate), strict=True):
             vector = np.concatenate([np.ravel(part) for part in tf.nest.flatten(feed)], dtype=np.float64)
             with tf.device(device):
                 sent.append(tf.constant(vector))
@@ -53,18 +61,23 @@ class Feeder:
         )
 
     def unpack(self, vector: tf.Tensor) -> Feed:
-        likes = tf.nest.flatten(self._like)
-        parts = zip(tf.split(vector, [like.size for like in likes]), likes, strict=True)
-        fields = [tf.cast(tf.reshape(part, like.shape), like.dtype) for part, like in parts]
-        feed: Feed = tf.nest.pack_sequence_as(self._like, fields)
+        """Turn the vector that `send` gave a replica back into its feed."""
+        templates = tf.nest.flatten(self._template)
+        parts = tf.split(vector, [template.size for template in templates])
+        fields = [
+            tf.cast(tf.reshape(part, template.shape), template.dtype)
+            for part, template in zip(parts, templates, strict=True)
+        ]
+        feed: Feed = tf.nest.pack_sequence_as(self._template, fields)
         return feed
 
 
 def read_ahead(read: Callable[[int], _Result], numbers: range) -> Generator[_Result, None, None]:
-    """`map`, with the next few results already being made."""
+    """Yield `read(number)` for each number in order, while threads already work on the next few."""
     with concurrent.futures.ThreadPoolExecutor(_AHEAD) as pool:
         coming = collections.deque(pool.submit(read, number) for number in numbers[:_AHEAD])
         for number in numbers[_AHEAD:]:
             coming.append(pool.submit(read, number))
             yield coming.popleft().result()
-        yield from (future.result() for future in coming)
+        for future in coming:
+            yield future.result()

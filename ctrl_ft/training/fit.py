@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from ctrl_ft.data.records.store import Records
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.planning import cards
 from ctrl_ft.planning.planner import Planner
 from ctrl_ft.recovery import identity
@@ -22,38 +23,44 @@ from ctrl_ft.weights.pretrained import Pretrained
 if TYPE_CHECKING:
     from ctrl_ft.training.phase import Phase
 
-# It gives the phases that follow the tuning. It is called late, since importing a phase imports TensorFlow.
+# Returns the phases that follow the tuning. It is called late, since importing a phase imports TensorFlow.
 LaterPhases = Callable[[], Sequence[type["Phase"]]]
 
 
 def planner_for(settings: config.Train, base: Pretrained) -> Planner:
+    """A planner for training `base` on the devices that the settings select, or on the GPU that they describe."""
     length = prepare.sequence_len(settings, base)
     workers = strategies.cluster_size() if strategies.has_workers(settings) else 1
-    place = (
-        cards.placement(settings) if isinstance(settings, config.Plan) and settings.card else placement.place(settings)
-    )
+    if isinstance(settings, config.Plan) and settings.card:
+        place = cards.placement(settings)
+    else:
+        place = placement.place(settings)
     for warning in place.warnings:
         console.warn(warning)
     replicas = 1 if settings.strategy == "single" else workers * len(place.devices)
     return Planner(base.architecture, settings, place, length, replicas)
 
 
-def _base(run: Run, settings: config.Train) -> tuple[Pretrained, Planner]:
-    """With its planner. A new run that cannot fit is refused here, before any text or weight is read."""
+def _open_base(run: Run, settings: config.Train) -> tuple[Pretrained, Planner]:
+    """Open the run's base model, and return it with its planner.
+
+    A new run that cannot fit in memory is refused here, before any text or weight is read.
+    """
     require_run_or_unused(run.path)
     base = identity.base_of(run, settings)
     if Path(base.name).is_absolute() and run.path.resolve().is_relative_to(base.name):
-        raise InputError(f"--output {run.path} is inside the base model, which is never written to. Choose another.")
+        output = flag("output", str(run.path))
+        raise InputError(f"{output} is inside the base model, which is never written to. Choose another.")
     outline = planner_for(settings, base)
     if run.has_progress:
         return base, outline
-    outline.plan()
+    outline.plan()  # Raises if nothing fits.
     return base.with_stored_softmax(), outline
 
 
 def _say_it_is_finished(prepared: prepare.Prepared, progress: Progress) -> None:
     further = "More --steps train it further."
-    if 0 < prepared.resolved.settings.patience <= progress.validations_since_best:
+    if progress.is_out_of_patience(prepared.resolved.settings.patience):
         further = "Its validation loss had stopped falling. To train it further, pass a higher --patience, or 0."
     console.say(f"{prepared.run.path} is already finished, at step {prepared.run.model_history()['steps']}. {further}")
 
@@ -61,22 +68,25 @@ def _say_it_is_finished(prepared: prepare.Prepared, progress: Progress) -> None:
 def fit(
     settings: config.Train, output: Path, later_phases: LaterPhases, callbacks: Sequence[Callback] = ()
 ) -> list[str]:
-    """Returns the codes that were trained. There are none if the run was finished, or if this is not the chief."""
+    """Start or resume the run in `output`, and train it to its end.
+
+    Returns the codes that were trained. There are none if the run was already finished, or if this is not the chief.
+    """
     run = Run(output)
     data = RunData(run, settings)
-    base, outline = _base(run, settings)
+    base, outline = _open_base(run, settings)
     if settings.deterministic:
         process.import_tensorflow().config.experimental.enable_op_determinism()
     strategy = strategies.make_strategy(settings, outline.placement)
     workers = strategies.Workers(strategy)
-    from ctrl_ft.training import phases
+    from ctrl_ft.training import phases  # It imports TensorFlow.
 
     with run.locked() if workers.is_chief else contextlib.nullcontext():
         with workers.chief_first():  # It writes the records and the settings, which the others read.
             if run.has_progress or not workers.is_chief:
                 settings = identity.inherit(run, settings, base)
             if workers.is_chief:
-                data.settle(base)
+                data.build_or_check(base)
                 if not run.has_progress:
                     replay.write(run, settings, base, Records(data.folder))
                 run.set_damaged_model_aside()

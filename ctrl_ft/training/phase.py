@@ -20,25 +20,32 @@ from ctrl_ft.training.objectives import Objective
 from ctrl_ft.training.prepare import Prepared
 from ctrl_ft.training.resolved import ResolvedRun
 from ctrl_ft.training.step import Step
+from ctrl_ft.weights import checkpoint
 from ctrl_ft.weights.pretrained import Pretrained
 
-_TRIAL_BATCHES = 16
+_TRIAL_BATCHES = 16  # Micro-batches that are read to see how many of their tokens count in the loss.
+_CHUNK_MULTIPLE = 32  # Tokens.
 _WORTH_A_WAIT = 0.8  # A GPU skips the tokens that count in no loss only if no more than this share counts.
 
 
 class Validator:
-    """This one does nothing. Every worker validates the same rows, so all of them reach the same decisions."""
+    """Checks a phase on held-out rows as it trains. This base class checks nothing.
+
+    Every worker validates the same rows, so all of them reach the same decisions.
+    """
 
     def begin(self, progress: Progress) -> None:
-        """Before the first step that this process takes."""
+        """Measure or decide what is needed before the first step that this process takes."""
 
     def validate(self, progress: Progress) -> dict[str, Any]:
-        """Count a validation, say what it found, and return its metrics."""
+        """Validate the model as it is now, note the outcome in `progress`, and return the metrics to log."""
         return {}
 
 
 @dataclass(frozen=True)
 class Phase(abc.ABC):
+    """One stage of training, with its own rows, objective, validator and checkpoints."""
+
     title: ClassVar[str]
     only_codes: ClassVar[bool]  # Whether every weight is frozen but the codes' embeddings.
 
@@ -49,11 +56,11 @@ class Phase(abc.ABC):
 
     @classmethod  # noqa: B027
     def check(cls, prepared: Prepared) -> None:
-        """Raise `InputError` before the run's first step, if it asks for this phase and could not go through it."""
+        """Raise `InputError` if the run asks for this phase and cannot do it. It is called before any training."""
 
     @classmethod
     def after(cls, prepared: Prepared, before: Pretrained) -> Self | None:
-        """This phase, for the model that the phases before it have made. It is None if the run has no need of it."""
+        """Make this phase for `before`, the result of the earlier phases. Returns None if the run does not need it."""
         return None
 
     @property
@@ -65,11 +72,12 @@ class Phase(abc.ABC):
         return self.prepared.windows(self.prepared.records, self.start.codes)
 
     @abc.abstractmethod
-    def announce(self) -> None: ...
+    def announce(self) -> None:
+        """Tell the user what this phase is about to do."""
 
     @abc.abstractmethod
     def rows(self, numbers: range, progress: Progress) -> Sequence[Any]:
-        """In the form that its objective takes."""
+        """The training rows with these numbers, in the form that the objective takes."""
 
     @abc.abstractmethod
     def objective(self, model: Transformer) -> Objective: ...
@@ -82,33 +90,40 @@ class Phase(abc.ABC):
 
     @abc.abstractmethod
     def result(self) -> Pretrained:
-        """The model that it has made. That is read from a checkpoint, so a kill from here on loses nothing."""
+        """The model that this phase has trained. It is read from a checkpoint, so a kill from here on loses nothing."""
 
     def get_ready(self) -> None:  # noqa: B027
-        """The chief makes what `rows` needs."""
+        """Make whatever `rows` needs. Only the chief calls this, before the first step."""
 
     def tidy(self) -> None:  # noqa: B027
-        """Once it is over, the chief removes what no resumed run will need."""
+        """Remove the files that no resumed run will need. Only the chief calls this, once the phase is over."""
 
     @property
     def first_weights(self) -> Path | None:
-        """A checkpoint that is laid over `start` before the first step."""
+        """The checkpoint whose weights replace those of `start` before the first step, if there is one."""
         return None
 
     @property
     def replaced_rows(self) -> dict[str, np.ndarray]:
-        """Those of frozen tables that a checkpoint must hold, since the base lacks them."""
+        """The replaced rows of frozen embedding tables. A checkpoint must hold them, since the base lacks them."""
         return {}
 
+    def last_checkpoint(self) -> Path:
+        """The path of this phase's checkpoint with the highest step, whether or not it is damaged."""
+        return checkpoint.path_of(self.run.path, checkpoint.steps_in(self.run.path)[-1])
+
     def tile(self) -> Tile:
-        """Its chunks are as large as the tokens that count in a micro-batch, so that one is nearly always enough."""
-        plan, tile = self.plan, Tile(self.plan.loss_chunk, self.plan.vocabulary_slice)
+        """How many tokens and vocabulary entries the loss computes at once, and whether it skips unscored tokens.
+
+        A chunk is sized for the scored tokens of a micro-batch, so that one is nearly always enough.
+        """
+        plan = self.plan
         rows = self.rows(range(_TRIAL_BATCHES * plan.micro_batch_size), Progress())
-        counts = np.reshape([np.count_nonzero(row.weights) for row in rows], [_TRIAL_BATCHES, -1]).sum(1)
-        most = 32 * (int(counts.max()) // 32 + 1)
-        if (
-            plan.placement.kind == "GPU"
-            and most > _WORTH_A_WAIT * plan.micro_batch_size * self.resolved.data.sequence_len
-        ):
-            return tile
-        return Tile(math.ceil(most / math.ceil(most / tile.tokens)), tile.entries, skips=True)
+        scored_by_row = [np.count_nonzero(row.weights) for row in rows]
+        scored_by_batch = np.reshape(scored_by_row, [_TRIAL_BATCHES, -1]).sum(1)
+        most = _CHUNK_MULTIPLE * (int(scored_by_batch.max()) // _CHUNK_MULTIPLE + 1)
+        is_dense = most > _WORTH_A_WAIT * plan.micro_batch_size * self.resolved.data.sequence_len
+        if plan.placement.kind == "GPU" and is_dense:
+            return Tile(plan.loss_chunk, plan.vocabulary_slice)
+        chunks = math.ceil(most / plan.loss_chunk)
+        return Tile(math.ceil(most / chunks), plan.vocabulary_slice, skips=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.recovery import signals
 from ctrl_ft.recovery.progress import Callback, Progress
 from ctrl_ft.runtime import process, strategies
@@ -19,33 +20,40 @@ from ctrl_ft.weights import checkpoint, folder
 from ctrl_ft.weights.pretrained import Pretrained
 
 
-def _is_made(prepared: Prepared, step: int) -> bool:
-    """Whether the run's model is that of this step, with the later phases that are asked for."""
-    made = prepared.run.model_history()
-    later = made.get("rewrite_steps", 0), made.get("distill_steps", 0)
-    return made.get("steps") == step and later == (
-        prepared.resolved.rewrite_steps,
-        distilling.steps_after(prepared, step),
+def _has_model_of(prepared: Prepared, step: int) -> bool:
+    """Whether the run's folder has the finished model of this tuning step, with the later phases that are asked for."""
+    history = prepared.run.model_history()
+    return (
+        history.get("steps") == step
+        and history.get("rewrite_steps", 0) == prepared.resolved.rewrite_steps
+        and history.get("distill_steps", 0) == distilling.steps_after(prepared, step)
     )
 
 
 def is_finished(prepared: Prepared, progress: Progress) -> bool:
-    run, steps, made = prepared.run, prepared.resolved.steps, prepared.run.model_history().get("steps", 0)
-    if steps < (reached := max(progress.step, made)):
-        raise InputError(f"{run.path} is at step {reached}, past --steps {steps}. Pass more steps.")
-    if _is_made(prepared, steps) and not (prepared.resolved.settings.keep_best and progress.step):
+    """Whether the run already has the model that is asked for. Raises if it has not, and cannot get there."""
+    run = prepared.run
+    steps = prepared.resolved.steps
+    model_steps = run.model_history().get("steps", 0)
+    reached = max(progress.step, model_steps)
+    if steps < reached:
+        raise InputError(f"{run.path} is at step {reached}, past {flag('steps', steps)}. Pass more steps.")
+    may_want_an_earlier_step = prepared.resolved.settings.keep_best and progress.step
+    if _has_model_of(prepared, steps) and not may_want_an_earlier_step:
         return True
-    if made and not checkpoint.steps_in(run.path):
+    if model_steps and not checkpoint.steps_in(run.path):
         raise InputError(
             f"{run.path} has a model, but no checkpoint to go on from. To train that model further, start a new run "
-            f"with --model {run.path} and another --output."
+            f"with {flag('model', str(run.path))} and another {flag('output')}."
         )
     tuning = Tuning.of(prepared)
-    return tuning.is_over(progress) and _is_made(prepared, tuning.kept_step(progress))
+    return tuning.is_over(progress) and _has_model_of(prepared, tuning.kept_step(progress))
 
 
 def _finish(phase: Phase, latest: Path | None, strategy: Any, callbacks: Sequence[Callback]) -> Pretrained:
-    workers, progress = strategies.Workers(strategy), Progress.at(latest)
+    """Train what is left of a phase after its checkpoint `latest`, and return its model."""
+    workers = strategies.Workers(strategy)
+    progress = Progress.at(latest)
     with workers.chief_first():
         if workers.is_chief:
             phase.run.path.mkdir(parents=True, exist_ok=True)
@@ -72,7 +80,9 @@ def run_all(
 
     `latest` is the tuning's checkpoint to go on from. `callbacks` follow the tuning alone.
     """
-    run, tuning, is_chief = prepared.run, Tuning.of(prepared), strategy.extended.should_checkpoint
+    run = prepared.run
+    tuning = Tuning.of(prepared)
+    is_chief = strategy.extended.should_checkpoint
     if is_chief and not tuning.is_over(Progress.at(latest)):
         for stale in filter(Path.exists, (run.rewriting, run.distilling)):  # They fit the weights of an earlier step.
             files.remove_folder(stale)
@@ -82,7 +92,7 @@ def run_all(
         if phase:
             model = _finish(phase, phase.run.latest, strategy, callbacks=())
     if is_chief:
-        if not _is_made(prepared, model.history["steps"]):
+        if not _has_model_of(prepared, model.history["steps"]):
             run.set_model_aside()
             folder.write(model, run.model)
         run.write(prepared.description(is_finished=True))

@@ -14,6 +14,7 @@ from ctrl_ft.data.records.store import Records
 from ctrl_ft.data.windows.frequencies import Frequencies
 from ctrl_ft.data.windows.packing import Windows
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.planning.footprint import Footprint
 from ctrl_ft.planning.planner import Planner
@@ -31,7 +32,7 @@ from ctrl_ft.weights.pretrained import Pretrained
 DEFAULT_LENGTH = 128
 _LONGEST_DEFAULT = 2048
 _LENGTH_MULTIPLE = 64
-_ROOM = 1.5  # With so many times its peak free, a run spends memory on speed.
+_HEADROOM = 1.5  # A run spends memory on speed if this many times its peak is free.
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Prepared:
     fresh_rows: dict[str, np.ndarray]  # They replace the embeddings of tokens that the base never learned.
 
     def windows(self, records: Records, codes: Codes) -> Windows:
+        """The windows of these records under these codes, with the options and the recipe of this run."""
         return Windows(records, codes, self.start.tokenizer, self.resolved.data, self.resolved.recipe)
 
     @property
@@ -55,9 +57,9 @@ class Prepared:
 
     @property
     def has_room(self) -> bool:
-        """Whether memory can be spent on speed."""
+        """Whether so much memory is free that the run can trade some for speed."""
         plan = self.resolved.plan
-        return not plan.sharded and _ROOM * self.footprint.peak(plan) < plan.placement.memory
+        return not plan.sharded and _HEADROOM * self.footprint.peak(plan) < plan.placement.memory
 
     @property
     def earlier_codes(self) -> list[str]:
@@ -109,13 +111,16 @@ def sequence_len(settings: config.Train, base: Pretrained, preferred: int = DEFA
     limit = base.architecture.context
     if settings.sequence_len and settings.sequence_len > limit:
         raise InputError(
-            f"--sequence_len {settings.sequence_len} is past the limit of {base.name}. Pass {limit} or less."
+            f"{flag('sequence_len', settings.sequence_len)} is past the limit of {base.name}. Pass {limit} or less."
         )
     return settings.sequence_len or min(preferred, limit)
 
 
 def _window_length(settings: config.Train, records: Records, start: Pretrained) -> int:
-    """By default, the length of the original scripts' records, or one that holds each prompt with its answer."""
+    """The length of the run's windows, in tokens.
+
+    By default it is that of the original scripts' records, or one that holds each prompt with its answer.
+    """
     longest_row = max((length for length, _ in records.manifest["prompted_lengths"]), default=0)
     needed = _LENGTH_MULTIPLE * math.ceil((longest_row + start.codes.longest - 1) / _LENGTH_MULTIPLE)
     fitting = min(max(DEFAULT_LENGTH, needed), _LONGEST_DEFAULT)
@@ -123,8 +128,8 @@ def _window_length(settings: config.Train, records: Records, start: Pretrained) 
     length = sequence_len(settings, start, int(preferred))
     if length <= start.codes.longest:
         raise InputError(
-            f"--sequence_len {length} leaves no room for text after codes of {start.codes.longest} tokens. "
-            "Pass a greater length, or fewer --code_tokens."
+            f"{flag('sequence_len', length)} leaves no room for text after codes of {start.codes.longest} tokens. "
+            f"Pass a greater length, or fewer {flag('code_tokens')}."
         )
     return length
 
@@ -186,7 +191,7 @@ def _records(run: Run, settings: config.Train, base: Pretrained, folder: Path) -
     unknown = [name for name in records.codes if name not in base.codes.prefixes]
     if settings.steps == 0 and unknown:
         raise InputError(
-            f"--steps 0 only distils the codes that a model has, and it lacks {unknown[0]}. Pass more steps."
+            f"{flag('steps', 0)} only distils the codes that a model has, and it lacks {unknown[0]}. Pass more steps."
         )
     return records
 

@@ -31,8 +31,8 @@ _PROMPTS = 256  # Of the new text, for a base that answers prompts.
 _TOKENS_FOR_AN_ANSWER = 128  # One general answer is replayed for so many tokens of the run's own text.
 _FEWEST_ANSWERS = 128
 _MOST_ANSWERS = 2048
-_ROOM_FOR_CODES = 20  # Tokens, as is the next.
-_ROOM_FOR_AN_ANSWER = 32
+_ROOM_FOR_CODES = 20  # Tokens.
+_ROOM_FOR_AN_ANSWER = 32  # Tokens.
 _TEMPERATURE = 0.5  # A small model rambles at 1, and what is kept should be what it does well.
 
 
@@ -46,8 +46,11 @@ def _generate(base: Pretrained, settings: config.Train, requests: Sequence[Reque
 def _samples_under(
     base: Pretrained, settings: config.Train, codes: Sequence[str], records: Records
 ) -> Iterator[Record]:
-    """Samples with no guidance and no top-k. Training on those leaves the model as it is."""
-    console.say(f"The text of {console.listing(codes, 8)} is not with the model, so it writes some to replay.")
+    """Generate records to replay under each of these codes.
+
+    They are sampled with no guidance and no top-k, since training on such samples leaves the model as it is.
+    """
+    console.say(f"The text of {console.listing(codes, 8)} is not with the model, so it generates some to replay.")
     count = min(max(_SAMPLES // len(codes), _FEWEST_FOR_A_CODE), _MOST_FOR_A_CODE)
     known_prompts = replay.prompts_for(records, _PROMPTS) if base.taught.form != "text" else []
     prompts = list(itertools.islice(itertools.cycle(known_prompts or [()]), count))
@@ -56,7 +59,7 @@ def _samples_under(
     for seed, code in enumerate(codes, settings.seed):
         sampling = config.Sampling(max_tokens=length, top_k=0, guidance=1, seed=seed % 2**31)
         requests += make_requests(base, [(prompt, code) for prompt in prompts], sampling)
-    _generate(base, settings, requests, Use.MEASURING, "Writing under the earlier codes")
+    _generate(base, settings, requests, Use.MEASURING, "Generating under the earlier codes")
     for request in requests:
         spans = ((0, len(request.prompt_ids)),) if request.prompt_ids else ()
         yield Record((str(request.control_code),), np.array(request.prompt_ids + request.drawn, np.int32), spans)

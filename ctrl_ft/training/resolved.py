@@ -12,12 +12,14 @@ from ctrl_ft.settings.spec import DataSpec, ModelSpec, OptimizationSpec, Recipe
 
 @dataclass(frozen=True)
 class ResolvedRun:
+    """The options, the recipe and the plan of a run, with every default worked out."""
+
     settings: config.Train  # What the user asked for, and the values that were worked out for the rest.
     recipe: Recipe  # The values that no option sets.
     plan: Plan  # How the steps are fitted into the devices.
 
     def with_options(self, **options: Any) -> Self:
-        """The same run with other options, as a later phase has them."""
+        """A copy with these options changed. A later phase uses it for its own steps and rates."""
         return dataclasses.replace(self, settings=dataclasses.replace(self.settings, **options))
 
     @functools.cached_property
@@ -38,6 +40,7 @@ class ResolvedRun:
 
     @property
     def rewrite_steps(self) -> int:
+        """The number of steps on rewriting pairs. It is 0 if the run does not learn to rewrite."""
         if not self.settings.rewrite:
             return 0
         return self.settings.rewrite_steps or self.recipe.rewrite_steps

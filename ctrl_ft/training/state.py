@@ -1,4 +1,4 @@
-"""A run's tensors and progress, into a checkpoint and back."""
+"""Save a phase's weights, optimizer state and progress as a checkpoint, and build its step from one."""
 
 import dataclasses
 import itertools
@@ -28,7 +28,10 @@ from ctrl_ft.weights.pretrained import Pretrained, Weights
 
 
 def setup_for(resolved: ResolvedRun, only_codes: bool = False, sharding: Sharding | None = None) -> Setup:
-    """Distilling trains `only_codes`, of a model whose adapters are merged."""
+    """How the model is computed in training: its precision, dropout, adapters, attention kernel and recomputation.
+
+    Distilling passes `only_codes`. Its model has no dropout, and no adapters, since they are already merged.
+    """
     plan = resolved.plan
     has_adapters = resolved.model.method == "lora" and not only_codes
     return Setup(
@@ -47,6 +50,7 @@ def setup_for(resolved: ResolvedRun, only_codes: bool = False, sharding: Shardin
 def step_for(
     model: Transformer, objective: Objective, strategy: Any, resolved: ResolvedRun, progress: Progress
 ) -> Step:
+    """The training step for a loaded model, with a new optimizer whose counters start from `progress`."""
     weights = {variable.name: variable.value for variable in model.trainable_variables}
     scales_loss = model.precision == "float16"
     with strategies.scope(strategy):
@@ -55,7 +59,7 @@ def step_for(
 
 
 class _Stored(NamedTuple):
-    """A variable as a checkpoint has it: whole, however it is held."""
+    """Reads and assigns a variable as one whole tensor, as a checkpoint has it, even if it is sharded."""
 
     variable: tf.Variable
     sharding: Sharding | None = None
@@ -77,34 +81,38 @@ class _Stored(NamedTuple):
 
 
 def _stored(step: Step, weight: str, variable: tf.Variable, may_be_sharded: bool = True) -> _Stored:
-    if (sharding := step.model.sharding) and may_be_sharded and weight in sharding.columns:
+    sharding = step.model.sharding
+    if sharding and may_be_sharded and weight in sharding.columns:
         return _Stored(variable, sharding, sharding.columns[weight])
     return _Stored(variable)
 
 
 def _trained(step: Step) -> dict[str, _Stored]:
-    """bfloat16 embeddings are stored minus their mean, so save the mean too."""
+    """The trained weights, by name. bfloat16 embeddings are held minus their mean, so the mean is among them."""
     tables = (table for table in (step.model.embedding, step.model.softmax) if table.trainable and table.holds_centred)
     centres = {table.centre.name: table.centre.value for table in tables if table.centre is not None}
     return {name: _stored(step, name, variable) for name, variable in (step.weights | centres).items()}
 
 
 def _optimizer_state(step: Step) -> dict[str, _Stored]:
-    return {
-        f"{name}.{index}": _stored(step, name, slot, step.optimizer.has_sharded_state(name))
-        for name, bands in step.optimizer.state.items()
-        for index, slot in enumerate(tf.nest.flatten(bands))
-    }
+    slots = {}
+    for name, bands in step.optimizer.state.items():
+        for index, slot in enumerate(tf.nest.flatten(bands)):
+            slots[f"{name}.{index}"] = _stored(step, name, slot, step.optimizer.has_sharded_state(name))
+    return slots
 
 
 def _weights(start: Pretrained, path: Path | None) -> Weights:
+    """The weights of `start`, with those that the checkpoint at `path` holds in their place."""
     if path is None:
         return start.weights
     saved = checkpoint.tensors(path, "weights")
-    names, shapes = saved.names, start.architecture.shapes()
-    return Weights(
-        str(path), shapes, lambda name: checkpoint.trained_weight(saved, name) if name in names else start.weights[name]
-    )
+    names = saved.names
+
+    def read(name: str) -> np.ndarray:
+        return checkpoint.trained_weight(saved, name) if name in names else start.weights[name]
+
+    return Weights(str(path), start.architecture.shapes(), read)
 
 
 def _assign(variables: Mapping[str, _Stored], path: Path, stem: str) -> None:
@@ -113,51 +121,76 @@ def _assign(variables: Mapping[str, _Stored], path: Path, stem: str) -> None:
         variable.assign(saved[name])
 
 
-def load(phase: Phase, strategy: Any, path: Path | None, progress: Progress) -> Step:
-    """The step, with its model and optimizer as they are at the checkpoint `path`, or at the start."""
-    resolved, start, precision = phase.resolved, phase.start, phase.plan.placement.precision
-    weights_at = path or phase.first_weights
-    sharding = Sharding(strategy) if phase.plan.sharded else None
-    model = Transformer(start.architecture, setup_for(resolved, phase.only_codes, sharding))
+def _load_model(phase: Phase, strategy: Any, path: Path | None) -> Transformer:
+    """The phase's model, with the weights of the checkpoint at `path` if there is one."""
+    start = phase.start
+    plan = phase.plan
+    method = phase.resolved.model.method
+    sharding = Sharding(strategy) if plan.sharded else None
+    model = Transformer(start.architecture, setup_for(phase.resolved, phase.only_codes, sharding))
     # The centre decides how half-precision logits round, so a resumed run keeps the one that it began with.
-    is_half = phase.plan.half_weights
-    is_recentred = weights_at is not None and resolved.model.method == "full" and precision != "float32" and not is_half
-    centre = model.softmax.centre_of(start.weights[model.softmax.name]) if is_recentred else None
+    is_mixed_precision = plan.placement.precision != "float32" and not plan.half_weights
+    centre = None
+    if path is not None and method == "full" and is_mixed_precision:
+        centre = model.softmax.centre_of(start.weights[model.softmax.name])
     with strategies.scope(strategy):
         model.load(
-            _weights(start, weights_at),
-            compact=is_half or resolved.model.method == "lora",
-            trained_type="bfloat16" if is_half else "float32",
+            _weights(start, path),
+            compact=plan.half_weights or method == "lora",
+            trained_type="bfloat16" if plan.half_weights else "float32",
         )
     if model.softmax.centre is not None and centre is not None:
         model.softmax.centre.value.assign(centre)
+    return model
 
-    step = step_for(model, phase.objective(model), strategy, resolved, progress)
-    if weights_at:
-        # Adapters are no weights of the model, and a vocabulary that is centred anew would round differently.
-        held = _trained(step)
-        both = checkpoint.tensors(weights_at, "weights").names & held.keys()
-        exact = [name for name in held if ".lora_" in name or f"{name.removesuffix('_centre')}_centre" in both]
-        _assign({name: held[name] for name in exact}, weights_at, "weights")
+
+def _restore_adapters_and_centres(step: Step, path: Path) -> None:
+    """Assign the checkpoint's adapters, and its centred embeddings with their centres, exactly as they were saved.
+
+    Loading the model does not: adapters are no weights of it, and a table that is centred anew would round differently.
+    """
+    trained = _trained(step)
+    in_both = checkpoint.tensors(path, "weights").names & trained.keys()
+    exact = {}
+    for name, variable in trained.items():
+        centre = name.removesuffix("_centre") + "_centre"
+        if ".lora_" in name or centre in in_both:
+            exact[name] = variable
+    _assign(exact, path, "weights")
+
+
+def load(phase: Phase, strategy: Any, path: Path | None, progress: Progress) -> Step:
+    """The step, with its model and optimizer as they are at the checkpoint `path`, or at the start."""
+    weights_path = path or phase.first_weights
+    model = _load_model(phase, strategy, weights_path)
+    step = step_for(model, phase.objective(model), strategy, phase.resolved, progress)
+    if weights_path:
+        _restore_adapters_and_centres(step, weights_path)
     if path:
         _assign(_optimizer_state(step), path, "optimizer")
     return step
 
 
+def _finite_values(variables: Mapping[str, _Stored], progress: Progress) -> Iterator[tuple[str, np.ndarray]]:
+    """Read the variables one at a time, with their names. Raises `Diverged` at the first that is not finite."""
+    for name, variable in variables.items():
+        value = variable.read()
+        if not math.isfinite(value.min()) or not math.isfinite(value.max()):
+            raise diverged(f"The weights of {name} are no longer finite", progress.step)
+        yield name, value
+
+
 def save(phase: Phase, step: Step, progress: Progress, is_chief: bool) -> None:
-    """Tensor by tensor. The other workers only give the chief their shards."""
+    """Write a checkpoint, one tensor at a time, and prune the old ones.
 
-    def values(variables: Mapping[str, _Stored]) -> Iterator[tuple[str, np.ndarray]]:
-        for name, variable in variables.items():
-            value = variable.read()
-            if not math.isfinite(value.min()) or not math.isfinite(value.max()):
-                raise diverged(f"The weights of {name} are no longer finite", progress.step)
-            yield name, value
-
-    weights, optimizer = values(_trained(step)), values(_optimizer_state(step))
+    Every worker calls this. Only the chief writes, and the others give it their shards.
+    """
+    weights = _finite_values(_trained(step), progress)
+    optimizer = _finite_values(_optimizer_state(step), progress)
     if not is_chief:
-        for _ in itertools.chain(weights, optimizer) if phase.plan.sharded else ():
-            pass
+        if phase.plan.sharded:
+            for _ in itertools.chain(weights, optimizer):
+                pass  # Reading a sharded tensor is a collective, in which every worker must take part.
         return
     updates, good_streak, loss_scale = (float(counter.numpy()) for counter in step.optimizer.counters)
     progress = dataclasses.replace(progress, updates=int(updates), good_streak=int(good_streak), loss_scale=loss_scale)

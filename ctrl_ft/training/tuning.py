@@ -9,6 +9,7 @@ from ctrl_ft.data.windows.shapes import shape_classes
 from ctrl_ft.data.windows.window import Batch
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.model.transformer import Transformer
 from ctrl_ft.recovery.progress import Progress
 from ctrl_ft.training import distilling
@@ -23,7 +24,10 @@ from ctrl_ft.weights.pretrained import Pretrained
 
 
 class Tuning(Phase):
-    title, only_codes = "Training", False
+    """The phase that trains the model on next-token prediction, with each text after its codes."""
+
+    title = "Training"
+    only_codes = False
 
     @classmethod
     def of(cls, prepared: Prepared) -> Self:
@@ -36,7 +40,8 @@ class Tuning(Phase):
         return self.windows.training_rows(numbers)
 
     def objective(self, model: Transformer) -> NextToken:
-        lexicon, size = self.prepared.records.lexicon, self.start.architecture.vocabulary
+        lexicon = self.prepared.records.lexicon
+        size = self.start.architecture.vocabulary
         classes = shape_classes(self.start.tokenizer, lexicon.common, size) if lexicon else None
         return NextToken(model.softmax, self.tile(), classes)
 
@@ -48,24 +53,22 @@ class Tuning(Phase):
         return self.prepared.fresh_rows if self.resolved.model.method == "lora" else {}
 
     def is_over(self, progress: Progress) -> bool:
-        return (
-            progress.step == self.resolved.steps
-            or 0 < self.prepared.resolved.settings.patience <= progress.validations_since_best
-        )
+        return progress.step == self.resolved.steps or progress.is_out_of_patience(self.resolved.settings.patience)
 
     def kept_step(self, progress: Progress) -> int:
-        """The one whose weights are the run's model."""
-        return progress.best_step if self.prepared.resolved.keeps_best and progress.best_step else progress.step
+        """The step whose weights become the run's model: the best one if the run keeps that, or else the latest."""
+        return progress.best_step if self.resolved.keeps_best and progress.best_step else progress.step
 
     def result(self) -> Pretrained:
         if not self.resolved.steps:
             return dataclasses.replace(self.start, history=self.prepared.history(Progress()))
-        progress = Progress.at(checkpoint.path_of(self.run.path, checkpoint.steps_in(self.run.path)[-1]))
-        path = checkpoint.path_of(self.run.path, step := self.kept_step(progress))
+        progress = Progress.at(self.last_checkpoint())
+        step = self.kept_step(progress)
+        path = checkpoint.path_of(self.run.path, step)
         if progress.step < self.resolved.steps:
             console.say(f"Stopped early, at step {progress.step}.")
         if step != progress.step:
             console.say(f"The model is that of step {step}, which had the best validation loss.")
             if not checkpoint.is_whole(path):
-                raise InputError(f"{path} is damaged. Pass --keep_best=false to take the latest checkpoint.")
+                raise InputError(f"{path} is damaged. Pass {flag('keep_best', False)} to take the latest checkpoint.")
         return checkpoint.read(path, lambda _: self.prepared.base)

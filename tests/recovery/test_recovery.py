@@ -167,7 +167,7 @@ def test_overfitting_is_warned_of_and_patience_keeps_the_best(options, tmp_path,
     best = checkpoint.path_of(run, 40 * (1 + int(np.argmin(losses))))
     assert len(losses) == np.argmin(losses) + 5
     assert "overfitting" in log
-    assert "by heart" in log
+    assert "may memorize it" in log
     assert (
         checkpoint.tensors(run / "model", "weights")["embedding"] == checkpoint.tensors(best, "weights")["embedding"]
     ).all()

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from ctrl_ft import api
-from ctrl_ft.recovery.progress import schedule
+from ctrl_ft.training.schedule import schedule
 from ctrl_ft.weights import checkpoint
 from ctrl_ft.weights.opening import open_model
 from tests.support import TINY, WORDS, metrics, prose

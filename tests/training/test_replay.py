@@ -33,7 +33,7 @@ def losses(model):
 def test_a_new_code_steers_and_the_old_ones_keep_their_loss(tuned, has_records, tmp_path, capsys):
     base = tuned if has_records else shutil.copytree(tuned / "model", tmp_path / "alone")
     run = api.train(**OPTIONS, model=base, output=tmp_path / "run")
-    assert ("writes some to replay" in capsys.readouterr().err) != has_records
+    assert ("generates some to replay" in capsys.readouterr().err) != has_records
     assert (losses(run) < losses(tuned) * (1.03 if has_records else 1.1)).all()
     samples = api.load(run, precision="float32").generate("", "New", samples=8, max_tokens=24, seed=0)
     assert sum(set(sample.text) <= set("qzx \n") for sample in samples) >= 7

@@ -13,7 +13,7 @@ from ctrl_ft.inference import general_prompts
 from ctrl_ft.recovery import run_data
 from ctrl_ft.tokenizers import loading
 from ctrl_ft.tokenizers.layout import Layout
-from ctrl_ft.training import harm, phases
+from ctrl_ft.training import phases, regressions
 from ctrl_ft.training.step import Step
 from ctrl_ft.weights.opening import open_model
 from tests import chat
@@ -83,7 +83,7 @@ def test_long_documents_show_no_harm_and_so_take_the_default_guidance(tuned, tmp
 @pytest.mark.slow
 def test_a_stored_run_that_stopped_while_distilling_finishes_if_that_now_does_harm(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/fixtures/v3-unfinished", tmp_path / "stored"))
-    monkeypatch.setattr(harm.HarmCheck, "begin", lambda _, progress: setattr(progress, "guidance", 1.0))
+    monkeypatch.setattr(regressions.RegressionCheck, "begin", lambda _, progress: setattr(progress, "guidance", 1.0))
     options = json.loads((tmp_path / "stored/expected.json").read_text())["runs"]["distilling"]["options"]
     assert not open_model(str(api.train(**options))).codes.distilled
     api.train(**options)
