@@ -12,29 +12,39 @@ from ctrl_ft.data.windows.window import Batch
 from ctrl_ft.tokenizers import conversation
 from ctrl_ft.tokenizers.layout import Layout
 
-_TRIES = 12  # To fill what is left of a window.
+_TRIES = 12  # Pairs that may turn out too long for what is left of a window.
 
 
 class Pair(NamedTuple):
+    """A training example: a text, the codes that are asked for, and the text rewritten under them."""
+
     source: str
-    codes: Condition  # That are asked for.
+    codes: Condition
     rewrite: str
 
 
 def window_of(windows: Windows, layout: Layout, pairs: Iterable[Pair], edit_weight: float) -> Batch:
-    """As many as fit whole. A token is a copy if it follows the same token in the source as it does in the rewrite."""
-    window, misses = windows.new_window(), itertools.count()
+    """One training row, with as many of the pairs as fit whole.
+
+    A token of a rewrite weighs `edit_weight`, unless it is a copy: one that follows the same token in the source.
+    """
+    window = windows.new_window()
+    misses = 0
     for source, codes, rewrite in pairs:
-        ((ids, ((_, start),)),) = layout.examples(conversation.of(source, rewrite))
-        prefix, text, scored = windows.codes.window(codes), np.array(ids, np.int32), np.arange(len(ids)) >= start
+        ((ids, prompts),) = layout.examples(conversation.of(source, rewrite))
+        ((_, start),) = prompts  # The rewrite starts where the prompt ends.
+        prefix = windows.codes.window(codes)
+        text = np.array(ids, np.int32)
+        scored = np.arange(len(ids)) >= start
         if window.room(prefix, text, scored) < len(ids):
-            if next(misses) == _TRIES:
+            if misses == _TRIES:
                 break
+            misses += 1
             continue
         copies = set(itertools.pairwise([None, *ids[:start]]))
-        weights = [1 if pair in copies else edit_weight for pair in itertools.pairwise([None, *ids[start:-1]])]
+        weights = [1 if bigram in copies else edit_weight for bigram in itertools.pairwise([None, *ids[start:-1]])]
         places = window.add(prefix, text, scored)
-        window.row.weights[places[start:]] = [*weights, 1]
+        window.row.weights[places[start:]] = [*weights, 1]  # The last is the end token.
         if windows.withholder:
             window.row.withheld[places[windows.withholder.mask(text, scored)]] = True
     return window.row

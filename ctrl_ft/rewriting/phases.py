@@ -23,6 +23,7 @@ from ctrl_ft.data.windows.window import Batch
 from ctrl_ft.inference.loading import Use, load_engine
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.recovery import signals
 from ctrl_ft.recovery.progress import Progress
 from ctrl_ft.recovery.run import Run
@@ -47,13 +48,14 @@ def _folder(prepared: Prepared, model: Pretrained) -> Path:
 
 
 def _sentences_of(prepared: Prepared) -> Sentences:
-    start, length = prepared.start, prepared.resolved.data.sequence_len
+    start = prepared.start
+    length = prepared.resolved.data.sequence_len
     return Sentences(prepared.records, start.codes, start.tokenizer, length, lambda: start.weights["embedding"])
 
 
 @dataclass(frozen=True)
 class _OnPairs(Tuning):
-    """It goes on with the weights or the adapters that the phase before it trained, under a new optimizer."""
+    """A phase that trains on pairs of texts. It goes on from the latest weights or adapters, with a new optimizer."""
 
     before: Pretrained
 
@@ -73,10 +75,12 @@ class _OnPairs(Tuning):
 
     @abc.abstractmethod
     def _pairs(self, random: np.random.Generator) -> Iterator[Pair]:
-        """For one window. They have one condition, so that they share its tokens."""
+        """Endless random pairs for one window. They have one condition, so that they share its tokens."""
 
     def rows(self, numbers: range, progress: Progress) -> list[Batch]:
-        recipe, rows = self.prepared.resolved.recipe, list[Batch]()
+        """Windows of pairs, with a plain one at regular intervals, so that the codes alone are not forgotten."""
+        recipe = self.resolved.recipe
+        rows: list[Batch] = []
         for number in numbers:
             random = np.random.default_rng([self.resolved.data.seed, 5, self.resolved.steps, number])
             if number % round(1 / recipe.plain_share):
@@ -95,12 +99,13 @@ class _OnPairs(Tuning):
     def result(self) -> Pretrained:
         path = checkpoint.path_of(self.run.path, self.resolved.steps)
         made = {"rewrite_steps": self.resolved.steps, "checkpoint": path.relative_to(self.prepared.run.path).as_posix()}
-        return dataclasses.replace(
-            checkpoint.read(path, lambda _: self.prepared.base), history={**self.before.history, **made}
-        )
+        model = checkpoint.read(path, lambda _: self.prepared.base)
+        return dataclasses.replace(model, history={**self.before.history, **made})
 
 
 class FillingBlanks(_OnPairs):
+    """The phase that trains the model to restore a sentence's distinctive words under the sentence's own codes."""
+
     title = "Filling blanks"
 
     @classmethod
@@ -112,12 +117,8 @@ class FillingBlanks(_OnPairs):
     def after(cls, prepared: Prepared, before: Pretrained) -> Self | None:
         if not prepared.resolved.rewrite_steps or Run(_folder(prepared, before) / "pairs").latest:
             return None
-        return cls._of(
-            prepared,
-            before,
-            "blanks",
-            math.ceil(prepared.resolved.rewrite_steps * prepared.resolved.recipe.blank_steps_share),
-        )
+        steps = math.ceil(prepared.resolved.rewrite_steps * prepared.resolved.recipe.blank_steps_share)
+        return cls._of(prepared, before, "blanks", steps)
 
     def announce(self) -> None:
         console.say(f"Learning to rewrite, part 1 of 3: {self.resolved.steps:,} steps of filling blanks.")
@@ -132,19 +133,18 @@ class FillingBlanks(_OnPairs):
 
 
 class LearningPairs(_OnPairs):
+    """The phase that generates pairs, by filling blanks under other codes, and then trains on the best of them."""
+
     title = "Learning pairs"
 
     @classmethod
     def after(cls, prepared: Prepared, before: Pretrained) -> Self | None:
-        return (
-            cls._of(prepared, before, "pairs", prepared.resolved.rewrite_steps)
-            if prepared.resolved.rewrite_steps
-            else None
-        )
+        steps = prepared.resolved.rewrite_steps
+        return cls._of(prepared, before, "pairs", steps) if steps else None
 
     @property
     def _made(self) -> journal.Journal:
-        """Each entry is the pairs of a round."""
+        """The pairs that are saved so far, with one entry for each round."""
         return journal.Journal(self.run.path / "made", {"seed": self.resolved.data.seed})
 
     def _make_pairs(self, rounds: Sequence[range], total: int) -> None:
@@ -160,7 +160,8 @@ class LearningPairs(_OnPairs):
                 signals.beat(self.plan.placement.kind)
 
     def get_ready(self) -> None:
-        resolved, made = self.resolved, self._made
+        resolved = self.resolved
+        made = self._made
         tried = math.ceil(resolved.steps * resolved.data.batch_size * resolved.recipe.sentences_for_a_window)
         tried = min(tried, _MOST_TRIES * len(self._sentences.rows))
         rounds = [range(first, min(first + _ROUND, tried)) for first in range(0, tried, _ROUND)]
@@ -172,7 +173,8 @@ class LearningPairs(_OnPairs):
         if not any(made):
             raise InputError(
                 f"None of {tried:,} sentences could be given another code and still keep its words. Train for more "
-                "--steps or --rewrite_steps, or pass --norewrite to finish the run without rewriting."
+                f"{flag('steps')} or {flag('rewrite_steps')}, or pass {flag('rewrite', False)} to finish the run "
+                "without rewriting."
             )
 
     @functools.cached_property
@@ -195,10 +197,12 @@ class LearningPairs(_OnPairs):
         real = [row.text for row in self._sentences.rows if {*codes} <= {*row.codes}]
         while True:
             if real and random.random() < self.prepared.resolved.recipe.unchanged_share:
-                yield Pair(text := real[random.integers(len(real))], codes, text)
+                text = real[random.integers(len(real))]
+                yield Pair(text, codes, text)
             else:
                 yield group[random.integers(len(group))]
 
     def tidy(self) -> None:
-        if (blanks := self.run.path.with_name("blanks")).exists():
+        blanks = self.run.path.with_name("blanks")
+        if blanks.exists():
             files.remove_folder(blanks)

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from ctrl_ft.control.conditions import JOIN, Condition
 from ctrl_ft.inference.requests import Request, make_requests
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.rewriting import edits
 from ctrl_ft.settings import config
 from ctrl_ft.text import words
@@ -19,44 +20,63 @@ from ctrl_ft.weights.pretrained import Pretrained
 
 if TYPE_CHECKING:
     from ctrl_ft.inference.engine import Engine
-    from ctrl_ft.inference.labeller import Labeller
+    from ctrl_ft.inference.labeller import Belief, Labeller
 
-_TAKEN, _SURE = 0.5, 0.8  # The least probability of the code in a rewrite, and in a text that is left as it is.
-_RETRIES, _RETRY = 4, {"temperature": 0.8, "guidance": 2.0}
-_KEEPING, _FLUENCY = 2.0, 0.5  # In a draft's merit, beside the log-probability of its code.
+_TAKEN = 0.5  # The least probability of the code in a rewrite.
+_SURE = 0.8  # The least in a text that is left as it is, and in a rewrite that is not resampled.
+_RETRIES = 4
+_RETRY = {"temperature": 0.8, "guidance": 2.0}  # At least.
+# Weights in a draft's score, beside the log-probability of its code.
+_KEEPING = 2.0
+_FLUENCY = 0.5
 
-Asked = tuple[str, Condition]
-Write = Callable[[Sequence[Request]], None]
+Asked = tuple[str, Condition]  # A text, and the codes to rewrite it under.
+Write = Callable[[Sequence[Request]], None]  # Generates the requests to their end.
 
 
 class Draft(NamedTuple):
+    """One candidate rewrite of a sentence, and how good it is."""
+
     text: str
     probability: float  # Of the codes that were asked for.
-    merit: float
+    score: float
     fault: str | None  # How it fails to keep the content.
 
     @property
     def rank(self) -> tuple[float, ...]:
-        return not self.fault, self.probability >= _SURE, self.probability >= _TAKEN, self.merit
+        """A sort key, under which the better draft is the greater."""
+        return not self.fault, self.probability >= _SURE, self.probability >= _TAKEN, self.score
 
 
 class Rewrite(NamedTuple):
+    """A rewritten text, and the first way in which it fails, if any."""
+
     text: str
     fault: str | None
 
 
 def condition_for(model: Pretrained, control_code: Any) -> Condition:
+    """The codes that `control_code` names. Raises if the model cannot rewrite under them."""
     if not model.taught.rewrites:
-        raise InputError(f"{model.name} has not learned to rewrite. Run its train command again with --rewrite.")
-    if not (condition := model.codes.condition(None if control_code == "" else control_code)):
-        raise InputError("Pass --control_code, the code to rewrite under.")
-    for column in model.codes.numbers.keys() & map(model.codes.column_of.get, condition):
-        raise InputError(f"{column} is a column of numbers, under which no model learns to rewrite. Name another code.")
+        raise InputError(
+            f"{model.name} has not learned to rewrite. Run its train command again with {flag('rewrite', True)}."
+        )
+    condition = model.codes.condition(None if control_code == "" else control_code)
+    if not condition:
+        raise InputError(f"Pass {flag('control_code')}, the code to rewrite under.")
+    numbers = model.codes.numbers.keys() & map(model.codes.column_of.get, condition)
+    if numbers:
+        raise InputError(
+            f"{numbers.pop()} is a column of numbers, under which no model learns to rewrite. Name another code."
+        )
     return condition
 
 
 def written(model: Pretrained, write: Write, asked: Sequence[Asked], sampling: config.Sampling) -> list[Request]:
-    """One plain pass for each. A rewrite that runs to twice the length of its source has lost its way."""
+    """Generate one unchecked rewrite of each text, and return the finished requests.
+
+    Each is cut off at about twice the length of its source, since by then it has lost its way.
+    """
     chats = [(conversation.of(text), JOIN.join(condition)) for text, condition in asked]
     requests = make_requests(model, chats, sampling)
     for request in requests:
@@ -66,9 +86,40 @@ def written(model: Pretrained, write: Write, asked: Sequence[Asked], sampling: c
     return requests
 
 
+def _changed_column(columns: Mapping[str | None, Sequence[str]], before: "Belief", after: "Belief") -> str | None:
+    """A fault that names the first of `columns` whose likeliest code a rewrite has lost, if there is one."""
+    for column, names in columns.items():
+        likeliest = max(names, key=before.probabilities.__getitem__)
+        if after.probabilities[likeliest] < before.probabilities[likeliest] - _TAKEN:
+            return f"it changes the {column} too"
+    return None
+
+
+def _on_one_line(sentence: str) -> str:
+    return " ".join(sentence.split())
+
+
+def _assembled(parts: Sequence[str], codes: Condition, best: Mapping[Asked, Draft]) -> Rewrite:
+    """Put a text together from its `parts`, with each sentence replaced by its best draft.
+
+    Not every sentence of a long text need show the codes, so that is asked of their mean probability.
+    """
+    drafts = {at: best[_on_one_line(part), codes] for at, part in enumerate(parts) if words.letters(part)}
+    changed = {at: draft.text for at, draft in drafts.items() if draft.text.split() != parts[at].split()}
+    faults = [draft.fault for draft in drafts.values() if draft.fault]
+    if drafts and np.mean([draft.probability for draft in drafts.values()]) < _TAKEN:
+        faults.append(f"it does not read as {JOIN.join(codes)}")
+    text = "".join(changed.get(at, part) for at, part in enumerate(parts))
+    return Rewrite(text, faults[0] if faults else None)
+
+
 class Rewriter:
+    """Rewrites texts one sentence at a time, and has a labeller judge each draft."""
+
     def __init__(self, model: Pretrained, labeller: "Labeller", write: Write) -> None:
-        self._model, self._labeller, self._write = model, labeller, write
+        self._model = model
+        self._labeller = labeller
+        self._write = write
 
     @classmethod
     def of(cls, engine: "Engine") -> Self:
@@ -76,34 +127,39 @@ class Rewriter:
 
         return cls(engine.source, Labeller.of(engine.source, engine.score), engine.finish)
 
+    def _open_columns(self, condition: Condition) -> dict[str | None, Sequence[str]]:
+        """The codes of each column, other than one of numbers, that the condition says nothing about."""
+        codes = self._model.codes
+        return {
+            column: names
+            for column, names in codes.rivals.items()
+            if column not in codes.numbers and set(names).isdisjoint(condition)
+        }
+
     def judged(self, asked: Sequence[Asked], requests: Sequence[Request]) -> list[Draft]:
-        """The columns that a condition leaves open must keep the likeliest code of the source."""
-        codes, texts = self._model.codes, [request.text.strip() for request in requests]
-        left_open = [
-            {
-                key: names
-                for key, names in codes.rivals.items()
-                if key not in codes.numbers and not {*names} & {*condition}
-            }
-            for _, condition in asked
-        ]
-        read = list(dict.fromkeys([*texts, *(text for (text, _), some in zip(asked, left_open, strict=True) if some)]))
-        beliefs, drafts = dict(zip(read, self._labeller.beliefs(read), strict=True)), []
+        """Score each finished request as a rewrite of what was asked, and find its fault if it has one.
+
+        In each column that its condition leaves open, it must keep the likeliest code of its source.
+        """
+        texts = [request.text.strip() for request in requests]
+        left_open = [self._open_columns(condition) for _, condition in asked]
+        sources = [source for (source, _), columns in zip(asked, left_open, strict=True) if columns]
+        distinct = list(dict.fromkeys([*texts, *sources]))
+        beliefs = dict(zip(distinct, self._labeller.beliefs(distinct), strict=True))
+        drafts = []
         for (source, condition), request, text, columns in zip(asked, requests, texts, left_open, strict=True):
-            fault = (
-                "it does not end" if request.finish_reason == "length" else request.fault or edits.lost(source, text)
-            )
-            for column, names in columns.items():
-                was = max(names, key=beliefs[source].probabilities.__getitem__)
-                if beliefs[text].probabilities[was] < beliefs[source].probabilities[was] - _TAKEN:
-                    fault = fault or f"it changes the {column} too"
+            fault: str | None = "it does not end"
+            if request.finish_reason != "length":
+                fault = request.fault or edits.lost(source, text)
+            if columns and not fault:
+                fault = _changed_column(columns, beliefs[source], beliefs[text])
             probability = self._labeller.probability(beliefs[text], condition)
-            merit = math.log(probability + 1e-9) + _KEEPING * math.log(edits.share_kept(source, text) + 1e-9)
-            drafts.append(Draft(text, probability, merit - _FLUENCY * beliefs[text].loss, fault))
+            score = math.log(probability + 1e-9) + _KEEPING * math.log(edits.share_kept(source, text) + 1e-9)
+            drafts.append(Draft(text, probability, score - _FLUENCY * beliefs[text].loss, fault))
         return drafts
 
     def _best(self, asked: Sequence[Asked], sampling: config.Sampling) -> list[Draft]:
-        """A sentence whose first rewrite fails, or is in doubt, is drawn a few times more, with guidance."""
+        """The best draft of each sentence. One whose first fails, or is in doubt, is resampled with guidance."""
         drafts = self.judged(asked, written(self._model, self._write, asked, sampling))
         failed = [at for at, draft in enumerate(drafts) if draft.fault or draft.probability < _SURE] * _RETRIES
         again = [asked[at] for at in failed]
@@ -114,33 +170,28 @@ class Rewriter:
         return drafts
 
     def _already_there(self, asked: Sequence[Asked]) -> dict[Asked, Draft]:
-        """A sentence that surely has the code is its own rewrite. The classifier must agree, with no help."""
+        """The sentences that surely have their codes already, each as its own draft.
+
+        The classifier must agree, with no help from the model.
+        """
         if not asked:
             return {}
         agreed = self._labeller.supports([codes for _, codes in asked], [text for text, _ in asked])
         likely = list(itertools.compress(asked, agreed))
         beliefs = self._labeller.beliefs([text for text, _ in likely])
-        found = (self._labeller.probability(belief, codes) for belief, (_, codes) in zip(beliefs, likely, strict=True))
-        return {each: Draft(each[0], p, 0, None) for each, p in zip(likely, found, strict=True) if p >= _SURE}
+        drafts = {}
+        for (text, codes), belief in zip(likely, beliefs, strict=True):
+            probability = self._labeller.probability(belief, codes)
+            if probability >= _SURE:
+                drafts[text, codes] = Draft(text, probability, 0, None)
+        return drafts
 
     def __call__(self, asked: Sequence[Asked], sampling: config.Sampling) -> list[Rewrite]:
-        """Not every sentence of a long text need show the code, so that is asked of their mean."""
+        """Rewrite each text under its codes. A sentence that occurs several times is rewritten once."""
         split = [(edits.sentences(text), condition) for text, condition in asked]
-        sentences = list(
-            dict.fromkeys(
-                (" ".join(part.split()), codes) for parts, codes in split for part in parts if words.letters(part)
-            )
-        )
-        best, rewrites = self._already_there(sentences), []
+        occurrences = [(_on_one_line(part), codes) for parts, codes in split for part in parts if words.letters(part)]
+        sentences = list(dict.fromkeys(occurrences))
+        best = self._already_there(sentences)
         others = [sentence for sentence in sentences if sentence not in best]
         best.update(zip(others, self._best(others, sampling), strict=True))
-        for parts, codes in split:
-            own = {at: best[" ".join(part.split()), codes] for at, part in enumerate(parts) if words.letters(part)}
-            changed = {at: draft.text for at, draft in own.items() if draft.text.split() != parts[at].split()}
-            faults = [draft.fault for draft in own.values() if draft.fault]
-            if own and np.mean([draft.probability for draft in own.values()]) < _TAKEN:
-                faults.append(f"it does not read as {JOIN.join(codes)}")
-            rewrites.append(
-                Rewrite("".join(changed.get(at, part) for at, part in enumerate(parts)), next(iter(faults), None))
-            )
-        return rewrites
+        return [_assembled(parts, codes, best) for parts, codes in split]
