@@ -10,10 +10,9 @@ import pytest
 from ctrl_ft import api
 from ctrl_ft.data.records.store import Records
 from ctrl_ft.inference import general_prompts
-from ctrl_ft.recovery import run_data
 from ctrl_ft.tokenizers import loading
 from ctrl_ft.tokenizers.layout import Layout
-from ctrl_ft.training import phases, regressions
+from ctrl_ft.training import phases, regressions, replay
 from ctrl_ft.training.step import Step
 from ctrl_ft.weights.opening import open_model
 from tests import chat
@@ -107,7 +106,7 @@ def test_a_chat_model_keeps_its_answers_and_calls_by_replay_and_the_report_sees_
 
     task = [{"messages": chat.turns(f"{n:03} #", "0"), "code": "default"} for n in range(200)]
     options |= {"learning_rate": 3e-3, "model": base, "input": task, "steps": 120}
-    runs = [api.train(**options, replay=replay, output=tmp_path / str(replay)) for replay in (None, 0)]
+    runs = [api.train(**options, replay=share, output=tmp_path / str(share)) for share in (None, 0)]
     kept, lost = (api.evaluate(model=run, samples=4, precision="float32") for run in runs)
     replayed = [bytes(record.exchange()[1][:-1].tolist()) for record in Records(runs[0] / "replay").each("train")]
     assert replayed.count(b"the sea is wide, mon ami") > 64
@@ -118,7 +117,7 @@ def test_a_chat_model_keeps_its_answers_and_calls_by_replay_and_the_report_sees_
 
 
 def test_the_default_window_holds_a_replayed_tool_in_steps_that_are_no_larger(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(run_data, "_FEWEST_ANSWERS", 3)
+    monkeypatch.setattr(replay, "_FEWEST_ANSWERS", 3)
     base = chat.write_base(chat.write_chatml(tmp_path, chat.THINKING, "<|im_end|>"), context=512)
     layout = open_model(str(base)).layout
     asked = [layout.prompt(each).ids for each in general_prompts.for_replay(layout, 3)]
