@@ -31,7 +31,6 @@ class Passage(NamedTuple):
     prompt: str = ""
     continues: bool = False  # Whether it follows another of its document.
     conversation: Conversation | None = None  # With one, `text` serves only to tell it from others.
-    is_from_a_table: bool = False
 
     def exchange(self) -> tuple[str, str]:
         """Its prompt, and the text that is learned."""
@@ -74,9 +73,9 @@ def cut(blocks: Iterator[str]) -> Iterator[tuple[str, bool]]:
 def _of_table(source: Source, settings: config.Text, labels: Labels) -> Iterator[Passage]:
     for origin, keys, (_, text, prompt, conversation) in read_documents(source, settings, labels):
         if prompt or conversation or len(text) <= _SHORTEST:
-            yield Passage(origin, keys, text, prompt=prompt, conversation=conversation, is_from_a_table=True)
+            yield Passage(origin, keys, text, prompt=prompt, conversation=conversation)
         else:
-            yield from (Passage(origin, keys, *piece, is_from_a_table=True) for piece in cut(iter([text])))
+            yield from (Passage(origin, keys, *piece) for piece in cut(iter([text])))
 
 
 def _of_text(source: Source, settings: config.Text, labels: Labels) -> Iterator[Passage]:

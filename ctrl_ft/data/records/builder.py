@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TextIO
 
@@ -12,6 +12,7 @@ from ctrl_ft.control.conditions import Condition
 from ctrl_ft.data.reading import labels, passages
 from ctrl_ft.data.reading.sources import Source
 from ctrl_ft.data.records import counting, store, tokenizing
+from ctrl_ft.data.records.encoder import Encoded
 from ctrl_ft.data.records.privacy import Anonymizer
 from ctrl_ft.data.records.rounding import Rounding
 from ctrl_ft.data.records.split import Splitter
@@ -23,9 +24,70 @@ from ctrl_ft.storage import files
 from ctrl_ft.tokenizers.base import Tokenizer
 from ctrl_ft.tokenizers.layout import Spans
 
-_RECORD_BYTES = 4 * 8192
-_PREVIEWED = 4
+_TOKEN_BYTES = 4
+_RECORD_TOKENS = 8192  # A record ends with the passage that takes it past this.
+_PREVIEWED = 4  # Codes.
 _SHOWN_EVERY = 100_000  # Characters.
+
+
+class _Assembler:
+    """Joins the neighbouring passages of a document that fall in the same split into records, and counts them."""
+
+    def __init__(self, writer: store.Writer, splitter: Splitter) -> None:
+        self._writer = writer
+        self._splitter = splitter
+        self._tokens = bytearray()  # Of the record that is being assembled.
+        self._split = store.TRAIN
+        self._document = 0  # A hash of the document's passages so far.
+        self.spelled_out = collections.Counter[str]()  # The special tokens that stayed text.
+        self.leaked = 0  # The passages of the user's own held-out text that the training text has too.
+
+    def add(self, passage: Encoded, is_held_out: bool) -> None:
+        streams = passage.codes or (store.UNLABELLED,)
+        if is_held_out:
+            split = store.VALIDATION
+            self.leaked += self._splitter.has_dealt(passage.twin_digest)
+        else:
+            split = self._splitter.side(streams, passage.twin_digest, len(passage.tokens) // _TOKEN_BYTES)
+        if split != self._split or len(self._tokens) >= _RECORD_TOKENS * _TOKEN_BYTES:
+            self._write(passage.codes)
+        self._split = split
+        self._tokens += passage.tokens
+        self._count(passage, streams)
+        if passage.ends_document or passage.prompts:
+            self._write(passage.codes, passage.prompts)
+
+    def _count(self, passage: Encoded, streams: Sequence[str]) -> None:
+        self._document = hash((self._document, passage.digest))
+        is_duplicate = passage.ends_document and self._splitter.is_duplicate(self._document)
+        if passage.ends_document:
+            self._document = 0
+        for stream in streams:
+            counts = self._writer.counts[stream]
+            counts.unknown_tokens += passage.unknown_tokens
+            counts.documents += passage.ends_document
+            counts.duplicates += is_duplicate
+        if passage.taught:
+            self._writer.taught |= passage.taught
+        if passage.spelled_out:
+            self.spelled_out.update(passage.spelled_out)
+
+    def _write(self, codes: Condition, prompts: Spans = ()) -> None:
+        if self._tokens:
+            self._writer.add(self._split, Record(codes, np.frombuffer(bytes(self._tokens), np.int32), prompts))
+            self._tokens.clear()
+
+
+def _with_progress(encoded: Iterable[tuple[Encoded, bool]], total: int) -> Generator[tuple[Encoded, bool], None, None]:
+    characters = 0
+    shown = 0
+    with console.progress("Reading", total) as show:
+        for passage, is_held_out in encoded:
+            yield passage, is_held_out
+            characters += passage.characters
+            if characters >= shown + _SHOWN_EVERY:
+                shown = characters
+                show(characters, f"{characters / 1e6:,.0f} million characters")
 
 
 def build(
@@ -37,76 +99,49 @@ def build(
     model: str,
     known_numbers: Mapping[str, Iterable[float]] | None = None,
 ) -> Records:
-    """`model` is the one whose tokenizer this is. With `held_out` text, nothing of `sources` is held out."""
+    """Read, anonymize and tokenize the sources into a folder of records.
+
+    `model` is the one whose tokenizer this is. With `held_out` text, nothing of `sources` is held out.
+    """
     total = sum(source.size for source in (*sources, *held_out))
     files.require_disk(output, total)
-    notes = {"model": model, "validates_whole": bool(held_out), "has_stand_ins": not settings.keep_identifiers}
+    known_labels = labels.Labels(settings)
+    rounding = Rounding(settings, known_numbers or {})
     anonymizer = Anonymizer()
     census = Census()
+
+    def encoded() -> Iterator[tuple[Encoded, bool]]:
+        """Each passage as tokens, and whether it is of the held-out text."""
+        for is_held_out, group in ((False, sources), (True, held_out)):
+            found = passages.read(group, settings, known_labels)
+            if not settings.keep_identifiers:
+                found = anonymizer(found)
+            if not settings.keep_names and not is_held_out:
+                found = counting.counted(found, census)
+            for passage in tokenizing.encode(rounding(found), tokenizer, settings):
+                yield passage, is_held_out
+
+    notes = {"model": model, "validates_whole": bool(held_out), "has_stand_ins": not settings.keep_identifiers}
     with (
         store.writing(output, tokenizer, settings.attributes, **notes) as writer,
         contextlib.closing(Splitter(0 if held_out else settings.validation_fraction)) as splitter,
-        console.progress("Reading", total) as progress,
+        contextlib.closing(_with_progress(encoded(), total)) as each_passage,
     ):
-        # Neighbouring passages of a document that fall on the same side are joined into one record.
-        tokens, side, document, characters = bytearray(), store.TRAIN, 0, 0
-        names, leaked, shown = labels.Labels(settings), 0, 0
-        spelled_out, rounding = collections.Counter[str](), Rounding(settings, known_numbers or {})
         writer.number_columns.update(settings.number_column)
-
-        def read(group: Sequence[Source]) -> Iterable[passages.Passage]:
-            found = passages.read(group, settings, names)
-            if not settings.keep_identifiers:
-                found = anonymizer(found)
-            if not settings.keep_names and group is sources:
-                found = counting.counted(found, census)
-            return rounding(found)
-
-        def flush(codes: Condition, prompts: Spans = ()) -> None:
-            if tokens:
-                writer.add(side, Record(codes, np.frombuffer(bytes(tokens), np.int32), prompts))
-                tokens.clear()
-
-        for is_held_out, passage in (
-            (is_held_out, passage)
-            for is_held_out, group in ((False, sources), (True, held_out))
-            for passage in tokenizing.encode(read(group), tokenizer, settings)
-        ):
-            streams = passage.codes or (store.UNLABELLED,)
-            if is_held_out:
-                next_side, leaked = store.VALIDATION, leaked + splitter.has_dealt(passage.twin_digest)
-            else:
-                next_side = splitter.side(streams, passage.twin_digest, len(passage.tokens) // 4)
-            if next_side != side or len(tokens) >= _RECORD_BYTES:
-                flush(passage.codes)
-            side = next_side
-            tokens += passage.tokens
-            characters += passage.characters
-            if characters >= shown + _SHOWN_EVERY:
-                progress(shown := characters, f"{characters / 1e6:,.0f} million characters")
-            document = hash((document, passage.digest))
-            is_duplicate = passage.ends_document and splitter.is_duplicate(document)
-            for counts in map(writer.counts.__getitem__, streams):
-                counts.unknown_tokens += passage.unknown_tokens
-                counts.documents += passage.ends_document
-                counts.duplicates += is_duplicate
-            if passage.taught:
-                writer.taught |= passage.taught
-            if passage.spelled_out:
-                spelled_out.update(passage.spelled_out)
-            if passage.ends_document or passage.prompts:
-                flush(passage.codes, passage.prompts)
-            if passage.ends_document:
-                document = 0
+        assembler = _Assembler(writer, splitter)
+        for passage, is_held_out in each_passage:
+            assembler.add(passage, is_held_out)
         if sources:
             writer.require_training_text(has_own_validation=bool(held_out))
         if not settings.keep_names:
             writer.lexicon = census.lexicon(tokenizer.word_id)
     anonymizer.report()
-    if spelled_out:
-        _warn_of_spelled_tokens(spelled_out, settings)
-    if leaked:
-        console.warn(f"{leaked:,} passages of --validation_input are in --input too, so validation will look too good.")
+    if assembler.spelled_out:
+        _warn_of_spelled_tokens(assembler.spelled_out, settings)
+    if assembler.leaked:
+        console.warn(
+            f"{assembler.leaked:,} passages of --validation_input are in --input too, so validation will look too good."
+        )
     return Records(output)
 
 
@@ -119,21 +154,23 @@ def _warn_of_spelled_tokens(counts: collections.Counter[str], settings: config.T
 
 
 def preview(built: Records, tokenizer: Tokenizer) -> None:
-    """The first document of a few codes, so that a misread is seen at once."""
+    """Print the start of the first document of a few codes, so that a misread is seen at once."""
     tokenizer = tokenizer.teaching(built.taught.special_tokens)
     for code in list(built.codes)[:_PREVIEWED]:
         record = next(built.stream(store.TRAIN, code))
         prompt, text = record.exchange()
         shown = repr(tokenizer.decode(text[:200], "a" if len(prompt) else "")[:100])
-        after = f"{tokenizer.decode_prompt(prompt[-200:])[-60:]!r} -> " if len(prompt) else ""
-        console.say(f"First of {code}: {after}{shown}")
+        if len(prompt):
+            shown = f"{tokenizer.decode_prompt(prompt[-200:])[-60:]!r} -> {shown}"
+        console.say(f"First of {code}: {shown}")
 
 
 def show(codes: dict[str, CodeCounts], file: TextIO, limit: int | None = None) -> None:
-    rows = [
-        [code, *(f"{n:,}" for n in (c.documents, c.tokens, c.validation_tokens, c.unknown_tokens, c.duplicates))]
-        for code, c in list(codes.items())[:limit]
-    ]
+    """Print a table of each code's counts, for the first `limit` codes."""
+    rows = []
+    for code, counts in list(codes.items())[:limit]:
+        figures = counts.documents, counts.tokens, counts.validation_tokens, counts.unknown_tokens, counts.duplicates
+        rows.append([code, *(f"{figure:,}" for figure in figures)])
     if len(rows) < len(codes):
         rows.append([f"and {len(codes) - len(rows):,} more"])
     console.table(["code", "documents", "tokens", "held out", "unknown", "duplicates"], rows, file)

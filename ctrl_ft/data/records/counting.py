@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from ctrl_ft.data.reading.passages import Passage
 from ctrl_ft.privacy.census import Census, Row
 
-_LONGEST_MESSAGE = 20_000  # Characters. A longer document of plain text is a book, and each passage counts as a row.
+_LONGEST_MESSAGE = 50_000  # Characters, an hour of speech. In a longer document, each passage counts as a row.
 
 
 def counted(passages: Iterable[Passage], census: Census) -> Iterator[Passage]:
@@ -17,7 +17,7 @@ def counted(passages: Iterable[Passage], census: Census) -> Iterator[Passage]:
         prompt, text = passage.exchange()
         waiting.append(text)
         characters += len(text)
-        if characters > _LONGEST_MESSAGE and not passage.is_from_a_table:
+        if characters > _LONGEST_MESSAGE:
             for paragraph in waiting:
                 census.add(Row(paragraph, is_from_a_book=True))
             waiting.clear()

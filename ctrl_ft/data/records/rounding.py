@@ -1,7 +1,5 @@
 """A few values of a column of numbers become codes, and each row is rounded at random to a neighbour among them."""
 
-import pickle
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
@@ -9,6 +7,7 @@ import numpy as np
 from ctrl_ft.control.conditions import Condition, column_and_value, key_of, neighbours, spelled
 from ctrl_ft.data.reading.numbers import Cells
 from ctrl_ft.data.reading.passages import Passage
+from ctrl_ft.data.records import spool
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.messages.flags import flag
 from ctrl_ft.settings import config
@@ -53,28 +52,19 @@ class Rounding:
         if not self._names:
             yield from passages
             return
-        with tempfile.TemporaryFile() as spool:  # Quantiles take every row, and a pipe can be read only once.
-            count = 0
-            for passage in passages:
-                pickle.dump(passage, spool)
-                count += 1
-                if passage.ends_document:
-                    self._note_numbers(passage)
-            if not count:
-                return
+        codes: Condition = ()
+        for passage in spool.after_a_first_pass(passages, self._note_numbers):  # Quantiles take every row.
             for column in self._names.keys() - self._codes.keys():
                 self._codes[column] = _code_values(self._names[column], self._cells[column].values())
-            spool.seek(0)
-            codes: Condition = ()
-            for _ in range(count):
-                passage = pickle.load(spool)
-                if not codes:
-                    codes = self._rounded(passage.codes)
-                yield passage._replace(codes=codes)
-                if passage.ends_document:
-                    codes = ()
+            if not codes:
+                codes = self._rounded(passage.codes)
+            yield passage._replace(codes=codes)
+            if passage.ends_document:
+                codes = ()
 
     def _note_numbers(self, passage: Passage) -> None:
+        if not passage.ends_document:
+            return
         for column, cell in map(column_and_value, passage.codes):
             if column in self._cells:
                 self._cells[column].add(cell, passage.origin)
