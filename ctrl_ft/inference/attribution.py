@@ -1,5 +1,6 @@
 """Rank a model's codes by how well each explains a text, within each column."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,14 +15,20 @@ from ctrl_ft.messages.errors import InputError
 from ctrl_ft.tokenizers.base import Ids
 from ctrl_ft.weights.pretrained import Pretrained
 
+# Gives the log-probability of each text's ids under its condition.
 Score = Callable[[Sequence[tuple[Condition, Ids]]], np.ndarray]
-_FEWEST_TOKENS, _BATCH = 10, 32
+
+_MIN_RELIABLE_TOKENS = 10
+_BATCH_SIZE = 32  # Texts between two updates of the progress bar.
+_MAX_LOSS = 700  # The perplexity of a much higher loss would overflow float64.
 _Text = TypeVar("_Text")
 _Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
 class Attribution:
+    """How well one control code explains a text."""
+
     control_code: str
     perplexity: float
     probability: float  # Among the codes of its column.
@@ -32,16 +39,17 @@ class Attribution:
 def in_batches(
     title: str, function: Callable[[Sequence[_Text]], list[_Result]], texts: Sequence[_Text]
 ) -> list[_Result]:
-    """`function` of all the texts, with a progress bar."""
+    """Apply `function` to the texts a batch at a time, under a progress bar, and return all its results."""
     results: list[_Result] = []
     with console.progress(title, len(texts)) as progress:
-        while len(results) < len(texts):
-            progress(len(results), f"{len(results):,} of {len(texts):,} texts")
-            results += function(texts[len(results) : len(results) + _BATCH])
+        for start in range(0, len(texts), _BATCH_SIZE):
+            progress(start, f"{start:,} of {len(texts):,} texts")
+            results += function(texts[start : start + _BATCH_SIZE])
     return results
 
 
 def prior_odds(codes: Codes, prior: Blend) -> Mapping[str, float]:
+    """Return the prior odds of every code of the model: those that `prior` gives it, or else 1."""
     if not codes.prefixes:
         raise InputError("This model has no control codes to attribute a text to. Pass a tuned model.")
     odds = dict.fromkeys(codes.prefixes, 1.0)
@@ -49,48 +57,62 @@ def prior_odds(codes: Codes, prior: Blend) -> Mapping[str, float]:
         if others:
             raise InputError("A prior gives odds to single codes, such as yelp:3,negative:2.")
         odds[name] = weight
-    if min(odds.values()) < 0 or not all(any(map(odds.get, names)) for names in codes.rivals.values()):
+    has_an_impossible_column = any(not any(map(odds.get, names)) for names in codes.rivals.values())
+    if min(odds.values()) < 0 or has_an_impossible_column:
         raise InputError("A prior gives odds, such as Moby:3,Austen:1. None can be negative, and not all can be 0.")
     return odds
 
 
 def _ranked(column: str | None, odds: Mapping[str, float], scores: np.ndarray, tokens: int) -> list[Attribution]:
-    posterior = scores + [math.log(value) if value else -math.inf for value in odds.values()]
-    probabilities = np.exp(posterior - np.logaddexp.reduce(posterior))
+    """Sort a column's codes by posterior probability. `scores` holds one text's log-probability under each code."""
+    log_prior = [math.log(value) if value else -math.inf for value in odds.values()]
+    log_posterior = scores + log_prior
+    probabilities = np.exp(log_posterior - np.logaddexp.reduce(log_posterior))
+    perplexities = np.exp(np.minimum(-scores / tokens, _MAX_LOSS)).tolist()
+    is_short = tokens < _MIN_RELIABLE_TOKENS
     names = list(odds)
-    perplexities, is_short = np.exp(np.minimum(-scores / tokens, 700)).tolist(), tokens < _FEWEST_TOKENS
     return [
         Attribution(names[index], perplexities[index], float(probabilities[index]), column, is_short)
-        for index in np.argsort(-posterior, kind="stable")
+        for index in np.argsort(-log_posterior, kind="stable")
     ]
 
 
 def winners(ranked: Sequence[Attribution]) -> dict[str | None, str]:
-    """The first code of each column."""
+    """Map each column to its top-ranked code."""
     return {code.column: code.control_code for code in reversed(ranked)}
 
 
-def rank(model: Pretrained, texts: Sequence[str], prior: Blend, score: Score) -> list[list[Attribution]]:
-    """With several columns, each code is scored alone, and then again beside the winners of the other columns.
+def _other_winners(column: str | None, ranked: Sequence[Attribution]) -> list[str]:
+    """Return the top-ranked codes of the columns other than `column`. Codes without a column join no others."""
+    if not column:
+        return []
+    return [code for other, code in winners(ranked).items() if other not in (column, None)]
 
-    Alone, a code would get the credit for whatever it mostly came with in training.
+
+def rank(model: Pretrained, texts: Sequence[str], prior: Blend, score: Score) -> list[list[Attribution]]:
+    """Return, for each text, the model's codes, likeliest first within each column.
+
+    With several columns, each code is scored alone, and then again beside the winners of the other columns. Alone, a
+    code would get the credit for whatever it mostly came with in training.
     """
     codes = model.codes
-    odds, encoded = prior_odds(codes, prior), list(map(model.tokenizer.encode, texts))
+    odds = prior_odds(codes, prior)
+    encoded = [model.tokenizer.encode(text) for text in texts]
     if not all(map(str.strip, texts)) or not all(map(len, encoded)):
         raise InputError("The text to attribute is empty. Pass a sentence or more.")
 
-    def in_column(column: str | None, best: Sequence[Mapping[str | None, str]]) -> list[list[Attribution]]:
+    def rank_column(column: str | None, last_pass: Sequence[Sequence[Attribution]]) -> list[list[Attribution]]:
         column_odds = {name: odds[name] for name in codes.rivals[column]}
-        others = [[code for at, code in each.items() if column and at not in (column, None)] for each in best]
-        pairs = zip(others, encoded, strict=True)
-        asked = [(codes.ordered([name, *beside]), ids) for beside, ids in pairs for name in column_odds]
-        scores = score(asked).reshape(len(texts), -1)
+        pairs = []
+        for ranking, ids in zip(last_pass, encoded, strict=True):
+            others = _other_winners(column, ranking)
+            pairs += [(codes.ordered([name, *others]), ids) for name in column_odds]
+        scores = score(pairs).reshape(len(texts), -1)
         return [_ranked(column, column_odds, row, len(ids)) for row, ids in zip(scores, encoded, strict=True)]
 
     ranked: list[list[Attribution]] = [[] for _ in texts]
-    for _ in range(2 if len(codes.columns) > 1 else 1):
-        best = list(map(winners, ranked))
-        by_column = [in_column(column, best) for column in codes.rivals]
-        ranked = [[code for part in parts for code in part] for parts in zip(*by_column, strict=True)]
+    passes = 2 if len(codes.columns) > 1 else 1
+    for _ in range(passes):
+        by_column = [rank_column(column, ranked) for column in codes.rivals]
+        ranked = [list(itertools.chain(*columns)) for columns in zip(*by_column, strict=True)]
     return ranked

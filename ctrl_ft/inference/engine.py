@@ -1,4 +1,4 @@
-"""A model loaded on a device, ready to write and to score."""
+"""A model loaded on a device, ready to generate and to score."""
 
 import contextlib
 import gc
@@ -17,7 +17,7 @@ from ctrl_ft.inference.pool import DevicePool, Pool
 from ctrl_ft.inference.requests import Logprob, Request
 from ctrl_ft.inference.scheduler import Scheduler
 from ctrl_ft.inference.scoring import Scorer
-from ctrl_ft.inference.slots import numbers_kept
+from ctrl_ft.inference.slots import cache_elements
 from ctrl_ft.messages import console
 from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.model.cache import KVCache
@@ -26,17 +26,20 @@ from ctrl_ft.model.transformer import Transformer
 from ctrl_ft.settings.quantization import Quantization
 from ctrl_ft.weights.pretrained import Pretrained
 
-_RUNTIME_BYTES = 10**9
+_RUNTIME_BYTES = 10**9  # Set aside for TensorFlow itself.
 _POOL_SHARE = 0.5  # Of the memory that the weights leave. Prompts, logits and a pool that is growing need the rest.
 
 
 def pool_tokens(architecture: Architecture, precision: str, free_bytes: float) -> int:
-    """How many tokens the pool may hold, over all its rows."""
-    numbers, _ = numbers_kept(architecture)
-    return int(_POOL_SHARE * (free_bytes - _RUNTIME_BYTES) / numbers / tf.as_dtype(precision).size)
+    """Return how many tokens the KV cache may hold over all its rows, given the memory that the weights leave."""
+    per_token, _ = cache_elements(architecture)
+    pool_bytes = _POOL_SHARE * (free_bytes - _RUNTIME_BYTES)
+    return int(pool_bytes / per_token / tf.as_dtype(precision).size)
 
 
 class Engine:
+    """A model's weights on one device, with the decoder, the scorer and the scheduler that use them."""
+
     def __init__(
         self,
         source: Pretrained,
@@ -47,9 +50,14 @@ class Engine:
         memory: int = 8 * 10**9,
         in_litert: bool = False,
     ) -> None:
-        """`memory` is what the device has for it. `in_litert` runs the blocks and the softmax there, in 8 bits."""
-        self.source = source = source.with_stored_softmax()
-        self._device, self._sizes = device, sizes.COMPILED if compiles else sizes.PLAIN
+        """Load the weights, within `memory` bytes of the device.
+
+        `compiles` decodes with XLA. `in_litert` runs the blocks and the softmax in LiteRT, in int8.
+        """
+        source = source.with_stored_softmax()
+        self.source = source
+        self._device = device
+        self._sizes = sizes.COMPILED if compiles else sizes.PLAIN
         self.is_exact = precision == "float32" and quantization is Quantization.NONE and not in_litert
         with self.on_device():
             if in_litert:
@@ -62,52 +70,63 @@ class Engine:
                 pool: Pool = lite.pool
             else:
                 setup = Setup(precision=precision, quantization=quantization, pads_vocabulary=compiles)
-                self.model = self.keras = Transformer(source.architecture, setup)
+                self.keras = Transformer(source.architecture, setup)
                 self.keras.trainable = False
                 self.keras.load(source.weights, compact=quantization is not Quantization.NONE)
+                self.model = self.keras
                 pool = DevicePool(KVCache.spec(source.architecture, precision))
         self.decoder = Decoder(self.model, source.tokenizer, pool, answers_prompts=source.taught.form != "text")
         self.scorer = Scorer(source, self.model)
         self._pool_tokens = pool_tokens(source.architecture, precision, memory - self.model.bytes_held)
-        self._shared, self._lock = self.scheduler(), threading.Lock()
+        self._scheduler = self.scheduler()
+        self._lock = threading.Lock()
 
     def on_device(self) -> Any:
+        """Return a context manager that places operations on the engine's device."""
         return tf.device(self._device)
 
     def scheduler(self) -> Scheduler:
-        """There is one pool, so only the latest scheduler may be used."""
+        """Return a new, empty scheduler. All of them share the one KV cache, so only the latest may be used."""
         return Scheduler(self.source, self.decoder, self.scorer, self._sizes, self._pool_tokens)
 
     def write(self, requests: Sequence[Request], decode_steps: int = MAX_DECODE_STEPS) -> Iterator[Request]:
-        """Yield each request whenever it has grown, by about `decode_steps` tokens. Calls may overlap."""
-        told = {request: 0 for request in requests if not request.finish_reason}
-        self._shared.waiting.extend(told)
+        """Generate the requests, and yield each one whenever it has finished or grown, by about `decode_steps` tokens.
+
+        Calls may overlap, and then share their batches. Closing the iterator cancels what is unfinished.
+        """
+        # For each unfinished request, how many tokens it had when it was last yielded.
+        reported = {request: 0 for request in requests if not request.finish_reason}
+        self._scheduler.waiting.extend(reported)
         try:
-            while told:
+            while reported:
                 with self._lock, self.on_device():
-                    self._shared.step(decode_steps)
-                for request in [each for each in told if each.finish_reason or len(each.drawn) > told[each]]:
-                    told[request] = len(request.drawn)
+                    self._scheduler.step(decode_steps)
+                changed = [each for each, count in reported.items() if each.finish_reason or len(each.drawn) > count]
+                for request in changed:
+                    reported[request] = len(request.drawn)
                     if request.finish_reason:
-                        del told[request]
+                        del reported[request]
                     yield request
             with self._lock, self.on_device():
-                self._shared.release_if_idle()
+                self._scheduler.release_if_idle()
         finally:
-            for request in told:
-                request.finish_reason = request.finish_reason or "cancelled"
+            for request in reported:
+                request.cancel()
 
     def finish(self, requests: Sequence[Request], title: str | None = None) -> None:
-        """With a `title`, its progress is shown."""
+        """Generate every request to its end, in place. With a `title`, show a progress bar."""
         finished = (request for request in self.write(requests) if request.finish_reason)
-        with console.progress(title, len(requests)) if title else contextlib.nullcontext(lambda *_: None) as show:
+        progress = console.progress(title, len(requests)) if title else contextlib.nullcontext(lambda *_: None)
+        with progress as show:
             for done, _ in enumerate(finished, 1):
                 show(done, f"{done} of {len(requests)} samples")
 
     def prompt_logprobs(self, request: Request) -> list[Logprob]:
+        """Return the log-probability of each token of the request's prompt but the first."""
         with self._lock, self.on_device():
             return self.scorer.of_prompt(request)
 
     def score(self, asked: Sequence[tuple[Asked, Sequence[int] | np.ndarray]]) -> np.ndarray:
+        """Return, for each (code, tokens) pair, the total log-probability of the tokens under the code."""
         with self._lock, self.on_device():
             return self.scorer.score(asked)

@@ -1,6 +1,6 @@
 """Which codes a text has, by the model and by a classifier of its training rows together.
 
-Alone, a model agrees with nearly all that it has written, and tells codes that share their words apart less well than
+Alone, a model agrees with nearly all that it has generated, and tells codes that share their words apart less well than
 the classifier does. The classifier has no sense of what words mean. So their evidence is added.
 """
 
@@ -23,19 +23,24 @@ from ctrl_ft.text.classifiers import classifier, regressor
 from ctrl_ft.weights.pretrained import Pretrained
 
 ROW_TOKENS = 256  # A longer document counts as several rows.
-_REAL_TOKENS, _ROWS_FOR_A_CLASSIFIER = 1_000_000, 10_000
-_TRUST = 0.5, 1.0  # In the model's evidence, which is far too sure of itself, and in the classifier's.
-_TRUST_SPREAD = 0.35  # Of their logarithms, from one table to another. A few held-out rows cannot move them far.
+_REAL_TOKENS = 1_000_000  # Read from the training text, over all codes.
+_ROWS_FOR_A_CLASSIFIER = 10_000
+_TRUST = (0.5, 1.0)  # The weights of the model's evidence, which is far too sure of itself, and of the classifier's.
+# Prior standard deviation of the log weights, from one table to another. A few held-out rows cannot move them far.
+_TRUST_SPREAD = 0.35
 _SHORTLIST = 3  # The model reads a text once for each code, so it gets only the classifier's likeliest of a column.
 _SUPPORT = 0.5  # Of the probability that the classifier gives to the label of a typical real row.
 
 
 class Belief(NamedTuple):
+    """What the labeller concludes about one text."""
+
     probabilities: dict[str, float]  # Of each code.
     loss: float  # The model's, for each token, under the codes that explain the text best.
 
 
 def real_rows(model: Pretrained, training: Mapping[str, Records], split: str, length: int) -> list[Labelled]:
+    """Sample distinct rows of up to `length` tokens from a split of the records, evenly over the codes."""
     streams = [*training.items(), *{(UNLABELLED, each) for each in training.values() if UNLABELLED in each.streams}]
     count = 1 + _REAL_TOKENS // length // max(1, len(streams))
     pieces = (piece for name, records in streams for piece in records.sample(split, name, count, length))
@@ -44,7 +49,7 @@ def real_rows(model: Pretrained, training: Mapping[str, Records], split: str, le
 
 
 def independent_labels(model: Pretrained) -> list[str]:
-    """The codes of which a text can have several or none. Each is a question of yes or no."""
+    """Return the codes of which a text can have several or none. Each is a question of yes or no."""
     named = {name.strip() for name in (model.history.get("settings", {}).get("label_columns") or "").split(",")}
     several = {code for column in model.codes.columns.values() if column.most > 1 for code in column.codes}
     return [name for name in model.codes.prefixes if name in named | several]
@@ -52,7 +57,7 @@ def independent_labels(model: Pretrained) -> list[str]:
 
 @dataclass(frozen=True)
 class _Choice:
-    """Among the codes of a column, or between one label and `UNLABELLED`."""
+    """One classification problem: among the codes of a column, or between one label and `UNLABELLED`."""
 
     options: tuple[str, ...]  # Sorted, as a classifier has them.
     odds: np.ndarray  # Before the text is seen.
@@ -61,9 +66,14 @@ class _Choice:
     trust: tuple[float, ...] = _TRUST
 
     def answers(self, row: Labelled) -> list[str]:
-        return [code for code in row.codes if code in self.options] or [UNLABELLED] * (UNLABELLED in self.options)
+        """Return the options that are right for a row."""
+        codes = [code for code in row.codes if code in self.options]
+        if not codes and UNLABELLED in self.options:
+            return [UNLABELLED]
+        return codes
 
     def fitted(self, rows: Sequence[Labelled]) -> "_Choice":
+        """Return a copy with a classifier fitted to `rows`, if they have every one of two or more options."""
         pairs = [(row.text, code) for row in rows for code in self.answers(row)]
         if not len({code for _, code in pairs}) == len(self.options) > 1:
             return self
@@ -73,12 +83,13 @@ class _Choice:
         return dataclasses.replace(self, classifier=fitted, least_support=_SUPPORT * np.median(of_labels))
 
     def by_the_classifier(self, texts: Sequence[str]) -> np.ndarray:
-        return (
-            self.classifier.predict_log_proba(texts) if self.classifier else np.zeros((len(texts), len(self.options)))
-        )
+        """Return the classifier's `[texts, options]` log-probabilities, or zeros if there is no classifier."""
+        if not self.classifier:
+            return np.zeros((len(texts), len(self.options)))
+        return np.asarray(self.classifier.predict_log_proba(texts))
 
     def calibrated(self, evidence: np.ndarray, rows: Sequence[Labelled]) -> "_Choice":
-        """With the trust that best predicts the labels of held-out rows."""
+        """Return a copy with the weights of evidence that best predict the labels of held-out rows."""
         is_right = np.array([np.isin(self.options, self.answers(row)) for row in rows])
         prior = np.log(is_right.sum(axis=0) + 1)
 
@@ -90,11 +101,19 @@ class _Choice:
 
 
 class Labeller:
+    """Estimates which codes a text has, by adding the evidence of the model and of classifiers of real rows."""
+
     def __init__(
         self, model: Pretrained, real: Sequence[Labelled], score: Score, odds: Mapping[str, float] | None = None
     ) -> None:
-        """`odds` are those of each code against the others of its column, or of a label against its absence."""
-        self._model, self._score, codes, labels = model, score, model.codes, independent_labels(model)
+        """Fit the classifiers to the `real` rows.
+
+        `odds` are the prior odds of each code against the others of its column, or of a label against its absence.
+        """
+        self._model = model
+        self._score = score
+        codes = model.codes
+        labels = independent_labels(model)
         rows = random.Random(0).sample(list(real), min(len(real), _ROWS_FOR_A_CLASSIFIER))
         self._regressors = {}
         for column, by_value in codes.numbers.items():
@@ -113,7 +132,7 @@ class Labeller:
 
     @classmethod
     def of(cls, model: Pretrained, score: Score) -> "Labeller":
-        """With a classifier of the model's training text, if that is still there."""
+        """Build a labeller whose classifiers are fitted to the model's training text, if that is still there."""
         return cls(model, real_rows(model, lineage.trace(model).by_code, TRAIN, ROW_TOKENS), score)
 
     def calibrate(self, held_out: Sequence[Labelled]) -> list[float]:
@@ -134,12 +153,13 @@ class Labeller:
         return agreed
 
     def _evidence(self, texts: Sequence[str]) -> tuple[list[np.ndarray], np.ndarray]:
-        """For each choice, the model's and the classifier's as `[texts, options, 2]`. Then the loss of each text.
+        """Return each choice's `[texts, options, 2]` log-probabilities, by model and classifier, and each text's loss.
 
         The model reads a code beside the classifiers' favourites of the other columns. Alone, it would get the credit
         for whatever it mostly came with in training.
         """
-        codes, ids = self._model.codes, list(map(self._model.tokenizer.encode, texts))
+        codes = self._model.codes
+        ids = list(map(self._model.tokenizer.encode, texts))
         found = [choice.by_the_classifier(texts) for choice in self._choices]
         ranked = [np.argsort(-np.exp(each) * choice.odds) for choice, each in zip(self._choices, found, strict=True)]
         asked: dict[tuple[int, int, int], tuple[Condition, int]] = {}
@@ -150,14 +170,18 @@ class Labeller:
             ]
             for at, choice in enumerate(self._choices):
                 for option in ranked[at][text, : _SHORTLIST if choice.classifier else None].tolist():
-                    name, others = choice.options[option], favourites[:at] + favourites[at + 1 :]
+                    name = choice.options[option]
+                    others = favourites[:at] + favourites[at + 1 :]
                     joined = [code for code in others if code in codes.column_of and name in ("", *codes.column_of)]
-                    asked[at, text, option] = codes.ordered([name] * bool(name) + joined), text
+                    condition = codes.ordered([name, *joined] if name else joined)
+                    asked[at, text, option] = condition, text
         distinct = list(dict.fromkeys(asked.values()))
         scores = dict(zip(distinct, self._score([(condition, ids[text]) for condition, text in distinct]), strict=True))
-        by_the_model, best = [np.full(each.shape, np.inf) for each in found], np.full(len(texts), -np.inf)
+        by_the_model = [np.full(each.shape, np.inf) for each in found]
+        best = np.full(len(texts), -np.inf)
         for (at, text, option), key in asked.items():
-            by_the_model[at][text, option], best[text] = scores[key], max(best[text], scores[key])
+            by_the_model[at][text, option] = scores[key]
+            best[text] = max(best[text], scores[key])
         if not self._choices:  # It has only numbers.
             best = self._score([((), each) for each in ids])
         # An option that was not read ties with the worst that was.
@@ -166,7 +190,10 @@ class Labeller:
         return [np.stack(pair, 2) for pair in zip(filled, found, strict=True)], losses
 
     def beliefs(self, texts: Sequence[str]) -> list[Belief]:
-        """A number goes by a regression alone, and is shared between the two codes around it."""
+        """Return, for each text, the probability of every code and the model's loss.
+
+        A number is estimated by a regression alone, and is shared between the two codes around it.
+        """
         if not texts:
             return []
         evidence, losses = self._evidence(texts)
@@ -183,7 +210,10 @@ class Labeller:
         return beliefs
 
     def probability(self, belief: Belief, condition: Condition) -> float:
-        """That of its least likely code. A number is left out, since it lies between its codes."""
+        """Return the probability that `belief` gives to the least likely code of a condition.
+
+        A number is left out, since it lies between its codes.
+        """
         codes = self._model.codes
         return min(
             (belief.probabilities[c] for c in condition if codes.column_of.get(c) not in codes.numbers), default=1

@@ -9,7 +9,8 @@ from ctrl_ft.model.cache import KVCache
 
 
 class Softmax(Protocol):
-    def logits(self, hidden: tf.Tensor) -> tf.Tensor: ...
+    def logits(self, hidden: tf.Tensor) -> tf.Tensor:
+        """Map `[tokens, width]` hidden states to `[tokens, vocabulary]` logits."""
 
 
 class LanguageModel(Protocol):
@@ -20,8 +21,8 @@ class LanguageModel(Protocol):
     def softmax(self) -> Softmax: ...
 
     @property
-    def bytes_held(self) -> int: ...
+    def bytes_held(self) -> int:
+        """The memory that the loaded weights take."""
 
-    def hidden(
-        self, ids: tf.Tensor, positions: tf.Tensor | None = None, *, cache: KVCache | None = None
-    ) -> tf.Tensor: ...
+    def hidden(self, ids: tf.Tensor, positions: tf.Tensor | None = None, *, cache: KVCache | None = None) -> tf.Tensor:
+        """Map `[batch, length]` ids to final `[batch, length, width]` hidden states, updating any `cache`."""

@@ -6,10 +6,10 @@ import numpy as np
 
 
 def padded(rows: Sequence[Sequence[int]], fill: int = 0, width: int = 1) -> np.ndarray:
-    """As wide as the longest row, or as `width` if that is more."""
+    """Stack rows of ids into one int32 array, padded on the right with `fill` to at least `width` columns."""
     table = np.full((len(rows), max(width, *map(len, rows))), fill, np.int32)
-    for place, row in zip(table, rows, strict=True):
-        place[: len(row)] = row
+    for target, row in zip(table, rows, strict=True):
+        target[: len(row)] = row
     return table
 
 

@@ -12,25 +12,34 @@ from ctrl_ft.runtime.graphs import is_abandoned, traced
 
 
 class Pool(Protocol):
+    """Storage for a KV cache of some rows, each with room for the same number of tokens."""
+
     variables: Sequence[tf.Variable]  # What the decoder's graphs read and write, if the pool is in TensorFlow.
 
     def resize(self, rows: int, capacity: int) -> None:
-        """What still fits is kept."""
+        """Reallocate for `rows` rows of `capacity` tokens each, and keep what still fits."""
 
     def copy(self, sources: np.ndarray, targets: np.ndarray) -> None:
-        """Some rows over others."""
+        """Copy the rows at the indices `sources` over those at `targets`."""
+
+
+def _empty_variable(spec: tf.TensorSpec) -> tf.Variable:
+    """Return a variable that can take any shape that `spec` allows. Each unknown dimension starts at 0."""
+    shape = [size or 0 for size in spec.shape]
+    return tf.Variable(tf.zeros(shape, spec.dtype), trainable=False, shape=spec.shape)
 
 
 class DevicePool:
-    """Variables, since XLA writes over the memory of a variable and never over that of an argument."""
+    """A KV cache that is held in TensorFlow variables.
+
+    XLA writes over the memory of a variable, and never over that of an argument.
+    """
 
     def __init__(self, specs: Sequence[tf.TensorSpec]) -> None:
-        self.variables: Sequence[tf.Variable] = [
-            tf.Variable(tf.zeros([size or 0 for size in spec.shape], spec.dtype), trainable=False, shape=spec.shape)
-            for spec in specs
-        ]
+        self.variables: Sequence[tf.Variable] = [_empty_variable(spec) for spec in specs]
         self._specs = specs
-        self._copy = traced(self._copy_rows, input_signature=[tf.TensorSpec([None], tf.int32)] * 2)
+        row_indices = tf.TensorSpec([None], tf.int32)
+        self._copy = traced(self._copy_rows, input_signature=[row_indices, row_indices])
 
     def resize(self, rows: int, capacity: int) -> None:
         if any(map(is_abandoned, self.variables)):
@@ -48,4 +57,5 @@ class DevicePool:
     def _copy_rows(self, sources: tf.Tensor, targets: tf.Tensor) -> None:
         for variable in self.variables:
             held = tf.convert_to_tensor(variable)
-            variable.assign(tf.raw_ops.InplaceUpdate(x=held, i=targets, v=tf.gather(held, sources)), read_value=False)
+            updated = tf.raw_ops.InplaceUpdate(x=held, i=targets, v=tf.gather(held, sources))
+            variable.assign(updated, read_value=False)

@@ -1,7 +1,7 @@
-"""Write many texts at once (continuous batching). Requests join and leave between calls of the decoder.
+"""Generate many texts at once (continuous batching). Requests join and leave between calls of the decoder.
 
 A request is admitted by the length that it has now. If the pool then fills, the newest is paused: it keeps its tokens,
-gives up its rows, and is read in again when there is room.
+gives up its rows, and is prefilled again when there is room.
 """
 
 import collections
@@ -19,85 +19,130 @@ from ctrl_ft.inference.sizes import Sizes
 from ctrl_ft.inference.slots import Slots
 from ctrl_ft.weights.pretrained import Pretrained
 
-_COMPILED_OFFSETS = 2**13  # Padded to a multiple of this, they seldom make a new program.
+_COMPILED_OFFSETS = 2**13  # Padded to a multiple of this, offsets seldom need a new XLA program.
 
 
 def _column(values: Sequence[float], dtype: type, size: int, fill: float = 0) -> np.ndarray:
-    return np.array([*values, *[fill] * (size - len(values))], dtype)
+    """Return `values` as an array, padded with `fill` to the length `size`."""
+    padding = [fill] * (size - len(values))
+    return np.array([*values, *padding], dtype)
 
 
 def _offsets(active: Sequence[Request], is_compiled: bool) -> Offsets:
+    """Gather the logit biases and penalty counts of all the requests."""
     entries = [(index, *entry) for index, request in enumerate(active) for entry in request.offsets()]
-    table = np.array(entries).reshape(-1, 4)
-    table = np.pad(table, [(0, (_COMPILED_OFFSETS - len(table) % _COMPILED_OFFSETS) * is_compiled), (0, 0)])
-    return Offsets(table[:, :2].astype(np.int32), *table[:, 2:].T.astype(np.float32))
+    table = np.array(entries).reshape(-1, 4)  # Sample, token, bias and count.
+    if is_compiled:
+        padding = _COMPILED_OFFSETS - len(table) % _COMPILED_OFFSETS
+        table = np.pad(table, [(0, padding), (0, 0)])
+    return Offsets(
+        places=table[:, :2].astype(np.int32),
+        values=table[:, 2].astype(np.float32),
+        counts=table[:, 3].astype(np.float32),
+    )
 
 
 def _forbidden(active: Sequence[Request], size: int) -> np.ndarray:
+    """Return the `[size, vocabulary]` mask of the tokens that constraints rule out, or `[size, 0]` without any."""
     masks = {index: request.constraint.allowed for index, request in enumerate(active) if request.constraint}
-    forbidden = np.zeros((size, max(map(len, masks.values()), default=0)), bool)
+    vocabulary = max(map(len, masks.values()), default=0)
+    forbidden = np.zeros((size, vocabulary), bool)
     for index, allowed in masks.items():
         forbidden[index] = ~allowed
     return forbidden
 
 
 class Scheduler:
+    """Batches requests for the decoder. Add them to `waiting`, and call `step` until they have finished."""
+
     def __init__(self, model: Pretrained, decoder: Decoder, scorer: Scorer, sizes: Sizes, pool_tokens: int) -> None:
-        self._model, self._decoder, self._scorer, self._sizes = model, decoder, scorer, sizes
-        self._room = model.architecture.context - model.codes.longest
+        self._model = model
+        self._decoder = decoder
+        self._scorer = scorer
+        self._sizes = sizes
+        self._room = model.architecture.context - model.codes.longest  # Tokens of text in a window.
         self._slots = Slots(decoder, sizes, model.architecture, pool_tokens)
-        self._seeds: dict[Request, int] = {}  # Of those under way, from the oldest on.
+        self._running: dict[Request, int] = {}  # The requests under way, oldest first, each with its seed.
         self.waiting: collections.deque[Request] = collections.deque()
 
     def __bool__(self) -> bool:
-        return bool(self.waiting or self._seeds)
+        """Whether any request is waiting or under way."""
+        return bool(self.waiting or self._running)
 
     def release_if_idle(self) -> None:
-        """Give the pool's memory back."""
-        if not self.waiting and all(request.finish_reason for request in self._seeds):
+        """Free the KV cache's memory, if no request is waiting or unfinished."""
+        if not self.waiting and all(request.finish_reason for request in self._running):
             self._slots.release()
 
     def _fit(self, requests: Sequence[Request], steps: int) -> bool:
+        """Whether the pool can hold these requests after `steps` more tokens. A request alone is always let in."""
+        if len(requests) == 1:
+            return True
         longest = max(request.length - window_start(request.length, self._room) for request in requests)
         rows = sum(len(request.mixture) for request in requests)
-        return len(requests) == 1 or self._slots.fits(rows, self._model.codes.longest + longest + steps)
+        return self._slots.fits(rows, self._model.codes.longest + longest + steps)
 
     def admit(self, steps: int) -> list[Request]:
-        """The requests of the next call: those under way, and as many of the waiting as there is room for."""
-        active = [request for request in self._seeds if not request.finish_reason]
+        """Return the requests of the next call: those under way, and as many of the waiting as there is room for."""
+        active = [request for request in self._running if not request.finish_reason]
         while active and not self._fit(active, steps):
             self.waiting.appendleft(active.pop())
-        self._seeds = {request: self._seeds[request] for request in active}
-        while self.waiting and (self.waiting[0].finish_reason or self._fit([*active, self.waiting[0]], steps)):
-            if not (request := self.waiting.popleft()).finish_reason:
-                active.append(request)
-        # Samples of one prompt share its list, which can be very long.
-        for _, group in itertools.groupby(active[len(self._seeds) :], lambda request: id(request.prompt_ids)):
-            new = list(group)
-            seeds, repeats = np.array([(request.seed, request.repeat) for request in new], np.int32).T
-            prompt = padded([new[0].prompt_ids], fill=-1)
-            self._seeds |= zip(new, self._decoder.seeds(seeds, prompt, repeats).numpy().tolist(), strict=True)
+        self._running = {request: self._running[request] for request in active}
+
+        while self.waiting:
+            request = self.waiting[0]
+            if request.finish_reason:
+                self.waiting.popleft()
+            elif self._fit([*active, request], steps):
+                active.append(self.waiting.popleft())
+            else:
+                break
+        self._start(active[len(self._running) :])
         return active
 
+    def _start(self, requests: Sequence[Request]) -> None:
+        """Compute the seeds of newly admitted requests, and record them as under way."""
+        # Samples of one prompt share its list of ids, which can be very long, so it is hashed once for them all.
+        for _, grouped in itertools.groupby(requests, lambda request: id(request.prompt_ids)):
+            group = list(grouped)
+            base_seeds = np.array([request.seed for request in group], np.int32)
+            repeats = np.array([request.repeat for request in group], np.int32)
+            prompt = padded([group[0].prompt_ids], fill=-1)
+            seeds = self._decoder.seeds(base_seeds, prompt, repeats).numpy().tolist()
+            self._running.update(zip(group, seeds, strict=True))
+
     def _rows(self, active: Sequence[Request], windows: Mapping[Hashable, Sequence[int]]) -> Rows:
-        """In the order of the slots. A compiled call takes them all, and those that are free have no weight."""
-        keys, size = self._slots.keys, self._slots.rows if self._sizes.compiled else len(windows)
-        owners = ((index, weights) for index, request in enumerate(active) for weights in request.mixture.values())
-        owner_of = dict(zip(windows, owners, strict=True))
+        """Build the decoder's inputs for each row, in the order of the pool's rows.
+
+        A compiled call takes all the rows of the pool, and those that are free have no weight.
+        """
+        keys = self._slots.keys
+        size = self._slots.rows if self._sizes.compiled else len(windows)
+        samples = [index for index, request in enumerate(active) for _ in request.mixture]
+        weights = [each for request in active for each in request.mixture.values()]
+        sample_of = dict(zip(windows, samples, strict=True))
+        weights_of = dict(zip(windows, weights, strict=True))
         return Rows(
             token=_column([windows[key][-1] for key in keys], np.int32, size),
             position=_column([len(windows[key]) - 1 for key in keys], np.int32, size),
-            sample=_column([owner_of[key][0] for key in keys], np.int32, size),
-            weight=_column([owner_of[key][1].guided for key in keys], np.float32, size),
-            plain_weight=_column([owner_of[key][1].plain for key in keys], np.float32, size),
+            sample=_column([sample_of[key] for key in keys], np.int32, size),
+            weight=_column([weights_of[key].guided for key in keys], np.float32, size),
+            plain_weight=_column([weights_of[key].plain for key in keys], np.float32, size),
         )
 
     def _seed(self, request: Request) -> int:
-        """A token that is drawn again needs a new random number, or its neighbour in rank would always replace it."""
-        return (self._seeds[request] + (request.constraint.redraws if request.constraint else 0)) % 2**32
+        """Return the seed for a request's next token, which changes each time that a constraint rejects the token.
+
+        A resampled token needs a new random number, or its neighbour in rank would always replace it.
+        """
+        rejections = request.constraint.rejections if request.constraint else 0
+        return (self._running[request] + rejections) % 2**32
 
     def _samples(self, active: Sequence[Request], texts: list[list[int]], steps: Sequence[int]) -> Samples:
-        """A compiled call has as many as it has rows. Those that only pad it are greedy, and have no steps."""
+        """Build the decoder's inputs for each sample.
+
+        A compiled call has as many samples as rows. Those that only pad it are greedy, and have no steps.
+        """
         size = self._slots.rows if self._sizes.compiled else len(active)
         params = SamplingParams(
             temperature=_column([r.settings.temperature for r in active], np.float32, size),
@@ -121,47 +166,63 @@ class Scheduler:
         )
 
     def _steps(self, active: Sequence[Request], texts: Sequence[Sequence[int]], most: int) -> list[int]:
-        """A sample pauses at its length, where its window slides, and for the next mask of its constraint.
+        """Return how many tokens each request may generate in the next call, up to `most`.
 
-        A compiled call runs on for the others. Any other costs little, and ends there.
+        A sample pauses at its length, where its window slides, and for the next mask of its constraint. A compiled
+        call runs on for the other samples. An uncompiled one costs little, and ends at the first pause.
         """
-        steps = [
-            min(
-                r.constraint.steps(most) if r.constraint else most,
-                self._room + 1 - len(text),
-                r.settings.max_tokens - len(r.token_ids),
-            )
-            for r, text in zip(active, texts, strict=True)
-        ]
+        steps = []
+        for request, text in zip(active, texts, strict=True):
+            until_a_new_mask = request.constraint.steps(most) if request.constraint else most
+            until_it_slides = self._room + 1 - len(text)
+            until_its_length = request.settings.max_tokens - len(request.token_ids)
+            steps.append(min(until_a_new_mask, until_it_slides, until_its_length))
         return steps if self._sizes.compiled else [min(steps)] * len(steps)
+
+    def _windows(
+        self, active: Sequence[Request], starts: Sequence[int], texts: Sequence[list[int]]
+    ) -> dict[Hashable, list[int]]:
+        """Return each row's codes and text as ids, under a key that changes when the row must be prefilled again."""
+        has_running_state = self._model.architecture.has_running_state
+        windows: dict[Hashable, list[int]] = {}
+        for request, start, text in zip(active, starts, texts, strict=True):
+            # A running state cannot forget a token that was taken back.
+            taken_back = request.taken_back if has_running_state else 0
+            for condition in request.mixture:
+                windows[request, start, condition, taken_back] = request.codes.window(condition, text)
+        return windows
 
     def step(self, most_steps: int) -> list[Request]:
         """Call the decoder once, and return the requests that it added to."""
-        most_steps = COMPILED_STEPS if self._sizes.compiled else most_steps
-        if not (active := self.admit(most_steps)):
+        is_compiled = self._sizes.compiled
+        if is_compiled:
+            most_steps = COMPILED_STEPS
+        active = self.admit(most_steps)
+        if not active:
             self.release_if_idle()
             return []
+
         starts = [window_start(request.length, self._room) for request in active]
         texts = [request.ids_from(start) for request, start in zip(active, starts, strict=True)]
-        # A running state cannot forget a token that was taken back, so its row gets a new key, and is read in again.
-        has_state = self._model.architecture.has_running_state
-        windows: dict[Hashable, list[int]] = {
-            (request, start, condition, has_state and request.taken_back): request.codes.window(condition, text)
-            for request, start, text in zip(active, starts, texts, strict=True)
-            for condition in request.mixture
-        }
+        windows = self._windows(active, starts, texts)
         steps = self._steps(active, texts, most_steps)
         self._slots.arrange(windows, max(steps))
-        decode = self._decoder.compiled_decode if self._sizes.compiled else self._decoder.decode
-        samples, offsets = self._samples(active, texts, steps), _offsets(active, self._sizes.compiled)
-        self._hand_out(decode(self._rows(active, windows), samples, offsets), active, steps)
+
+        decode = self._decoder.compiled_decode if is_compiled else self._decoder.decode
+        decoded = decode(
+            self._rows(active, windows), self._samples(active, texts, steps), _offsets(active, is_compiled)
+        )
+        self._hand_out(decoded, active, steps)
         return active
 
     def _hand_out(self, decoded: Decoded, active: Sequence[Request], steps: Sequence[int]) -> None:
-        for index, (request, tokens) in enumerate(zip(active, decoded.tokens.numpy().tolist(), strict=False)):
+        """Give each request its new tokens, and their log-probabilities if it keeps those."""
+        tokens = decoded.tokens.numpy().tolist()
+        for index, request in enumerate(active):
             if request.finish_reason:  # Another thread has cancelled it.
                 continue
-            new = [token for token in tokens[: steps[index]] if token >= 0]
+            new = [token for token in tokens[index][: steps[index]] if token >= 0]
             if request.top_logprobs is not None:
-                request.logprobs += self._scorer.after(decoded.hidden[index, : len(new)], new, request.top_logprobs)
+                hidden = decoded.hidden[index, : len(new)]
+                request.logprobs += self._scorer.token_logprobs(hidden, new, request.top_logprobs)
             request.extend(new, self._model.tokenizer)

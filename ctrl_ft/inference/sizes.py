@@ -1,30 +1,34 @@
 """The few sizes in which the pool is allocated. Every new shape costs a compilation, or memory in a library's pools."""
 
+import math
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sizes:
-    """Rows and capacities grow from their least by `factor` at a time."""
+    """The shapes that a KV cache and its prefills may take. Rows and capacities grow from their least by `factor`."""
 
     least_rows: int
     most_rows: int
-    least_capacity: int
+    least_capacity: int  # Tokens in a row.
     factor: int
-    prefill_tokens: int  # Of several prompts, read together.
+    prefill_tokens: int  # Over several prompts that are prefilled together.
     prefill_chunk: int  # Attention over a long prompt holds this many rows of scores at once.
-    compiled: bool
+    compiled: bool  # Whether XLA compiles the decoder for each size.
 
     def rows(self, needed: int) -> int:
+        """Round a number of rows up to an allowed size."""
         return self._grown(self.least_rows, needed)
 
     def capacity(self, needed: int, context: int) -> int:
+        """Round a row's length in tokens up to an allowed size, but not past the model's context."""
         return min(self._grown(self.least_capacity, needed), context)
 
     def prefill_width(self, needed: int) -> int:
-        """Round up to one of four sizes for each power of two."""
-        step = max(4, 1 << needed.bit_length() >> 3)
-        return -(-needed // step) * step
+        """Round a prompt's length up to one of four sizes for each power of two."""
+        next_power_of_two = 1 << needed.bit_length()
+        step = max(4, next_power_of_two // 8)
+        return math.ceil(needed / step) * step
 
     def _grown(self, size: int, needed: int) -> int:
         while size < needed:

@@ -1,6 +1,5 @@
 """Which row of the pool holds which request, as requests join, leave and slide their windows."""
 
-import itertools
 import math
 from collections.abc import Hashable, Mapping, Sequence
 
@@ -12,56 +11,58 @@ from ctrl_ft.inference.sizes import Sizes
 from ctrl_ft.model.architecture import Architecture
 
 
-def numbers_kept(architecture: Architecture) -> tuple[int, int]:
-    """What the pool holds for each token, and for each row whatever its length."""
+def cache_elements(architecture: Architecture) -> tuple[int, int]:
+    """Return how many elements the KV cache holds for each token, and for each row whatever its length."""
     shapes = [shape for block in architecture.blocks for shape in architecture.states(block)]
-    of_a_token = sum(heads * width for heads, length, width in shapes if length is None)
-    return max(1, of_a_token), sum(heads * (length or 0) * width for heads, length, width in shapes)
+    per_token = sum(heads * width for heads, length, width in shapes if length is None)
+    per_row = sum(heads * length * width for heads, length, width in shapes if length is not None)
+    return max(1, per_token), per_row
 
 
 class Slots:
-    """The rows in use are the first ones. A request that joins takes the next, and nobody else's is copied."""
+    """Assigns the rows of the KV cache to keys, and keeps the cache sized and prefilled for them.
+
+    The rows in use are the first ones. A key that joins takes the next, so no other row is copied.
+    """
 
     def __init__(self, decoder: Decoder, sizes: Sizes, architecture: Architecture, most_tokens: int) -> None:
-        self._decoder, self._sizes, self._context, self._most_tokens = decoder, sizes, architecture.context, most_tokens
-        of_a_token, of_a_row = numbers_kept(architecture)
-        self._running = math.ceil(2 * of_a_row / of_a_token)  # A row's states, in float32, as so many tokens.
-        self.keys: list[Hashable] = []
-        self.rows = self.capacity = 0
+        self._decoder = decoder
+        self._sizes = sizes
+        self._context = architecture.context
+        self._most_tokens = most_tokens
+        per_token, per_row = cache_elements(architecture)
+        # A row's running states take the memory of so many tokens. They count twice, being in float32.
+        self._state_tokens = math.ceil(2 * per_row / per_token)
+        self.keys: list[Hashable] = []  # Of the rows in use, in order.
+        self.rows = 0
+        self.capacity = 0
 
-    def _size(self, rows: int, length: int) -> tuple[int, int]:
+    def _rounded_size(self, rows: int, length: int) -> tuple[int, int]:
         return self._sizes.rows(rows), self._sizes.capacity(length, self._context)
 
+    def _is_within_memory(self, rows: int, capacity: int) -> bool:
+        return rows * (capacity + self._state_tokens) <= self._most_tokens
+
     def fits(self, rows: int, length: int) -> bool:
-        held, capacity = self._size(rows, length)
-        return rows <= self._sizes.most_rows and held * (capacity + self._running) <= self._most_tokens
+        """Whether the pool may grow to hold `rows` rows of `length` tokens."""
+        return rows <= self._sizes.most_rows and self._is_within_memory(*self._rounded_size(rows, length))
 
     def release(self) -> None:
-        self.keys, self.rows, self.capacity = [], 0, 0
+        """Drop every row, and free the pool's memory."""
+        self.keys = []
+        self.rows = 0
+        self.capacity = 0
         self._decoder.pool.resize(0, 0)
 
     def arrange(self, windows: Mapping[Hashable, Sequence[int]], steps: int) -> None:
         """Give each key a row that holds all of its window but the last token, with room for `steps` more."""
         self._close_gaps(windows)
-        rows, capacity = self._size(len(windows), max(map(len, windows.values())) + steps - 1)
-        # Shrinking would copy the pool, and on a GPU compile anew. On a CPU, every slot of a row costs time.
-        kept = max(rows, self.rows), max(capacity, self.capacity) if self._sizes.compiled else capacity
-        size = kept if kept[0] * (kept[1] + self._running) <= self._most_tokens else (rows, capacity)
-        if size != (self.rows, self.capacity):
-            self._decoder.pool.resize(*size)
-            self.rows, self.capacity = size
-
-        by_text: dict[tuple[int, ...], list[Hashable]] = {}  # Samples of one prompt share its prefill.
-        for key in itertools.filterfalse(set(self.keys).__contains__, windows):
-            by_text.setdefault(tuple(windows[key][:-1]), []).append(key)
-        texts, first = sorted(by_text, key=len, reverse=True), len(self.keys)
-        self._prefill(texts, first)
-        twins = [(row, key) for row, text in enumerate(texts, first) for key in by_text[text][1:]]
-        self._copy([row for row, _ in twins], range(first + len(texts), len(windows)))
-        self.keys += [*(by_text[text][0] for text in texts), *(key for _, key in twins)]
+        longest = max(map(len, windows.values()))
+        self._resize(len(windows), longest + steps - 1)
+        self._add_new_rows(windows)
 
     def _close_gaps(self, staying: Mapping[Hashable, object]) -> None:
-        """The last rows take the places of those that have left."""
+        """Drop the rows whose keys are not in `staying`, and move the last rows into their places."""
         count = sum(key in staying for key in self.keys)
         gaps = [row for row, key in enumerate(self.keys[:count]) if key not in staying]
         last = [row for row, key in enumerate(self.keys[count:], count) if key in staying]
@@ -70,15 +71,52 @@ class Slots:
             self.keys[gap] = self.keys[row]
         del self.keys[count:]
 
+    def _resize(self, rows: int, length: int) -> None:
+        """Make the pool hold at least `rows` rows of `length` tokens."""
+        rows, capacity = self._rounded_size(rows, length)
+        # Shrinking would copy the pool, and on a GPU compile anew. On a CPU, every slot of a row costs time.
+        kept_rows = max(rows, self.rows)
+        kept_capacity = max(capacity, self.capacity) if self._sizes.compiled else capacity
+        if self._is_within_memory(kept_rows, kept_capacity):
+            rows = kept_rows
+            capacity = kept_capacity
+        if (rows, capacity) != (self.rows, self.capacity):
+            self._decoder.pool.resize(rows, capacity)
+            self.rows = rows
+            self.capacity = capacity
+
+    def _add_new_rows(self, windows: Mapping[Hashable, Sequence[int]]) -> None:
+        """Fill a row for each key that has none yet. Equal texts, as of one prompt's samples, share a prefill."""
+        known = set(self.keys)
+        keys_by_text: dict[tuple[int, ...], list[Hashable]] = {}
+        for key, window in windows.items():
+            if key not in known:
+                keys_by_text.setdefault(tuple(window[:-1]), []).append(key)
+        texts = sorted(keys_by_text, key=len, reverse=True)
+        first_row = len(self.keys)
+        self._prefill(texts, first_row)
+
+        prefilled_keys = []
+        copied_keys = []
+        sources = []
+        for row, text in enumerate(texts, first_row):
+            key, *duplicates = keys_by_text[text]
+            prefilled_keys.append(key)
+            copied_keys += duplicates
+            sources += [row] * len(duplicates)
+        self._copy(sources, range(first_row + len(texts), len(windows)))
+        self.keys += prefilled_keys + copied_keys
+
     def _copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         if sources:
             self._decoder.pool.copy(np.array(sources, np.int32), np.array(targets, np.int32))
 
     def _prefill(self, texts: Sequence[Sequence[int]], first: int) -> None:
-        """The longest come first, and go in groups of bounded size."""
+        """Prefill texts, sorted longest first, into the rows from `first` on, in batches of bounded size."""
         at = 0
         while at < len(texts) and texts[at]:
             width = min(self._sizes.prefill_width(len(texts[at])), self.capacity)
-            group = texts[at : at + max(1, self._sizes.prefill_tokens // width)]
-            self._decoder.prefill(padded(group, width=width), lengths(group), first + at, self._sizes.prefill_chunk)
-            at += len(group)
+            count = max(1, self._sizes.prefill_tokens // width)
+            batch = texts[at : at + count]
+            self._decoder.prefill(padded(batch, width=width), lengths(batch), first + at, self._sizes.prefill_chunk)
+            at += len(batch)

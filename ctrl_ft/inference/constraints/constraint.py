@@ -20,6 +20,7 @@ _STEPS_UNDER_BANS = 4  # Tokens in a call of the decoder. Those after one that i
 
 
 def _grammar(tokenizer: Tokenizer, form: config.Sampling | Tools, prompt: str, is_healed: bool) -> "Grammar":
+    """Build the grammar of a schema, a regex or tools. Only this needs the optional packages."""
     for package in ("llguidance", "jsonschema_rs"):
         needs_extra(package, "constraints", "A schema, a regex or a tool")
     from ctrl_ft.inference.constraints.grammar import Grammar
@@ -29,32 +30,48 @@ def _grammar(tokenizer: Tokenizer, form: config.Sampling | Tools, prompt: str, i
 
 
 class Constraint:
+    """The state of all the constraints on one sample. `allowed` is the `[vocabulary]` mask of its next token."""
+
     def __init__(
         self, tokenizer: Tokenizer, settings: config.Sampling, prompt: str, is_healed: bool, tools: Tools | None = None
     ) -> None:
-        phrases, has_form, self.tools = settings.must_include, settings.json_schema or settings.regex or tools, tools
-        self._grammar = _grammar(tokenizer, tools or settings, prompt, is_healed) if has_form else None
-        self._required = RequiredWords(tokenizer, phrases, settings.max_tokens, is_healed) if phrases else None
+        self.tools = tools
+        self._grammar = None
+        if settings.json_schema or settings.regex or tools:
+            self._grammar = _grammar(tokenizer, tools or settings, prompt, is_healed)
+        self._required = None
+        if settings.must_include:
+            self._required = RequiredWords(tokenizer, settings.must_include, settings.max_tokens, is_healed)
         self._matcher = self._grammar or self._required  # The settings allow only one of them.
         self._bans = bans_of(tokenizer, settings.ban) if settings.ban else None
-        self._check, self._ends, self._text = checking.checker(settings), tokenizer.ends, ""
         self._unbanned = self._bans.allowed if self._bans else np.ones(len(tokenizer), bool)
-        self.redraws = 0  # Of the next token.
+        self._check = checking.checker(settings)
+        self._ends = tokenizer.ends
+        self._text = ""
+        self.rejections = 0  # How often the next token has been taken back.
         self.is_stuck = False  # Whether no token can come next.
         self.allowed = self._next_allowed()
 
     def _next_allowed(self) -> np.ndarray:
-        return self._unbanned & self._matcher.allowed() if self._matcher else self._unbanned
+        if not self._matcher:
+            return self._unbanned
+        return np.asarray(self._unbanned & self._matcher.allowed())
 
     def steps(self, most: int) -> int:
-        """How many tokens may be drawn under `allowed`."""
-        return 1 if self._matcher or self.redraws else min(most, _STEPS_UNDER_BANS)
+        """Return how many tokens, up to `most`, may be sampled before `allowed` must be read again."""
+        if self._matcher or self.rejections:
+            return 1
+        return min(most, _STEPS_UNDER_BANS)
 
     def biases(self) -> list[tuple[int, float]]:
+        """Return (token, amount) pairs to add to the next logits."""
         return self._required.biases() if self._required else []
 
     def accept(self, tokens: list[int], text_after: Callable[[list[int]], str]) -> list[int]:
-        """Move past these tokens, up to the first that breaks a constraint, and return the ones that stay."""
+        """Move past these tokens, up to the first that breaks a constraint, and return the ones that stay.
+
+        `text_after` gives the sample's whole text once some of the tokens are added.
+        """
         for at, token in enumerate(tokens):
             if token >= len(self.allowed) or not self.allowed[token]:  # Only if every token was masked.
                 self.is_stuck = True
@@ -62,27 +79,39 @@ class Constraint:
             if token in self._ends:
                 return tokens[: at + 1]
             text = text_after(tokens[: at + 1])
-            if self._bans and (masked := self._bans.to_mask(self._text, token, text)) is not None:
-                self.allowed, self.redraws = self.allowed & ~masked, self.redraws + 1
+            masked = self._bans.to_mask(self._text, token, text) if self._bans else None
+            if masked is not None:
+                self.allowed = self.allowed & ~masked  # Not in place, since samples share the mask of their bans.
+                self.rejections += 1
                 return tokens[:at]
             if self._matcher:
                 self._matcher.advance(token, text)
-            self._text, self.redraws, self.allowed = text, 0, self._next_allowed()
+            self._text = text
+            self.rejections = 0
+            self.allowed = self._next_allowed()
         return tokens
 
     @property
     def is_complete(self) -> bool:
+        """Whether the text matches its grammar, and no further token could."""
         return self._grammar is not None and self._grammar.is_complete
 
-    def uncut(self, text: str) -> int:
-        """How much of the text no stop string may take."""
+    def protected_length(self, text: str) -> int:
+        """Return how many leading characters of the text no stop string may cut, since required words lie there."""
         return self._required.end(text) if self._required else 0
 
     def fault(self, text: str, finish_reason: str) -> str | None:
-        """Why a sample that has ended is not valid. One that was cut short may fit its form by chance, and is not."""
+        """Return why a finished sample is not valid, or None if it is.
+
+        One that was cut short may fit its grammar by chance, and is not valid.
+        """
         if self._grammar and self._grammar.failure:
             return f"its schema or regex is too complex to enforce ({self._grammar.failure}). Simplify it"
         if self.is_stuck:
             return "its constraints left no token that could come next. Loosen them"
-        fault = self._check(text) or (self.tools.fault(text) if self.tools else None)
-        return "it ran out of tokens" if finish_reason == "length" and (fault or self._grammar) else fault
+        fault = self._check(text)
+        if not fault and self.tools:
+            fault = self.tools.fault(text)
+        if finish_reason == "length" and (fault or self._grammar):
+            return "it ran out of tokens"
+        return fault

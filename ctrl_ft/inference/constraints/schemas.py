@@ -1,7 +1,6 @@
-"""A JSON schema and a regular expression as their authors mean them, where that is less than their standards allow."""
+"""Narrow a JSON schema or a regex to what its author means, where its standard would allow more."""
 
 import copy
-import functools
 import json
 import re
 from collections.abc import Iterator
@@ -9,61 +8,84 @@ from typing import Any
 
 Schema = dict[str, Any]
 
+# Keywords by which a schema says something about the keys that it does not list.
 _OTHER_KEYS = {"additionalProperties", "patternProperties", "unevaluatedProperties", "propertyNames", "minProperties"}
-_BY_NAME = "properties", "patternProperties", "$defs", "definitions"
-_COMBINED = "allOf", "anyOf", "oneOf"
-_NESTED = *_BY_NAME, *_COMBINED, "items", "prefixItems", "additionalProperties"
-# With free white space, a small model can go on writing it for ever.
+_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")  # Each maps names to schemas.
+_COMBINED = ("allOf", "anyOf", "oneOf")
+_NESTED = (*_BY_NAME, *_COMBINED, "items", "prefixItems", "additionalProperties")
+_ASCII_DIGITS = {r"\d": "[0-9]", r"\D": "[^0-9]"}
+# With free white space, a small model can go on generating it for ever.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
 def with_ascii_digits(pattern: str) -> str:
-    r"""`\d` is 0 to 9, as in JSON Schema's patterns. Rust's also has the digits of every other script."""
-    return re.sub(r"\\.", lambda escape: {r"\d": "[0-9]", r"\D": "[^0-9]"}.get(escape[0], escape[0]), pattern)
+    r"""Rewrite a regex so that `\d` is 0 to 9, as in JSON Schema. Rust's also has the digits of every other script."""
+    return re.sub(r"\\.", lambda escape: _ASCII_DIGITS.get(escape[0], escape[0]), pattern)
 
 
 def _under(schema: Schema, keys: tuple[str, ...]) -> list[Schema]:
+    """Return the schemas that stand directly under these keywords."""
     found: list[Any] = []
-    for key in filter(schema.__contains__, keys):
+    for key in keys:
+        if key not in schema:
+            continue
         value = schema[key]
-        found += value.values() if key in _BY_NAME else value if isinstance(value, list) else [value]
+        if key in _BY_NAME:
+            found += value.values()
+        elif isinstance(value, list):
+            found += value
+        else:
+            found.append(value)
     return [each for each in found if isinstance(each, dict)]
 
 
 def _all_within(schema: Schema) -> Iterator[Schema]:
+    """Yield a schema, and every schema that is nested in it at any depth."""
     yield schema
     for nested in _under(schema, _NESTED):
         yield from _all_within(nested)
 
 
 def _parts(schema: Schema, root: Schema) -> list[Schema]:
-    """The schemas that apply to the same value as this one."""
-    if "$ref" not in schema:
-        return _under(schema, _COMBINED)
-    target = functools.reduce(lambda within, name: within.get(name, {}), schema["$ref"].split("/")[1:], root)
-    return [*_under(schema, _COMBINED), target]
+    """Return the schemas that apply to the same value as this one: those that it combines or refers to."""
+    parts = _under(schema, _COMBINED)
+    if "$ref" in schema:
+        target = root
+        for name in schema["$ref"].split("/")[1:]:
+            target = target.get(name, {})
+        parts.append(target)
+    return parts
 
 
 def _merged(root: Schema) -> set[int]:
-    """The identities of the schemas that list only some keys of an object, since others apply to it too."""
-    waiting, found = list[Schema](), set[int]()
-    for each in _all_within(root):
-        sources = each.keys() & {"properties", "required", "$ref", *_COMBINED}
-        if len(each.get("allOf", ())) > 1 or (len(sources) > 1 and _parts(each, root)):
-            waiting.append(each)
+    """Return the `id()` of each schema that lists only some keys of an object, since others apply to it too."""
+    waiting = []
+    for schema in _all_within(root):
+        sources_of_keys = schema.keys() & {"properties", "required", "$ref", *_COMBINED}
+        if len(schema.get("allOf", ())) > 1 or (len(sources_of_keys) > 1 and _parts(schema, root)):
+            waiting.append(schema)
+    found = set()
     while waiting:
-        found.add(id(part := waiting.pop()))
-        waiting += [other for other in _parts(part, root) if id(other) not in found]
+        schema = waiting.pop()
+        found.add(id(schema))
+        waiting += [part for part in _parts(schema, root) if id(part) not in found]
     return found
 
 
+def _lists_all_its_keys(schema: Schema) -> bool:
+    """Whether a schema describes every key that it requires, and says nothing of other keys."""
+    if "properties" not in schema or not _OTHER_KEYS.isdisjoint(schema):
+        return False
+    return bool(schema["properties"].keys() >= set(schema.get("required", ())))
+
+
 def closed(schema: Schema) -> Schema:
-    """An object that lists all its keys gets no others, unless it asks for them."""
+    """Return a copy of a schema in which an object that lists all its keys gets no others, unless it asks for them."""
     root = copy.deepcopy(schema)
     try:
         merged = _merged(root)
-        for each in [each for each in _all_within(root) if "properties" in each and id(each) not in merged]:
-            if _OTHER_KEYS.isdisjoint(each) and each["properties"].keys() >= set(each.get("required", ())):
+        for each in list(_all_within(root)):
+            if id(each) not in merged and _lists_all_its_keys(each):
                 each["additionalProperties"] = False
     except (AttributeError, TypeError):  # It is malformed, which llguidance will explain.
         return schema
@@ -71,5 +93,9 @@ def closed(schema: Schema) -> Schema:
 
 
 def as_lark(schema: Schema, is_lenient: bool = False) -> str:
-    """For llguidance. If it `is_lenient`, a keyword that cannot be enforced is left to the check at the end."""
-    return "%json " + json.dumps({"x-guidance": _ONE_LINE | {"lenient": is_lenient}} | closed(schema))
+    """Write a JSON schema as an expression in llguidance's Lark syntax.
+
+    If it `is_lenient`, a keyword that cannot be enforced is left to the check at the end.
+    """
+    options = _ONE_LINE | {"lenient": is_lenient}
+    return "%json " + json.dumps({"x-guidance": options} | closed(schema))
