@@ -19,6 +19,8 @@ Json = dict[str, Any]
 
 
 class Token(NamedTuple):
+    """One token as the log-probabilities of a response list it."""
+
     spelling: bytes
     logprob: float | None  # None for the first of a prompt.
     likeliest: list[tuple[bytes, float]]
@@ -26,6 +28,7 @@ class Token(NamedTuple):
 
 
 def _name(spelling: bytes) -> str:
+    """Return a token's text, or its bytes as escapes if it is only part of a character."""
     try:
         return spelling.decode()
     except UnicodeDecodeError:
@@ -33,50 +36,75 @@ def _name(spelling: bytes) -> str:
 
 
 class _Choice:
-    """What has been sent of one sample."""
+    """Tracks what has been sent of one sample, so that each chunk holds only what is new."""
 
     def __init__(
-        self, tokenizer: Tokenizer, request: Request, echoes: bool, of_prompt: Sequence[Logprob] | None
+        self, tokenizer: Tokenizer, request: Request, echoes: bool, prompt_logprobs: Sequence[Logprob] | None
     ) -> None:
-        self._tokenizer, self._request, self._of_prompt = tokenizer, request, of_prompt
-        self._characters, self._tokens, self._echoes = collections.Counter[str](), 0, echoes
+        self._tokenizer = tokenizer
+        self._request = request
+        self._echoes = echoes
+        self._prompt_logprobs = prompt_logprobs  # Until they have been sent.
+        self._characters_sent = collections.Counter[str]()  # Of each part of the message.
+        self._tokens_sent = 0
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._previous = request.prompt_ids[-1:] if request.prompt and of_prompt is None else []
-        self._offset = len(request.prompt) - request.is_healed if of_prompt is None else 0
+        self._previous: list[int] = []  # The token before the next, on which the next one's bytes can depend.
+        self._offset = 0
+        if prompt_logprobs is None:
+            self._offset = self._end_of_the_prompt()
+            if request.prompt:
+                self._previous = request.prompt_ids[-1:]
+
+    def _end_of_the_prompt(self) -> int:
+        """Return the offset of the first generated token. After token healing, it takes the prompt's last space."""
+        length = len(self._request.prompt)
+        return length - 1 if self._request.is_healed else length
 
     def new_text(self, text: str, part: str = "text") -> str:
-        new, self._characters[part] = text[self._characters[part] :], len(text)
+        """Return the end of `text` that has not been sent yet as this part of the message, and count it as sent."""
+        new = text[self._characters_sent[part] :]
+        self._characters_sent[part] = len(text)
         return new
 
     def new_tokens(self, piece: Piece) -> list[Token]:
-        """Those of text that is held back wait with it, since a stop string may yet take them.
+        """Return the tokens that have not been sent yet, with their log-probabilities, and count them as sent.
 
-        An echo lists every position that was drawn, the end token too, since harnesses count back from the last.
+        Those of text that is held back wait with it, since a stop string may yet take them. An echo lists every
+        position that was sampled, the end token too, since harnesses count back from the last.
         """
-        request, tokens = self._request, list[Token]()
-        if self._of_prompt is not None:
-            tokens += map(self._token, request.prompt_ids, [None, *self._of_prompt])
-            self._offset, self._of_prompt = len(request.prompt) - request.is_healed, None
+        request = self._request
+        tokens: list[Token] = []
+        if self._prompt_logprobs is not None:
+            tokens += map(self._next_token, request.prompt_ids, [None, *self._prompt_logprobs])
+            self._offset = self._end_of_the_prompt()
+            self._prompt_logprobs = None
         end = len(request.prompt) + len(piece.text)
         count = len(request.drawn) if self._echoes and piece.finish_reason else piece.tokens
-        for index, logprob in list(zip(request.drawn, request.logprobs, strict=False))[self._tokens : count]:
+        sampled = list(zip(request.drawn, request.logprobs, strict=False))
+        for index, logprob in sampled[self._tokens_sent : count]:
             if self._offset >= end and not piece.finish_reason:
                 break
-            tokens.append(self._token(index, logprob))
-            self._tokens += 1
+            tokens.append(self._next_token(index, logprob))
+            self._tokens_sent += 1
         return tokens
 
-    def _token(self, index: int, logprob: Logprob | None) -> Token:
-        value, likeliest = logprob or (None, {})
-        spelling, *others = (self._tokenizer.token_bytes(each, self._previous) for each in (index, *likeliest))
-        token = Token(spelling, value, list(zip(others, likeliest.values(), strict=True)), self._offset)
-        self._previous, self._offset = [index], self._offset + len(self._decoder.decode(spelling))
+    def _next_token(self, index: int, logprob: Logprob | None) -> Token:
+        """Describe the token with the id `index` at the current offset, and move past it."""
+        value, likeliest = (None, {}) if logprob is None else logprob
+        spelling = self._tokenizer.token_bytes(index, self._previous)
+        others = [(self._tokenizer.token_bytes(other, self._previous), score) for other, score in likeliest.items()]
+        token = Token(spelling, value, others, self._offset)
+        self._previous = [index]
+        self._offset += len(self._decoder.decode(spelling))
         return token
 
 
 class Answer(abc.ABC):
+    """Builds the response to one HTTP request from its samples, either whole or as a stream of chunks."""
+
     id_prefix: ClassVar[str]
-    objects: ClassVar[tuple[str, str]]  # Whole, and in chunks.
+    whole_object: ClassVar[str]  # The field "object" of a whole response.
+    chunk_object: ClassVar[str]
 
     def __init__(
         self,
@@ -86,21 +114,30 @@ class Answer(abc.ABC):
         n: int,
         echo: Mapping[Request, Sequence[Logprob]] | None = None,
     ) -> None:
-        """With `echo`, each prompt comes first. It holds the log-probabilities of those that need them."""
-        self.requests, self._n, self._echoes = requests, n, echo is not None
+        """`requests` holds `n` samples of each prompt.
+
+        With `echo`, each text starts with its prompt. It maps the requests that need them to their prompts' logprobs.
+        """
+        self.requests = requests
+        self._n = n
+        self._echoes = echo is not None
+        prompt_logprobs = echo or {}
         self._choices = {
-            request: _Choice(tokenizer, request, self._echoes, (echo or {}).get(request)) for request in requests
+            request: _Choice(tokenizer, request, self._echoes, prompt_logprobs.get(request)) for request in requests
         }
         self._head = {"id": f"{self.id_prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
 
     @abc.abstractmethod
-    def _content(self, piece: Piece, is_chunk: bool) -> Json: ...
+    def _content(self, piece: Piece, is_chunk: bool) -> Json:
+        """Return the fields of a choice that hold its unsent text."""
 
     @abc.abstractmethod
-    def _logprobs(self, tokens: Sequence[Token]) -> Json: ...
+    def _logprobs(self, tokens: Sequence[Token]) -> Json:
+        """Return the field "logprobs" of a choice."""
 
     def _choice(self, piece: Piece, is_chunk: bool) -> Json:
-        request, sent = piece.request, self._choices[piece.request]
+        request = piece.request
+        sent = self._choices[request]
         return {
             "index": self.requests.index(request),
             "logprobs": None if request.top_logprobs is None else self._logprobs(sent.new_tokens(piece)),
@@ -109,20 +146,23 @@ class Answer(abc.ABC):
 
     def _usage(self) -> Json:
         prompt = sum(len(request.prompt_ids) for request in self.requests) // self._n
-        written = sum(len(request.token_ids) for request in self.requests)
-        return {"prompt_tokens": prompt, "completion_tokens": written, "total_tokens": prompt + written}
+        generated = sum(len(request.token_ids) for request in self.requests)
+        return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
 
     def whole(self) -> Json:
+        """Return the unstreamed response, once every sample has finished."""
         choices = [self._choice(Piece.of(request), is_chunk=False) for request in self.requests]
-        return {**self._head, "object": self.objects[0], "choices": choices, "usage": self._usage()}
+        return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage()}
 
     def _chunk(self, *choices: Json) -> Json:
-        return {**self._head, "object": self.objects[1], "choices": choices}
+        return {**self._head, "object": self.chunk_object, "choices": choices}
 
     def first_chunks(self) -> Iterator[Json]:
+        """Yield the chunks that open a stream, before anything is generated."""
         return iter(())
 
     def chunks(self, piece: Piece) -> Iterator[Json]:
+        """Yield the chunks that send what is new in a sample."""
         yield self._chunk(self._choice(piece, is_chunk=True))
 
     def usage_chunk(self) -> Json:
@@ -130,15 +170,22 @@ class Answer(abc.ABC):
 
 
 class TextAnswer(Answer):
-    id_prefix, objects = "cmpl", ("text_completion", "text_completion")
+    """The response of /v1/completions."""
+
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
 
     def _content(self, piece: Piece, is_chunk: bool) -> Json:
-        return {"text": self._choices[piece.request].new_text(piece.request.prompt * self._echoes + piece.text)}
+        text = piece.request.prompt + piece.text if self._echoes else piece.text
+        return {"text": self._choices[piece.request].new_text(text)}
 
     def _logprobs(self, tokens: Sequence[Token]) -> Json:
         def likeliest(token: Token) -> Json | None:
+            if token.logprob is None:
+                return None
             pairs = [*token.likeliest, (token.spelling, token.logprob)]
-            return None if token.logprob is None else {_name(spelling): value for spelling, value in pairs}
+            return {_name(spelling): value for spelling, value in pairs}
 
         return {
             "tokens": [_name(token.spelling) for token in tokens],
@@ -148,33 +195,48 @@ class TextAnswer(Answer):
         }
 
 
-def _tool_call(call: Call) -> Json:
-    """Mistral's templates refuse an id that is not nine letters or digits."""
+def _tool_call(call: Call, index: int | None) -> Json:
+    """Return a tool call in OpenAI's form, with a new id. Only a streamed call has an `index`."""
     function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-    return {"id": secrets.token_hex(5)[:9], "type": "function", "function": function}
+    call_id = secrets.token_hex(5)[:9]  # Mistral's templates refuse an id that is not nine letters or digits.
+    entry: Json = {"id": call_id, "type": "function", "function": function}
+    if index is not None:
+        entry["index"] = index
+    return entry
 
 
 class ChatAnswer(Answer):
-    id_prefix, objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+    """The response of /v1/chat/completions."""
+
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
     continues = False  # Whether it goes on from the final message.
 
     def _reply(self, piece: Piece) -> replies.Reply:
-        request, constraint = piece.request, piece.request.constraint
         if self.continues:
             return replies.Reply("", piece.text, [])
-        prompt = "" if request.settings.json_schema or request.settings.regex else request.prompt  # No room to think.
-        return replies.parted(prompt, piece.text, piece.finish_reason, constraint.tools if constraint else None)
+        request = piece.request
+        # A schema or a regex leaves no room to think, even if the prompt has opened a thought.
+        prompt = "" if request.settings.json_schema or request.settings.regex else request.prompt
+        tools = request.constraint.tools if request.constraint else None
+        return replies.parse(prompt, piece.text, piece.finish_reason, tools)
 
     def _content(self, piece: Piece, is_chunk: bool) -> Json:
-        reply, sent = self._reply(piece), self._choices[piece.request]
+        reply = self._reply(piece)
+        sent = self._choices[piece.request]
         message: Json = {"content": sent.new_text(reply.content)}
-        if thought := sent.new_text(reply.thought, "thought"):
+        thought = sent.new_text(reply.thought, "thought")
+        if thought:
             message["reasoning_content"] = thought
+        finish_reason = piece.finish_reason
         if reply.calls:
-            calls = [_tool_call(call) | ({"index": at} if is_chunk else {}) for at, call in enumerate(reply.calls)]
-            message |= {"content": message["content"] or None, "tool_calls": calls}
-        content = {"delta": message} if is_chunk else {"message": {"role": "assistant", **message, "refusal": None}}
-        return content | {"finish_reason": "tool_calls" if reply.calls else piece.finish_reason}
+            message["content"] = message["content"] or None
+            message["tool_calls"] = [_tool_call(call, at if is_chunk else None) for at, call in enumerate(reply.calls)]
+            finish_reason = "tool_calls"
+        if is_chunk:
+            return {"delta": message, "finish_reason": finish_reason}
+        return {"message": {"role": "assistant", **message, "refusal": None}, "finish_reason": finish_reason}
 
     def _logprobs(self, tokens: Sequence[Token]) -> Json:
         def entry(spelling: bytes, logprob: float | None) -> Json:

@@ -11,9 +11,13 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit
 
 
 class Refusal(Exception):
+    """An error that the server sends to its client. `param` is the field of the request that is at fault."""
+
     def __init__(self, message: str, param: str | None = None, code: str | None = None, status: int = 400) -> None:
         super().__init__(message)
-        self.param, self.code, self.status = param, code, status
+        self.param = param
+        self.code = code
+        self.status = status
 
     @property
     def body(self) -> dict[str, Any]:
@@ -26,7 +30,10 @@ FAILURE = Refusal("The server failed. Its log has the cause.", status=500)
 
 @contextlib.contextmanager
 def blaming(param: str | None = None) -> Iterator[None]:
-    """Lay wrong input to this field, or to the one that its message names as a flag."""
+    """Turn an `InputError` in the block into a `Refusal` of the request's field `param`.
+
+    If the error's message begins with a flag, the field of that name is blamed instead.
+    """
     try:
         yield
     except InputError as error:

@@ -26,56 +26,80 @@ from ctrl_ft.serving.refusals import FAILURE, Refusal, blaming
 from ctrl_ft.serving.rewrites import Rewrites
 from ctrl_ft.serving.worker import Worker
 
-_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
+_CONTENT_SECURITY_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
+)
 _ROUTES = "GET /v1/models, and POST /v1/completions, /v1/chat/completions, /v1/rewrite and /v1/attribute"
 
 
-async def _error(http: fastapi.Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
+async def _error_response(http: fastapi.Request, error: Exception) -> Response:
+    """Answer any exception with an error in OpenAI's form. An unexpected one reveals nothing of its cause."""
+    if isinstance(error, Refusal):
+        refusal = error
+    elif isinstance(error, HTTPException):
         message = f"{error.detail}: {http.method} {http.url.path[:200]}. This server has {_ROUTES}."
-        error = Refusal(message, code="unknown_url", status=error.status_code)
+        refusal = Refusal(message, code="unknown_url", status=error.status_code)
     elif isinstance(error, InputError | ClientDisconnect):
-        error = Refusal(str(error))
-    refusal = error if isinstance(error, Refusal) else FAILURE
-    return JSONResponse(refusal.body, refusal.status, {"Retry-After": "1"} if refusal.status == 429 else None)
+        refusal = Refusal(str(error))
+    else:
+        refusal = FAILURE
+    headers = {"Retry-After": "1"} if refusal.status == 429 else None
+    return JSONResponse(refusal.body, refusal.status, headers)
 
 
 class Routes:
+    """The handlers of the HTTP routes, for one model."""
+
     def __init__(self, worker: Worker, names: Sequence[str], flags: Mapping[str, str], api_key: str | None) -> None:
-        """The model is listed under the first of `names`, and answers to them all. `flags` load it again."""
-        self._worker, self._source, self._api_key = worker, worker.engine.source, api_key
-        self._names, self._name, self._flags, self._started = names, names[0], flags, int(time.time())
+        """The model is listed under the first of `names`, and answers to them all. `flags` would load it again."""
+        self._worker = worker
+        self._source = worker.engine.source
+        self._names = names
+        self._name = names[0]
+        self._flags = flags
+        self._api_key = api_key
+        self._started = int(time.time())
         self._rewrites = Rewrites(worker, self._source)
 
     async def authorize(self, http: fastapi.Request) -> None:
+        """Refuse a request that lacks the server's API key, if it has one."""
         given = http.headers.get("authorization", "").encode("latin-1")
         if self._api_key and not secrets.compare_digest(given, f"Bearer {self._api_key}".encode()):
             message = "The API key is missing or wrong. Send it as Authorization: Bearer KEY."
             raise Refusal(message, code="invalid_api_key", status=401)
 
-    def _choices(self) -> list[str]:
+    def _model_ids(self) -> list[str]:
+        """Return the ids that /v1/models lists: NAME, and NAME:CODE for each code."""
         return [self._name, *(f"{self._name}:{code}" for code in self._source.codes.prefixes)]
 
     def _condition_in(self, model: str) -> str | None:
-        """Of NAME or NAME:CONDITION. Any other name is refused, since its client would get text under no code."""
+        """Return the CONDITION of a model id NAME:CONDITION, or None for NAME alone.
+
+        Any other id is refused, since its client would get text under no code.
+        """
         if model in self._names:
             return None
-        condition = next((model[len(name) + 1 :] for name in self._names if model.startswith(f"{name}:")), None)
+        prefixes = (f"{name}:" for name in self._names)
+        condition = next((model.removeprefix(prefix) for prefix in prefixes if model.startswith(prefix)), None)
         try:
             if condition is None:
-                raise InputError(f"There is no model {model[:200]!r}. Ask for {console.listing(self._choices(), 20)}.")
+                known = console.listing(self._model_ids(), 20)
+                raise InputError(f"There is no model {model[:200]!r}. Ask for {known}.")
             self._source.codes.weights(condition)
         except InputError as error:
             raise Refusal(str(error), "model", "model_not_found", 404) from None
         return condition
 
     def _shown_flags(self, http: fastapi.Request) -> Mapping[str, str]:
-        """Paths are only for the playground on this machine."""
+        """Return the flags that load the model. They hold local paths only for the playground on this machine."""
         if origins.is_local_page(http):
             return self._flags
-        return {name: value for name, value in self._flags.items() if name != "base_model"} | {"model": self._names[-1]}
+        shown = {name: value for name, value in self._flags.items() if name != "base_model"}
+        shown["model"] = self._names[-1]
+        return shown
 
     def _described(self, name: str, http: fastapi.Request) -> Json:
+        """Return a model id's entry in /v1/models. That of the bare name also describes the codes."""
         codes = self._source.codes
         entry = {
             "id": name,
@@ -99,37 +123,47 @@ class Routes:
 
     async def playground(self) -> Response:
         page = resources.files(__package__).joinpath("playground.html").read_bytes()
-        return HTMLResponse(page, headers={"Content-Security-Policy": _POLICY})
+        return HTMLResponse(page, headers={"Content-Security-Policy": _CONTENT_SECURITY_POLICY})
 
     async def health(self) -> Any:
         return {"status": "ok", "queue": self._worker.load}
 
     async def models(self, http: fastapi.Request) -> Any:
-        return {"object": "list", "data": [self._described(name, http) for name in self._choices()]}
+        return {"object": "list", "data": [self._described(name, http) for name in self._model_ids()]}
 
     async def model(self, name: str, http: fastapi.Request) -> Any:
-        self._condition_in(name)
+        self._condition_in(name)  # Refuses an unknown id.
         return self._described(name, http)
 
-    async def _requests(self, body: schemas.Writing) -> list[Request]:
+    async def _requests(self, body: schemas.Generation) -> list[Request]:
+        """Check and tokenize a body's samples, off the event loop. Without a code, they take that of the model id."""
         self._worker.require_room(body.n)
         named = self._condition_in(body.model or self._name)
-        body.control_code = named if body.control_code is None else body.control_code
+        if body.control_code is None:
+            body.control_code = named
         return await asyncio.to_thread(body.requests, self._source)
 
-    async def _send(self, http: fastapi.Request, body: schemas.Writing, answer: Answer) -> Any:
-        worker = self._worker if answer.requests[0].top_logprobs is None else await self._worker.exact()
+    async def _send(self, http: fastapi.Request, body: schemas.Generation, answer: Answer) -> Any:
+        """Generate the answer's samples, and return the response, streamed if the body asks for that."""
+        has_logprobs = answer.requests[0].top_logprobs is not None
+        worker = await self._worker.exact() if has_logprobs else self._worker
         if body.stream:
-            return transport.Stream(worker, answer, bool(body.stream_options and body.stream_options.include_usage))
+            with_usage = bool(body.stream_options and body.stream_options.include_usage)
+            return transport.Stream(worker, answer, with_usage)
         return await transport.unless_hung_up(http, transport.whole(worker, answer))
 
     async def _prompt_logprobs(
         self, worker: Worker, requests: Sequence[Request], n: int
     ) -> dict[Request, list[Logprob]]:
-        """A prompt at a time, so that others are served in between."""
-        engine, found = worker.engine, dict[Request, list[Logprob]]()
-        if (longest := max(len(request.prompt_ids) for request in requests)) > engine.scorer.room:
+        """Map each request that has a prompt to the log-probabilities of its tokens. Each `n` requests share one.
+
+        The prompts are scored one at a time, so that other clients are served in between.
+        """
+        engine = worker.engine
+        longest = max(len(request.prompt_ids) for request in requests)
+        if longest > engine.scorer.room:
             raise schemas.too_long(longest, engine.scorer.room, "prompt")
+        found: dict[Request, list[Logprob]] = {}
         for at in range(0, len(requests), n):
             if requests[at].prompt:
                 logprobs = await worker.call(functools.partial(engine.prompt_logprobs, requests[at]))
@@ -143,20 +177,24 @@ class Routes:
         if body.echo and body.logprobs is not None:
             worker = await self._worker.exact()
             echo = await transport.unless_hung_up(http, self._prompt_logprobs(worker, requests, body.n))
-        return await self._send(http, body, TextAnswer(self._name, self._source.tokenizer, requests, body.n, echo))
+        answer = TextAnswer(self._name, self._source.tokenizer, requests, body.n, echo)
+        return await self._send(http, body, answer)
 
     async def chat(self, http: fastapi.Request) -> Any:
         body = await transport.read_body(http, schemas.ChatCompletion)
-        answer = ChatAnswer(self._name, self._source.tokenizer, await self._requests(body), body.n)
+        requests = await self._requests(body)
+        answer = ChatAnswer(self._name, self._source.tokenizer, requests, body.n)
         answer.continues = body.continue_final_message
         return await self._send(http, body, answer)
 
     async def rewrite(self, http: fastapi.Request) -> Any:
         body = await transport.read_body(http, schemas.Rewrite)
         named = self._condition_in(body.model or self._name)
+        code = named if body.control_code is None else body.control_code
         with blaming("control_code"):
-            condition = rewriter.condition_for(self._source, named if body.control_code is None else body.control_code)
-        found = await transport.unless_hung_up(http, self._rewrites.of(body.checked_text(), condition, body.sampling()))
+            condition = rewriter.condition_for(self._source, code)
+        work = self._rewrites.of(body.checked_text(), condition, body.sampling())
+        found = await transport.unless_hung_up(http, work)
         return {
             "text": found.text,
             "is_valid": not found.fault,
@@ -165,13 +203,15 @@ class Routes:
         }
 
     async def attribute(self, http: fastapi.Request) -> Any:
-        body, source = await transport.read_body(http, schemas.Attribute), self._source
-        self._condition_in(body.model or self._name)
+        body = await transport.read_body(http, schemas.Attribute)
+        source = self._source
+        self._condition_in(body.model or self._name)  # Refuses an unknown id.
         limit = schemas.MAX_ATTRIBUTED_TOKENS // max(1, len(source.codes.prefixes))
         with blaming("prior"):
             source.codes.weights(body.prior)
         with blaming("text"):
-            if len(await asyncio.to_thread(source.tokenizer.encode, body.text)) > limit:
+            ids = await asyncio.to_thread(source.tokenizer.encode, body.text)
+            if len(ids) > limit:
                 raise InputError(f"The text is over {limit:,} tokens. Send a part of it, or use the attribute command.")
         worker = await self._worker.exact()
         with blaming("text"):
@@ -183,12 +223,13 @@ class Routes:
 def create_app(
     worker: Worker, names: Sequence[str], flags: Mapping[str, str], api_key: str | None, policy: origins.Policy
 ) -> fastapi.FastAPI:
+    """Build the application. Every route checks the origin, and those under /v1 also need the API key."""
     app = fastapi.FastAPI(openapi_url=None, dependencies=[fastapi.Depends(policy.check)])
     routes = Routes(worker, names, flags, api_key)
     if policy.allowed:
         app.add_middleware(CORSMiddleware, allow_origins=policy.allowed, allow_methods=["*"], allow_headers=["*"])
     for kind in (Refusal, HTTPException, InputError, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _error)
+        app.add_exception_handler(kind, _error_response)
     app.get("/")(routes.playground)
     app.get("/health")(routes.health)
     v1 = fastapi.APIRouter(prefix="/v1", dependencies=[fastapi.Depends(routes.authorize)])

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, StrictFloat, StrictInt, model
 from ctrl_ft.inference.requests import Bias, Given, Request, make_requests
 from ctrl_ft.rewriting import edits
 from ctrl_ft.serving.refusals import Refusal, blaming
-from ctrl_ft.serving.tools import Offer
+from ctrl_ft.serving.tools import ToolFields
 from ctrl_ft.settings import config
 from ctrl_ft.tokenizers import conversation
 from ctrl_ft.weights.pretrained import Pretrained
@@ -18,10 +18,11 @@ from ctrl_ft.weights.pretrained import Pretrained
 MAX_BODY_BYTES = 1_000_000
 MAX_TOKENS = 4096  # Or the model's context, if that is more.
 MAX_SAMPLES = 64  # In one request.
-MAX_BLEND = 16
+MAX_BLEND = 16  # Codes in one blend.
 MAX_ATTRIBUTED_TOKENS = 100_000  # The text's tokens times the number of codes.
-MAX_SENTENCES, MAX_REWRITTEN_CHARACTERS = 32, 10_000
-_COMPLETION_TOKENS = 16
+MAX_SENTENCES = 32  # In a text to rewrite.
+MAX_REWRITTEN_CHARACTERS = 10_000
+_COMPLETION_TOKENS = 16  # OpenAI's default for max_tokens.
 
 _Blend = str | StrictInt | StrictFloat | dict[str, float] | None
 _Stop = Annotated[str, Field(max_length=200)]
@@ -32,17 +33,22 @@ _TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 
 
 def room(model: Pretrained) -> int:
+    """Return how many tokens of text fit in the model's context beside its longest codes."""
     return model.architecture.context - model.codes.longest
 
 
 def too_long(tokens: int, limit: int, param: str) -> Refusal:
+    """Return the refusal of a prompt that has more tokens than `limit`."""
     message = f"The prompt has {tokens:,} tokens, and there is room for {limit:,}. Shorten it."
     return Refusal(message, param, "context_length_exceeded")
 
 
 def _require_known(ids: Sequence[int], model: Pretrained, param: str) -> None:
-    for index in (index for index in ids if not 0 <= index < len(model.tokenizer)):
-        raise Refusal(f"{index} is no token: this model's go from 0 to {len(model.tokenizer) - 1}.", param)
+    """Refuse token ids that are not in the model's vocabulary."""
+    size = len(model.tokenizer)
+    unknown = [index for index in ids if not 0 <= index < size]
+    if unknown:
+        raise Refusal(f"{unknown[0]} is no token: this model's go from 0 to {size - 1}.", param)
 
 
 class _Body(BaseModel):
@@ -52,8 +58,10 @@ class _Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, body: Any) -> Any:
-        """Clients send null for every field that they know and the user has not set."""
-        return {name: value for name, value in body.items() if value is not None} if isinstance(body, dict) else body
+        """Drop the fields that are null. Clients send that for every field that they know and the user has not set."""
+        if not isinstance(body, dict):
+            return body
+        return {name: value for name, value in body.items() if value is not None}
 
 
 class StreamOptions(BaseModel):
@@ -69,15 +77,18 @@ class ResponseFormat(BaseModel):
     json_schema: _NamedSchema | None = None
 
     def to_enforce(self) -> dict[str, Any] | None:
-        if self.type != "json_schema":
-            return {"type": "object"} if self.type == "json_object" else None
+        """Return the JSON schema that the text must fit, or None for free text."""
+        if self.type == "text":
+            return None
+        if self.type == "json_object":
+            return {"type": "object"}
         if self.json_schema is None:
             raise Refusal("A response_format of the type json_schema needs the field json_schema.", "response_format")
         return self.json_schema.body
 
 
-class Writing(_Body, abc.ABC):
-    """What completions and chat completions share."""
+class Generation(_Body, abc.ABC):
+    """The fields that the bodies of completions and chat completions share."""
 
     n: int = Field(1, ge=1, le=MAX_SAMPLES)
     max_tokens: _Length | None = None
@@ -106,20 +117,22 @@ class Writing(_Body, abc.ABC):
     ban: list[_Stop] | None = Field(None, max_length=10_000)
 
     @abc.abstractmethod
-    def requests(self, model: Pretrained) -> list[Request]: ...
+    def requests(self, model: Pretrained) -> list[Request]:
+        """Check the body, and return a request for each sample that it asks for: `n` for each prompt."""
 
     def _sampling(self, model: Pretrained, max_tokens: int) -> config.Sampling:
-        """With OpenAI's defaults, which have no top-k. vLLM's clients turn it off with -1."""
+        """Return the body's sampling settings, over OpenAI's defaults, which have no top-k, and over `max_tokens`."""
         defaults = {"max_tokens": max(max_tokens, self.min_tokens or 0), "top_k": 0, "penalty": self.repetition_penalty}
         values = self.model_dump(include=set(config.Sampling.names()), exclude_none=True)
         if self.response_format:  # Always an object, and so never the path of a file on this machine.
             values["json_schema"] = self.response_format.to_enforce()
-        if self.top_k == -1:
+        if self.top_k == -1:  # That is how vLLM's clients turn it off.
             del values["top_k"]
         if self.seed is not None:
-            values["seed"] = (self.seed + 2**31) % 2**32 - 2**31
+            values["seed"] = (self.seed + 2**31) % 2**32 - 2**31  # Wrapped into an int32.
+        most = max(MAX_TOKENS, model.architecture.context)
         for name in ("max_tokens", "min_tokens"):
-            if values.get(name, 0) > (most := max(MAX_TOKENS, model.architecture.context)):
+            if values.get(name, 0) > most:
                 raise Refusal(f"{name} can be at most {most:,}.", name)
         with blaming():
             return config.Sampling.of(**defaults | values)
@@ -127,6 +140,7 @@ class Writing(_Body, abc.ABC):
     def _requests(
         self, model: Pretrained, prompts: Sequence[Given], sampling: config.Sampling, top_logprobs: int | None
     ) -> list[Request]:
+        """Return `n` requests for each prompt, under its code and with the body's logit biases."""
         codes = self.control_code if isinstance(self.control_code, list) else [self.control_code] * len(prompts)
         if len(codes) != len(prompts):
             raise Refusal("A list of control codes needs one for each prompt.", "control_code")
@@ -140,14 +154,17 @@ class Writing(_Body, abc.ABC):
         asked = [pair for pair in zip(prompts, codes, strict=True) for _ in range(self.n)]
         with blaming("prompt"):
             requests = make_requests(model, asked, sampling, top_logprobs)
+        promotes_a_token = any(value > 0 for value in bias.by_token.values())
         for request in requests:
             request.bias = bias
-            if self.plausibility is None and max(bias.by_token.values(), default=0) > 0:
-                request.plausibility = 0.0  # A floor would rule out the very token.
+            if self.plausibility is None and promotes_a_token:
+                request.plausibility = 0.0  # The cutoff would rule out the very token.
         return requests
 
 
-class Completion(Writing):
+class Completion(Generation):
+    """The body of /v1/completions."""
+
     prompt: str | _Ids | Annotated[list[str] | list[_Ids], Field(min_length=1)] | None = None
     echo: bool | None = False
     logprobs: _TopLogprobs | None = None
@@ -156,18 +173,32 @@ class Completion(Writing):
     best_of: Literal[1] | None = None
     suffix: Literal[""] | None = None
 
-    def requests(self, model: Pretrained) -> list[Request]:
+    def _prompts(self, model: Pretrained) -> list[Given]:
+        """Return the prompts as a list. The field may hold one text, one list of ids, or a list of either."""
         given: Any = self.prompt or ""
-        several = [given] if isinstance(given, str) or isinstance(given[0], int) else given
-        _require_known([index for each in several if isinstance(each, list) for index in each], model, "prompt")
-        prompts = [each if isinstance(each, str) else tuple(each) for each in several]
-        requests = self._requests(model, prompts, self._sampling(model, _COMPLETION_TOKENS), self.logprobs)
-        if (longest := max(len(request.prompt_ids) for request in requests)) > room(model):
+        is_one = isinstance(given, str) or isinstance(given[0], int)
+        prompts: list[Given] = []
+        for prompt in [given] if is_one else given:
+            if isinstance(prompt, str):
+                prompts.append(prompt)
+            else:
+                _require_known(prompt, model, "prompt")
+                prompts.append(tuple(prompt))
+        return prompts
+
+    def requests(self, model: Pretrained) -> list[Request]:
+        prompts = self._prompts(model)
+        sampling = self._sampling(model, _COMPLETION_TOKENS)
+        requests = self._requests(model, prompts, sampling, self.logprobs)
+        longest = max(len(request.prompt_ids) for request in requests)
+        if longest > room(model):
             raise too_long(longest, room(model), "prompt")
         return requests
 
 
-class ChatCompletion(Writing, Offer):
+class ChatCompletion(Generation, ToolFields):
+    """The body of /v1/chat/completions."""
+
     messages: list[dict[str, Any]] = Field(min_length=1)
     max_completion_tokens: _Length | None = None
     logprobs: bool | None = False
@@ -186,10 +217,14 @@ class ChatCompletion(Writing, Offer):
     prompt_cache_key: str | None = None
 
     def _variables(self, model: Pretrained) -> dict[str, Any]:
-        """Templates have three names for whether to think."""
-        variables: dict[str, Any] = {"tools": tools} if (tools := self.shown_tools(model)) else {}
-        if effort := self.reasoning_effort:
-            variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none", "thinking": effort != "none"}
+        """Return the variables for the chat template: the tools, whether to think, and the client's own."""
+        variables: dict[str, Any] = {}
+        tools = self.shown_tools(model)
+        if tools:
+            variables["tools"] = tools
+        if self.reasoning_effort:  # Templates have three names for whether to think.
+            thinks = self.reasoning_effort != "none"
+            variables |= {"reasoning_effort": self.reasoning_effort, "enable_thinking": thinks, "thinking": thinks}
         return variables | self.chat_template_kwargs
 
     def _conversation(self, model: Pretrained) -> conversation.Conversation:
@@ -206,6 +241,7 @@ class ChatCompletion(Writing, Offer):
 
     @model_validator(mode="after")
     def _with_the_code_of_an_exported_template(self) -> Self:
+        """Also take the code from `chat_template_kwargs`, where clients of an exported model send it."""
         code = self.chat_template_kwargs.pop("control_code", None)
         if self.control_code is None and code is not None:
             self.control_code = str(code)
@@ -219,17 +255,22 @@ class ChatCompletion(Writing, Offer):
             length = len(model.layout.prompt(chat).ids)
         if length >= room(model):
             raise too_long(length, room(model) - 1, "messages")
-        self.max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        if self.max_completion_tokens is not None:
+            self.max_tokens = self.max_completion_tokens
         if model.taught.rewrites and self.temperature is None:
             self.temperature = 0
         sampling = self._sampling(model, min(MAX_TOKENS, room(model) - length))
-        requests = self._requests(model, [chat], sampling, (self.top_logprobs or 0) if self.logprobs else None)
-        for request in () if chat.continues else requests:
-            self.hold_to_the_tools(model, request)
+        top_logprobs = (self.top_logprobs or 0) if self.logprobs else None
+        requests = self._requests(model, [chat], sampling, top_logprobs)
+        if not chat.continues:
+            for request in requests:
+                self.constrain_to_the_tools(model, request)
         return requests
 
 
 class Rewrite(_Body):
+    """The body of /v1/rewrite."""
+
     text: str = Field(max_length=MAX_REWRITTEN_CHARACTERS)
     control_code: str | StrictInt | None = None
     temperature: float | None = None
@@ -237,7 +278,9 @@ class Rewrite(_Body):
     seed: int | None = None
 
     def checked_text(self) -> str:
-        if len(edits.sentences(self.text.strip())) > 2 * MAX_SENTENCES:
+        """Return the text, or refuse it if it has too many sentences."""
+        sentences_and_gaps = edits.sentences(self.text.strip())
+        if len(sentences_and_gaps) > 2 * MAX_SENTENCES:
             raise Refusal(f"The text has over {MAX_SENTENCES} sentences. Split it, or use the rewrite command.", "text")
         return self.text
 
@@ -247,5 +290,7 @@ class Rewrite(_Body):
 
 
 class Attribute(_Body):
+    """The body of /v1/attribute."""
+
     text: str
     prior: _Blend = None

@@ -1,4 +1,4 @@
-"""Bodies in, and answers out to a client that may hang up at any moment."""
+"""Read the bodies of requests, and send answers to a client that may hang up at any moment."""
 
 import asyncio
 import contextlib
@@ -20,6 +20,7 @@ _Body = TypeVar("_Body", bound=pydantic.BaseModel)
 
 
 async def read_body(http: fastapi.Request, schema: type[_Body]) -> _Body:
+    """Read and validate a request's JSON body. Refuse one that is too large, or that does not fit the schema."""
     data = bytearray()
     async for chunk in http.stream():
         data += chunk
@@ -34,8 +35,10 @@ async def read_body(http: fastapi.Request, schema: type[_Body]) -> _Body:
 
 
 async def unless_hung_up(http: fastapi.Request, work: Coroutine[Any, Any, Any]) -> Any:
-    """Once the body is read, the only message left to receive is the client's disconnection."""
-    task, hang_up = asyncio.ensure_future(work), asyncio.ensure_future(http.receive())
+    """Return the result of `work`. If the client disconnects first, cancel it and raise `ClientDisconnect`."""
+    task = asyncio.ensure_future(work)
+    # Once the body is read, the only message left to receive is the client's disconnection.
+    hang_up = asyncio.ensure_future(http.receive())
     try:
         await asyncio.wait([task, hang_up], return_when=asyncio.FIRST_COMPLETED)
         if not task.done():
@@ -47,25 +50,33 @@ async def unless_hung_up(http: fastapi.Request, work: Coroutine[Any, Any, Any]) 
 
 
 async def whole(worker: Worker, answer: Answer) -> Response:
+    """Generate all of an answer's samples, and return them as one JSON response."""
     await worker.finish(answer.requests)
     return await asyncio.to_thread(lambda: JSONResponse(answer.whole()))
 
 
 class Stream(StreamingResponse):
-    """It takes its places in the queue at once, and keeps them until it has been sent or its client has gone."""
+    """A response that sends an answer as server-sent events, while it is generated.
+
+    It takes its places in the queue at once, and keeps them until it has been sent or its client has gone.
+    """
 
     def __init__(self, worker: Worker, answer: Answer, with_usage: bool) -> None:
-        self._answer, self._with_usage, self._places = answer, with_usage, contextlib.ExitStack()
-        events = self._events(self._places.enter_context(worker.writing(answer.requests)))
+        self._answer = answer
+        self._with_usage = with_usage
+        self._places = contextlib.ExitStack()
+        pieces = self._places.enter_context(worker.generating(answer.requests))
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # Or nginx would hold the events back.
-        super().__init__(events, media_type="text/event-stream", headers=headers)
+        super().__init__(self._events(pieces), media_type="text/event-stream", headers=headers)
 
     async def __call__(self, *arguments: Any) -> None:
         with self._places:
             await super().__call__(*arguments)
 
     def _event(self, chunk: Json) -> str:
-        return f"data: {json.dumps({'usage': None} | chunk if self._with_usage else chunk)}\n\n"
+        if self._with_usage:
+            chunk = {"usage": None} | chunk
+        return f"data: {json.dumps(chunk)}\n\n"
 
     async def _events(self, pieces: AsyncIterator[Piece]) -> AsyncIterator[str]:
         yield "".join(map(self._event, self._answer.first_chunks()))

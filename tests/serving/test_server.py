@@ -6,6 +6,7 @@ import openai
 import pytest
 
 from ctrl_ft import api
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.serving import origins, schemas, server, worker
 from ctrl_ft.settings import config
 from tests.serving.servers import serving, serving_here
@@ -176,3 +177,11 @@ def test_ten_thousand_phrases_can_be_banned():
     assert len(schemas.Completion(ban=["word"] * 10_000).ban) == 10_000
     with pytest.raises(ValueError, match="at most 10000"):
         schemas.Completion(ban=["word"] * 10_001)
+
+
+def test_a_server_that_python_starts_still_names_options_as_flags(tuned, monkeypatch):
+    """A refusal finds its field by the flag that its message begins with."""
+    spelled = []
+    monkeypatch.setattr(server.uvicorn.Server, "run", lambda self, sockets: spelled.append(flag("regex")))
+    api.serve(model=tuned, port=0, precision="float32")
+    assert spelled == ["--regex"]

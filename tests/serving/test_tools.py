@@ -99,10 +99,10 @@ def test_a_streamed_reply_never_takes_back_what_it_has_sent(tmp_path):
     tools = Tools(Layout(tokenizer_with(CALLS["Python"], tmp_path)).calls, PARAMETERS)
     for prompt, opening in (("", "<think>\n"), ("assistant\n<think>\n", "")):
         text = opening + "Is 1 < 2?\n</think>\n\nI will <look>.\n<calls>tide_table()</calls>"
-        whole = replies.parted(prompt, text, "stop", tools)
+        whole = replies.parse(prompt, text, "stop", tools)
         assert whole == ("Is 1 < 2?", "I will <look>.", [("tide_table", {})])
         for length in range(len(text)):
-            part = replies.parted(prompt, text[:length], None, tools)
+            part = replies.parse(prompt, text[:length], None, tools)
             assert whole.thought.startswith(part.thought) and whole.content.startswith(part.content)
 
 
