@@ -19,7 +19,7 @@ Messages = Sequence[Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Sample:
-    """`text` and `token_ids` hold the continuation alone."""
+    """One generated text, with its code and prompt. `text` and `token_ids` hold the continuation alone."""
 
     control_code: Blend
     prompt: str
@@ -31,7 +31,10 @@ class Sample:
     fault: str | None = None
 
 class Model:
-    """What `load` returns. The weights are read when they are first needed."""
+    """A model to generate, rewrite and attribute with, as `load` returns it.
+
+    The weights are read when they are first needed.
+    """
 
     @property
     def keras(self) -> keras.Model: ...

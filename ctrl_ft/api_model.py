@@ -1,4 +1,4 @@
-"""The model that `api.load` returns, and the samples that it writes."""
+"""The model that `api.load` returns, and the samples that it generates."""
 
 import functools
 import reprlib
@@ -27,10 +27,12 @@ if TYPE_CHECKING:
 
 Messages = Sequence[Mapping[str, Any]]
 
+_STREAM_STEPS = 4  # Tokens between two pieces of a stream.
+
 
 @dataclass(frozen=True)
 class Sample:
-    """`text` and `token_ids` hold the continuation alone."""
+    """One generated text, with its code and prompt. `text` and `token_ids` hold the continuation alone."""
 
     control_code: Blend
     prompt: str
@@ -43,10 +45,14 @@ class Sample:
 
 
 class Model:
-    """What `load` returns. The weights are read when they are first needed."""
+    """A model to generate, rewrite and attribute with, as `load` returns it.
+
+    The weights are read when they are first needed.
+    """
 
     def __init__(self, source: Pretrained, hardware: config.Hardware) -> None:
-        self._source, self._hardware = source, hardware
+        self._source = source
+        self._hardware = hardware
 
     @functools.cached_property
     def _engine(self) -> "Engine":
@@ -54,11 +60,13 @@ class Model:
 
     @functools.cached_property
     def _exact_engine(self) -> "Engine | None":
-        return load_exact(self._source, self._hardware, vars(self).get("_engine"))
+        """The float32 engine for log-probabilities, or None if no separate one is needed."""
+        generator = vars(self).get("_engine")  # Only if it is loaded already.
+        return load_exact(self._source, self._hardware, generator)
 
     @functools.cached_property
     def _keras_engine(self) -> "Engine":
-        """The one that writes, unless LiteRT does."""
+        """An engine that holds a Keras model. It is the one that generates, unless that runs in LiteRT."""
         if is_for_litert(self._source, self._hardware, placement.place(self._hardware), Use.WRITING):
             return self._exact_engine or load_engine(self._source, self._hardware, Use.BRIEF)
         return self._engine
@@ -70,6 +78,7 @@ class Model:
 
     @property
     def codes(self) -> list[str]:
+        """The names of the model's control codes."""
         return list(self._source.codes.prefixes)
 
     @property
@@ -82,23 +91,25 @@ class Model:
         self._source.codes.weights(control_code)
 
     def encode(self, text: str) -> list[int]:
-        """The ids of a text, without any code."""
-        return list(map(int, self._source.tokenizer.encode(_texts([text], "text")[0])))
+        """Return the token ids of a text, without any code."""
+        return list(map(int, self._source.tokenizer.encode(_text(text, "text"))))
 
     def code_ids(self, control_code: str | None = None) -> list[int]:
-        """The ids that go before a text's own. Without a code, those of "no code"."""
+        """Return the token ids that go before a text's own under this code. Without one, those of "no code"."""
         return self._source.codes.window(control_code)
 
     def _requests(
         self, asked: Sequence[tuple[Given, Blend]], settings: config.Sampling, topn: int = 0
     ) -> list[Request]:
+        """Build a request for each (prompt, code) pair, and warn if a prompt is too long for the model."""
         source = self._source
         requests = make_requests(source, asked, settings, topn or None)
         for request, (given, _) in zip(requests, asked, strict=True):
             if isinstance(given, conversation.Conversation):
                 request.prompt = given.messages[-1]["content"]
         room = source.architecture.context - source.codes.longest
-        if (longest := max((len(request.prompt_ids) for request in requests), default=0)) > room:
+        longest = max((len(request.prompt_ids) for request in requests), default=0)
+        if longest > room:
             console.warn(f"A prompt of {longest:,} tokens is cut: the model holds {room:,}, and sees only its end.")
         return requests
 
@@ -106,14 +117,14 @@ class Model:
         steps = [logprob.likeliest for logprob in request.logprobs[: len(request.token_ids)]]
         likeliest = [[self._source.tokenizer.decode([index]) for index in ids] for ids in steps]
         return Sample(
-            request.control_code,
-            request.prompt,
-            request.text,
-            request.token_ids,
-            request.finish_reason,
-            likeliest,
-            request.is_valid,
-            request.fault,
+            control_code=request.control_code,
+            prompt=request.prompt,
+            text=request.text,
+            token_ids=request.token_ids,
+            finish_reason=request.finish_reason,
+            likeliest=likeliest,
+            is_valid=request.is_valid,
+            fault=request.fault,
         )
 
     @takes(config.Sampling)
@@ -138,22 +149,24 @@ class Model:
         codes = _one_for_each(control_code, len(given))
         asked = [pair for pair in zip(given, codes, strict=True) for _ in range(samples)]
         requests = self._requests(asked, settings, topn)
-        engine = self._exact_engine if topn else None
-        (engine or self._engine).finish(requests)
+        engine = (self._exact_engine or self._engine) if topn else self._engine
+        engine.finish(requests)
         return list(map(self._sample, requests))
 
     @takes(config.Sampling)
     def stream(self, prompt: str = "", control_code: Blend = None, **sampling: Any) -> Iterator[str]:
-        """Yield the text of one sample in pieces, as it is written."""
-        sent = 0
+        """Yield the text of one sample in pieces, as it is generated. At the end, raise if it is not valid."""
         with wording.for_the_caller():  # A generator runs after `takes` has returned it.
-            requests = self._requests([(_texts([prompt], "prompt")[0], control_code)], config.Sampling.of(**sampling))
-        for request in self._engine.write(requests, decode_steps=4):
-            if piece := request.text[sent:]:
+            asked = [(_text(prompt, "prompt"), control_code)]
+            (request,) = self._requests(asked, config.Sampling.of(**sampling))
+        sent = 0
+        for _ in self._engine.write([request], decode_steps=_STREAM_STEPS):
+            piece = request.text[sent:]
+            if piece:
                 sent += len(piece)
                 yield piece
-        if not requests[0].is_valid:
-            raise Error(f"The sample is not valid: {requests[0].fault}.")
+        if not request.is_valid:
+            raise Error(f"The sample is not valid: {request.fault}.")
 
     @functools.cached_property
     def _rewriter(self) -> rewriter.Rewriter:
@@ -161,50 +174,82 @@ class Model:
 
     @takes(config.Rewording)
     def rewrite(self, texts: str | Iterable[str], control_code: str | Sequence[str], **sampling: Any) -> list[Sample]:
-        """Under one code, or a list with one for each. A rewrite that misses its code or loses content is not valid."""
-        settings, given = config.Rewording.of(**sampling), _texts(texts, "texts")
+        """Rewrite each text so that it has a control code: one for all, or a list with one for each.
+
+        A rewrite that misses its code or loses content is not valid.
+        """
+        settings = config.Rewording.of(**sampling)
+        given = _texts(texts, "texts")
         codes = _one_for_each(control_code, len(given))
         asked = [(text, rewriter.condition_for(self._source, code)) for text, code in zip(given, codes, strict=True)]
         rewrites = attribution.in_batches("Rewriting", lambda some: self._rewriter(some, settings), asked)
         return [
-            Sample(code, source, text, self.encode(text), "content_filter" if fault else "stop", [], not fault, fault)
+            Sample(
+                control_code=code,
+                prompt=source,
+                text=text,
+                token_ids=self.encode(text),
+                finish_reason="content_filter" if fault else "stop",
+                likeliest=[],
+                is_valid=not fault,
+                fault=fault,
+            )
             for code, source, (text, fault) in zip(codes, given, rewrites, strict=True)
         ]
 
     def attribute(self, text: str | Iterable[str], prior: Blend = None) -> list[Attribution] | list[list[Attribution]]:
-        """The codes, likeliest first within each column. For several texts, such a list for each."""
+        """Rank the codes by how well each explains a text, likeliest first within each column.
+
+        For several texts, return such a list for each.
+        """
+
+        def score(asked: Any) -> Any:
+            # The engine is loaded only now, after the texts and the prior have been checked.
+            engine = self._exact_engine or self._keras_engine
+            return engine.score(asked)
 
         def rank(texts: Sequence[str]) -> list[list[Attribution]]:
-            return attribution.rank(
-                self._source, texts, prior, lambda asked: (self._exact_engine or self._keras_engine).score(asked)
-            )
+            return attribution.rank(self._source, texts, prior, score)
 
         ranked = attribution.in_batches("Attributing", rank, _texts(text, "text"))
         return ranked[0] if isinstance(text, str) else ranked
 
 
 def _one_for_each(control_code: Any, count: int) -> Sequence[Any]:
+    """Return a code for each of `count` prompts, from one code or from a list of that length."""
     codes = control_code if isinstance(control_code, list | tuple) else [control_code] * count
     if len(codes) != count:
         raise InputError(f"There are {count} prompts and {len(codes)} codes. Pass one code, or one for each.")
     return codes
 
 
+def _text(given: object, name: str) -> str:
+    """Return `given` as a plain string, or raise `InputError`, naming the argument, if it is no text."""
+    if not isinstance(given, str):
+        raise InputError(f"{name} takes text, not {reprlib.repr(given)}.")
+    return str(given)
+
+
 def _texts(given: object, name: str) -> list[str]:
-    texts = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping) else [given]
-    for wrong in (text for text in texts if not isinstance(text, str)):
-        raise InputError(f"{name} takes text, not {reprlib.repr(wrong)}.")
-    return list(map(str, texts))
+    """Return one text, or an iterable of them, as a list of plain strings."""
+    if isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping):
+        return [_text(each, name) for each in given]
+    return [_text(given, name)]
+
+
+def _messages(prompt: Any) -> Any:
+    """Return a list of messages as it is, and a text as one message from the user."""
+    if conversation.is_conversation(prompt):
+        return prompt
+    return [{"role": "user", "content": _text(prompt, "prompts")}]
 
 
 def _conversations(given: Any, system: str) -> list[conversation.Conversation]:
+    """Read one chat prompt, or an iterable of them, as conversations. Each is a user's text or a list of messages."""
     is_one = not isinstance(given, Iterable) or isinstance(given, str) or conversation.is_conversation(given)
-    chats = (
-        each if conversation.is_conversation(each) else [{"role": "user", "content": _texts([each], "prompts")[0]}]
-        for each in ([given] if is_one else given)
-    )
+    prompts = [given] if is_one else given
     try:
-        return [conversation.read(messages, system=system) for messages in chats]
+        return [conversation.read(_messages(prompt), system=system) for prompt in prompts]
     except InputError:
         raise
     except ValueError as error:
