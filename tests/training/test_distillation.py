@@ -35,6 +35,16 @@ OPTIONS = {"precision": "float32", "sequence_len": 32, "batch_size": 32, "checkp
 
 
 @pytest.fixture(scope="module")
+def tuned(tuned, tmp_path_factory):
+    """With a default guidance of 2.5, which is then the teacher's. At 1.5, the plain codes have little to learn."""
+    run = shutil.copytree(tuned, tmp_path_factory.mktemp("guided") / "run")
+    stored = json.loads((run / "model/model.json").read_text())
+    stored["codes"]["default_guidance"] = 2.5
+    (run / "model/model.json").write_text(json.dumps(stored))
+    return run
+
+
+@pytest.fixture(scope="module")
 def distilled(tuned, tmp_path_factory):
     """Added to an older run."""
     return api.train(**OPTIONS, model=tuned, distill_steps=60, output=tmp_path_factory.mktemp("distilled") / "run")
