@@ -29,6 +29,7 @@ from ctrl_ft.settings.spec import ScratchSpec
 from ctrl_ft.storage import files
 from ctrl_ft.tables import extending
 from ctrl_ft.tables.filling import Filling
+from ctrl_ft.tables.task import Task
 from ctrl_ft.training import fit
 from ctrl_ft.training.showing import show_samples
 from ctrl_ft.weights.opening import open_model, open_tokenizer
@@ -265,14 +266,17 @@ def synthesize(**options: Any) -> Any:
     return synthesize(source, settings, lambda: load_engine(source, settings, Use.WRITING))
 
 
-def _extend(settings: Any, task: Callable[..., extending.Task], use: Use) -> Any:
+def _extend(settings: Any, task: Callable[..., Task], use: Use) -> Any:
     source = _open(settings)
     return extending.extend(source, settings, task(source, settings, lambda model: load_engine(model, settings, use)))
 
 
 @takes(config.Attribute)
 def attribute(**options: Any) -> Any:
-    """Label the rows of the table `input`. Return the rows, or with `output`, a summary of what is written."""
+    """Label the rows of the table `input`.
+
+    Return the rows, as a DataFrame if `input` is one. With `output`, write them there and return a summary.
+    """
     from ctrl_ft.tables.labelling import Labelling
 
     settings = config.Attribute.of(**options)
@@ -283,13 +287,19 @@ def attribute(**options: Any) -> Any:
 
 @takes(config.Generate)
 def generate(**options: Any) -> Any:
-    """Answer each row of the table `input`. Return the rows, or with `output`, a summary of what is written."""
+    """Answer each row of the table `input`.
+
+    Return the rows, as a DataFrame if `input` is one. With `output`, write them there and return a summary.
+    """
     return _extend(config.Generate.of(**options), Filling, Use.WRITING)
 
 
 @takes(config.Rewrite)
 def rewrite(**options: Any) -> Any:
-    """Rewrite each row of the table `input`. Return the rows, or with `output`, a summary of what is written."""
+    """Rewrite each row of the table `input`.
+
+    Return the rows, as a DataFrame if `input` is one. With `output`, write them there and return a summary.
+    """
     settings = config.Rewrite.of(**options)
     if settings.text is not None:
         raise InputError("Pass --input, the table to rewrite. For one text, use load(...).rewrite.")

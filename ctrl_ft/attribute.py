@@ -15,6 +15,7 @@ from ctrl_ft.storage.text import read_text
 
 
 def _show_labelled(summary: Mapping[str, Any]) -> None:
+    """Print what labelling a table has found, with the labels that are likeliest to be wrong."""
     print(f"{summary['output']} has {summary['rows']:,} rows. Their predicted codes are model-labelled.")
     if summary["without_text"]:
         print(f"Rows with no text, and so no prediction: {summary['without_text']:,}.")
@@ -26,7 +27,7 @@ def _show_labelled(summary: Mapping[str, Any]) -> None:
         print("These labels are the likeliest to be wrong:")
         rows = (
             [
-                str(row["line"]),
+                f"{row['sheet']} {row['line']}".strip(),
                 row["label"],
                 f"{row['probability']:.1%}",
                 row["predicted"],
@@ -45,7 +46,8 @@ def _run(values: Values) -> None:
     if (settings.text is not None) + (settings.text_file is not None) + is_for_a_table(settings) != 1:
         raise InputError("Pass one of --text, --text_file, and --input with --output.")
     if settings.input:
-        (print_json if as_json else _show_labelled)(api.attribute(**vars(settings)))
+        show = print_json if as_json else _show_labelled
+        show(api.attribute(**vars(settings)))
         return
     text = read_text(settings.text_file, settings.encoding) if settings.text_file else settings.text or ""
     ranked = api.load(**settings.only(config.Loading)).attribute(text, settings.prior)

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ctrl_ft.data.reading import sources
+from ctrl_ft.data.reading.matching import Matcher, Needs
+from ctrl_ft.data.reading.schema import Schema
 from ctrl_ft.data.records import builder, importing
-from ctrl_ft.data.records.store import FEEDBACK_COLUMN, Records
+from ctrl_ft.data.records.store import Records
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.recovery import lineage
@@ -28,18 +29,6 @@ class RealText:
     earlier: frozenset[str] = frozenset()  # The codes that the model had before its last run, which left them out.
 
 
-def _with_the_models_columns(settings: config.Evaluate, model: Pretrained) -> config.Evaluate:
-    """A table's codes are read as training read them, where no flag says otherwise."""
-    codes, trained = model.codes, model.history.get("settings", {})
-    if not codes.columns or settings.code_column != config.Text.code_column or settings.label_columns:
-        return settings
-    names = ("code_separator", "label_columns", "label_names")
-    flags = {name: getattr(settings, name) or trained.get(name) for name in names}
-    columns = [name for name in codes.columns if name != FEEDBACK_COLUMN]
-    flags["code_column"] = trained["code_column"] if flags["label_columns"] else columns
-    return dataclasses.replace(settings, number_column=settings.number_column or tuple(codes.numbers), **flags)
-
-
 @contextlib.contextmanager
 def find(settings: config.Evaluate, model: Pretrained) -> Iterator[RealText]:
     trained_on = settings.input if settings.validation_input else ()
@@ -50,11 +39,12 @@ def find(settings: config.Evaluate, model: Pretrained) -> Iterator[RealText]:
             f"The records that {model.name} was tuned on are not with it, or have changed. Pass them as "
             "--records, or pass held-out text as --input."
         )
-    settings = _with_the_models_columns(settings, model)
+    matcher = Matcher(Schema.of_model(model.history, model.codes), model.codes, settings, Needs(codes=True))
+    settings = dataclasses.replace(settings, **vars(matcher.schema))
     with tempfile.TemporaryDirectory() as temporary:
         given, training = None, None
         if held_out:
-            inputs = sources.find(trained_on, settings), sources.find(held_out, settings)
+            inputs = matcher.held_out(trained_on, Path(temporary)), matcher.held_out(held_out, Path(temporary))
             given = builder.build(
                 *inputs, settings, model.tokenizer, Path(temporary, "given"), model.name, model.codes.numbers
             )

@@ -7,9 +7,9 @@ from typing import Any
 
 from ctrl_ft.rewriting import rewriter
 from ctrl_ft.settings import config
-from ctrl_ft.tables.extending import Done, Load, Task
+from ctrl_ft.tables.output import Cells
 from ctrl_ft.tables.reading import Line
-from ctrl_ft.tables.writing import Cells
+from ctrl_ft.tables.task import Done, Load, Task
 from ctrl_ft.weights.pretrained import Pretrained
 
 _FAULT = "rewritten_fault"
@@ -19,14 +19,15 @@ class Rewriting(Task):
     title = "Rewriting"
 
     def __init__(self, model: Pretrained, settings: config.Rewrite, load: Load) -> None:
-        self._settings, self._condition = settings, rewriter.condition_for(model, settings.control_code)
+        self._settings = settings
+        self._condition = rewriter.condition_for(model, settings.control_code)
         self._rewriter = functools.cache(lambda: rewriter.Rewriter.of(load(model)))
         columns = (names for names in model.codes.rivals.values() if {*names} & {*self._condition})
         self._rivals = set().union(*columns).difference(self._condition)
         self.added = {"rewritten": str, _FAULT: str}
 
     def _cells(self, line: Line, rewrite: rewriter.Rewrite) -> Cells:
-        """The row's own label can show a failure that the model does not see."""
+        """Return a row's new cells. Its own label can show a failure that the model does not see."""
         text, fault = rewrite
         if text == line.document.text and text.strip() and self._rivals.intersection(line.codes):
             fault = fault or "it is unchanged"
@@ -41,5 +42,6 @@ class Rewriting(Task):
     def summarize(self, done: Done) -> dict[str, Any]:
         counts = collections.Counter(without_text=0, failed=0)
         for _, cells in done:
-            counts.update(without_text=not cells, failed=bool(cells.get(_FAULT)))
+            counts["without_text"] += not cells
+            counts["failed"] += bool(cells.get(_FAULT))
         return dict(counts)

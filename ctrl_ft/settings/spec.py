@@ -79,6 +79,7 @@ class ReadingSpec(Part):
     delimiter: str | None
     quote_char: str | None
     split: str | None
+    sheet: str | None
     template: str | None
     prompt_template: str | None
     skip_bad_rows: bool

@@ -26,6 +26,7 @@ from ctrl_ft.synthesis.filters import Filters, copies
 from ctrl_ft.synthesis.quotas import quotas
 from ctrl_ft.synthesis.summary import summarize
 from ctrl_ft.synthesis.table import Table
+from ctrl_ft.tables.extending import ARITHMETIC_FLAGS
 from ctrl_ft.weights.pretrained import Pretrained
 
 if TYPE_CHECKING:
@@ -127,7 +128,7 @@ def _fill(
                 outcomes.append((condition, request.text.strip() if is_kept else None, rejection))
             draws.add(outcomes)
             filters.keep([text for _, text, _ in outcomes if text])
-            table.append(draws)
+            table.catch_up(draws)
 
 
 def _shortfall(draws: Draws, table: Table, wanted: Quotas) -> Error:
@@ -151,7 +152,8 @@ def synthesize(model: Pretrained, settings: config.Synthesize, load: Callable[[]
         raise InputError("Pass --rows, the number to make.")
     if not settings.output:
         with tempfile.TemporaryDirectory() as folder:
-            synthesize(model, dataclasses.replace(settings, output=str(path := Path(folder, "rows.jsonl"))), load)
+            path = Path(folder, "rows.jsonl")
+            synthesize(model, dataclasses.replace(settings, output=str(path)), load)
             return list(map(json.loads, path.read_bytes().splitlines()))
     tuned = [name for name in model.tuned_codes if name not in model.codes.opposites.values()]
     if not tuned and not settings.control_code:
@@ -163,9 +165,10 @@ def synthesize(model: Pretrained, settings: config.Synthesize, load: Callable[[]
     sampling = settings.only(config.Sampling)
     if settings.guidance is None:
         sampling["guidance"] = min(model.codes.default_guidance, _MOST_GUIDANCE)
-    asked = {"model": model.fingerprint, "control_code": settings.control_code, **sampling}
+    arithmetic = {name: getattr(settings, name) for name in ARITHMETIC_FLAGS}
+    asked = {"model": model.fingerprint, "control_code": settings.control_code, **sampling, **arithmetic}
     with (
-        journal.opened(table.path, asked) as opened,
+        journal.opened(table.path, asked, assumed=arithmetic) as opened,
         copying.training_text(found.records, model.tokenizer) as training,
     ):
         draws = Draws(opened)
@@ -173,12 +176,14 @@ def synthesize(model: Pretrained, settings: config.Synthesize, load: Callable[[]
             raise InputError(f"{table.path} has {len(draws.rows):,} rows, which is past --rows {settings.rows}.")
         table.require_unchanged(draws)
         _take_back_copies(draws, table, training)
-        table.write(draws)
+        with console.silenced():
+            table.write(draws)
         real, held = (real_rows(model, found.by_code, split, settings.max_tokens) for split in (TRAIN, VALIDATION))
         if _next_round(draws, wanted):
             engine = load()
             filters = Filters(engine, training, real, [row.text for row in draws.rows], held)
             _fill(draws, table, wanted, engine, filters, config.Sampling(**sampling))
+        table.require_unchanged(draws)
         table.write(draws)
     if wanted - draws.kept:
         raise _shortfall(draws, table, wanted)

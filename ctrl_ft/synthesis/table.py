@@ -1,100 +1,106 @@
 """The table that `synthesize` writes. It holds the journal's rows, and one that a user has changed is left alone."""
 
 import json
-import os
-from collections.abc import Callable, Iterable, Sequence
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ctrl_ft.control.conditions import Labelled, value_of
+from ctrl_ft.data.reading.schema import Schema
+from ctrl_ft.data.reading.sources import Source
+from ctrl_ft.data.reading.tables.cells import exact_text
+from ctrl_ft.data.reading.tables.opening import read_rows
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
-from ctrl_ft.storage import files, spreadsheets
+from ctrl_ft.settings import config
+from ctrl_ft.storage import spreadsheets
 from ctrl_ft.synthesis.draws import Draws
-from ctrl_ft.tables import writing
+from ctrl_ft.tables.output import Cells, Output
+from ctrl_ft.tables.writing import writer
 from ctrl_ft.weights.pretrained import Pretrained
 
-_ORIGIN = {spreadsheets.ORIGIN_COLUMN: "model"}
+_GROWTH = 1.1  # The table is written anew each time that it has grown so much, which keeps the total work linear.
+_ESCAPE = re.compile(rb"'+(?=[=+\-@\t\r])")  # Releases have differed in which cells get one.
 
 
 class Table:
     def __init__(self, path: Path, model: Pretrained) -> None:
-        self.path, self._kind, self._codes = path, writing.kind_of(path), model.codes
-        stored = model.history.get("settings", {}).get("code_column", "code")
-        self._columns = list(model.codes.columns) or ([stored] if isinstance(stored, str) else stored)
-
-    def cells(self, row: Labelled) -> dict[str, Any]:
-        cells: dict[str, Any] = {"text": row.text}
-        for name in self._columns:
-            column = self._codes.columns.get(name)
-            values = [value_of(name, code) for code in row.codes if code in column.codes] if column else list(row.codes)
-            cells[name] = values if column and column.most > 1 else next(iter(values), "")
-        return _ORIGIN | cells if _ORIGIN.keys() & cells else cells | _ORIGIN
-
-    def _lines(
-        self, rows: Sequence[Labelled], start: int = 0, escape: Callable[[str], str] = spreadsheets.as_text
-    ) -> list[bytes]:
-        """One for each row from `start` on. A CSV file's header is part of its first."""
-        records = list(map(self.cells, rows[start:]))
-        if self._kind == ".jsonl":
-            return list(map(writing.json_line, records))
-
-        def line(cells: Iterable[Any]) -> bytes:
-            texts = (json.dumps(cell) if isinstance(cell, list) else cell for cell in cells)
-            return writing.delimited_line(map(escape, texts), "\t" if self._kind == ".tsv" else ",")
-
-        return [line(record) * (not number) + line(record.values()) for number, record in enumerate(records, start)]
-
-    def _rows_held(self, draws: Draws) -> int | None:
-        """How many of the journal's rows the file has, or None if it holds anything else."""
-        if self._kind == ".parquet":
-            import pyarrow.parquet
-
-            try:
-                held = pyarrow.parquet.read_table(self.path).to_pylist()
-            except (pyarrow.ArrowException, OSError):
-                raise InputError(
-                    f"{self.path} is damaged, or is not Parquet. Move it, and the same command writes it again."
-                ) from None
-            return len(held) if held == list(map(self.cells, draws.rows[: len(held)])) else None
-        content = self.path.read_bytes()
-        for lines in (self._lines(draws.rows), self._lines(draws.rows, escape=str)):  # Version 1 escaped nothing.
-            if b"".join(lines).startswith(content):
-                begun, size = 0, len(content)
-                while size > 0:  # A row that is cut short was being written, and was not deleted.
-                    begun, size = begun + 1, size - len(lines[begun])
-                return begun
-        return None
+        self.path = path
+        self._is_delimited = writer.format_of(path) in (".csv", ".tsv")
+        self._codes = model.codes
+        self._columns = list(model.codes.columns or Schema.of_model(model.history, model.codes).code_column)
 
     def require_unchanged(self, draws: Draws) -> None:
+        """Raise unless the file holds the journal's first rows, and all those that were written to it."""
         if not self.path.exists():
             if draws.written:
                 console.say(f"{self.path} is gone, so its {draws.written:,} rows are written again from its journal.")
             return
-        held = self._rows_held(draws)
+        held = self._rows_held(draws.rows)
         if held is None or held < draws.written:
             how = "has been changed" if held is None else f"lacks {draws.written - held:,} rows that it once had"
             raise InputError(f"{self.path} {how}, and is never overwritten. Choose another --output for more rows.")
-        if held < len(draws.rows) and self._kind != ".parquet":
-            console.say(f"{self.path} lacks the last {len(draws.rows) - held:,} rows of its journal, which are added.")
 
     def write(self, draws: Draws) -> None:
-        """All the rows, in place of what is there."""
-        if not draws.rows:
-            return
-        with files.replacing(self.path) as temporary:
-            if self._kind == ".parquet":
-                rows = list(map(self.cells, draws.rows))
-                writing.write_parquet(temporary, writing.arrow_tables(rows.copy, list(rows[0]), {}))
-            else:
-                temporary.write_bytes(b"".join(self._lines(draws.rows)))
-        draws.note_written()
-
-    def append(self, draws: Draws) -> None:
-        """The rows that it lacks. Parquet cannot be appended to, and waits for `write`."""
-        if self._kind != ".parquet" and (lines := self._lines(draws.rows, draws.written)):
-            with self.path.open("ab") as file:
-                file.writelines(lines)
-                file.flush()
-                os.fsync(file.fileno())
+        """Write all of the journal's rows, in place of what is there."""
+        if draws.rows:
+            writer.write(self.path, self._output(draws.rows), may_replace=True)
             draws.note_written()
+
+    def catch_up(self, draws: Draws) -> None:
+        """Write the table again if the journal has many more rows by now. The user may have changed it meanwhile."""
+        if len(draws.rows) > _GROWTH * draws.written:
+            self.require_unchanged(draws)
+            with console.silenced():
+                self.write(draws)
+
+    def _code_cell(self, row: Labelled, title: str) -> Any:
+        column = self._codes.columns.get(title)
+        if column is None:
+            return next(iter(row.codes), "")
+        values = [value_of(title, code) for code in row.codes if code in column.codes]
+        if column.most > 1:
+            return json.dumps(values) if self._is_delimited else values
+        return next(iter(values), "")
+
+    def _cells(self, row: Labelled) -> Cells:
+        cells = {"text": row.text} | {title: self._code_cell(row, title) for title in self._columns}
+        origin = {spreadsheets.ORIGIN_COLUMN: spreadsheets.MARKS[spreadsheets.ORIGIN_COLUMN]}
+        return origin | cells if spreadsheets.ORIGIN_COLUMN in cells else cells | origin
+
+    def _output(self, rows: Sequence[Labelled]) -> Output:
+        titles = {title: title for title in self._cells(Labelled((), ""))}
+        return Output(titles, lambda: map(self._cells, rows))
+
+    def _rows_held(self, rows: Sequence[Labelled]) -> int | None:
+        """Return how many of these rows the file starts with, or None if it holds anything else."""
+        expected = self._output(rows)
+        return self._lines_held(expected) if writer.is_text(self.path) else self._typed_rows_held(expected)
+
+    def _lines_held(self, expected: Output) -> int | None:
+        """Compare the file's bytes. A last row that is cut short counts, since it was being written and not deleted."""
+        content = _ESCAPE.sub(b"", self.path.read_bytes())
+        position = 0
+        held = 0
+        for line in writer.lines(self.path, expected):
+            if position >= len(content):
+                break
+            line = _ESCAPE.sub(b"", line)
+            if not line.startswith(content[position : position + len(line)]):
+                return None
+            position += len(line)
+            held += 1
+        return held if position >= len(content) else None
+
+    def _typed_rows_held(self, expected: Output) -> int | None:
+        """Compare the file's cells, since Parquet and xlsx can spell the same table in many ways."""
+        with console.silenced():
+            held = list(read_rows(Source(self.path, None, is_table=True), config.Reading()))
+        rows = iter(expected.rows())
+        for row in held:
+            cells = next(rows, {})
+            has_the_cells = list(map(exact_text, row.stored or ())) == list(map(exact_text, cells.values()))
+            if row.header != tuple(cells) or not has_the_cells:
+                return None
+        return len(held)

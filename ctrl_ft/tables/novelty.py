@@ -17,10 +17,14 @@ from ctrl_ft.weights.pretrained import Pretrained
 if TYPE_CHECKING:
     from ctrl_ft.inference.engine import Engine
 
-_HIGHEST_LIMIT, _DEVIATIONS, _LOST_GAIN, _SPARED = 1.1, 3, 0.75, 0.98
+_HIGHEST_LIMIT = 1.1  # A text that tuning has made this much harder is of another kind.
+_DEVIATIONS = 3  # The limit is at least so many standard deviations above the held-out rows' mean.
+_LOST_GAIN = 0.75  # At the limit, a text has lost at least this share of what tuning gained on those rows.
+_SPARED = 0.98  # The share of the held-out rows that is under the limit in any case.
 
 
 def untuned_base(model: Pretrained, moved_to: str | None) -> Pretrained | None:
+    """Open the model that the first tuning began from. If that cannot be done, warn and return None."""
     try:
         base = open_base(model.history, moved_to) if model.history else None
         while base and base.history:
@@ -34,19 +38,24 @@ def untuned_base(model: Pretrained, moved_to: str | None) -> Pretrained | None:
 
 
 class Novelty:
+    """Finds the texts whose ratio of losses lies well past those of the held-out rows."""
+
     def __init__(self, base: "Engine", held_out: Sequence[str], losses: Sequence[float]) -> None:
-        """The limit lies well past the held-out rows, where most of what they gained is lost."""
-        self._base, self._limit = base, _HIGHEST_LIMIT
-        if len(ratios := self._ratios(held_out, losses)):
+        self._base = base
+        self._limit = _HIGHEST_LIMIT
+        ratios = self._ratios(held_out, losses)
+        if len(ratios):
             mean = ratios.mean()
             far = max(mean + _DEVIATIONS * ratios.std(), mean + _LOST_GAIN * (1 - mean))
             self._limit = max(min(far, _HIGHEST_LIMIT), np.quantile(ratios, _SPARED, method="higher"))
 
     def _ratios(self, texts: Sequence[str], losses: Sequence[float]) -> np.ndarray:
+        """Return each text's loss under the tuned model, divided by its loss under the base."""
         ids = list(map(self._base.source.tokenizer.encode, texts))
-        totals = np.multiply(losses, list(map(len, ids)))
-        return np.asarray(totals / np.maximum(-self._base.score([(None, each) for each in ids]), 1e-6))
+        tuned = np.multiply(losses, list(map(len, ids)))
+        untuned = -self._base.score([(None, each) for each in ids])
+        return np.asarray(tuned / np.maximum(untuned, 1e-6))
 
     def finds(self, texts: Sequence[str], losses: Sequence[float]) -> list[bool]:
-        """`losses` are the tuned model's, for each token."""
+        """Return whether each text is unlike the training text. `losses` are the tuned model's, per token."""
         return list(map(bool, self._ratios(texts, losses) > self._limit))

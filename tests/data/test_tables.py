@@ -16,10 +16,11 @@ from hypothesis import strategies as st
 
 from ctrl_ft import api
 from ctrl_ft.data.reading.labels import Labels
+from ctrl_ft.data.reading.schema import Schema
 from ctrl_ft.data.reading.sources import Source
-from ctrl_ft.data.reading.tables import json_rows, rows, typed
+from ctrl_ft.data.reading.tables import json_rows, rows, workbooks
 from ctrl_ft.data.reading.tables.documents import read_documents
-from ctrl_ft.data.reading.tables.layout import parse_template
+from ctrl_ft.data.reading.templates import parse_template
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings import config, wording
 from tests.chat import turns
@@ -37,7 +38,8 @@ def _in_a_folder(tmp_path, monkeypatch):
 
 
 def read(content, name="t", **options):
-    source, settings = Source(write(Path(name), content), None, True), config.Text(**options)
+    source = Source(write(Path(name), content), None, True, schema=Schema.of(options))
+    settings = config.Text(**options)
     return [(row.text, row.labels[0]) for _, _, row in read_documents(source, settings, Labels(settings))]
 
 
@@ -370,7 +372,7 @@ def test_a_typed_file_that_cannot_be_read_says_why(monkeypatch):
         with pytest.raises(InputError, match=f"{name} is damaged"):
             documents(write(Path(name), "text,code"))
     pandas.DataFrame({"text": ["a"], "code": ["b"]}).to_excel("t.xlsx")
-    monkeypatch.setattr(typed, "MAX_XLSX_BYTES", 1000)
+    monkeypatch.setattr(workbooks, "MAX_XLSX_BYTES", 1000)
     with pytest.raises(InputError, match="unpacks to over"):
         documents("t.xlsx")
     monkeypatch.setitem(sys.modules, "pyarrow", None)

@@ -2,7 +2,6 @@
 
 import contextlib
 import csv
-import dataclasses
 import datetime
 import decimal
 import json
@@ -15,37 +14,7 @@ import pyarrow.parquet
 import pytest
 
 from ctrl_ft import api
-from ctrl_ft.settings import config
-from ctrl_ft.tables.extending import Task, extend
-from tests.support import random_model
-
-MODEL = random_model()
-
-
-class Shouting(Task):
-    title = "Shouting"
-
-    def __init__(self, stops_at=None):
-        self.added, self.stops_at, self.firsts = {"loud": str}, stops_at, []
-
-    def __call__(self, lines, first, seed):
-        if first == self.stops_at:
-            raise KeyboardInterrupt
-        self.firsts.append(first)
-        return [{"loud": line.document.text.upper() or None} for line in lines]
-
-    def summarize(self, done):
-        return {}
-
-
-def shouted(given, output=None, task=None, trained=None, **options):
-    model = dataclasses.replace(MODEL, history={"settings": trained or {}})
-    return extend(model, config.Table(input=given, output=output, **options), task or Shouting())
-
-
-def cells_of(path, delimiter=","):
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        return list(csv.reader(file, delimiter=delimiter))
+from tests.tables.shouting import Shouting, cells_of, shouted
 
 
 def test_a_csv_file_keeps_every_row_cell_and_title(tmp_path):
@@ -80,10 +49,10 @@ def test_no_new_formula_is_written_and_we_read_the_cells_back_as_they_were(sourc
     rows = [{"text": "=a1", "n": "-5"}]
     (tmp_path / "in.csv").write_text("text,n\n=a1,-5\n")
     shouted(rows if source == "memory" else tmp_path / "in.csv", tmp_path / "out.csv")
-    assert cells_of(tmp_path / "out.csv")[1] == ["'=a1", "-5", "'=A1", "model"]
+    assert cells_of(tmp_path / "out.csv")[1] == ["'=a1", "-5", "'=A1", "yes"]
     task = Shouting()
     task.added = {}
-    assert shouted(tmp_path / "out.csv", task=task) == [rows[0] | {"loud": "=A1", "labelled_by": "model"}]
+    assert shouted(tmp_path / "out.csv", task=task) == [rows[0] | {"loud": "=A1", "ctrl_ft_escaped": "yes"}]
 
 
 def test_parquet_keeps_its_types_and_its_metadata(tmp_path):
@@ -127,11 +96,11 @@ def test_a_sheet_keeps_its_types(tmp_path):
     assert (first, gap["loud"], last["n"]) == ({"text": "a", "day": day, "n": 2.5, "loud": "A"}, None, 3)
 
 
-def test_a_data_frame_comes_back_as_rows(tmp_path):
+def test_a_data_frame_keeps_its_types(tmp_path):
     frame = pandas.DataFrame(
         {"text": ["a", "b"], "x": [1.0, None], "n": [1, 2], "at": pandas.to_datetime(["2026-01-01"] * 2)}
     )
-    pandas.testing.assert_frame_equal(pandas.DataFrame(shouted(frame)), frame.assign(loud=["A", "B"]))
+    pandas.testing.assert_frame_equal(shouted(frame), frame.assign(loud=["A", "B"]))
     shouted(frame := frame.astype({"n": "category"}).set_axis(["p", "q"]), tmp_path / "out.parquet")
     assert list(pandas.read_parquet(tmp_path / "out.parquet").index) == ["p", "q"]
 

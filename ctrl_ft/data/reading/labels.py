@@ -12,7 +12,8 @@ import regex
 from ctrl_ft.control.codes import MAX_CODES, MAX_NAME_LENGTH, clean_name, plain_number
 from ctrl_ft.control.conditions import Condition, key_of
 from ctrl_ft.data.reading import numbers
-from ctrl_ft.data.reading.tables.rows import truth
+from ctrl_ft.data.reading.schema import Schema
+from ctrl_ft.data.reading.tables.cells import truth
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.privacy import excerpts
@@ -20,64 +21,88 @@ from ctrl_ft.settings import config
 from ctrl_ft.text import words
 
 Cell = str | list[str]
-_MOST_NUMBERS, _CLASSES = 20, re.compile(r"code|label|class|category|intent|(^|[\W_])id$", re.IGNORECASE)
+_MOST_NUMBERS = 20  # A code column with more different numbers is probably a measurement.
+_TITLE_OF_CLASSES = re.compile(r"code|label|class|category|intent|(^|[\W_])id$", re.IGNORECASE)
 # A list as JSON, Python or NumPy prints it.
 _ITEM = re.compile(r"""(?:np\.\w+\()?("(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'|-?\d[\d.e-]*+|[Tt]rue|[Ff]alse)\)?""")
 _LIST = re.compile(rf"""\s*(?:\[|[({{](?=\s*['"]))\s*(?:{_ITEM.pattern}[\s,]*+)*+[\])}}]\s*""")
 _INCIDENTAL = regex.compile(r"""^["']+|["'.,;:!?\u3002\u3001\u0964]+$|(?<=\p{L})[ _-](?=\p{L})""")
 
 
-def _items(cell: str) -> list[str] | None:
-    """Of a cell that spells a list."""
-    if not _LIST.fullmatch(cell):
-        return None
-    return [_unquoted(item) if item[0] in "'\"" else item for item in _ITEM.findall(cell)]
-
-
 def _unquoted(item: str) -> str:
+    """Return the text of an item in a printed list, which JSON or Python may have quoted."""
+    if item[0] not in "'\"":
+        return item
+    is_json = item[0] == '"' and r"\x" not in item
     try:
-        return str(json.loads(item) if item[0] == '"' and r"\x" not in item else ast.literal_eval(item))
+        return str(json.loads(item) if is_json else ast.literal_eval(item))
     except (SyntaxError, ValueError):
         return item[1:-1]
 
 
+def listed(cell: Cell, separator: str | None) -> list[str]:
+    """Return the items of a cell: those of a list, of a printed list, or between separators."""
+    if isinstance(cell, list):
+        return cell
+    if _LIST.fullmatch(cell):
+        return list(map(_unquoted, _ITEM.findall(cell)))
+    return cell.split(separator) if separator else [cell]
+
+
 def essence(name: str) -> str:
-    """What is left when slips of typing are taken away: case, width, a closing stop, and what parts two words."""
+    """Return a label without its slips of typing: case, width, a closing stop, and the mark between two words."""
     visible = regex.sub(r"\p{Cf}", "", unicodedata.normalize("NFKC", name))
     return _INCIDENTAL.sub("", words.folded(words.ascii_digits(visible))) or name
 
 
+def _is_a_bit(item: str) -> bool:
+    return truth(item.rstrip(".")) is not None and item.lower() not in ("", "yes", "no")
+
+
 class Labels:
-    """Checks each spelling of a code once."""
+    """Turns cells into the keys of codes, and checks each spelling of a code once."""
 
     def __init__(self, settings: config.Text) -> None:
-        self._code_case, self._separator = settings.code_case, settings.code_separator
-        self._may_be_empty = len(settings.attributes) > 1 or bool(self._separator)
+        schema = Schema.of(vars(settings))
+        self._code_case = settings.code_case
+        self._takes_any_number = settings.numbers_as_codes
+        self._separator = schema.code_separator
+        self._titles = schema.attributes
+        self._may_be_empty = len(schema.attributes) > 1 or bool(self._separator)
+        self._numeric = set(map(schema.attributes.index, schema.number_column))
+        self._vector_names = [name.strip() for name in (schema.label_names or "").split(",") if name.strip()]
         self._keys: dict[tuple[int, str], str] = {}
-        self._titles, self._takes_any_number = settings.attributes, settings.numbers_as_codes
-        self._numeric = set(map(settings.attributes.index, settings.number_column))
-        self._numbers, self._with_words = collections.Counter[int](), set[int]()
-        self._by_essence: dict[tuple[int, str], str] = {}
-        self._vector_names = [name.strip() for name in (settings.label_names or "").split(",") if name.strip()]
+        self._first_spellings: dict[tuple[int, str], str] = {}  # By column and essence.
+        self._number_counts = collections.Counter[int]()
+        self._columns_with_words = set[int]()
 
     def __call__(self, cells: Sequence[Cell], origin: str) -> Condition:
-        """Raises a plain ValueError for an error that is the row's alone."""
+        """Return the keys of a row's codes. A plain ValueError means that only this row is bad."""
         keys: list[str] = []
         for column, cell in enumerate(cells):
             if column in self._numeric:
-                keys += self._number(column, cell)
-                continue
-            if isinstance(cell, str) and (column, cell) in self._keys and not self._separator:
-                keys.append(self._keys[column, cell])
-                continue
-            if isinstance(cell, str) and not cell.strip() and not self._may_be_empty:
-                raise ValueError("has text but no code. Give it one")
-            keys += sorted(
-                {self._key(column, label, origin) for label in self.split(column, cell, origin) if label.strip()}
-            )
+                keys += self._number_keys(column, cell)
+            else:
+                keys += self._label_keys(column, cell, origin)
         return tuple(keys)
 
-    def _number(self, column: int, cell: Cell) -> list[str]:
+    def split(self, column: int, cell: Cell, origin: str) -> list[str]:
+        """Return the labels in a cell. A vector such as [1, 0, 1] gives the names of its ones."""
+        items = listed(cell, self._separator)
+        is_a_list = isinstance(cell, list) or _LIST.fullmatch(cell)
+        if is_a_list and self._is_a_vector(column, items):
+            return self._names_of_ones(items, origin)
+        return items
+
+    def _label_keys(self, column: int, cell: Cell, origin: str) -> list[str]:
+        if isinstance(cell, str) and (column, cell) in self._keys and not self._separator:
+            return [self._keys[column, cell]]
+        if isinstance(cell, str) and not cell.strip() and not self._may_be_empty:
+            raise ValueError("has text but no code. Give it one")
+        labels = [label for label in self.split(column, cell, origin) if label.strip()]
+        return sorted({self._key(column, label, origin) for label in labels})
+
+    def _number_keys(self, column: int, cell: Cell) -> list[str]:
         if isinstance(cell, str) and numbers.is_missing(cell):
             return []
         if not numbers.readings(str(cell)):
@@ -86,35 +111,16 @@ class Labels:
             )
         return [key_of(column, " ".join(str(cell).split()))]
 
-    def _refuse_a_measure(self, column: int, name: str, origin: str) -> None:
-        """Lengths or prices would be so many unrelated codes. A column that is called a label may number classes."""
-        title = self._titles[column] if column < len(self._titles) else ""
-        if not numbers.readings(name):
-            self._with_words.add(column)
-        elif not (name.isdigit() and _CLASSES.search(title)):
-            self._numbers[column] += 1
-        if self._numbers[column] > _MOST_NUMBERS and column not in self._with_words and not self._takes_any_number:
-            raise InputError(
-                f'{origin}: "{title}" has over {_MOST_NUMBERS} different numbers, which would be as many unrelated '
-                f"codes. Pass --number_column {title} to learn it as a scale, or --numbers_as_codes if they are names."
-            )
-
-    def split(self, column: int, cell: Cell, origin: str) -> list[str]:
-        if isinstance(cell, str) and (items := _items(cell)) is None:
-            return cell.split(self._separator) if self._separator else [cell]
-        items = cell if isinstance(cell, list) else items or []
-        return self._of_a_vector(items, origin) if self._is_a_vector(column, items) else items
-
     def _is_a_vector(self, column: int, items: list[str]) -> bool:
-        """Whether it has a 0 or a 1 for each label. A list of the numbers of classes has none twice, and ascends."""
-        if len(items) < 2 or any(
-            truth(item.rstrip(".")) is None or item.lower() in ("", "yes", "no") for item in items
-        ):
+        """Return whether a list has a 0 or a 1 for each label. A list of class numbers has none twice, and ascends."""
+        if len(items) < 2 or not all(map(_is_a_bit, items)):
             return False
-        has_other_classes = self._numbers[column] > 2 or (column, "2") in self._by_essence
-        return bool(self._vector_names) or sorted(items) != ["0", "1"] or (items[0] == "1" and not has_other_classes)
+        if self._vector_names or sorted(items) != ["0", "1"]:
+            return True
+        has_other_classes = self._number_counts[column] > 2 or (column, "2") in self._first_spellings
+        return items[0] == "1" and not has_other_classes
 
-    def _of_a_vector(self, items: list[str], origin: str) -> list[str]:
+    def _names_of_ones(self, items: list[str], origin: str) -> list[str]:
         if len(items) != len(self._vector_names):
             example = console.listing([f"label{place}" for place in range(1, len(items) + 1)], 8).replace(" ", "")
             raise InputError(
@@ -125,22 +131,42 @@ class Labels:
 
     def _key(self, column: int, spelling: str, origin: str) -> str:
         if (column, spelling) not in self._keys:
-            name = plain_number(clean_name(spelling))
-            is_new = (column, essence(name)) not in self._by_essence
-            if len(name) > MAX_NAME_LENGTH or (is_new and len(self._by_essence) >= MAX_CODES):
-                raise InputError(
-                    f"{origin}: there can be {MAX_CODES:,} codes of up to {MAX_NAME_LENGTH} characters, and "
-                    f"{excerpts.masked(name, 40)!r} is beyond that. "
-                    "Check that --code_column names the column of labels."
-                )
-            if is_new:
-                self._refuse_a_measure(column, name, origin)
-            first = self._by_essence.setdefault((column, essence(name)), name)
-            if first != name and self._code_case == "refuse":
-                how = "case" if first.casefold() == name.casefold() else "punctuation, spacing or the form of letters"
-                raise InputError(
-                    f"{origin}: the codes {excerpts.masked(first)!r} and {excerpts.masked(name)!r} differ only in "
-                    f"{how}. Pass --code_case merge if they are one code, or --code_case keep if they are two."
-                )
-            self._keys[column, spelling] = key_of(column, first if self._code_case == "merge" else name)
+            self._keys[column, spelling] = key_of(column, self._checked_name(column, spelling, origin))
         return self._keys[column, spelling]
+
+    def _checked_name(self, column: int, spelling: str, origin: str) -> str:
+        """Return the name of the code that a new spelling stands for, or raise if it cannot be one."""
+        name = plain_number(clean_name(spelling))
+        is_new = (column, essence(name)) not in self._first_spellings
+        if len(name) > MAX_NAME_LENGTH or (is_new and len(self._first_spellings) >= MAX_CODES):
+            raise InputError(
+                f"{origin}: there can be {MAX_CODES:,} codes of up to {MAX_NAME_LENGTH} characters, and "
+                f"{name[:40]!r} is beyond that. Check that --code_column names the column of labels."
+            )
+        if is_new:
+            self._refuse_a_measurement(column, name, origin)
+        first = self._first_spellings.setdefault((column, essence(name)), name)
+        if first != name and self._code_case == "refuse":
+            how = "case" if first.casefold() == name.casefold() else "punctuation, spacing or the form of letters"
+            raise InputError(
+                f"{origin}: the codes {first!r} and {name!r} differ only in {how}. "
+                "Pass --code_case merge if they are one code, or --code_case keep if they are two."
+            )
+        return first if self._code_case == "merge" else name
+
+    def _refuse_a_measurement(self, column: int, name: str, origin: str) -> None:
+        """Count a column's new code, and raise once the column seems to hold lengths, prices or the like.
+
+        A column whose title speaks of labels may number any count of classes.
+        """
+        title = self._titles[column] if column < len(self._titles) else ""
+        if not numbers.readings(name):
+            self._columns_with_words.add(column)
+        elif not (name.isdigit() and _TITLE_OF_CLASSES.search(title)):
+            self._number_counts[column] += 1
+        is_a_measurement = self._number_counts[column] > _MOST_NUMBERS and column not in self._columns_with_words
+        if is_a_measurement and not self._takes_any_number:
+            raise InputError(
+                f'{origin}: "{title}" has over {_MOST_NUMBERS} different numbers, which would be as many unrelated '
+                f"codes. Pass --number_column {title} to learn it as a scale, or --numbers_as_codes if they are names."
+            )

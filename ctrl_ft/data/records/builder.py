@@ -10,6 +10,7 @@ import numpy as np
 
 from ctrl_ft.control.conditions import Condition
 from ctrl_ft.data.reading import labels, passages
+from ctrl_ft.data.reading.schema import Schema
 from ctrl_ft.data.reading.sources import Source
 from ctrl_ft.data.records import counting, store, tokenizing
 from ctrl_ft.data.records.encoder import Encoded
@@ -123,7 +124,7 @@ def build(
 
     notes = {"model": model, "validates_whole": bool(held_out), "has_stand_ins": not settings.keep_identifiers}
     with (
-        store.writing(output, tokenizer, settings.attributes, **notes) as writer,
+        store.writing(output, tokenizer, Schema.of(vars(settings)).attributes, **notes) as writer,
         contextlib.closing(Splitter(0 if held_out else settings.validation_fraction)) as splitter,
         contextlib.closing(_with_progress(encoded(), total)) as each_passage,
     ):

@@ -7,7 +7,7 @@ import numpy as np
 from ctrl_ft.control.conditions import Condition, column_and_value, key_of, neighbours, spelled
 from ctrl_ft.data.reading.numbers import Cells
 from ctrl_ft.data.reading.passages import Passage
-from ctrl_ft.data.records import spool
+from ctrl_ft.data.reading.schema import Schema
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.messages.flags import flag
 from ctrl_ft.settings import config
@@ -42,7 +42,8 @@ class Rounding:
     """
 
     def __init__(self, settings: config.Text, known: Mapping[str, Iterable[float]]) -> None:
-        self._names = {settings.attributes.index(name): name for name in settings.number_column}
+        attributes = Schema.of(vars(settings)).attributes
+        self._names = {attributes.index(name): name for name in settings.number_column}
         self._cells = {column: Cells(name) for column, name in self._names.items()}
         self._codes = {column: sorted(known[name]) for column, name in self._names.items() if name in known}
         self._random = np.random.default_rng(0)

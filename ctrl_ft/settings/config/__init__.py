@@ -10,7 +10,7 @@ from ctrl_ft.settings.config.sampling import Sampling
 from ctrl_ft.settings.config.serve import Serve
 from ctrl_ft.settings.config.synthesize import Synthesize
 from ctrl_ft.settings.config.table import TABLE_SUFFIXES, Table
-from ctrl_ft.settings.config.text import BuildRecords, Encoding, Text
+from ctrl_ft.settings.config.text import BuildRecords, Encoding, Reading, Text
 from ctrl_ft.settings.config.train import Plan, Train
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "Hardware",
     "Loading",
     "Plan",
+    "Reading",
     "Rewording",
     "Rewrite",
     "Sampling",

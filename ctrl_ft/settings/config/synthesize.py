@@ -10,7 +10,7 @@ from ctrl_ft.settings.options import option
 @dataclass(frozen=True, kw_only=True)
 class Synthesize(Sampling, Loading):
     rows: int | None = option(None, "The number of rows to make.", low=1)
-    output: str | None = option(None, "The table to write: a .jsonl, .csv, .tsv or .parquet file.")
+    output: str | None = option(None, "The table to write: .jsonl, .csv, .tsv, .parquet or .xlsx.")
     control_code: str | None = option(
         None, "What to make, with shares, as in yelp+negative:3,imdb:1. Default: all evenly."
     )

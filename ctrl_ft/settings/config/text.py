@@ -14,7 +14,16 @@ class Encoding(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Text(Encoding):
+class Reading(Encoding):
+    """For every command that reads a table: which of its rows to read."""
+
+    split: str | None = option(None, "The part to read of a data set that has several, such as train.")
+    sheet: str | None = option(None, "The sheet to read of a workbook. Default: the visible ones with the columns.")
+    skip_bad_rows: bool = option(False, "List the rows of a table that cannot be read, and go on without them.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Text(Reading):
     input: tuple[str | InMemory, ...] = option(
         (), "CODE=PATH (a file, folder, glob, or - for stdin), or a table. Repeatable."
     )
@@ -25,10 +34,8 @@ class Text(Encoding):
     columns: str | None = option(None, "The names of the columns of a table that has no header, such as code,text.")
     delimiter: str | None = option(None, "What parts the cells of a row, such as ####. Default: , ; | or a tab.")
     quote_char: str | None = option(None, "What a CSV file puts around a cell. Default: a double quote. '' is nothing.")
-    split: str | None = option(None, "The part to read of a data set that has several, such as train.")
     template: str | None = option(None, r"The text, joined from columns, as in '{title}\n{body}'.")
     prompt_template: str | None = option(None, "The prompt, joined from columns in the same way.")
-    skip_bad_rows: bool = option(False, "List the rows of a table that cannot be read, and go on without them.")
     keep_names: bool = option(
         False, "Learn rare names, street addresses and references, as for fiction or source code, and not their shape."
     )
@@ -73,20 +80,6 @@ class Text(Encoding):
             raise InputError(f"--delimiter takes text with no line break and no quote mark, not {self.delimiter!r}.")
         if len(self.quote_char or "") > 1:
             raise InputError(f"--quote_char takes one character, not {self.quote_char!r}.")
-
-    @property
-    def labels(self) -> list[str]:
-        return [name.strip() for name in (self.label_columns or "").split(",") if name.strip()]
-
-    @property
-    def has_only_labels(self) -> bool:
-        return bool(self.labels) and self.code_column == Text.code_column
-
-    @property
-    def attributes(self) -> tuple[str, ...]:
-        """The groups of codes that a row can have: its code columns, its label columns as one, and its numbers."""
-        codes = () if self.has_only_labels else self.code_column
-        return *codes, *["labels"] * bool(self.labels), *self.number_column
 
 
 @dataclass(frozen=True, kw_only=True)

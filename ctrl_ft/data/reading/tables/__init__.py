@@ -1,1 +1,1 @@
-"""Rows from each format of table, streamed. `opening` tells which format a source has."""
+"""Rows from each format of table, streamed. `opening.read_rows` is the one way in."""

@@ -3,91 +3,136 @@
 import re
 import shlex
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ctrl_ft.control.codes import MAX_NAME_LENGTH
+from ctrl_ft.data.reading.schema import Schema
 from ctrl_ft.data.reading.sources import Source
+from ctrl_ft.data.reading.tables import headers
+from ctrl_ft.data.reading.tables.cells import as_text
+from ctrl_ft.data.reading.tables.headers import fold
 from ctrl_ft.data.reading.tables.layout import Missing
-from ctrl_ft.data.reading.tables.rows import Row, as_text, fold
-from ctrl_ft.messages import console
+from ctrl_ft.data.reading.tables.rows import Row
 from ctrl_ft.messages.errors import InputError
-from ctrl_ft.privacy import excerpts
-from ctrl_ft.settings import config
 
 SAMPLED_ROWS = 200
-_NAME = re.compile(r"[^\W\d][^.!?,\n]{0,39}|")
-_NO_LABEL = re.compile(r"\w+://.*|\d+[-/.]\d+[-/.]\d+.*")
-_ID = re.compile(r"(.*[\W_])?(id|index|idx|no|url|date)|unnamed.*|", re.IGNORECASE)
-_LABELS = "label", "category", "class", "sentiment", "genre", "topic", "tag"
-_QUESTIONS, _ANSWERS = ("question", "prompt", "query", "request"), ("answer", "reply", "response", "completion")
+_COUNTED_CHARACTERS = 2000  # Of a cell, to tell prose.
+_UNSPACED_WEIGHT = 0.1  # Of the letters in a cell with no space, which is more likely an id or an address.
+_FEW_CLASSES = 10  # So many different cells can be labels, even if none occurs twice.
+_LINK_OR_DATE = re.compile(r"\w+://.*|\d+[-/.]\d+[-/.]\d+.*")
+_ID_TITLE = re.compile(r"(.*[\W_])?(id|index|idx|no|url|date)|unnamed.*|", re.IGNORECASE)
+_LABEL_TITLES = "label", "category", "class", "sentiment", "genre", "topic", "tag"
+_QUESTION_TITLES = "question", "prompt", "query", "request"
+_ANSWER_TITLES = "answer", "reply", "response", "completion"
+_IF_PLAIN_TEXT = "If it is plain text, give it a code: --input CODE=PATH."
+
+
+class _Guess(NamedTuple):
+    """The indices of the columns that seem to hold the text, the prompt and the code."""
+
+    text: int
+    prompt: int | None
+    code: int | None
 
 
 def _prose(cells: Sequence[str]) -> float:
-    """Letters in a row, where runs of them with no space between count for little, unless the script has none."""
-    counts = (sum(map(str.isalpha, cell[:2000])) * (1 if " " in cell or not cell.isascii() else 0.1) for cell in cells)
-    return sum(counts) / len(cells)
+    """Return how much prose a column holds, as its mean number of letters in a cell."""
+    total = 0.0
+    for cell in cells:
+        letters = sum(map(str.isalpha, cell[:_COUNTED_CHARACTERS]))
+        is_unspaced = " " not in cell and cell.isascii()
+        total += letters * _UNSPACED_WEIGHT if is_unspaced else letters
+    return total / len(cells)
 
 
-def _code_column(header: Sequence[str], columns: Sequence[Sequence[str]], taken: Sequence[int]) -> int | None:
-    def fits(at: int) -> bool:
-        cells = columns[at]
-        is_short = all(len(cell) <= MAX_NAME_LENGTH and not _NO_LABEL.fullmatch(cell) for cell in cells)
-        return at not in taken and is_short and any(cells) and len(set(cells)) <= max(10, len(cells) / 2)
-
-    def rank(at: int) -> tuple[bool, bool, bool, bool, int]:
-        values = set(columns[at])
-        return (
-            bool(_ID.fullmatch(header[at])),
-            not fold(header[at]).startswith(_LABELS),
-            "" in values,
-            len(values) == 1,
-            len(values),
-        )
-
-    return min(filter(fits, range(len(columns))), key=rank, default=None)
+def _could_be_labels(cells: Sequence[str]) -> bool:
+    are_short = all(len(cell) <= MAX_NAME_LENGTH and not _LINK_OR_DATE.fullmatch(cell) for cell in cells)
+    return are_short and any(cells) and len(set(cells)) <= max(_FEW_CLASSES, len(cells) / 2)
 
 
-def _first_of(names: Sequence[str], titles: list[str]) -> int:
-    return next((titles.index(name) for name in names if name in titles), -1)
+def _code_column(header: Sequence[str], columns: Sequence[Sequence[str]], taken: Sequence[int | None]) -> int | None:
+    """Return the index of the column that is the likeliest to hold labels, if any could."""
+
+    def drawbacks(index: int) -> tuple[bool, bool, bool, bool, int]:
+        values = set(columns[index])
+        is_an_id = bool(_ID_TITLE.fullmatch(header[index]))
+        is_called_a_label = fold(header[index]).startswith(_LABEL_TITLES)
+        return is_an_id, not is_called_a_label, "" in values, len(values) == 1, len(values)
+
+    candidates = [index for index, cells in enumerate(columns) if index not in taken and _could_be_labels(cells)]
+    return min(candidates, key=drawbacks, default=None)
 
 
-def _is_header(titles: Sequence[str], columns: Sequence[Sequence[str]]) -> bool:
-    is_named = all(_NAME.fullmatch(title.strip()) and len(title.split()) < 4 for title in titles)
-    return is_named and not any(title in cells for title, cells in zip(titles, columns, strict=True) if title)
+def _first_of(names: Sequence[str], titles: list[str]) -> int | None:
+    return next((titles.index(name) for name in names if name in titles), None)
 
 
-def advise(source: Source, missing: Missing, sample: Sequence[Row], settings: config.Text) -> InputError:
-    name, has_code, header = str(source), bool(source.code), sample[0].header
-    whole = [row.cells for row in sample if row.header == header and len(row.cells) >= len(header)] or [header]
-    columns = [[as_text(cells[at]) for cells in whole] for at in range(len(header))]
+def _guess(header: Sequence[str], columns: Sequence[Sequence[str]], schema: Schema) -> _Guess:
     titles = list(map(fold, header))
-    problem = f'{name} has no column "{missing.column}"'
-    plain = "If it is plain text, give it a code: --input CODE=PATH."
-    if not header:
-        return InputError(f"{problem}. {plain}")
-    known = fold(settings.text_column) in titles
-    pair = [_first_of(names, titles) for names in (_QUESTIONS, _ANSWERS)]
-    is_told = known or settings.template or settings.prompt_column or settings.prompt_template
-    is_paired = min(pair) >= 0 and not is_told
-    longest = max(range(len(header)), key=lambda at: _prose(columns[at]))
-    text = titles.index(fold(settings.text_column)) if known else pair[1] if is_paired else longest
-    code = _code_column(header, columns, pair if is_paired else [text])
-    one_code = 'input={"CODE": table}' if source.rows is not None else f"--input {shlex.quote(f'CODE={name}')}"
+    question = _first_of(_QUESTION_TITLES, titles)
+    answer = _first_of(_ANSWER_TITLES, titles)
+    is_told = schema.template or schema.prompt_column or schema.prompt_template
+    prompt = None
+    if fold(schema.text_column) in titles:
+        text = titles.index(fold(schema.text_column))
+    elif question is not None and answer is not None and not is_told:
+        text = answer
+        prompt = question
+    else:
+        text = max(range(len(header)), key=lambda index: _prose(columns[index]))
+    return _Guess(text, prompt, _code_column(header, columns, [text, prompt]))
 
-    if source.may_lack_header and not settings.columns and not known and not _is_header(header, columns):
-        names = [{text: "text", code: "code"}.get(at, f"column{at + 1}") for at in range(len(header))]
-        flags = f"--columns {','.join(names)}" + ("" if has_code or code is not None else f" {one_code}")
-        return InputError(f"{name} seems to have no header. Pass {flags}. {plain}")
-    problem += f" (it has: {console.listing([excerpts.masked(title, 30) for title in header if title.strip()], 12)})."
-    if missing.flag not in ("text_column", "code_column") or len(settings.code_column) > 1:
-        return InputError(f"{problem} Name one of those in --{missing.flag}.")
-    if not known and {"instruction", "output"} <= set(titles):
-        template = r"{instruction}\n" + r"{input}\n" * ("input" in titles)
-        return InputError(f"{problem} Pass --prompt_template '{template}' --text_column output.")
-    if len(header[text]) > MAX_NAME_LENGTH or (code is not None and len(header[code]) > MAX_NAME_LENGTH):
-        return InputError(f"{problem} Give its columns short names, such as text and code.")
-    advice = [] if known or settings.template else [f"--text_column {shlex.quote(header[text].strip())}"]
-    if is_paired:
-        advice.insert(0, rf"--prompt_template '{{{header[pair[0]].strip()}}}\n'")
-    if not has_code and fold(settings.code_column[0]) not in titles and not (is_paired and code is None):
-        advice.append(one_code if code is None else f"--code_column {shlex.quote(header[code].strip())}")
-    return InputError(f"{problem} Pass {' '.join(advice)}.")
+
+def _one_code(source: Source) -> str:
+    """Return the way to give all of a table's rows one code."""
+    return 'input={"CODE": table}' if source.rows is not None else f"--input {shlex.quote(f'CODE={source}')}"
+
+
+def _without_a_header(source: Source, width: int, guess: _Guess) -> str:
+    roles = {guess.text: "text", guess.code: "code"}
+    flags = "--columns " + ",".join(roles.get(index, f"column{index + 1}") for index in range(width))
+    if not source.code and guess.code is None:
+        flags += f" {_one_code(source)}"
+    return f"{source} seems to have no header. Pass {flags}. {_IF_PLAIN_TEXT}"
+
+
+def _fix(source: Source, missing: Missing, header: Sequence[str], guess: _Guess) -> str:
+    """Return the sentence that says which flags to pass for a table that has a header."""
+    schema = source.schema
+    titles = list(map(fold, header))
+    has_its_text = fold(schema.text_column) in titles
+    if missing.flag not in ("text_column", "code_column") or len(schema.code_column) > 1:
+        return f"Name one of those in --{missing.flag}."
+    if not has_its_text and "instruction" in titles and "output" in titles:
+        template = r"{instruction}\n{input}\n" if "input" in titles else r"{instruction}\n"
+        return f"Pass --prompt_template '{template}' --text_column output."
+    if any(len(header[index]) > MAX_NAME_LENGTH for index in (guess.text, guess.code) if index is not None):
+        return "Give its columns short names, such as text and code."
+
+    flags = []
+    if guess.prompt is not None:
+        flags.append(rf"--prompt_template '{{{header[guess.prompt].strip()}}}\n'")
+    if not has_its_text and not schema.template:
+        flags.append(f"--text_column {shlex.quote(header[guess.text].strip())}")
+    lacks_codes = not source.code and fold(schema.code_column[0]) not in titles
+    if lacks_codes and guess.code is not None:
+        flags.append(f"--code_column {shlex.quote(header[guess.code].strip())}")
+    elif lacks_codes and guess.prompt is None:
+        flags.append(_one_code(source))
+    return f"Pass {' '.join(flags)}."
+
+
+def advise(source: Source, missing: Missing, sample: Sequence[Row]) -> InputError:
+    """Return the error for a table that lacks a column, with flags that would read its first rows."""
+    header = sample[0].header
+    problem = f'{source} has no column "{missing.column}"'
+    if not header:
+        return InputError(f"{problem}. {_IF_PLAIN_TEXT}")
+    whole = [row.cells for row in sample if row.header == header and len(row.cells) >= len(header)] or [header]
+    columns = [[as_text(cells[index]) for cells in whole] for index in range(len(header))]
+    guess = _guess(header, columns, source.schema)
+    has_its_text = fold(source.schema.text_column) in map(fold, header)
+    may_lack_header = source.may_lack_header and not source.schema.columns and not has_its_text
+    if may_lack_header and not headers.looks_like_one(header, columns):
+        return InputError(_without_a_header(source, len(header), guess))
+    return InputError(f"{problem} (it has: {headers.listing(header)}). {_fix(source, missing, header, guess)}")

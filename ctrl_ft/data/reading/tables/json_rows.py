@@ -1,87 +1,145 @@
-"""JSON Lines, or one JSON array, without holding the file."""
+"""Read JSON Lines, or one JSON array, without holding the file."""
 
+import itertools
 import re
 import shlex
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from ctrl_ft.data.reading.sources import SPLITS
 from ctrl_ft.data.reading.tables import rows
-from ctrl_ft.data.reading.tables.delimited import too_long
-from ctrl_ft.data.reading.tables.rows import Row, bad_row, fold
+from ctrl_ft.data.reading.tables.headers import fold
+from ctrl_ft.data.reading.tables.rows import Row, bad_row
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.privacy import excerpts
 from ctrl_ft.storage import json_text
 from ctrl_ft.tokenizers.conversation import is_conversation
 
-_BLOCK = 1 << 16
+_BLOCK = 1 << 16  # Characters that are read at a time.
 _LIST_OF_CELLS = re.compile(r'\[\s*["\w-]')
-_BETWEEN_ROWS = re.compile(r"[\s,]*")
+_START_OF_A_VALUE = re.compile(r"[^\s,]")
 
 
-def _values(name: str, file: TextIO, has_list_rows: bool) -> Iterator[tuple[int, Any, str | None]]:
-    """Each with its line, and its error if it has one."""
-    decode, text, at, line, in_array = json_text.DECODER.raw_decode, "", 0, 1, False
-    while True:
-        start = _BETWEEN_ROWS.match(text, at).end()  # type: ignore[union-attr]
-        line, at = line + text.count("\n", at, start), start
-        is_row = has_list_rows and not in_array and _LIST_OF_CELLS.match(text, at)
-        if text[at : at + 1] == ("]" if in_array else "[") and not is_row:
-            in_array, at = not in_array, at + 1
-            continue
-        try:
-            value, end = decode(text, at)
-            yield line, value, None
-        except RecursionError:
-            raise InputError(f"{name}, line {line}, nests too deeply to be a row. Fix or remove it.") from None
-        except ValueError as error:
-            # A value is cut by the end of the buffer only if it failed on the buffer's last line.
-            more = "" if "\n" in text[getattr(error, "pos", at) :] else file.read(max(_BLOCK, len(text) - at))
-            if len(text) - at > rows.MAX_ROW_LENGTH:
-                raise too_long(name, line) from None
-            if more:
-                text, at = text[at:] + more, 0
+class _Value(NamedTuple):
+    line: int
+    content: Any
+    error: str | None = None
+    is_in_an_array: bool = False
+
+
+class _Scanner:
+    """Yields a file's top-level JSON values. An array at the top is opened, and its items are yielded."""
+
+    def __init__(self, name: str, file: TextIO, has_list_rows: bool) -> None:
+        self._name = name
+        self._file = file
+        self._has_list_rows = has_list_rows
+        self._text = ""
+        self._position = 0
+        self._line = 1
+        self._is_in_an_array = False
+
+    def __iter__(self) -> Iterator[_Value]:
+        while True:
+            start = _START_OF_A_VALUE.search(self._text, self._position)
+            self._move_to(start.start() if start else len(self._text))
+            if self._is_at_an_outer_bracket():
+                self._is_in_an_array = not self._is_in_an_array
+                self._position += 1
                 continue
-            if at == len(text) and not in_array:
-                return
-            reason = getattr(error, "msg", "a number is too large") if at < len(text) else "it ends before its ]"
-            if in_array:  # There is no telling where its next row begins.
-                raise InputError(f"{name}, line {line}, is not valid JSON: {reason}. Fix or remove that row.") from None
-            yield line, None, f"is not valid JSON: {reason}. Fix or remove that row"
-            end = text.find("\n", at) % (len(text) + 1)
-        line, at = line + text.count("\n", at, end), end
+            try:
+                content, end = json_text.DECODER.raw_decode(self._text, self._position)
+            except RecursionError:
+                raise InputError(f"{self._origin}, nests too deeply to be a row. Fix or remove it.") from None
+            except ValueError as error:
+                if self._read_more(getattr(error, "pos", self._position)):
+                    continue
+                if not start and not self._is_in_an_array:
+                    return
+                yield self._invalid(getattr(error, "msg", "a number is too large") if start else "it ends before its ]")
+                line_end = self._text.find("\n", self._position)
+                end = line_end if line_end >= 0 else len(self._text)
+            else:
+                yield _Value(self._line, content, is_in_an_array=self._is_in_an_array)
+            self._move_to(end)
+
+    @property
+    def _origin(self) -> str:
+        return f"{self._name}, line {self._line}"
+
+    def _move_to(self, position: int) -> None:
+        self._line += self._text.count("\n", self._position, position)
+        self._position = position
+
+    def _is_at_an_outer_bracket(self) -> bool:
+        if self._is_in_an_array:
+            return self._text.startswith("]", self._position)
+        is_a_row = self._has_list_rows and _LIST_OF_CELLS.match(self._text, self._position)
+        return self._text.startswith("[", self._position) and not is_a_row
+
+    def _read_more(self, failed_at: int) -> bool:
+        """Extend the buffer if its end may have cut a value short, and return whether it grew."""
+        pending = len(self._text) - self._position
+        if pending > rows.MAX_ROW_LENGTH:
+            raise rows.too_long(self._name, self._line) from None
+        if "\n" in self._text[failed_at:]:
+            return False
+        more = self._file.read(max(_BLOCK, pending))
+        self._text = self._text[self._position :] + more
+        self._position = 0
+        return bool(more)
+
+    def _invalid(self, reason: str) -> _Value:
+        problem = f"is not valid JSON: {reason}. Fix or remove that row"
+        if self._is_in_an_array:  # There is no telling where its next row begins.
+            raise InputError(f"{self._origin}, {problem}.") from None
+        return _Value(self._line, None, problem)
 
 
-def _unwrapped(name: str, value: Any, wanted: Collection[str], split: str | None) -> list[Any]:
-    """The rows in {"data": [...]}, or in one part of {"train": [...], "test": [...]}."""
-    if not isinstance(value, dict):
-        return [value]
-    lists = {key: part for key, part in value.items() if type(part) is list and part and type(part[0]) in (dict, list)}
-    if not lists or any(fold(key) in wanted and not isinstance(value[key], list) for key in value):
-        return [value]
-    if any(map(is_conversation, lists.values())):
-        return [value]
-    if split in lists or len(lists) == 1:
-        return lists.get(split) or lists.popitem()[1]
+def _is_a_list_of_rows(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict | list)
+
+
+def _unwrapped(name: str, whole: dict[str, Any], text_columns: Collection[str], split: str | None) -> list[Any]:
+    """Return the rows of a file that is one object, such as {"data": [...]} or {"train": [...], "test": [...]}."""
+    lists = {key: part for key, part in whole.items() if _is_a_list_of_rows(part)}
+    has_a_text = any(fold(key) in text_columns and not isinstance(part, list) for key, part in whole.items())
+    if not lists or has_a_text or any(map(is_conversation, lists.values())):
+        return [whole]
+    if split in lists:
+        return list(lists[split])
+    if len(lists) == 1:
+        return list(*lists.values())
     if lists.keys().isdisjoint(SPLITS) and not split:
-        return [value]
-    splits = console.listing([f"{excerpts.masked(key, 30)} ({len(part):,} rows)" for key, part in lists.items()], 12)
-    first = "train" if "train" in lists else excerpts.masked(next(iter(lists)), 30)
+        return [whole]
+    splits = console.listing([f"{console.excerpt(key, 30)} ({len(part):,} rows)" for key, part in lists.items()], 12)
+    first = "train" if "train" in lists else console.excerpt(next(iter(lists)), 30)
     raise InputError(f"{name} has several splits: {splits}. Pass --split {shlex.quote(first)}.")
 
 
-def json_rows(
-    name: str, file: TextIO, wanted: Collection[str], columns: Sequence[str], split: str | None
+def _row(value: _Value, header: Sequence[str]) -> Row:
+    if isinstance(value.content, dict):
+        return Row(value.line, tuple(value.content), list(value.content.values()))
+    if isinstance(value.content, list) and header:
+        return Row(value.line, tuple(header), value.content)
+    if isinstance(value.content, list):
+        return bad_row(value.line, "is a list. Name its cells, as in --columns text,code")
+    return bad_row(
+        value.line, value.error or 'is not an object. Each row must look like {"text": "...", "code": "..."}'
+    )
+
+
+def read(
+    name: str, file: TextIO, text_columns: Collection[str], header: Sequence[str], split: str | None
 ) -> Iterator[Row]:
-    """`wanted` are the columns that can hold a row's text. With `columns`, a row can be a list of cells."""
-    for line, value, error in _values(name, file, bool(columns)):
-        for item in _unwrapped(name, value, wanted, split):
-            if isinstance(item, dict):
-                yield Row(line, tuple(item), list(item.values()))
-            elif isinstance(item, list) and columns:
-                yield Row(line, tuple(columns), item)
-            elif isinstance(item, list):
-                yield bad_row(line, "is a list. Name its cells, as in --columns text,code")
-            else:
-                yield bad_row(line, error or 'is not an object. Each row must look like {"text": "...", "code": "..."}')
+    """Yield a row for each object or, with a `header`, for each list of cells.
+
+    Only an object that is the whole file can be a wrapper around the rows. In any other, a list is a cell.
+    """
+    values = iter(_Scanner(name, file, has_list_rows=bool(header)))
+    first = list(itertools.islice(values, 2))
+    if len(first) == 1 and isinstance(first[0].content, dict) and not first[0].is_in_an_array:
+        first = [_Value(first[0].line, item) for item in _unwrapped(name, first[0].content, text_columns, split)]
+    for value in itertools.chain(first, values):
+        yield _row(value, header)
