@@ -70,16 +70,33 @@ def _fill(settings: config.Generate, as_json: bool) -> None:
         print(f"{summary['output']} has {summary['rows']:,} rows. Their answers are model-made, so read some first.")
     if summary["without_prompt"]:
         console.warn(f"Rows with nothing to answer, and so no answer: {summary['without_prompt']:,}.")
+    marked = "The column generated_fault marks them."
+    if summary["cut_prompts"]:
+        console.warn(f"{summary['cut_prompts']:,} prompts lost their start, to fit the model's context. {marked}")
     if summary["cut_off"]:
-        console.warn(f"{summary['cut_off']:,} texts had not ended within --max_tokens {settings.max_tokens}.")
+        console.warn(f"{summary['cut_off']:,} texts had not ended within --max_tokens {settings.max_tokens}. {marked}")
     if summary["invalid"]:
         raise Error(f"{summary['invalid']:,} of the texts are not valid. The column generated_fault says why.")
+
+
+def _with_their_codes(prompts: list[str], given: str | None, codes: list[str]) -> list[tuple[str, str | None]]:
+    """Pair each prompt with --control_code. Without that flag a prompt may start with its code, which is then said."""
+    if given is not None:
+        return [(prompt, given) for prompt in prompts]
+    asked = [original.split_code(prompt, codes) for prompt in prompts]
+    if taken := list(dict.fromkeys(code for _, code in asked if code)):
+        console.say(
+            f"The start of the prompt is taken as its control code, and not as text: {console.listing(taken, 8)}. "
+            "To keep it in the text, pass --control_code with a code, or --control_code '' for none."
+        )
+    return asked
 
 
 def _run(given: Values) -> None:
     from ctrl_ft import api
 
-    as_json, at_once = given.pop("json", False), given.pop("print_once", False)
+    as_json = given.pop("json", False)
+    at_once = given.pop("print_once", False)
     settings = config.Generate.of(**original.for_generation(given))
     if is_for_a_table(settings):
         return _fill(settings, as_json)
@@ -87,8 +104,7 @@ def _run(given: Values) -> None:
     model.check_code(settings.control_code)
     invalid: list[api.Sample] = []
     for batch in _prompt_batches(settings):
-        code = settings.control_code
-        asked = [original.split_code(prompt, model.codes) if code is None else (prompt, code) for prompt in batch]
+        asked = _with_their_codes(batch, settings.control_code, model.codes)
         taken = max(len(model.encode(prompt)) + (code is not None) for prompt, code in asked)
         sampling = settings.only(config.Sampling)
         sampling["max_tokens"] = original.max_tokens(given, settings.max_tokens, taken)

@@ -32,6 +32,30 @@ def test_equal_rows_get_draws_of_their_own_and_a_broken_constraint_is_marked(tun
     assert {row["generated_fault"] for row in written("b.jsonl")} == {"it ran out of tokens"}
 
 
+def test_each_row_whose_prompt_or_text_is_cut_is_marked(tuned, tmp_path):
+    rows = [{"prompt": "whale " * 200}, {"prompt": "whale "}]
+    options = {"model": tuned, "input": rows, "control_code": "Sea", "max_tokens": 2, "temperature": 0}
+    summary = api.generate(**options, output=tmp_path / "out.jsonl")
+    assert [json.loads(line)["generated_fault"] for line in (tmp_path / "out.jsonl").read_text().splitlines()] == [
+        "the start of its prompt did not fit in the context; it ran out of tokens",
+        "it ran out of tokens",
+    ]
+    assert (summary["cut_prompts"], summary["cut_off"], summary["invalid"]) == (1, 2, 0)
+
+
+def test_a_first_word_that_is_taken_as_a_code_is_pointed_out_with_a_way_to_keep_it(tuned, capsys):
+    flags = [f"--model={tuned}", "--prompt=Sea air is", "--max_tokens=0"]
+    assert generate.main(flags) == 0
+    said = capsys.readouterr()
+    assert said.out == "air is\n"
+    assert "taken as its control code, and not as text: Sea." in said.err
+    assert "--control_code ''" in said.err
+    assert generate.main([*flags, "--control_code="]) == 0
+    said = capsys.readouterr()
+    assert said.out == "Sea air is\n"
+    assert "control code" not in said.err
+
+
 def test_a_conversation_is_answered_from_its_last_question(tmp_path):
     folder.write(dataclasses.replace(random_model(context=128), taught=Taught("conversations")), tmp_path / "model")
     question, settings = [{"role": "user", "content": "Why?"}], {"max_tokens": 6, "temperature": 0}
