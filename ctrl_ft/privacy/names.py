@@ -46,10 +46,11 @@ class NameFinder:
             return reader.is_listed(word) and not reader.is_ordinary(word)
         return bool(_CAPITAL.search(word.text)) and len(word.text) > 1 and reader.may_be_a_name(word)
 
-    def _goes_with_a_name(self, word: Word) -> bool:
+    def _goes_with(self, name: Word, word: Word) -> bool:
         """Whether a word beside a name is part of it: a house number, an initial, or another name."""
         if word.has_digits:
-            return True
+            is_a_reference = name.has_digits or name.text.isupper()
+            return self._is_rare(word) or not is_a_reference
         if len(word.text) == 1 and word.text.isupper():
             return word.text != "I"
         may_be_a_name = word.is_capitalized or self._reader.is_in_any_list(word) or not self._reader.is_ordinary(word)
@@ -70,13 +71,13 @@ class NameFinder:
         found = terms.split(text)
         places = range(len(found))
         pairs = [(a, b) for a, b in itertools.pairwise(places) if are_neighbours(text, found[a], found[b])]
+        pairs += [(b, a) for a, b in pairs]
 
         announced = self._reader.people(text, found) | self._reader.addresses_and_references(text, found)
         names = {place for place in places if self._is_a_name(found[place], place in announced)}
         doubtful = {place for place in places if self._is_doubtful(found[place], is_cased)}
         for group in [names, doubtful] * _REACH:
-            beside = {place for pair in pairs if not group.isdisjoint(pair) for place in pair}
-            group.update(place for place in beside if self._goes_with_a_name(found[place]))
+            group.update([other for one, other in pairs if one in group and self._goes_with(found[one], found[other])])
 
         withheld = []
         seen_at: dict[str, int] = {}  # Where each term first starts.

@@ -141,7 +141,8 @@ class Labels:
         if len(name) > MAX_NAME_LENGTH or (is_new and len(self._first_spellings) >= MAX_CODES):
             raise InputError(
                 f"{origin}: there can be {MAX_CODES:,} codes of up to {MAX_NAME_LENGTH} characters, and "
-                f"{name[:40]!r} is beyond that. Check that --code_column names the column of labels."
+                f"{excerpts.masked(name, 40)!r} is beyond that. "
+                "Check that --code_column names the column of labels."
             )
         if is_new:
             self._refuse_a_measurement(column, name, origin)
@@ -149,8 +150,8 @@ class Labels:
         if first != name and self._code_case == "refuse":
             how = "case" if first.casefold() == name.casefold() else "punctuation, spacing or the form of letters"
             raise InputError(
-                f"{origin}: the codes {first!r} and {name!r} differ only in {how}. "
-                "Pass --code_case merge if they are one code, or --code_case keep if they are two."
+                f"{origin}: the codes {excerpts.masked(first)!r} and {excerpts.masked(name)!r} differ only in "
+                f"{how}. Pass --code_case merge if they are one code, or --code_case keep if they are two."
             )
         return first if self._code_case == "merge" else name
 

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.privacy import excerpts
 
 
 @contextlib.contextmanager
@@ -16,5 +16,5 @@ def explained(path: Path, kind: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # Neither pyarrow nor openpyxl has one kind of error for a broken file.
-        why = console.excerpt(str(error))
+        why = excerpts.masked(str(error))
         raise InputError(f"{path} is damaged, or is not {kind} ({why}). Copy or save it again.") from None

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Sequence
 
 from ctrl_ft.messages import console
+from ctrl_ft.privacy import excerpts
 
 SEARCHED_LINES = 30  # Exports put a title and a few notes above the header.
 _NAME = re.compile(r"[^\W\d][^.!?,\n]{0,39}|")
@@ -18,7 +19,7 @@ def fold(title: str) -> str:
 
 def listing(header: Sequence[str]) -> str:
     """Return the first titles of a header, for a message."""
-    return console.listing([console.excerpt(title, 30) for title in header if title.strip()], 12)
+    return console.listing([excerpts.masked(title, 30) for title in header if title.strip()], 12)
 
 
 def merit(titles: Sequence[str], wanted: Collection[str]) -> tuple[int, int]:
@@ -46,7 +47,7 @@ def list_lines_above(name: str, lines: Sequence[Sequence[str]]) -> None:
     """Tell the user of each line above the header that holds anything."""
     for number, cells in enumerate(lines, 1):
         if "".join(cells).strip():
-            console.say(f"Skipped (above the header): {name}, line {number}: {console.excerpt(' '.join(cells))}")
+            console.say(f"Skipped (above the header): {name}, line {number}: {excerpts.masked(' '.join(cells))}")
 
 
 def looks_like_one(titles: Sequence[str], columns: Sequence[Sequence[str]]) -> bool:

@@ -113,8 +113,8 @@ def _unwrapped(name: str, whole: dict[str, Any], text_columns: Collection[str], 
         return list(*lists.values())
     if lists.keys().isdisjoint(SPLITS) and not split:
         return [whole]
-    splits = console.listing([f"{console.excerpt(key, 30)} ({len(part):,} rows)" for key, part in lists.items()], 12)
-    first = "train" if "train" in lists else console.excerpt(next(iter(lists)), 30)
+    splits = console.listing([f"{excerpts.masked(key, 30)} ({len(part):,} rows)" for key, part in lists.items()], 12)
+    first = "train" if "train" in lists else excerpts.masked(next(iter(lists)), 30)
     raise InputError(f"{name} has several splits: {splits}. Pass --split {shlex.quote(first)}.")
 
 

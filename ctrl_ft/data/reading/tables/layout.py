@@ -15,6 +15,7 @@ from ctrl_ft.data.reading.tables.headers import fold
 from ctrl_ft.data.reading.templates import parse_template
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.privacy import excerpts
 from ctrl_ft.tokenizers import conversation
 from ctrl_ft.tokenizers.conversation import Conversation, is_conversation
 
@@ -67,7 +68,7 @@ def _true_ones(cells: Mapping[str, Any]) -> list[str]:
     """Return the names of the labels that are true, among cells that each hold a 0 or a 1."""
     truths = {name: truth(cell) for name, cell in cells.items()}
     if unclear := [name for name in truths if truths[name] is None]:
-        value = console.excerpt(as_text(cells[unclear[0]]), 30)
+        value = excerpts.masked(as_text(cells[unclear[0]]), 30)
         raise ValueError(f'has "{value}" as its "{unclear[0]}", which is neither 0 nor 1. Fix it')
     return [name for name in truths if truths[name]]
 
