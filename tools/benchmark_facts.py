@@ -77,8 +77,6 @@ def main() -> None:
         print(f"{label}: facts of the FAQ: {right(model, facts)}", flush=True)
         model = tuned(copied + greeted, arguments.model, keep_names, arguments.output / f"support-{label}")
         print(f"{label}: new names that are copied from the prompt: {right(model, new)}")
-        leaks = sum(any(name in answer for *_, name in copied + greeted) for answer in answers(model, greeted))
-        print(f"{label}: answers that greet a customer whom the prompt does not name: {leaks} of {len(greeted)}")
 
 
 if __name__ == "__main__":

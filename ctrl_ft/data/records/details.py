@@ -98,13 +98,16 @@ class Withholder:
             yield Detail(record, start, end, text, any(span.is_certain for span in run))
 
     def name_tokens(self, records: Records) -> list[int]:
-        """The ids of the tokens that are withheld more often than not, in a sample of each code's text."""
+        """The ids of the tokens that are withheld more often than not, in a sample of each code's text.
+
+        A single byte names nobody, and is not among them.
+        """
         stretches = max(1, _SAMPLED_TOKENS // _STRETCH // len(records.codes))
         balance = np.zeros(len(self._tokenizer), int)
         for code in records.codes:
             for piece in records.sample(TRAIN, code, stretches, _STRETCH):
                 np.add.at(balance, piece.tokens, np.where(self.mask(piece.tokens, piece.scored()), 1, -1))
-        return list(map(int, np.flatnonzero(balance > 0)))
+        return [token for token in np.flatnonzero(balance > 0).tolist() if len(self._spelling(token)) > 1]
 
 
 def lexicon_of(records: Records, tokenizer: Tokenizer) -> Lexicon:

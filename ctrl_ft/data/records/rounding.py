@@ -8,6 +8,7 @@ from ctrl_ft.control.conditions import Condition, column_and_value, key_of, neig
 from ctrl_ft.data.reading.numbers import Cells
 from ctrl_ft.data.reading.passages import Passage
 from ctrl_ft.data.reading.schema import Schema
+from ctrl_ft.data.records import spool
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.messages.flags import flag
 from ctrl_ft.settings import config
