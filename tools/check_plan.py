@@ -96,7 +96,7 @@ def step_of(architecture: Architecture, settings: config.Plan, plan: Plan) -> An
     resolved = ResolvedRun(settings, Recipe(), plan).with_options(**settled)
     model = built(architecture, state.setup_for(resolved), plan.half_weights)
     strategy = process.import_tensorflow().distribute.OneDeviceStrategy("/CPU:0")
-    with mock.patch.object(step.Step, "_distributed", lambda self, function: function):
+    with mock.patch.object(step.Step, "_on_replicas", lambda self, function: function):
         return state.step_for(
             model,
             objectives.NextToken(model.softmax, Tile(plan.loss_chunk, plan.vocabulary_slice)),
@@ -110,15 +110,15 @@ def as_one_program(planner: Planner, plan: Plan, compile_: Compile) -> int:
     """The step's variables, and the scratch memory of its largest program."""
     step = step_of(planner.architecture, planner.settings, plan)
     (sizes,) = compile_(planner.settings.card, [lowered(step.calls[0][0], step.feeder.send([]))])
-    sums = step._held.totals.values() if step._held else []
-    variables = [*(weight.value for weight in step.model.weights), *step.optimizer.variables, *sums]
+    totals = step._accumulators.totals.values() if step._accumulators else []
+    variables = [*(weight.value for weight in step.model.weights), *step.optimizer.variables, *totals]
     return sizes["temp"] + sum(v.shape.num_elements() * v.dtype.size for v in variables)
 
 
 def block_by_block(planner: Planner, plan: Plan, compile_: Compile) -> int:
     """The planned variables, what each block's program hands on, and the most that any one program adds to those."""
     from ctrl_ft.runtime import graphs, sharding
-    from ctrl_ft.training.sums import Sums
+    from ctrl_ft.training.accumulators import Accumulators
 
     tf, architecture = process.import_tensorflow(), planner.architecture
     alone = dataclasses.replace(plan, replicas=1, sharded=False, optimizer="adafactor")
@@ -133,8 +133,9 @@ def block_by_block(planner: Planner, plan: Plan, compile_: Compile) -> int:
     programs.append(lowered(recomputed._backward, x, [tf.zeros(t.shape, t.dtype) for t in kept], *inputs))
 
     def head(hidden: Any, batch: Any) -> Any:
-        sums = Sums({name: step._sum_specs[name] for name in (*step._softmax_names, "loss_and_tokens")})
-        return step._head(sums, hidden, batch.targets, batch), sums.totals
+        names = *step._softmax_names, "loss_and_tokens"
+        accumulators = Accumulators({name: step._accumulator_specs[name] for name in names})
+        return step._head(accumulators, hidden, batch.targets, batch), accumulators.totals
 
     programs.append(lowered(graphs.compiled(head), hidden, batch))
     if plan.sharded:

@@ -1,8 +1,9 @@
-"""The training step. It joins a model, an `Objective` and an `Optimizer`, and cuts their work into XLA's programs.
+"""The training step: accumulate gradients over micro-batches, all-reduce them over the replicas, and update.
 
-It sums gradients over micro-batches and replicas, and decides everything on the device, so Python can queue the next
-step without waiting for this one. The plan chooses only where programs begin and end: around the whole step, around
-the gradients and the update, or around a block.
+Everything is decided on the device, so Python can queue the next step without waiting for this one.
+
+Every plan computes the same step. A plan chooses only where XLA's programs begin and end: around the whole step,
+around the gradients and around the update, or around each block.
 """
 
 import functools
@@ -20,193 +21,281 @@ from ctrl_ft.runtime.graphs import compiled, fold, traced, writing
 from ctrl_ft.runtime.sharding import Sharding
 from ctrl_ft.settings.spec import DataSpec
 from ctrl_ft.training import in_place
+from ctrl_ft.training.accumulators import Accumulators, PersistentAccumulators
 from ctrl_ft.training.feed import Feeder
 from ctrl_ft.training.objectives import Objective
 from ctrl_ft.training.optimizer import Optimizer
-from ctrl_ft.training.sums import HeldSums, Sums
 
-_TALLY = "loss_and_tokens"  # Summed beside the gradients.
+_LOSS_AND_TOKENS = "loss_and_tokens"  # These two numbers are accumulated and all-reduced beside the gradients.
 
 
 class StepMetrics(NamedTuple):
-    """Over the whole global batch."""
+    """What one training step measured, over the whole global batch."""
 
-    loss: float
-    tokens: float
-    gradient_norm: float
+    loss: float  # The mean for a target token.
+    tokens: float  # The number of target tokens.
+    gradient_norm: float  # Before clipping.
     loss_scale: float
 
 
+class _Call(NamedTuple):
+    """One of the graph calls that make up a step."""
+
+    run: Callable[[Any], Any]  # It takes the step's feed.
+    written: list[tf.Variable]  # The variables that XLA writes in it, which are lost if it fails.
+
+
 class Step:
+    """The training step of a model under an objective and an optimizer. Each call trains on one global batch."""
+
     def __init__(
         self, model: Transformer, objective: Objective, optimizer: Optimizer, strategy: Any, data: DataSpec, plan: Plan
     ) -> None:
-        self.model, self._objective, self.optimizer = model, objective, optimizer
-        self._strategy, self._plan, self._most_tokens = strategy, plan, data.batch_size * data.sequence_len
+        self.model = model
+        self.optimizer = optimizer
+        self.weights = dict(optimizer.weights)  # Those that are trained.
+        self._objective = objective
+        self._strategy = strategy
+        self._plan = plan
+        self._sharding = model.sharding
+        self._max_tokens = data.batch_size * data.sequence_len
         self._micro_batches = plan.micro_batches(data.batch_size)
         self.feeder = Feeder(strategy, self._micro_batches, plan.micro_batch_size, objective.blank(data.sequence_len))
 
-        self.weights, self._sharding = dict(optimizer.weights), model.sharding
+        dtype = tf.bfloat16 if plan.half_gradients else tf.float32
+        self._accumulator_specs = {name: tf.TensorSpec(weight.shape, dtype) for name, weight in self.weights.items()}
+        self._accumulator_specs[_LOSS_AND_TOKENS] = tf.TensorSpec([2])
         self._softmax_names = [name for name in (model.softmax.name, "softmax_bias") if name in self.weights]
-        sum_type = tf.bfloat16 if plan.half_gradients else tf.float32
-        self._sum_specs = {name: tf.TensorSpec(weight.shape, sum_type) for name, weight in self.weights.items()}
-        self._sum_specs[_TALLY] = tf.TensorSpec([2])
-        # A weight that gets one gradient in a step has no sum to clear first, which saves passes over memory.
-        has_one = self._micro_batches == 1 and not self._sharding
-        self._set_whole = {name for name in self.weights if has_one and name.startswith("blocks.")}
-        with strategies.scope(strategy):
-            self._held = None if plan.is_one_program(data.batch_size) else HeldSums(self._sum_specs)
-        self.calls = self._calls()
-        self._validate = self._distributed(self._around_model(self._validate_rows))
+
+        # A weight with only one gradient in a step overwrites its accumulator. Not zeroing it saves passes over memory.
+        self._overwritten: set[str] = set()
+        if self._micro_batches == 1 and not self._sharding:
+            self._overwritten = {name for name in self.weights if name.startswith("blocks.")}
+
+        self._accumulators: PersistentAccumulators | None = None
+        if not plan.is_one_program(data.batch_size):
+            with strategies.scope(strategy):
+                self._accumulators = PersistentAccumulators(self._accumulator_specs)
+
+        self.calls = self._split_into_calls()
+        self._validate = self._on_replicas(self._compile_unless_by_block(self._validate_micro_batch))
 
     def __call__(self, feed: Any) -> tf.Tensor:
-        """Queue a step on what `feeder.send` gave, and return its `StepMetrics` as a vector, without waiting."""
-        for call, written in self.calls:
+        """Queue a step on a batch from `feeder.send`, and return its `StepMetrics` as a vector, without waiting."""
+        for run, written in self.calls:
             with writing(written):
-                metrics = call(feed)
-        return metrics[0]
+                results = run(feed)
+        return results[0]  # The last call is the update, and every replica gets the same metrics from it.
 
-    # What is computed.
+    # What each replica computes.
 
-    def _accumulate(self, sums: Sums, feed: tf.Tensor) -> None:
-        """Add the gradients of one replica's micro-batches."""
-        fold(self._micro_batches, functools.partial(self._add_micro_batch, sums, self.feeder.unpack(feed).rows))
+    def _accumulate_gradients(self, accumulators: Accumulators, feed: tf.Tensor) -> None:
+        """Run the forward and backward pass of each of this replica's micro-batches, and accumulate the gradients."""
+        rows = self.feeder.unpack(feed).rows
+        fold(self._micro_batches, functools.partial(self._forward_backward, accumulators, rows))
 
-    def _add_micro_batch(self, sums: Sums, rows: Any, index: tf.Tensor) -> tuple[()]:
-        batch = tf.nest.map_structure(lambda field: field[index], rows)
+    def _forward_backward(self, accumulators: Accumulators, rows: Any, index: tf.Tensor) -> tuple[()]:
+        """Add the loss and the gradients of micro-batch `index` to the accumulators."""
+        batch = _micro_batch(rows, index)
         targets = self._objective.targets(batch)
         with tf.GradientTape() as tape:
             hidden = self.model.hidden(batch.ids, batch.positions, batch.seeds, batch.seen_until)
-        if self._sharding:
-            d_hidden = self._sharded_head(self._sharding, sums, hidden, targets, batch)
-        else:
-            head = functools.partial(self._head, sums)
-            d_hidden = (compiled(head) if self._plan.by_block else head)(hidden, targets, batch)
-        for name, gradient in tape.gradient(hidden, self.weights, d_hidden).items():
-            if isinstance(gradient, tf.IndexedSlices):
-                sums.add_rows(name, gradient.indices, gradient.values)
-            elif gradient is not None:
-                (sums.set if name in self._set_whole else sums.add)(name, gradient)
-        return ()
 
-    def _head(self, sums: Sums, hidden: tf.Tensor, targets: tf.Tensor, batch: Any) -> tf.Tensor:
-        """Add the loss and the softmax's gradients, and return the gradient of `hidden`."""
-        totals = {name: tf.convert_to_tensor(sums.totals[name]) for name in self._softmax_names}
-        loss = self._objective(hidden, targets, batch, self._scale(), totals)
+        # The head is off the tape: the objective writes its gradients by hand, so the full logits need never exist.
+        head = functools.partial(self._head, accumulators)
+        if self._sharding:
+            head = functools.partial(self._sharded_head, self._sharding, accumulators)
+        elif self._plan.by_block:
+            head = compiled(head)
+        d_hidden = head(hidden, targets, batch)
+
+        gradients = tape.gradient(hidden, self.weights, output_gradients=d_hidden)
+        for name, gradient in gradients.items():
+            if gradient is None:
+                continue
+            if isinstance(gradient, tf.IndexedSlices):
+                accumulators.add_rows(name, gradient.indices, gradient.values)
+            elif name in self._overwritten:
+                accumulators.set(name, gradient)
+            else:
+                accumulators.add(name, gradient)
+        return ()  # The state of the loop in `fold`, which has none.
+
+    def _head(self, accumulators: Accumulators, hidden: tf.Tensor, targets: tf.Tensor, batch: Any) -> tf.Tensor:
+        """Accumulate the loss and the softmax's gradients, and return the gradient with respect to `hidden`."""
+        softmax_totals = {name: tf.convert_to_tensor(accumulators.totals[name]) for name in self._softmax_names}
+        loss = self._objective(hidden, targets, batch, self._gradient_scale(), softmax_totals)
         for name, total in loss.totals.items():
-            sums.set(name, total)
-        sums.add(_TALLY, tf.stack([tf.reduce_sum(loss.sums), loss.count]))
+            accumulators.set(name, total)
+        accumulators.add(_LOSS_AND_TOKENS, tf.stack([tf.reduce_sum(loss.sums), loss.count]))
         return loss.d_hidden
 
-    def _sharded_head(self, sharding: Sharding, sums: Sums, hidden: tf.Tensor, *batch: Any) -> tf.Tensor:
-        """The softmax's gradient is whole only until it has been summed over the replicas."""
-        softmax, specs = self.model.softmax, {name: self._sum_specs[name] for name in (*self._softmax_names, _TALLY)}
+    def _gradient_scale(self) -> tf.Tensor:
+        """The factor on the summed loss in the backward pass: the loss scale over the most tokens a batch can have.
+
+        The true number of target tokens is known only after the all-reduce, so `_update` corrects for it.
+        """
+        return tf.divide(self.optimizer.loss_scale, float(self._max_tokens))
+
+    def _all_reduce_and_update(self, accumulators: PersistentAccumulators, feed: tf.Tensor) -> tf.Tensor:
+        """Sum the accumulated gradients over the replicas, update the weights, and return the step's metrics."""
+        if self._plan.replicas > 1:
+            # The gradients of sharded weights were reduce-scattered in the backward pass.
+            accumulators.all_reduce(skip=self._sharding.columns if self._sharding else ())
+        update = self._compile_unless_by_band(functools.partial(self._update, accumulators))
+        return update(feed)
+
+    def _update(self, accumulators: Accumulators, feed: tf.Tensor) -> tf.Tensor:
+        """Apply the optimizer to the global batch's mean gradient, and return the `StepMetrics` as a vector."""
+        _, rate, code_rate = self.feeder.unpack(feed)
+        summed_loss, tokens = tf.unstack(tf.convert_to_tensor(accumulators.totals[_LOSS_AND_TOKENS]))
+        loss = summed_loss / tf.maximum(tokens, 1)
+        to_mean = 1 / (self._gradient_scale() * tf.maximum(tokens, 1))
+        loss_scale = tf.convert_to_tensor(self.optimizer.counters.loss_scale)  # Read before the update changes it.
+        has_targets = tokens > 0
+        gradient_norm = self.optimizer.update(accumulators.totals, to_mean, loss, has_targets, rate, code_rate)
+        return tf.stack(StepMetrics(loss, tokens, gradient_norm, loss_scale))
+
+    # The head, where the softmax's matrix is sharded.
+
+    def _sharded_head(
+        self, sharding: Sharding, accumulators: Accumulators, hidden: tf.Tensor, targets: tf.Tensor, batch: Any
+    ) -> tf.Tensor:
+        """Run `_head` on the all-gathered softmax matrix, and reduce-scatter that matrix's gradient.
+
+        The gradient so has its full size only until it has been summed over the replicas.
+        """
+        softmax = self.model.softmax
+        specs = {name: self._accumulator_specs[name] for name in (*self._softmax_names, _LOSS_AND_TOKENS)}
         if softmax.name in specs:
             specs[softmax.name] = tf.TensorSpec(softmax.matrix.shape, specs[softmax.name].dtype)
 
         def head(*inputs: Any) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
-            return self._head(whole := Sums(specs), *inputs), whole.totals
+            unsharded = Accumulators(specs)
+            d_hidden = self._head(unsharded, *inputs)
+            return d_hidden, unsharded.totals
 
-        d_hidden, totals = self._with_whole_softmax(head, hidden, *batch)
-        shares = {name: sharding.scatter(total) if name == softmax.name else total for name, total in totals.items()}
-        for name, share in shares.items():
-            sums.add(name, share)
-        with tf.control_dependencies(list(shares.values())):
+        d_hidden, totals = self._with_gathered_softmax(head, hidden, targets, batch)
+        if softmax.name in totals:
+            totals[softmax.name] = sharding.scatter(totals[softmax.name])
+        for name, total in totals.items():
+            accumulators.add(name, total)
+        with tf.control_dependencies(list(totals.values())):  # The blocks' backward pass waits for the reduce-scatter.
             return tf.identity(d_hidden)
 
-    def _with_whole_softmax(self, function: Callable[..., Any], hidden: tf.Tensor, *others: Any) -> Any:
-        """Call `function`, compiled."""
+    def _with_gathered_softmax(self, function: Callable[..., Any], hidden: tf.Tensor, *others: Any) -> Any:
+        """Compile and call `function(hidden, *others)`. If the softmax's matrix is sharded, all-gather it first."""
         if not self._sharding:
             return compiled(function)(hidden, *others)
         matrix = self.model.softmax.matrix
 
-        def call(whole: tf.Tensor, *inputs: Any) -> Any:
-            with keras.StatelessScope([(matrix, whole)]):
+        def call(gathered: tf.Tensor, *inputs: Any) -> Any:
+            with keras.StatelessScope([(matrix, gathered)]):
                 return function(*inputs)
 
-        return compiled(call)(self._sharding.gather(matrix.value, matrix.shape[1], hidden), hidden, *others)
+        gathered = self._sharding.gather(matrix.value, matrix.shape[1], after=hidden)
+        return compiled(call)(gathered, hidden, *others)
 
-    def _scale(self) -> tf.Tensor:
-        """The count of real tokens is known only after the all-reduce, so until then the most possible stands in."""
-        return tf.divide(self.optimizer.loss_scale, float(self._most_tokens))
+    # Where XLA's programs begin and end.
 
-    def _update(self, sums: Sums, feed: tf.Tensor) -> tf.Tensor:
-        _, *rates = self.feeder.unpack(feed)
-        summed_loss, tokens = tf.unstack(tf.convert_to_tensor(sums.totals[_TALLY]))
-        loss, factor = summed_loss / tf.maximum(tokens, 1), 1 / (self._scale() * tf.maximum(tokens, 1))
-        loss_scale = tf.convert_to_tensor(self.optimizer.counters.loss_scale)
-        norm = self.optimizer.update(sums.totals, factor, loss, tokens > 0, *rates)
-        return tf.stack(StepMetrics(loss, tokens, norm, loss_scale))
+    def _split_into_calls(self) -> list[_Call]:
+        """The graph calls that make up a step under this plan, in order."""
+        updated = [*self.weights.values(), *self.optimizer.variables]
+        accumulators = self._accumulators
+        if accumulators is None:
+            return [_Call(self._on_replicas(compiled(self._whole_step)), updated)]
 
-    def _validate_rows(self, feed: tf.Tensor) -> tf.Tensor:
-        batch = tf.nest.map_structure(lambda field: field[0], self.feeder.unpack(feed).rows)
-        targets = self._objective.targets(batch)
-        hidden = self.model.hidden(batch.ids, batch.positions, seen_until=batch.seen_until)
-        return self._with_whole_softmax(self._objective.validate, hidden, targets, batch)
+        accumulated = list(accumulators.totals.values())
+        if self._plan.by_block:
+            # A failure leaves the blocks' own accumulators intact, since what writes them allocates no memory.
+            accumulated = [total for name, total in accumulators.totals.items() if "blocks" not in name]
 
-    # How it is cut into programs.
+        def zero_and_accumulate(feed: tf.Tensor) -> None:
+            zero = self._compile_unless_by_band(lambda: accumulators.zero(skip=self._overwritten))
+            zero()
+            self._accumulate_gradients(accumulators, feed)
 
-    def _calls(self) -> list[tuple[Callable[[Any], Any], list[tf.Variable]]]:
-        """The calls of a step, each with the variables that XLA writes in it."""
-        updated, held = [*self.weights.values(), *self.optimizer.variables], self._held
+        update = _Call(self._on_replicas(functools.partial(self._all_reduce_and_update, accumulators)), updated)
+        if self._sharding:
+            return [*self._sharded_accumulation(accumulators, accumulated), update]
+        accumulate = _Call(self._on_replicas(self._compile_unless_by_block(zero_and_accumulate)), accumulated)
+        return [accumulate, update]
 
-        def whole(feed: tf.Tensor) -> tf.Tensor:
-            sums = Sums(self._sum_specs)
-            self._accumulate(sums, feed)
-            return self._update(sums, feed)
+    def _whole_step(self, feed: tf.Tensor) -> tf.Tensor:
+        """The step of one replica with one micro-batch. As one program, it has its gradients in scratch memory."""
+        accumulators = Accumulators(self._accumulator_specs)
+        self._accumulate_gradients(accumulators, feed)
+        return self._update(accumulators, feed)
 
-        if held is None:
-            return [(self._distributed(compiled(whole)), updated)]
+    def _sharded_accumulation(self, accumulators: PersistentAccumulators, written: list[tf.Variable]) -> list[_Call]:
+        """A call that zeroes the accumulators, and then one call for each micro-batch.
 
-        def accumulate(feed: tf.Tensor) -> None:
-            self._around_weights(lambda: held.clear(but=self._set_whole))()
-            self._accumulate(held, feed)
+        A sharded model's passes hold collectives, and those cannot run inside a loop of the graph.
+        """
 
-        def reduce_and_update(feed: tf.Tensor) -> tf.Tensor:
-            if self._plan.replicas > 1:
-                held.all_reduce(but=self._sharding.columns if self._sharding else ())
-            return self._around_weights(functools.partial(self._update, held))(feed)
+        def forward_backward(feed: tf.Tensor, index: tf.Tensor) -> tuple[()]:
+            return self._forward_backward(accumulators, self.feeder.unpack(feed).rows, index)
 
-        # Block by block, a failure leaves the blocks' own sums whole: what writes them allocates no memory.
-        summed = [total for name, total in held.totals.items() if not (self._plan.by_block and "blocks" in name)]
-        update = self._distributed(reduce_and_update), updated
-        if not self._sharding:
-            return [(self._distributed(self._around_model(accumulate)), summed), update]
+        calls = [_Call(self._on_replicas(lambda _: accumulators.zero()), list(accumulators.totals.values()))]
+        run = self._on_replicas(forward_backward)
+        for index in range(self._micro_batches):
+            calls.append(_Call(functools.partial(run, index=tf.constant(index)), written))
+        return calls
 
-        # Replicas cannot meet inside a loop of the graph, so each micro-batch is a call.
-        add = self._distributed(lambda feed, index: self._add_micro_batch(held, self.feeder.unpack(feed).rows, index))
-        indices = map(tf.constant, range(self._micro_batches))
-        micro_batches = [(functools.partial(add, index=index), summed) for index in indices]
-        return [(self._distributed(lambda _: held.clear()), list(held.totals.values())), *micro_batches, update]
-
-    def _around_model(self, function: Callable[..., Any]) -> Any:
+    def _compile_unless_by_block(self, function: Callable[..., Any]) -> Any:
+        """Compile a function that runs the model, unless the plan compiles each block on its own."""
         return function if self._plan.by_block else compiled(function)
 
-    def _around_weights(self, function: Callable[..., Any]) -> Any:
-        """Where memory is short on a CPU, a program for each band needs less scratch than one for all.
+    def _compile_unless_by_band(self, function: Callable[..., Any]) -> Any:
+        """Compile a function that goes over all the weights, unless each band of rows is to be a program of its own.
 
-        Shards go that way everywhere, since XLA cannot hold the collectives that lie between them.
+        Where memory is short on a CPU, a program for each band needs less scratch memory than one for all. Sharded
+        weights go by band on every device, since XLA cannot compile the collectives that lie between the bands.
         """
-        is_by_band = self._sharding or (self._plan.by_block and self._plan.placement.kind == "CPU")
-        return function if is_by_band else compiled(function)
+        is_short_of_memory_on_cpu = self._plan.by_block and self._plan.placement.kind == "CPU"
+        if self._sharding or is_short_of_memory_on_cpu:
+            return function
+        return compiled(function)
 
-    def _distributed(self, function: Callable[..., Any]) -> Any:
+    def _on_replicas(self, function: Callable[..., Any]) -> Any:
+        """Make a graph that runs `function` on each replica's feed, and returns the local replicas' results."""
+
         def run(feed: Any, **others: tf.Tensor) -> Any:
             # strategy.run fails when it is handed a compiled function directly.
-            results = self._strategy.run(lambda local: function(local, **others), [feed])
+            results = self._strategy.run(lambda local_feed: function(local_feed, **others), [feed])
             return self._strategy.experimental_local_results(results)
 
         return traced(run)
 
+    # Between steps.
+
     def validate(self, rows: Sequence[Any]) -> np.ndarray:
-        """What the objective finds of each row. It runs in training's micro-batches, and so needs no more memory."""
-        size = self.feeder.capacity // self._micro_batches
-        groups = (self.feeder.send(rows[start : start + size]) for start in range(0, len(rows), size))
-        return np.concatenate([losses for feed in groups for losses in self._validate(feed)])[: len(rows)]
+        """Return the objective's validation figures for each row, without training on it.
+
+        The rows run in micro-batches of training's size, so validation needs no more memory than training does.
+        """
+        rows_per_call = self.feeder.capacity // self._micro_batches
+        figures = []
+        for start in range(0, len(rows), rows_per_call):
+            feed = self.feeder.send(rows[start : start + rows_per_call])
+            figures.extend(self._validate(feed))
+        return np.concatenate(figures)[: len(rows)]
+
+    def _validate_micro_batch(self, feed: tf.Tensor) -> tf.Tensor:
+        batch = _micro_batch(self.feeder.unpack(feed).rows, 0)
+        targets = self._objective.targets(batch)
+        hidden = self.model.hidden(batch.ids, batch.positions, seen_until=batch.seen_until)
+        return self._with_gathered_softmax(self._objective.validate, hidden, targets, batch)
 
     def release(self) -> None:
-        """Free the model and all that goes with it. Nothing here can be used afterwards."""
-        sums = self._held.totals.values() if self._held else ()
-        in_place.release(
-            self._strategy, [*(weight.value for weight in self.model.weights), *self.optimizer.variables, *sums]
-        )
+        """Free the memory of the model, the optimizer and the accumulators. None of them can be used afterwards."""
+        variables = [weight.value for weight in self.model.weights]
+        variables += self.optimizer.variables
+        if self._accumulators:
+            variables += self._accumulators.totals.values()
+        in_place.release(self._strategy, variables)
+
+
+def _micro_batch(rows: Any, index: tf.Tensor | int) -> Any:
+    """Select one micro-batch from a replica's rows, whose fields are `[micro_batches, rows, ...]`."""
+    return tf.nest.map_structure(lambda field: field[index], rows)

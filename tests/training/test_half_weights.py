@@ -17,8 +17,8 @@ def test_updates_far_under_one_step_of_bfloat16_add_up():
     shape, optimizer = (100, 100), RULES["adamw"]
     weight, state = tf.Variable(tf.ones(shape, tf.bfloat16)), [tf.Variable(tf.zeros(shape)) for _ in range(2)]
     for count in range(1, 201):  # Each moves it up by a 78th of the step from 1 to the next number.
-        move = in_place.Move(tf.constant(True), tf.constant(1.0), tf.constant(float(count)))
-        rule = optimizer, move, tf.constant(1e-4), 0.0, tf.constant(7, tf.uint32)
+        scalars = in_place.UpdateScalars(tf.constant(True), tf.constant(1.0), tf.constant(float(count)))
+        rule = optimizer, scalars, tf.constant(1e-4), 0.0, tf.constant(7, tf.uint32)
         in_place.update(weight, -tf.ones(shape), state, in_place.Band(tf.constant(0), shape, None), *rule)
     moved = weight.numpy().astype(np.float64) - 1
     assert moved.mean() == pytest.approx(200 * 1e-4, rel=0.02)

@@ -18,10 +18,10 @@ PEERS = {
 def test_updates_match_keras(name, shape):
     optimizer, peer, rng = RULES[name], PEERS[name](), np.random.default_rng(0)
     ours, theirs = np.zeros(shape), keras.Variable(np.zeros(shape, np.float32))
-    state = [tf.fill(*slot) for slot in optimizer.start(shape)]
+    state = [tf.fill(*slot) for slot in optimizer.initial_state(shape)]
     for count in range(1, 6):
         gradient = tf.constant(rng.normal(size=shape) * count, tf.float32)
-        state = optimizer.accumulate(gradient, state, tf.constant(float(count)))
+        state = optimizer.next_state(gradient, state, tf.constant(float(count)))
         ours -= optimizer.direction(gradient, state, tf.constant(float(count))).numpy()
         peer.apply([gradient], [theirs])
     np.testing.assert_allclose(ours, theirs.numpy(), atol=1e-3)

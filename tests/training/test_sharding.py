@@ -67,7 +67,7 @@ def test_each_device_holds_its_share_of_weights_gradients_and_state_as_planned(o
     held, release, large = {}, Step.release, options | {"width": 128, "steps": 1, "family": "llama"}
 
     def counting(step):
-        groups = step.weights.values(), step._held.totals.values(), step.optimizer.variables
+        groups = step.weights.values(), step._accumulators.totals.values(), step.optimizer.variables
         for part, group in zip(("weights", "gradients", "optimizer"), groups, strict=True):
             held[part] = sum(4 * variable.shape.num_elements() for variable in group)
         release(step)
