@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from ctrl_ft import api
 from ctrl_ft.data.reading import passages
-from ctrl_ft.data.records import store, tokenizing
+from ctrl_ft.data.records import tokenizing, writer
 from ctrl_ft.data.records.store import TRAIN, VALIDATION, Records
 from tests.data.reading import write
 from tests.support import WORDS, prose, run_command
@@ -36,7 +36,7 @@ def paragraphs(built, split):
 
 
 def test_no_text_is_dropped_and_tensorflow_reads_the_shards(build, tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "SHARD_BYTES", 50_000)
+    monkeypatch.setattr(writer, "SHARD_BYTES", 50_000)
     built = build({"A": write(tmp_path / "a", TEXT)}, validation_fraction=0)
     shards = [str(built.folder / name) for name in built.manifest["shards"][TRAIN]]
     examples = map(tf.train.Example.FromString, tf.data.TFRecordDataset(shards).as_numpy_iterator())

@@ -18,6 +18,7 @@ from ctrl_ft.data.records.privacy import Anonymizer
 from ctrl_ft.data.records.rounding import Rounding
 from ctrl_ft.data.records.split import Splitter
 from ctrl_ft.data.records.store import CodeCounts, Record, Records
+from ctrl_ft.data.records.writer import Writer, writing
 from ctrl_ft.messages import console
 from ctrl_ft.privacy.census import Census
 from ctrl_ft.settings import config
@@ -34,7 +35,7 @@ _SHOWN_EVERY = 100_000  # Characters.
 class _Assembler:
     """Joins the neighbouring passages of a document that fall in the same split into records, and counts them."""
 
-    def __init__(self, writer: store.Writer, splitter: Splitter) -> None:
+    def __init__(self, writer: Writer, splitter: Splitter) -> None:
         self._writer = writer
         self._splitter = splitter
         self._tokens = bytearray()  # Of the record that is being assembled.
@@ -124,7 +125,7 @@ def build(
 
     notes = {"model": model, "validates_whole": bool(held_out), "has_stand_ins": not settings.keep_identifiers}
     with (
-        store.writing(output, tokenizer, Schema.of(vars(settings)).attributes, **notes) as writer,
+        writing(output, tokenizer, Schema.of(vars(settings)).attributes, **notes) as writer,
         contextlib.closing(Splitter(0 if held_out else settings.validation_fraction)) as splitter,
         contextlib.closing(_with_progress(encoded(), total)) as each_passage,
     ):

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ctrl_ft.data.records import details, store
+from ctrl_ft.data.records import details
 from ctrl_ft.data.records.split import Splitter
 from ctrl_ft.data.records.store import TRAIN, VALIDATION, Record, Records
+from ctrl_ft.data.records.writer import Writer, writing
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.messages.flags import flag
 from ctrl_ft.runtime.process import import_tensorflow
@@ -44,9 +45,7 @@ def _original_windows(path: Path, tokenizer: Tokenizer) -> Iterator[tuple[int, I
         raise InputError(f"{path} is empty. Make it again from a longer text, or leave it out.")
 
 
-def _add_original(
-    writer: store.Writer, path: Path, tokenizer: Tokenizer, splitter: Splitter, lengths: list[int]
-) -> None:
+def _add_original(writer: Writer, path: Path, tokenizer: Tokenizer, splitter: Splitter, lengths: list[int]) -> None:
     """Add a file of the original scripts, and append each length of record that is new to `lengths`."""
     for token, tokens in _original_windows(path, tokenizer):
         code = tokenizer.pieces[token]
@@ -58,7 +57,7 @@ def _add_original(
             lengths.append(len(tokens))
 
 
-def _add_folder(writer: store.Writer, part: Records) -> None:
+def _add_folder(writer: Writer, part: Records) -> None:
     """Add a folder's records, each in the split that it was in, and the counts that records alone do not give."""
     writer.taught |= part.taught
     writer.number_columns.update(name for name, column in part.columns.items() if column.span)
@@ -90,7 +89,7 @@ def gather(paths: Sequence[Path], tokenizer: Tokenizer, model: str, fraction: fl
     lengths: list[int] = []  # It is filled below, before the manifest is written.
     notes = {"model": model, "original_lengths": lengths, "has_stand_ins": has_stand_ins}
     with (
-        store.writing(output, tokenizer, columns, **notes) as writer,
+        writing(output, tokenizer, columns, **notes) as writer,
         contextlib.closing(Splitter(fraction)) as splitter,
     ):
         for path in paths:

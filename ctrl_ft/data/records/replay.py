@@ -10,8 +10,8 @@ from typing import Any
 
 from ctrl_ft.control.codes import Codes
 from ctrl_ft.control.conditions import Condition
-from ctrl_ft.data.records import store
 from ctrl_ft.data.records.store import TRAIN, UNLABELLED, VALIDATION, Reader, Record, Records
+from ctrl_ft.data.records.writer import writing
 from ctrl_ft.privacy.lexicon import Lexicon
 from ctrl_ft.tokenizers.base import Tokenizer
 
@@ -40,7 +40,7 @@ def kept(found: Mapping[str, Records]) -> Iterator[tuple[str, Record]]:
 
 def write(pieces: Iterable[tuple[str, Record]], tokenizer: Tokenizer, lexicon: Lexicon | None, path: Path) -> None:
     """Write the records to replay, each in its split, as a new folder at `path`."""
-    with store.writing(path, tokenizer, [_COLUMN], model=None) as writer:
+    with writing(path, tokenizer, [_COLUMN], model=None) as writer:
         writer.lexicon = lexicon
         for split, piece in pieces:
             writer.add(split, piece)
