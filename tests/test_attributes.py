@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from ctrl_ft import __main__, api
 from ctrl_ft.data.records.store import Records
-from ctrl_ft.synthesis.draws import Draws
+from ctrl_ft.synthesis.samples import Samples
 from ctrl_ft.tokenizers.huggingface import _library
 from tests.chat import write_rows
 from tests.support import ATTRIBUTES, TINY, UNSEEN, attributes_of, write_attributes
@@ -146,13 +146,13 @@ def test_synthesize_resumes_to_the_same_rows_and_overwrites_nothing(run, tmp_pat
     summary = api.synthesize(**options, output=whole)
     assert sum(count for name, count in summary["rows_by_code"].items() if name.startswith("cat+")) == 90
 
-    def add_once(journal, draws, add=Draws.add):
+    def add_once(journal, samples, add=Samples.add):
         if journal.rows:
             raise KeyboardInterrupt
-        add(journal, draws)
+        add(journal, samples)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Draws, "add", add_once)
+        patch.setattr(Samples, "add", add_once)
         api.synthesize(**options, output=resumed)
     resumed.write_bytes(resumed.read_bytes()[:-7])  # As a kill leaves them.
     with (tmp_path / "resumed.jsonl.journal").open("a") as file:

@@ -1,1 +1,1 @@
-"""Make new labelled rows, and keep only those that pass for real ones."""
+"""Generate synthetic labelled rows, and keep only those that pass for real ones."""

@@ -1,150 +1,164 @@
-"""Which of the drawn texts become rows."""
+"""Decide which samples become rows, and give a reason for each that does not."""
 
 import collections
 import unicodedata
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import regex
-from sklearn.feature_extraction.text import HashingVectorizer
 
 from ctrl_ft.control.conditions import Condition, Labelled
 from ctrl_ft.evaluation.copying import TrainingText
 from ctrl_ft.inference.labeller import Labeller
 from ctrl_ft.inference.requests import Request
-from ctrl_ft.privacy import stand_ins
+from ctrl_ft.synthesis.duplicates import KnownTexts
 from ctrl_ft.text import words
 
 if TYPE_CHECKING:
     from ctrl_ft.inference.engine import Engine
 
-_ALIKE = 0.75  # The cosine of two texts' sets of four characters in a row.
-_LEAKS = "with an identifier from the training text"
 _MISLABELLED = "attributed to another code"
-_RARE = 0.02  # Of the real rows.
-_ENOUGH_ROWS, _ENOUGH_HELD_OUT = 50, 10  # To know how long and how fluent real rows are.
-_SCORED_ROWS, _SCORED_TOKENS = 100, 64
-_SURE = 0.9  # The least probability of a row's own code.
+_RARE_SHARE = 0.02  # A trait that at most this share of the real rows have is a fault in a sample.
+_ENOUGH_ROWS = 50  # To know how long real rows are.
+_ENOUGH_HELD_OUT = 10  # To know how fluent real rows are.
+_SCORED_ROWS = 100  # At most so many held-out rows are scored for fluency.
+_SCORED_TOKENS = 64  # Of each text.
+_LEAST_PROBABILITY = 0.9  # Of a row's own code.
 _UNPRINTABLE = regex.compile("[\x00-\x08\x0b-\x1f\ufffd]")
 _RUN_TOGETHER = regex.compile(r"\p{Ll}{2}[.!?]?[\p{Lu}¿¡]")  # As in "AllThe", where a model has begun its text again.
-_SHINGLES = HashingVectorizer(analyzer="char", ngram_range=(4, 4), binary=True, alternate_sign=False)
-
-
-def _shingles(texts: Sequence[str]) -> Any:
-    """Case, punctuation and spacing make no difference."""
-    bare = (words.folded(words.ascii_digits(stand_ins.blanked(text))) for text in texts)
-    return _SHINGLES.transform([f"__{words.spaced_alike(text) or text}__" for text in bare])
 
 
 def _opening(text: str) -> str:
-    """The kind of its first character, such as a capital."""
+    """Return the Unicode category of a text's first character, such as that of capitals."""
     return unicodedata.category(text.lstrip()[0])
 
 
-class Pool:
-    """Texts that new ones must not resemble."""
-
-    def __init__(self, texts: Sequence[str]) -> None:
-        self._parts: list[Any] = []
-        self.add(texts)
-
-    def add(self, texts: Sequence[str]) -> None:
-        if texts:
-            self._parts.append(_shingles(texts))
-
-    def resemble(self, texts: Sequence[str]) -> np.ndarray:
-        new, found = _shingles(texts).T.tocsr(), np.zeros(len(texts), bool)
-        for part in self._parts:
-            found |= (part @ new).max(axis=0).toarray().ravel() >= _ALIKE
-        return found
+def _is_constrained(request: Request) -> bool:
+    """Return whether the user has shaped this sample, so that its length and fluency may differ from real rows'."""
+    return bool(request.settings.stop or request.settings.min_tokens or request.constraint)
 
 
 def copies(training: TrainingText, texts: Sequence[str]) -> list[str | None]:
-    """Why each text is a copy, or None."""
-    return [
-        "copied from the training text" if match.is_verbatim else _LEAKS if match.identifiers else None
-        for match in training.matches(texts)
-    ]
+    """Return, for each text, the reason to reject it as a copy of the training text, or None if it is no copy."""
+    rejections: list[str | None] = []
+    for match in training.matches(texts):
+        if match.is_verbatim:
+            rejections.append("copied from the training text")
+        elif match.identifiers:
+            rejections.append("with an identifier from the training text")
+        else:
+            rejections.append(None)
+    return rejections
 
 
 class Filters:
+    """Rejects samples that are malformed, copied, mislabelled, duplicates, or unlike the real rows.
+
+    `real` is a sample of the training rows, and `kept` holds the texts of the synthetic rows so far. A new row must be
+    no near-duplicate of either. Fluency is compared with the `held_out` rows, since the model may have memorized the
+    others.
+    """
+
     def __init__(
         self,
         engine: "Engine",
         training: TrainingText,
         real: Sequence[Labelled],
         kept: Sequence[str],
-        held: Sequence[Labelled] = (),
+        held_out: Sequence[Labelled] = (),
     ) -> None:
-        """`real` is a sample of the training rows. New rows should not be nearly one of those, either.
-
-        Fluency is compared with `held`, the held-out rows, since the model may know the others by heart.
-        """
-        self._engine, self._training, self._known = engine, training, Pool([*(row.text for row in real), *kept])
+        self._engine = engine
+        self._training = training
+        real_texts = [row.text for row in real]
+        self._known = KnownTexts([*real_texts, *kept])
         self._labeller = Labeller(engine.source, real, engine.score)
-        openings = collections.Counter(_opening(row.text) for row in real if row.text)
-        self._openings = {kind for kind, count in openings.items() if count > _RARE * len(real)}
-        self._may_run_together = sum(bool(_RUN_TOGETHER.search(row.text)) for row in real) > _RARE * len(real)
-        lengths = [len(words.letters(row.text)) for row in real]
+
+        rare_count = _RARE_SHARE * len(real)
+        openings = collections.Counter(_opening(text) for text in real_texts if text)
+        self._usual_openings = {kind for kind, count in openings.items() if count > rare_count}
+        run_together = [text for text in real_texts if _RUN_TOGETHER.search(text)]
+        self._may_run_together = len(run_together) > rare_count
+
+        lengths = [len(words.letters(text)) for text in real_texts]
         self._lengths = range(min(lengths), max(lengths) + 1) if len(real) >= _ENOUGH_ROWS else None
-        scored = [row for row in held[:: 1 + len(held) // _SCORED_ROWS] if row.text]
+
+        stride = 1 + len(held_out) // _SCORED_ROWS
+        scored = [row for row in held_out[::stride] if row.text]
         self._worst_loss = self._losses(scored).max() if len(scored) >= _ENOUGH_HELD_OUT else None
 
-    def _losses(self, rows: Sequence[Labelled]) -> np.ndarray:
-        """For each token, under the row's codes."""
-        model = self._engine.source
-        asked = [(model.codes.ordered(row.codes), model.tokenizer.encode(row.text)[:_SCORED_TOKENS]) for row in rows]
-        return np.asarray(-self._engine.score(asked) / [len(ids) for _, ids in asked])
+    def rejections(self, sampled: Sequence[tuple[Condition, Request]]) -> list[str | None]:
+        """Return the reason to reject each sample, or None to keep it.
 
-    def rejections(self, drawn: Sequence[tuple[Condition, Request]]) -> list[str | None]:
-        """Why each is rejected, or None. The dearer tests see only what passed the others."""
-        rejections = [self._form(request) for _, request in drawn]
-        is_shaped = any(r.settings.stop or r.settings.min_tokens or r.constraint for _, r in drawn)  # As the user asks.
-        like_real_rows = () if is_shaped else (self._length, self._fluency)
-        for test in (self._copies, self._unsupported, *like_real_rows, self._mislabelled, self._repeats):
-            if passed := [index for index, rejection in enumerate(rejections) if rejection is None]:
-                conditions, texts = [drawn[i][0] for i in passed], [drawn[i][1].text.strip() for i in passed]
-                for index, rejection in zip(passed, test(conditions, texts), strict=True):
-                    rejections[index] = rejection
+        Each check sees only the samples that passed those before it, and the costlier checks come later.
+        """
+        checks = [self._copies, self._vetoed_by_the_classifier]
+        if not any(_is_constrained(request) for _, request in sampled):
+            checks += [self._unusual_lengths, self._disfluent]
+        checks += [self._mislabelled, self._duplicates]
+
+        rejections = [self._malformed(request) for _, request in sampled]
+        rows = [Labelled(condition, request.text.strip()) for condition, request in sampled]
+        for check in checks:
+            passed = [index for index, rejection in enumerate(rejections) if rejection is None]
+            if not passed:
+                break
+            verdicts = check([rows[index] for index in passed])
+            for index, rejection in zip(passed, verdicts, strict=True):
+                rejections[index] = rejection
         return rejections
 
     def keep(self, texts: Sequence[str]) -> None:
+        """Remember texts that have become rows, so that their near-duplicates are rejected from now on."""
         self._known.add(texts)
 
-    def _form(self, request: Request) -> str | None:
+    def _losses(self, rows: Sequence[Labelled]) -> np.ndarray:
+        """Return the mean loss per token of the start of each row's text, under the row's codes."""
+        model = self._engine.source
+        asked = [(model.codes.ordered(row.codes), model.tokenizer.encode(row.text)[:_SCORED_TOKENS]) for row in rows]
+        token_counts = [len(ids) for _, ids in asked]
+        return np.asarray(-self._engine.score(asked) / token_counts)
+
+    def _malformed(self, request: Request) -> str | None:
+        """Return the reason to reject a sample that shows in its form alone, or None."""
         if not words.letters(request.text):
             return "empty"
         if request.finish_reason != "stop" or not request.is_valid:
             return "cut off"
         if _UNPRINTABLE.search(request.text) or (not self._may_run_together and _RUN_TOGETHER.search(request.text)):
             return "garbled"
-        if self._openings and _opening(request.text) not in self._openings:
+        if self._usual_openings and _opening(request.text) not in self._usual_openings:
             return "with an unusual first character"
         return None
 
-    def _copies(self, _: Sequence[Condition], texts: Sequence[str]) -> list[str | None]:
-        return copies(self._training, texts)
+    def _copies(self, rows: Sequence[Labelled]) -> list[str | None]:
+        return copies(self._training, [row.text for row in rows])
 
-    def _unsupported(self, conditions: Sequence[Condition], texts: Sequence[str]) -> list[str | None]:
-        """The model is sure of nearly all that it writes, and would outvote the classifier. So that has a veto."""
-        return [None if is_right else _MISLABELLED for is_right in self._labeller.supports(conditions, texts)]
+    def _vetoed_by_the_classifier(self, rows: Sequence[Labelled]) -> list[str | None]:
+        """Reject the rows whose codes the classifier, by itself, does not support.
 
-    def _length(self, _: Sequence[Condition], texts: Sequence[str]) -> list[str | None]:
-        fits = (not self._lengths or len(words.letters(text)) in self._lengths for text in texts)
-        return [None if is_right else "longer or shorter than any real row" for is_right in fits]
+        The model is sure of nearly all that it generates, and would outvote the classifier in a joint score.
+        """
+        are_supported = self._labeller.supports([row.codes for row in rows], [row.text for row in rows])
+        return [None if is_supported else _MISLABELLED for is_supported in are_supported]
 
-    def _fluency(self, conditions: Sequence[Condition], texts: Sequence[str]) -> list[str | None]:
+    def _unusual_lengths(self, rows: Sequence[Labelled]) -> list[str | None]:
+        if self._lengths is None:
+            return [None] * len(rows)
+        lengths = [len(words.letters(row.text)) for row in rows]
+        return [None if length in self._lengths else "longer or shorter than any real row" for length in lengths]
+
+    def _disfluent(self, rows: Sequence[Labelled]) -> list[str | None]:
         if self._worst_loss is None:
-            return [None] * len(texts)
-        losses = self._losses(list(map(Labelled, conditions, texts)))
-        return ["less fluent than any real row" if loss > self._worst_loss else None for loss in losses]
+            return [None] * len(rows)
+        return ["less fluent than any real row" if loss > self._worst_loss else None for loss in self._losses(rows)]
 
-    def _mislabelled(self, conditions: Sequence[Condition], texts: Sequence[str]) -> list[str | None]:
-        pairs = zip(self._labeller.beliefs(texts), conditions, strict=True)
-        return [None if self._labeller.probability(*pair) >= _SURE else _MISLABELLED for pair in pairs]
+    def _mislabelled(self, rows: Sequence[Labelled]) -> list[str | None]:
+        """Reject the rows of whose codes the model and the classifier together are not sure."""
+        beliefs = self._labeller.beliefs([row.text for row in rows])
+        probabilities = map(self._labeller.probability, beliefs, [row.codes for row in rows])
+        return [None if probability >= _LEAST_PROBABILITY else _MISLABELLED for probability in probabilities]
 
-    def _repeats(self, _: Sequence[Condition], texts: Sequence[str]) -> list[str | None]:
-        new = _shingles(texts)
-        found = self._known.resemble(texts) | np.tril((new @ new.T).toarray() >= _ALIKE, -1).any(axis=1)
-        return ["a duplicate, or nearly" if is_repeat else None for is_repeat in found]
+    def _duplicates(self, rows: Sequence[Labelled]) -> list[str | None]:
+        are_duplicates = self._known.duplicates([row.text for row in rows])
+        return ["a duplicate, or nearly" if is_duplicate else None for is_duplicate in are_duplicates]

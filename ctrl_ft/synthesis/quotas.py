@@ -1,23 +1,53 @@
-"""How many rows each condition gets."""
+"""Divide the rows to be generated among the conditions."""
 
 import collections
 import itertools
+from collections.abc import Mapping, Sequence
 
 from ctrl_ft.control.codes import Blend, Codes
 from ctrl_ft.control.conditions import Condition, combinations
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
+
+Quotas = collections.Counter[Condition]
 
 
-def quotas(codes: Codes, asked: Blend, rows: int, tuned: list[str]) -> collections.Counter[Condition]:
-    """A column that a condition leaves open is filled evenly, so that every row has all its labels."""
-    shares = codes.weights(asked) or ({(): 1.0} if codes.columns else {(name,): 1.0 for name in tuned})
+def _shares(codes: Codes, asked: Blend, tuned: Sequence[str]) -> Mapping[Condition, float]:
+    """Return each condition's relative share of the rows. If none was asked for, the codes share them evenly."""
+    shares = codes.weights(asked)
+    if shares:
+        return shares
+    if codes.columns:
+        return {(): 1.0}  # Leaves every column open.
+    return {(name,): 1.0 for name in tuned}
+
+
+def _open_columns(codes: Codes, condition: Condition) -> list[tuple[str, ...]]:
+    """Return the codes of each column that a condition does not set. A code without a column leaves none open."""
+    given = {codes.column_of.get(code) for code in condition}
+    if None in given:
+        return []
+    return [column.codes for name, column in codes.columns.items() if name not in given and column.codes]
+
+
+def quotas(codes: Codes, asked: Blend, rows: int, tuned: Sequence[str]) -> Quotas:
+    """Return how many of the `rows` each condition gets, in the shares that were `asked` for.
+
+    A column that a condition leaves open is filled evenly with its codes, so that every row has all its labels.
+    """
+    shares = _shares(codes, asked, tuned)
     if min(shares.values()) <= 0:
-        raise InputError("For synthesize, --control_code gives shares, such as yelp:3,imdb:1. Each must be over 0.")
-    ends = [round(rows * share / sum(shares.values())) for share in itertools.accumulate(shares.values())]
-    wanted: collections.Counter[Condition] = collections.Counter()
-    for condition, (start, end) in zip(shares, itertools.pairwise([0, *ends]), strict=True):
-        given = set(map(codes.column_of.get, condition))
-        open_ = [] if None in given else [column.codes for name, column in codes.columns.items() if name not in given]
-        fillings = itertools.cycle(combinations(list(filter(None, open_))))
-        wanted.update(codes.ordered([*condition, *rest]) for rest in itertools.islice(fillings, end - start))
+        raise InputError(
+            f"For synthesize, {flag('control_code')} gives shares, such as yelp:3,imdb:1. Each must be over 0."
+        )
+    # The running totals are rounded, so that the counts add up to `rows`.
+    total = sum(shares.values())
+    ends = [round(rows * so_far / total) for so_far in itertools.accumulate(shares.values())]
+    counts = [end - start for start, end in itertools.pairwise([0, *ends])]
+
+    wanted = Quotas()
+    for condition, count in zip(shares, counts, strict=True):
+        fillings = itertools.cycle(combinations(_open_columns(codes, condition)))
+        for filling in itertools.islice(fillings, count):
+            wanted[codes.ordered([*condition, *filling])] += 1
     return wanted

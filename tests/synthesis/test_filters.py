@@ -69,7 +69,7 @@ def test_a_row_that_is_unlike_any_real_one_in_length_or_fluency_is_rejected(tune
         return filters.rejections([(("Sea",), request) for request in requests])
 
     with training_text([], model.tokenizer) as training:
-        filters = Filters(Engine(model), training, real[:60], kept=[], held=real[60:])
+        filters = Filters(Engine(model), training, real[:60], kept=[], held_out=real[60:])
         assert rejections() == list(expected.values())
         assert not set(rejections(stop=["\n"])) & set(expected.values())
 
