@@ -18,6 +18,7 @@ from ctrl_ft.inference.attribution import Attribution
 from ctrl_ft.inference.loading import Use, load_engine
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import DiskError, Diverged, Error, InputError, Interrupted
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.recovery import identity, lineage, signals, supervisor
 from ctrl_ft.recovery.progress import Callback
 from ctrl_ft.rewriting.table import Rewriting
@@ -63,15 +64,24 @@ __all__ = [
 ]
 
 _Train = TypeVar("_Train", bound=config.Train)
-_DEMO_STEPS, _DEMO_LENGTH = 60, 64
-_WRITERS = {"saved_model": "exports.saved_model.writer"}
-_WRITERS |= {name: f"exports.{name}" for name in ("ctrl_ft", "huggingface", "adapter", "peft", "gguf", "litert")}
-_WITH_A_TEMPLATE = "huggingface", "peft", "gguf"
+_DEMO_STEPS = 60
+_DEMO_SEQUENCE_LEN = 64
+# The module that writes each format. It is imported only when it is used, since some import TensorFlow.
+_EXPORTERS = {
+    "saved_model": "ctrl_ft.exports.saved_model.writer",
+    "ctrl_ft": "ctrl_ft.exports.ctrl_ft",
+    "huggingface": "ctrl_ft.exports.huggingface",
+    "adapter": "ctrl_ft.exports.adapter",
+    "peft": "ctrl_ft.exports.peft",
+    "gguf": "ctrl_ft.exports.gguf",
+    "litert": "ctrl_ft.exports.litert",
+}
+_FORMATS_WITH_A_TEMPLATE = "huggingface", "peft", "gguf"
 
 
 @takes(config.Loading)
 def load(model: PathLike, **hardware: Any) -> Model:
-    """Open a model to write with."""
+    """Open a model for generating, rewriting and attributing text."""
     settings = config.Loading.of(model=model, **hardware)
     return Model(_open(settings), settings)
 
@@ -80,9 +90,10 @@ def _open(settings: config.Loading) -> Pretrained:
     return open_model(settings.model, base_model=settings.base_model)
 
 
-def _output(output: str | None) -> Path:
+def _unused_folder(output: str | None) -> Path:
+    """Return the path of the folder to create. Raise if none was given, or if it is in use."""
     if not output:
-        raise InputError("Pass --output, the folder to create.")
+        raise InputError(f"Pass {flag('output')}, the folder to create.")
     files.require_unused(Path(output))
     return Path(output)
 
@@ -92,38 +103,51 @@ def build_records(**options: Any) -> dict[str, Any]:
     """Tokenize text into a folder of TFRecords, and return each code's counts."""
     settings = config.BuildRecords.of(**options)
     if not settings.input:
-        raise InputError("Pass the text to read: --input CODE=PATH, or --input with a table.")
-    inputs, held_out = sources.find(settings.input, settings), sources.find(settings.validation_input, settings)
-    output, tokenizer = _output(settings.output), open_tokenizer(settings.model)
-    name = str(Path(settings.model).resolve()) if Path(settings.model).exists() else settings.model
-    built = builder.build(inputs, held_out, settings, tokenizer, output, name)
+        raise InputError(f"Pass the text to read: {flag('input', 'CODE=PATH')}, or {flag('input')} with a table.")
+    inputs = sources.find(settings.input, settings)
+    held_out = sources.find(settings.validation_input, settings)
+    output = _unused_folder(settings.output)
+    tokenizer = open_tokenizer(settings.model)
+    model_path = Path(settings.model)
+    model_name = str(model_path.resolve()) if model_path.exists() else settings.model
+    built = builder.build(inputs, held_out, settings, tokenizer, output, model_name)
     builder.preview(built, tokenizer)
     return {"codes": built.manifest["codes"]}
 
 
-def _with_the_models_own_text(settings: _Train) -> _Train:
-    """A tuned model that is given no text goes on with its own. With no steps either, only its codes are distilled."""
-    if settings.input or settings.records or not Path(settings.model or "").is_dir() or not settings.model:
+def _with_the_models_own_records(settings: _Train) -> _Train:
+    """If a tuned model is given no text, return the settings with the records that it was tuned on.
+
+    With no steps or epochs either, the steps become 0, so that only its codes are distilled.
+    """
+    if settings.input or settings.records:
         return settings
-    if not (model := open_model(settings.model)).tuned_codes:
+    if not settings.model or not Path(settings.model).is_dir():
         return settings
-    if (records := lineage.records_of(model)) is None:
+    model = open_model(settings.model)
+    if not model.tuned_codes:
+        return settings
+    records = lineage.records_of(model)
+    if records is None:
         raise InputError(
-            f"The records that {settings.model} was tuned on are gone, or have changed. Pass the text as --input or "
-            "--records, with --steps 0 to only distil its codes."
+            f"The records that {settings.model} was tuned on are gone, or have changed. Pass the text as "
+            f"{flag('input')} or {flag('records')}, with {flag('steps', 0)} to only distil its codes."
         )
-    steps = settings.steps if settings.epochs else settings.steps or 0
+    steps = settings.steps
+    if steps is None and not settings.epochs:
+        steps = 0
     return dataclasses.replace(settings, records=(str(records.folder),), steps=steps)
 
 
-def _held_as_it_was_tuned(settings: _Train) -> _Train:
-    """A model that is only to be distilled is held in as few bits as its tuning held it, and so fits where that did."""
-    if (
-        settings.steps != 0
-        or settings.quantize != "none"
-        or settings.half_weights
-        or not Path(settings.model or "-").is_dir()
-    ):
+def _with_the_tunings_quantization(settings: _Train) -> _Train:
+    """If a model tuned with LoRA is only to be distilled, return the settings with the quantization of that tuning.
+
+    The distillation then fits in memory wherever the tuning did.
+    """
+    is_precision_chosen = settings.quantize != "none" or settings.half_weights
+    if settings.steps != 0 or is_precision_chosen:
+        return settings
+    if not settings.model or not Path(settings.model).is_dir():
         return settings
     tuning = open_model(settings.model).history.get("settings", {})
     if tuning.get("method") != "lora":
@@ -132,16 +156,19 @@ def _held_as_it_was_tuned(settings: _Train) -> _Train:
 
 
 def _folder_name(model: str) -> str:
-    """The name of a run that has no `output`: that of its base, without a file's ending such as `.ckpt`."""
+    """Return the name for a run that has no `output`: that of its base, without a file's ending such as `.ckpt`."""
     path = Path(model)
     is_a_file_ending = path.suffix.removeprefix(".").isalpha()  # In Qwen2.5-0.5B, it is none.
-    return path.stem if is_a_file_ending else path.name or "model"
+    if is_a_file_ending:
+        return path.stem
+    return path.name or "model"
 
 
 @contextlib.contextmanager
 def _with_defaults(settings: config.Train) -> Iterator[config.Train]:
-    """Without any text, this is the demo."""
-    settings = _held_as_it_was_tuned(_with_the_models_own_text(settings))
+    """Yield the settings with their model, text and output filled in. Without any text, they are the demo's."""
+    settings = _with_the_models_own_records(settings)
+    settings = _with_the_tunings_quantization(settings)
     is_demo = not settings.input and not settings.records
     name = "demo" if is_demo and not settings.model else _folder_name(identity.model_for(settings))
     settings = dataclasses.replace(settings, output=settings.output or str(Path("runs", name)))
@@ -151,12 +178,12 @@ def _with_defaults(settings: config.Train) -> Iterator[config.Train]:
         return
     with demo.inputs() as inputs:
         steps = _DEMO_STEPS if settings.steps is None and not settings.epochs else settings.steps
-        length = settings.sequence_len or _DEMO_LENGTH
+        length = settings.sequence_len or _DEMO_SEQUENCE_LEN
         yield dataclasses.replace(settings, input=tuple(inputs), steps=steps, sequence_len=length)
 
 
 def _later_phases() -> Sequence[type["Phase"]]:
-    """The phases that follow the tuning, in their order. Each decides whether a run needs it."""
+    """Return the phases that follow the tuning, in their order. Each decides whether a run needs it."""
     from ctrl_ft.rewriting.phases import FillingBlanks, LearningPairs
     from ctrl_ft.training.distilling import Distilling
 
@@ -190,14 +217,16 @@ def train(*, callbacks: Sequence[Callback] = (), **options: Any) -> Path:
 
 @takes(config.Plan)
 def plan(**options: Any) -> dict[str, Any]:
-    """What `train` would need with these options, from the model's config alone."""
-    settings = _held_as_it_was_tuned(config.Plan.of(**options))
-    base = open_model(identity.model_for(settings), ScratchSpec.of(vars(settings))).holding(settings.sequence_len)
+    """Estimate the memory and disk that `train` would need with these options, from the model's config alone."""
+    settings = _with_the_tunings_quantization(config.Plan.of(**options))
+    base = open_model(identity.model_for(settings), ScratchSpec.of(vars(settings)))
+    base = base.holding(settings.sequence_len)
     if settings.cards > 1 and settings.strategy == "single":
         planner = fit.planner_for(dataclasses.replace(settings, strategy="mirrored"), base).or_sharded()
     else:
         planner = fit.planner_for(settings, base)
-    fitting, footprint = planner.fitting(), planner.footprint
+    fitting = planner.fitting()
+    footprint = planner.footprint
     chosen = fitting or planner.smallest()
     return {
         "fits": fitting is not None,
@@ -210,37 +239,61 @@ def plan(**options: Any) -> dict[str, Any]:
     }
 
 
-@takes(config.Export)
-def export(**options: Any) -> Path:
-    """Write a model in one of the formats, and return the folder."""
-    settings = config.Export.of(**options)
-    model, output = _open(settings), _output(settings.output)
+def _export_precision(settings: config.Export) -> str:
+    """Return the precision of the exported weights. Raise if the format cannot have the one that was asked for."""
     precision = "float32" if settings.precision == "auto" else settings.precision
     if settings.quantize == "int8" and settings.format in ("gguf", "litert"):
         precision = "int8"
     elif settings.quantize != "none":
         raise InputError(
-            "Only gguf and litert are exported quantized, in int8. Pass --quantize when you load the model."
+            f"Only gguf and litert are exported quantized, in int8. Pass {flag('quantize')} when you load the model."
         )
     if settings.precision != "auto" and (precision == "int8" or settings.format == "litert"):
-        raise InputError("The weights of this export are in 8 bits. Drop --precision.")
-    if settings.control_code is not None:
-        if settings.format not in _WITH_A_TEMPLATE:
-            raise InputError(f"--control_code is for the formats with a chat template: {', '.join(_WITH_A_TEMPLATE)}.")
-        codes = dataclasses.replace(model.codes, default=model.codes.condition(settings.control_code))
-        model = dataclasses.replace(model, stored_codes=codes)
+        raise InputError(f"The weights of this export are in 8 bits. Drop {flag('precision')}.")
+    return precision
+
+
+def _with_default_code(model: Pretrained, settings: config.Export) -> Pretrained:
+    """Return the model with `settings.control_code`, if there is one, as the default of its chat template."""
+    if settings.control_code is None:
+        return model
+    if settings.format not in _FORMATS_WITH_A_TEMPLATE:
+        formats = ", ".join(_FORMATS_WITH_A_TEMPLATE)
+        raise InputError(f"{flag('control_code')} is for the formats with a chat template: {formats}.")
+    codes = dataclasses.replace(model.codes, default=model.codes.condition(settings.control_code))
+    return dataclasses.replace(model, stored_codes=codes)
+
+
+def _export_bytes(model: Pretrained, format_name: str, precision: str) -> int:
+    """Return the disk space to require for an export of all of a model's weights."""
+    architecture = model.architecture
+    parameters = architecture.parameters
+    if architecture.tied and format_name in _FORMATS_WITH_A_TEMPLATE:
+        parameters += architecture.vocabulary * architecture.width  # These may store the softmax untied.
+    bytes_per_parameter = 4 if precision == "float32" else 2
+    return parameters * bytes_per_parameter
+
+
+@takes(config.Export)
+def export(**options: Any) -> Path:
+    """Write a model to the folder `output` in the given `format`, and return the folder."""
+    settings = config.Export.of(**options)
+    model = _open(settings)
+    output = _unused_folder(settings.output)
+    precision = _export_precision(settings)
+    model = _with_default_code(model, settings)
     if settings.format == "litert" and not model.architecture.runs_in_litert:
-        raise InputError(f"ctrl-ft writes no LiteRT file for {model.architecture.family}. Pass --format gguf.")
+        family = model.architecture.family
+        raise InputError(f"ctrl-ft writes no LiteRT file for {family}. Pass {flag('format', 'gguf')}.")
     if settings.format not in ("adapter", "peft"):
         if model.architecture.nested_in:
             console.say("This export is a text model: the parts of its base that read images are left out.")
         model = model.with_stored_softmax()
-        sizes = model.architecture
-        untied = sizes.vocabulary * sizes.width * (sizes.tied and settings.format in _WITH_A_TEMPLATE)
-        files.require_disk(output, (sizes.parameters + untied) * (4 if precision == "float32" else 2))
+        files.require_disk(output, _export_bytes(model, settings.format, precision))
     if settings.format in ("saved_model", "litert"):
         placement.place(settings)
-    importlib.import_module(f"ctrl_ft.{_WRITERS[settings.format]}").write(model, output, precision)
+    exporter = importlib.import_module(_EXPORTERS[settings.format])
+    exporter.write(model, output, precision)
     return output
 
 
@@ -255,7 +308,7 @@ def evaluate(**options: Any) -> dict[str, Any]:
 
 @takes(config.Synthesize)
 def synthesize(**options: Any) -> Any:
-    """Write new labelled rows to a table, or go on with one, and return a summary.
+    """Generate synthetic labelled rows into the table `output`, new or begun earlier, and return a summary.
 
     With no `output`, return the rows.
     """
@@ -266,9 +319,11 @@ def synthesize(**options: Any) -> Any:
     return synthesize(source, settings, lambda: load_engine(source, settings, Use.WRITING))
 
 
-def _extend(settings: Any, task: Callable[..., Task], use: Use) -> Any:
+def _extend(settings: Any, make_task: Callable[..., Task], use: Use) -> Any:
+    """Run a task over each row of the table `settings.input`, and return the rows or a summary."""
     source = _open(settings)
-    return extending.extend(source, settings, task(source, settings, lambda model: load_engine(model, settings, use)))
+    task = make_task(source, settings, lambda model: load_engine(model, settings, use))
+    return extending.extend(source, settings, task)
 
 
 @takes(config.Attribute)
@@ -281,7 +336,7 @@ def attribute(**options: Any) -> Any:
 
     settings = config.Attribute.of(**options)
     if not settings.input or settings.text is not None or settings.text_file:
-        raise InputError("Pass --input, the table to label. For one text, use load(...).attribute.")
+        raise InputError(f"Pass {flag('input')}, the table to label. For one text, use load(...).attribute.")
     return _extend(settings, Labelling, Use.MEASURING)
 
 
@@ -302,21 +357,21 @@ def rewrite(**options: Any) -> Any:
     """
     settings = config.Rewrite.of(**options)
     if settings.text is not None:
-        raise InputError("Pass --input, the table to rewrite. For one text, use load(...).rewrite.")
+        raise InputError(f"Pass {flag('input')}, the table to rewrite. For one text, use load(...).rewrite.")
     return _extend(settings, Rewriting, Use.WRITING)
 
 
 def devices() -> dict[str, Any]:
-    """The GPUs that were found, or the link that is missing."""
+    """Describe the CPU and the GPUs. If no GPU is usable, say what is missing, such as the driver."""
     link, reason = machine.missing_link() or (None, None)
-    cards = gpus.installed() if link else list(filter(None, gpus.in_use()))
+    found = gpus.installed() if link else [gpu for gpu in gpus.in_use() if gpu]
     return {
         "cpu": {
             "cores": machine.usable_cores(),
             "free_bytes": machine.free_host_bytes(),
             "fast_precisions": machine.cpu_precisions(),
         },
-        "gpus": [{**dataclasses.asdict(gpu), "note": gpus.note_on(gpu)} for gpu in cards],
+        "gpus": [{**dataclasses.asdict(gpu), "note": gpus.note_on(gpu)} for gpu in found],
         "gpu_usable": link is None,
         "missing_link": link,
         "reason": reason,

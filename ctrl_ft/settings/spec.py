@@ -1,6 +1,6 @@
 """The parts of a resolved run. Each lower layer is given only the part that it uses.
 
-Outside `Recipe`, each field is the option of `train` by the same name, with nothing left open.
+Outside `Recipe`, each field is the option of `train` by the same name, with every automatic value resolved.
 """
 
 import dataclasses
@@ -10,37 +10,39 @@ from typing import Any, Self
 
 from ctrl_ft.settings import config
 
-_DEFAULTS = {each.name: each.default for each in dataclasses.fields(config.Train)}
+_DEFAULTS = {field.name: field.default for field in dataclasses.fields(config.Train)}
 
 
 @dataclass(frozen=True)
 class Recipe:
     """The values of a run that no option sets. `training/recipe.py` works them out, and the run stores them."""
 
-    guidance: float = 1.0  # The model's default, as is the next.
-    plausibility: float = 0.02
+    guidance: float = 1.0  # The tuned model's default guidance.
+    plausibility: float = 0.02  # The tuned model's default min-p under guidance.
     most_contrast: float = 4.0  # The most that a token's frequency under its code counts for.
-    ending_weight: float = 1.0  # Of a text's last tokens in the gradient.
-    whole_condition_share: float = 0.5  # Of the windows with several codes, those that keep them all.
+    ending_weight: float = 1.0  # The weight of a text's last tokens in the gradient.
+    whole_condition_share: float = 0.5  # Of the windows with several codes, the share that keeps them all.
+    # Whether the texts of a window share one copy of their codes. A mixer with a running state needs a copy for each.
+    shares_codes: bool = True
 
-    shares_codes: bool = True  # Among the texts of a window. A mixer with a running state needs a copy for each.
-    distill_batch_share: float = 1 / 4  # Of the tuning's, as is the next.
-    distill_steps_share: float = 1 / 2
+    distill_batch_share: float = 1 / 4  # Of the tuning's batch size.
+    distill_steps_share: float = 1 / 2  # Of the tuning's steps.
     distill_steps_for_a_code: int = 150  # At most.
-    distill_rate: float = 0.4  # Of the usual size of an embedding's entries.
-    distills_on_own_text: bool = False  # Or each text gets a code that is drawn at random.
+    distill_rate: float = 0.4  # The learning rate, as a share of the usual size of an embedding's entries.
+    distills_on_own_text: bool = False  # If not, each text gets a random code.
     sharpening: float = 0.25  # A penalty on the student's entropy. One that cannot match its teacher would hedge.
-    teacher_guidances: tuple[float, ...] = ()  # Strongest first. The first that does no harm is taken.
-    teacher_floor: float = 0.02
-    tolerated_harm: float = 0.03  # In the mean probability of the held-out tokens that are watched.
+    teacher_guidances: tuple[float, ...] = ()  # Strongest first. The first with no held-out regression is taken.
+    teacher_floor: float = 0.02  # The teacher's min-p.
+    tolerated_harm: float = 0.03  # The regression allowed in the mean probability of the watched held-out tokens.
 
-    # Rewriting first learns to fill in blanks, then makes pairs by that, and then learns the pairs.
+    # Rewriting first learns to fill in blanks, then generates pairs by doing so, and then trains on the pairs.
     rewrite_steps: int = 80
     blank_steps_share: float = 3 / 4
-    sentences_for_a_window: float = 2.0  # That are tried as the source of a pair, for each window that learns pairs.
-    plain_share: float = 1 / 8  # Of the windows, those that go on teaching the codes alone.
-    unchanged_share: float = 0.15  # Of the pairs, those whose text already has the code.
-    edit_weight: float = 3.0  # Of a token that is no copy, in the gradient. At 1, most texts would come back unchanged.
+    sentences_for_a_window: float = 2.0  # How many are tried as the source of a pair, for each window of pairs.
+    plain_share: float = 1 / 8  # Of the windows, the share that goes on training the codes alone.
+    unchanged_share: float = 0.15  # Of the pairs, the share whose text already has the code.
+    # The weight in the gradient of a token that is no copy. At 1, most texts would come back unchanged.
+    edit_weight: float = 3.0
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
@@ -49,16 +51,24 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Part:
+    """A group of the options of `train`. Each subclass names its options as fields."""
+
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> Self:
-        """A run that was stored before an option existed has that option's default."""
-        values = {each.name: options.get(each.name, _DEFAULTS[each.name]) for each in dataclasses.fields(cls)}
-        return cls(**{name: tuple(value) if isinstance(value, list) else value for name, value in values.items()})
+        """Build this part from the entries of `options` that it has fields for.
+
+        A run that was stored before an option existed has that option's default.
+        """
+        values = {}
+        for field in dataclasses.fields(cls):
+            value = options.get(field.name, _DEFAULTS[field.name])
+            values[field.name] = tuple(value) if isinstance(value, list) else value
+        return cls(**values)
 
 
 @dataclass(frozen=True)
 class ScratchSpec(Part):
-    """A base model with random weights."""
+    """The family, sizes and seed of a base model with random weights."""
 
     family: str
     layers: int
@@ -98,6 +108,8 @@ class ReadingSpec(Part):
 
 @dataclass(frozen=True)
 class DataSpec(Part):
+    """How records become the batches of training windows."""
+
     batch_size: int
     sequence_len: int
     seed: int
@@ -111,6 +123,8 @@ class DataSpec(Part):
 
 @dataclass(frozen=True)
 class ModelSpec(Part):
+    """Which weights are trained, how the frozen ones are held, and the dropout."""
+
     method: str
     lora_rank: int
     lora_alpha: float | None
@@ -120,11 +134,14 @@ class ModelSpec(Part):
 
     @property
     def lora_scale(self) -> float:
+        """The factor on LoRA's update: alpha over the rank, or 1 if no alpha is set."""
         return (self.lora_alpha or self.lora_rank) / self.lora_rank
 
 
 @dataclass(frozen=True)
 class OptimizationSpec(Part):
+    """The optimizer, its learning rates and their schedule."""
+
     optimizer: str
     learning_rate: float
     code_learning_rate: float
@@ -135,9 +152,12 @@ class OptimizationSpec(Part):
 
 
 def defining_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that make a run what it is. With equal ones, the same base and the same records, it is the same run.
+    """Return the options that identify a run. Two runs with equal ones, and the same base and records, are the same.
 
-    More steps go on with the same run. So do other reading flags that give the same records, and other hardware.
+    The steps, the hardware and the reading flags are not among them: a run can resume with others, as long as the
+    records are the same.
     """
-    parts = DataSpec, ModelSpec, OptimizationSpec, ScratchSpec
-    return {name: value for part in parts for name, value in vars(part.of(options)).items()}
+    defining: dict[str, Any] = {}
+    for part in (DataSpec, ModelSpec, OptimizationSpec, ScratchSpec):
+        defining |= vars(part.of(options))
+    return defining

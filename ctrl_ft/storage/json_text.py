@@ -1,4 +1,4 @@
-"""JSON whose numbers keep their spelling, so that an answer of 2.50 is not taught as 2.5."""
+"""JSON whose numbers keep their spelling, so that an answer of 2.50 is not trained on as 2.5."""
 
 import json
 import math
@@ -7,6 +7,8 @@ from typing import Any, Self
 
 
 class Number(float):
+    """A float that remembers how it was spelled in the JSON that it was read from."""
+
     spelling: str
 
     def __new__(cls, spelling: str) -> Self:
@@ -18,14 +20,24 @@ class Number(float):
         return type(self), (self.spelling,)
 
 
-# Python and pandas write a missing value as NaN.
-DECODER = json.JSONDecoder(parse_float=Number, parse_constant=lambda name: None if name == "NaN" else float(name))
+def _constant(name: str) -> float | None:
+    """Parse NaN, Infinity or -Infinity. NaN becomes None, since Python and pandas write a missing value that way."""
+    return None if name == "NaN" else float(name)
+
+
+DECODER = json.JSONDecoder(parse_float=Number, parse_constant=_constant)
 
 
 def dumps(value: Any) -> str:
-    value = value.tolist() if hasattr(value, "tolist") else value
+    """Return a value as one line of JSON, in which each `Number` has its own spelling and NaN is null.
+
+    NumPy's values are converted, and any other that JSON lacks is written as a string.
+    """
+    if hasattr(value, "tolist"):
+        value = value.tolist()
     if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{dumps(str(key))}: {dumps(item)}" for key, item in value.items()) + "}"
+        members = [f"{dumps(str(key))}: {dumps(item)}" for key, item in value.items()]
+        return "{" + ", ".join(members) + "}"
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(dumps, value)) + "]"
     if isinstance(value, Number):
@@ -35,7 +47,7 @@ def dumps(value: Any) -> str:
 
 
 def map_strings(function: Callable[[str], str], value: Any) -> Any:
-    """A copy of `value` with `function` applied to every string in it, keys included."""
+    """Return a copy of `value` with `function` applied to every string in it, keys included."""
     if isinstance(value, Mapping):
         return {map_strings(function, key): map_strings(function, item) for key, item in value.items()}
     if isinstance(value, list | tuple):
