@@ -15,8 +15,8 @@ from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import Error, InputError
 from ctrl_ft.rewriting import rewriter
 from ctrl_ft.runtime import placement
-from ctrl_ft.settings import config, wording
-from ctrl_ft.settings.keywords import takes
+from ctrl_ft.settings import config
+from ctrl_ft.settings.keywords import errors_for_python, takes
 from ctrl_ft.tokenizers import conversation
 from ctrl_ft.weights.pretrained import Pretrained
 
@@ -156,7 +156,7 @@ class Model:
     @takes(config.Sampling)
     def stream(self, prompt: str = "", control_code: Blend = None, **sampling: Any) -> Iterator[str]:
         """Yield the text of one sample in pieces, as it is generated. At the end, raise if it is not valid."""
-        with wording.for_the_caller():  # A generator runs after `takes` has returned it.
+        with errors_for_python():  # A generator runs after `takes` has returned it.
             asked = [(_text(prompt, "prompt"), control_code)]
             (request,) = self._requests(asked, config.Sampling.of(**sampling))
         sent = 0

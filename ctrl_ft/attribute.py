@@ -10,6 +10,7 @@ from ctrl_ft.cli import original
 from ctrl_ft.cli.command import JSON, Command, Values, is_for_a_table, print_json
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.settings import config
 from ctrl_ft.storage.text import read_text
 
@@ -44,7 +45,7 @@ def _run(values: Values) -> None:
     as_json = values.pop("json", False)
     settings = config.Attribute(**original.renamed(values, original.MODEL))
     if (settings.text is not None) + (settings.text_file is not None) + is_for_a_table(settings) != 1:
-        raise InputError("Pass one of --text, --text_file, and --input with --output.")
+        raise InputError(f"Pass one of {flag('text')}, {flag('text_file')}, and {flag('input')} with {flag('output')}.")
     if settings.input:
         show = print_json if as_json else _show_labelled
         show(api.attribute(**vars(settings)))

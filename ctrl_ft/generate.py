@@ -10,6 +10,7 @@ from ctrl_ft.cli import original
 from ctrl_ft.cli.command import JSON, Command, Values, is_for_a_table, print_json
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import Error, InputError
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.settings import config
 from ctrl_ft.storage.text import STDIN, read_text
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 def _prompt_batches(settings: config.Generate) -> Iterator[list[str]]:
     if settings.prompt is not None and settings.prompts_file:
-        raise InputError("Pass --prompt or --prompts_file, not both.")
+        raise InputError(f"Pass {flag('prompt')} or {flag('prompts_file')}, not both.")
     if settings.prompt is not None:
         yield [settings.prompt]
     elif settings.whole_prompt:
@@ -133,7 +134,7 @@ def _run(given: Values) -> None:
             _show(sample, as_json, settings, sample is samples[-1])
         invalid += [sample for sample in samples if not sample.is_valid]
     if invalid:
-        fix = " Raise --max_tokens." if invalid[0].finish_reason == "length" else ""
+        fix = f" Raise {flag('max_tokens')}." if invalid[0].finish_reason == "length" else ""
         raise Error(f"{len(invalid):,} of the samples are not valid. In the first, {invalid[0].fault}.{fix}")
 
 

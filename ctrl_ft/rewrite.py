@@ -5,6 +5,7 @@ import sys
 from ctrl_ft.cli.command import JSON, Command, Values, is_for_a_table, print_json
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import Error, InputError
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.settings import config
 from ctrl_ft.storage.text import STDIN, read_text
 
@@ -28,7 +29,7 @@ def _run(values: Values) -> None:
     as_json = values.pop("json", False)
     settings = config.Rewrite.of(**values)
     if is_for_a_table(settings) == (settings.text is not None):
-        raise InputError("Pass either --text, or --input with --output.")
+        raise InputError(f"Pass either {flag('text')}, or {flag('input')} with {flag('output')}.")
     if settings.text is None:
         return _of_a_table(settings, as_json)
     text = read_text(STDIN, settings.encoding).removesuffix("\n") if settings.text == STDIN else settings.text
@@ -39,7 +40,7 @@ def _run(values: Values) -> None:
     else:
         print(console.printable(sample.text) if sys.stdout.isatty() else sample.text)
     if sample.fault:
-        raise Error(f"That rewrite has failed: {sample.fault}. Try another --seed, or change it by hand.")
+        raise Error(f"That rewrite has failed: {sample.fault}. Try another {flag('seed')}, or change it by hand.")
 
 
 main = Command(__doc__, config.Rewrite, _run, JSON, usual=("model", "control_code", "text", "input", "output"))

@@ -5,6 +5,7 @@ import sys
 from ctrl_ft.cli.command import JSON, Command, Values, print_json
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.settings import config
 
 
@@ -14,7 +15,7 @@ def _run(values: Values) -> None:
 
     as_json = values.pop("json", False)
     if not values.get("output"):
-        raise InputError("Pass --rows, the number to make, and --output, the table to write.")
+        raise InputError(f"Pass {flag('rows')}, the number to make, and {flag('output')}, the table to write.")
     summary = api.synthesize(**values)
     if as_json:
         print_json(summary)

@@ -11,9 +11,9 @@ from typing import Any
 from ctrl_ft.cli import flags
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import DiskError, Error, InputError, Interrupted
-from ctrl_ft.messages.flags import flag
+from ctrl_ft.messages.flags import flag, spelled_for
 from ctrl_ft.runtime import process
-from ctrl_ft.settings import config, wording
+from ctrl_ft.settings import config
 from ctrl_ft.settings.options import Options, kind
 
 Values = dict[str, Any]
@@ -80,7 +80,7 @@ class Command:
                 return 0
             values = self._values(arguments)
             process.own()
-            with wording.for_a_command():
+            with spelled_for("command"):
                 self.run(values)
         except Error as error:
             return _reported(error)

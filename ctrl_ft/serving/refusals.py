@@ -38,4 +38,5 @@ def blaming(param: str | None = None) -> Iterator[None]:
         yield
     except InputError as error:
         named = re.match(r"--(\w+)", str(error))
-        raise Refusal(str(error).removeprefix("--"), named[1] if named else param) from None
+        message = str(error).removeprefix("--")
+        raise Refusal(message, named[1] if named else param) from None

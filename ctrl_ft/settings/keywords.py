@@ -1,14 +1,17 @@
 """Give a function that takes `**options` the signature and the help of those options."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
 import os
 import textwrap
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from ctrl_ft.settings import config_file, wording
+from ctrl_ft.messages.errors import DiskError
+from ctrl_ft.messages.flags import spelled_for
+from ctrl_ft.settings import config_file
 from ctrl_ft.settings.inputs import Texts
 from ctrl_ft.settings.options import PATHS, Options, kind
 
@@ -51,6 +54,21 @@ def _docstring(function: Callable[..., Any], fields: Iterable[dataclasses.Field[
     return "\n".join([inspect.getdoc(function) or "", "", "Args:", *lines])
 
 
+@contextlib.contextmanager
+def errors_for_python() -> Iterator[None]:
+    """Within the block, errors spell options as keywords, and a plain `OSError` becomes a `DiskError`.
+
+    Use it around each public function. If a command has called that function, options are still spelled as flags.
+    """
+    try:
+        with spelled_for("python"):
+            yield
+    except OSError as error:
+        if type(error) is OSError:  # Its subclasses, such as PermissionError, already say what is wrong.
+            raise DiskError(error) from error
+        raise
+
+
 def takes(options: type[Options]) -> Callable[[_Function], _Function]:
     """Decorate a function of `**options`, so that its signature and its docstring list each option as a keyword.
 
@@ -64,7 +82,7 @@ def takes(options: type[Options]) -> Callable[[_Function], _Function]:
         fields = [field for field in dataclasses.fields(options) if field.name not in taken]
 
         @functools.wraps(function)
-        @wording.for_the_caller()
+        @errors_for_python()
         def call(*arguments: Any, **given: Any) -> Any:
             direct = {name: given.pop(name) for name in taken & given.keys()}
             values = config_file.resolve(options, given)

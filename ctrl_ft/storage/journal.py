@@ -11,6 +11,7 @@ from typing import Any
 import filelock
 
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.storage import files, formats
 
 _NOTHING: Mapping[str, Any] = {}
@@ -24,7 +25,7 @@ def seed_for(given: int | None) -> int:
 def require_absent(output: Path) -> None:
     """Raise if something is at the path of an output file."""
     if output.exists():
-        raise InputError(f"{output} already exists, and is never overwritten. Choose another --output.")
+        raise InputError(f"{output} already exists, and is never overwritten. Choose another {flag('output')}.")
 
 
 class Journal:
@@ -53,15 +54,15 @@ class Journal:
         if not changed:
             return
         if self._header.keys().isdisjoint(changed):
-            flags = " and ".join(f"--{name}" for name in changed)
+            flags = " and ".join(flag(name) for name in changed)
             raise InputError(
                 f"{self._output} was begun by an earlier release, which did not record {flags}, so its rows could "
                 f"differ from the rest. Finish it with that release, or delete {self.path} to start again."
             )
-        flags = " and ".join(f"--{name}" for name in changed if name in self._header)
+        flags = " and ".join(flag(name) for name in changed if name in self._header)
         raise InputError(
             f"{self._output} was begun with another {flags}, as {self.path} tells. "
-            "Go back to that to go on with it, or choose another --output."
+            f"Go back to that to go on with it, or choose another {flag('output')}."
         )
 
     def _lines(self) -> Iterator[Any]:
@@ -70,7 +71,7 @@ class Journal:
                 yield from map(json.loads, file)
             except ValueError:
                 problem = f"{self.path} is damaged, so {self._output} cannot go on."
-                raise InputError(f"{problem} Choose another --output.") from None
+                raise InputError(f"{problem} Choose another {flag('output')}.") from None
 
     def __iter__(self) -> Iterator[Any]:
         lines = self._lines()
@@ -97,4 +98,4 @@ def opened(output: Path, asked: Mapping[str, Any], assumed: Mapping[str, Any] = 
             yield Journal(output, asked, assumed)
             lock.unlink()
     except filelock.Timeout:
-        raise InputError(f"Another process is writing {output}. Stop it, or choose another --output.") from None
+        raise InputError(f"Another process is writing {output}. Stop it, or choose another {flag('output')}.") from None

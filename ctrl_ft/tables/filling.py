@@ -10,6 +10,7 @@ from ctrl_ft.control.conditions import JOIN
 from ctrl_ft.data.reading.matching import Needs
 from ctrl_ft.inference.requests import Given, Request, make_requests
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.settings import config
 from ctrl_ft.tables.output import Cells
 from ctrl_ft.tables.reading import Line
@@ -34,7 +35,10 @@ class Filling(Task):
 
     def __init__(self, model: Pretrained, settings: config.Generate, load: Load) -> None:
         if settings.prompt is not None or settings.prompts_file or settings.samples > 1 or settings.topn:
-            raise InputError("Each row of --input gets one text. Drop --prompt, --prompts_file, --samples and --topn.")
+            raise InputError(
+                f"Each row of {flag('input')} gets one text. "
+                f"Drop {flag('prompt')}, {flag('prompts_file')}, {flag('samples')} and {flag('topn')}."
+            )
         model.codes.weights(settings.control_code)
         self._model = model
         self._settings = settings

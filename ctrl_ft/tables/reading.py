@@ -16,6 +16,7 @@ from ctrl_ft.data.reading.tables.layout import Document
 from ctrl_ft.data.reading.tables.opening import is_in_split, origin_of, read_rows
 from ctrl_ft.data.reading.tables.rows import Row
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.settings import config
 from ctrl_ft.tables import frames
 from ctrl_ft.tables.output import Cells
@@ -77,7 +78,7 @@ class Table:
 
     def __init__(self, settings: config.Table, model: Pretrained, needs: Needs, folder: Path) -> None:
         if not settings.input:
-            raise InputError("Pass --input, the table to read.")
+            raise InputError(f"Pass {flag('input')}, the table to read.")
         self._settings = settings
         self._codes = model.codes
         self._needs = needs

@@ -9,6 +9,7 @@ from pathlib import Path
 from ctrl_ft.data.reading.sources import Source
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.storage import spreadsheets
 from ctrl_ft.tables.output import batches
 from ctrl_ft.tables.reading import Line, Table
@@ -64,7 +65,7 @@ class Survey:
         self.digest = digest.hexdigest()  # Of all that the added cells depend on.
 
         if not self.rows:
-            raise InputError(f"The table has no rows. Check {'--split' if split else '--input'}.")
+            raise InputError(f"The table has no rows. Check {flag('split' if split else 'input')}.")
         if taken := [title for title in task.added if title in self.titles]:
             raise InputError(f'The table already has a column "{taken[0]}", which would be lost. Rename it.')
 
@@ -94,7 +95,7 @@ class Survey:
                 names = console.listing(list(map(str, self.sources)), 4)
                 raise InputError(
                     f"{names} has changed while this command ran, so its rows no longer match their results. "
-                    "Put it back as it was to go on, or start again with another --output."
+                    f"Put it back as it was to go on, or start again with another {flag('output')}."
                 )
             if batch:
                 yield batch

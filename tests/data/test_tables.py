@@ -22,7 +22,8 @@ from ctrl_ft.data.reading.tables import json_rows, rows, workbooks
 from ctrl_ft.data.reading.tables.documents import read_documents
 from ctrl_ft.data.reading.templates import parse_template
 from ctrl_ft.messages.errors import InputError
-from ctrl_ft.settings import config, wording
+from ctrl_ft.messages.flags import spelled_for
+from ctrl_ft.settings import config
 from tests.chat import turns
 from tests.data.reading import documents, write
 from tests.support import shared
@@ -205,7 +206,7 @@ def test_each_kind_of_table_gives_its_documents(name, content, options, expected
 )
 def test_the_advice_is_flags_that_work(code, content, expected):
     input = code + str(write(Path("t.csv"), content))
-    with pytest.raises(InputError) as refusal, wording.for_a_command():
+    with pytest.raises(InputError) as refusal, spelled_for("command"):
         documents(input)
     flags = shlex.split(re.search(r"(?:Pass|as in) (--.*?)\.( |$)", str(refusal.value))[1])
     options = {flag[2:]: value for flag, value in zip(flags[::2], flags[1::2], strict=True)}
@@ -255,7 +256,7 @@ def test_a_data_set_with_splits_lists_them_and_reads_the_one_that_is_asked_for(k
 def test_single_quotes_are_offered_and_never_skipped():
     path = write(Path("t.csv"), "Hafen;'Aus; zu stark.'\nWetter;Trocken.\nHafen;'Heut'' nicht.'\n")
     for skips in (False, True):
-        with pytest.raises(InputError, match="""Pass quote_char="'\""""):
+        with pytest.raises(InputError, match="""Pass "'" as quote_char"""):
             documents(path, columns="code,text", skip_bad_rows=skips)
     expected = {"Hafen": ["Aus; zu stark.", "Heut' nicht."], "Wetter": ["Trocken."]}
     assert documents(path, columns="code,text", quote_char="'") == expected

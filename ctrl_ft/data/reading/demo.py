@@ -9,6 +9,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 
 _MODULES = ("bdb", "calendar", "cmd", "ftplib", "mailbox", "plistlib", "symtable", "tarfile", "wave")
 _SHORTEST_PARAGRAPH = 150  # Characters. Shorter ones are mostly headings.
@@ -21,7 +22,7 @@ def _licence(library: Path) -> str:
             if (folder / name).is_file():
                 return (folder / name).read_text(encoding="utf-8")
     raise InputError(
-        "This Python lacks the licence file that the demo reads. Pass text of your own: --input CODE=PATH."
+        f"This Python lacks the licence file that the demo reads. Pass text of your own: {flag('input', 'CODE=PATH')}."
     )
 
 

@@ -16,6 +16,7 @@ from ctrl_ft.data.reading.schema import Schema
 from ctrl_ft.data.reading.tables.cells import truth
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.privacy import excerpts
 from ctrl_ft.settings import config
 from ctrl_ft.text import words
@@ -125,7 +126,7 @@ class Labels:
             example = console.listing([f"label{place}" for place in range(1, len(items) + 1)], 8).replace(" ", "")
             raise InputError(
                 f"{origin}, has a list with a 0 or a 1 for each of {len(items)} labels. Name them all in their order, "
-                f"as in --label_names {example}."
+                f"as in {flag('label_names', example)}."
             )
         return [name for name, item in zip(self._vector_names, items, strict=True) if truth(item.rstrip("."))]
 
@@ -142,7 +143,7 @@ class Labels:
             raise InputError(
                 f"{origin}: there can be {MAX_CODES:,} codes of up to {MAX_NAME_LENGTH} characters, and "
                 f"{excerpts.masked(name, 40)!r} is beyond that. "
-                "Check that --code_column names the column of labels."
+                f"Check that {flag('code_column')} names the column of labels."
             )
         if is_new:
             self._refuse_a_measurement(column, name, origin)
@@ -151,7 +152,8 @@ class Labels:
             how = "case" if first.casefold() == name.casefold() else "punctuation, spacing or the form of letters"
             raise InputError(
                 f"{origin}: the codes {excerpts.masked(first)!r} and {excerpts.masked(name)!r} differ only in "
-                f"{how}. Pass --code_case merge if they are one code, or --code_case keep if they are two."
+                f"{how}. Pass {flag('code_case', 'merge')} if they are one code, "
+                f"or {flag('code_case', 'keep')} if they are two."
             )
         return first if self._code_case == "merge" else name
 
@@ -169,5 +171,6 @@ class Labels:
         if is_a_measurement and not self._takes_any_number:
             raise InputError(
                 f'{origin}: "{title}" has over {_MOST_NUMBERS} different numbers, which would be as many unrelated '
-                f"codes. Pass --number_column {title} to learn it as a scale, or --numbers_as_codes if they are names."
+                f"codes. Pass {flag('number_column', title)} to learn it as a scale, "
+                f"or {flag('numbers_as_codes', True)} if they are names."
             )

@@ -19,6 +19,7 @@ from ctrl_ft.data.reading.tables.opening import read_rows
 from ctrl_ft.data.reading.tables.rows import Row
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.settings import config
 from ctrl_ft.settings.inputs import InMemory
 
@@ -118,11 +119,11 @@ class Matcher:
                 if not lacking[row.header]:
                     return
         if not lacking:
-            raise InputError(f"{source} has no rows with columns. Check --input.")
+            raise InputError(f"{source} has no rows with columns. Check {flag('input')}.")
         header, (missing, *_) = next(iter(lacking.items()))
         raise InputError(
             f'{source} has no column "{missing.column}" (it has: {headers.listing(header)}). '
-            f"Pass --{missing.flag}, or --columns if it has no header."
+            f"Pass {flag(missing.flag)}, or {flag('columns')} if it has no header."
         )
 
     def _starts_with_data(self, source: Source) -> bool:

@@ -14,6 +14,7 @@ from ctrl_ft.data.reading.sources import Source, list_skipped
 from ctrl_ft.data.reading.tables.documents import read_documents
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.settings import config
 from ctrl_ft.storage.text import NotText, open_text
 from ctrl_ft.tokenizers.conversation import Conversation
@@ -132,9 +133,9 @@ def _of_source(source: Source, settings: config.Text, labels: Labels) -> Iterato
 def _holds_no_text(source: Source, split: str | None) -> InputError:
     hint = ""
     if split:
-        hint = f" No row may be of --split {split}."
+        hint = f" No row may be of {flag('split', split)}."
     elif not source.code:
-        hint = " If it is plain text and no table, name its code: --input CODE=PATH."
+        hint = f" If it is plain text and no table, name its code: {flag('input', 'CODE=PATH')}."
     return InputError(f"{source} is empty, or holds no text. Put text in it, or leave it out.{hint}")
 
 

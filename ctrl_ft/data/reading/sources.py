@@ -17,6 +17,7 @@ from typing import Any
 from ctrl_ft.data.reading.schema import Schema
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.settings import config
 from ctrl_ft.settings.inputs import InMemory
 from ctrl_ft.storage import formats
@@ -124,7 +125,8 @@ def _expanded(value: str, pattern: str, hidden: list[Path]) -> list[Path]:
     if not matches:
         hint = " From Python, pass texts as api.Texts([...])." if " " in pattern and "/" not in pattern else ""
         what = console.excerpt(pattern, 200) or "the path"
-        raise InputError(f"--input {console.excerpt(value, 200)}: {what} does not exist. Check the path.{hint}")
+        given = flag("input", console.excerpt(value, 200))
+        raise InputError(f"{given}: {what} does not exist. Check the path.{hint}")
     paths: list[Path] = []
     for match in matches:
         paths += _walk(match, hidden) if match.is_dir() else [match]
@@ -170,7 +172,9 @@ def _of_the_split(value: str, paths: list[Path], split: str | None) -> list[Path
     mixes_sides = "train" in found and not found.isdisjoint(_HELD_OUT_SPLITS)
     if mixes_sides or (split and len(found) > 1):
         listed = ", ".join(sorted(found))
-        raise InputError(f"--input {value} has the splits {listed}. Pass --split train, or name the files.")
+        raise InputError(
+            f"{flag('input', value)} has the splits {listed}. Pass {flag('split', 'train')}, or name the files."
+        )
     return paths
 
 
@@ -218,15 +222,16 @@ def _of_value(value: str, schema: Schema, split: str | None, hidden: list[Path])
     code, pattern = _code_and_pattern(value)
     paths = _expanded(value, pattern, hidden)
     if code is not None and not code.strip():
-        raise InputError(f"--input {value} has no code before the =. Write CODE={pattern}.")
+        raise InputError(f"{flag('input', value)} has no code before the =. Write CODE={pattern}.")
     named = Path(os.path.expanduser(pattern))
     if paths == [named]:
         return [_of_one_file(named, code, schema)]
     paths = _outside_our_folders(paths, named, hidden)
     found = _of_many_files(value, paths, code, schema, split) if paths else []
     if not found:
-        what = "files" if code else f"tables. For plain text, give it a code: --input CODE={pattern}"
-        raise InputError(f"--input {value} holds no {what}.")
+        with_a_code = flag("input", f"CODE={pattern}")
+        what = "files" if code else f"tables. For plain text, give it a code: {with_a_code}"
+        raise InputError(f"{flag('input', value)} holds no {what}.")
     return found
 
 

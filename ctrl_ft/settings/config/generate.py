@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.settings.config.loading import Loading
 from ctrl_ft.settings.config.sampling import Sampling
 from ctrl_ft.settings.config.table import Table
@@ -25,4 +26,6 @@ class Generate(Sampling, Table, Loading):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.system is not None and not self.chat:
-            raise InputError("--system is the system message of a conversation, so it needs --chat.")
+            raise InputError(
+                f"{flag('system')} is the system message of a conversation, so it needs {flag('chat', True)}."
+            )

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.settings.config.loading import DEFAULT_MODEL, MODEL_HELP
 from ctrl_ft.settings.inputs import InMemory, listed
 from ctrl_ft.settings.options import Options, option
@@ -75,11 +76,13 @@ class Text(Reading):
         if "code" in self.number_column and not codes:
             raise InputError('A column of numbers cannot be called "code". Rename it.')
         if self.prompt_column and self.prompt_template:
-            raise InputError("Pass --prompt_column or --prompt_template, not both.")
+            raise InputError(f"Pass {flag('prompt_column')} or {flag('prompt_template')}, not both.")
         if self.delimiter is not None and (not self.delimiter or {*self.delimiter} & {*"\r\n", self.quote_char or '"'}):
-            raise InputError(f"--delimiter takes text with no line break and no quote mark, not {self.delimiter!r}.")
+            raise InputError(
+                f"{flag('delimiter')} takes text with no line break and no quote mark, not {self.delimiter!r}."
+            )
         if len(self.quote_char or "") > 1:
-            raise InputError(f"--quote_char takes one character, not {self.quote_char!r}.")
+            raise InputError(f"{flag('quote_char')} takes one character, not {self.quote_char!r}.")
 
 
 @dataclass(frozen=True, kw_only=True)

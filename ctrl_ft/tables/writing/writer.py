@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError, needs_extra
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.settings import config
 from ctrl_ft.storage import files
 from ctrl_ft.tables.output import Output
@@ -17,7 +18,8 @@ def format_of(path: Path) -> str:
     """Return the suffix that names an output's format. Raise if there is no such format, or no library for it."""
     suffix = path.suffix.lower()
     if suffix not in config.TABLE_SUFFIXES:
-        raise InputError(f"--output must end in one of {', '.join(config.TABLE_SUFFIXES)}, and {path} does not.")
+        suffixes = ", ".join(config.TABLE_SUFFIXES)
+        raise InputError(f"{flag('output')} must end in one of {suffixes}, and {path} does not.")
     if suffix in _LIBRARIES:
         needs_extra(_LIBRARIES[suffix], "tables", f"Writing {path}")
     return suffix

@@ -11,6 +11,7 @@ from typing import Any
 
 from ctrl_ft.data.reading.tables.cells import Formatted, exact_text
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.tables.output import Output
 
 # Excel's limits. XlsxWriter drops what is past them, and tells only by a return value.
@@ -29,7 +30,7 @@ _MOMENT_FORMATS = {
 
 def require_room(number: int, cells: Collection[Any]) -> None:
     """Raise if a sheet cannot hold these cells as its row `number`, where the header is row 0."""
-    fix = "Choose an --output that ends in .csv, .jsonl or .parquet."
+    fix = f"Choose an {flag('output')} that ends in .csv, .jsonl or .parquet."
     if number >= _MOST_ROWS or len(cells) > _MOST_COLUMNS:
         raise InputError(f"A sheet holds only {_MOST_ROWS:,} rows and {_MOST_COLUMNS:,} columns. {fix}")
     longest = max((len(_text(cell).encode("utf-16-le")) // 2 for cell in cells), default=0)

@@ -1,8 +1,7 @@
 """For a table that lacks a column: the flags that would read it, chosen from what its cells hold."""
 
 import re
-import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ctrl_ft.control.codes import MAX_NAME_LENGTH
@@ -14,6 +13,7 @@ from ctrl_ft.data.reading.tables.headers import fold
 from ctrl_ft.data.reading.tables.layout import Missing
 from ctrl_ft.data.reading.tables.rows import Row
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag, flags
 
 SAMPLED_ROWS = 200
 _COUNTED_CHARACTERS = 2000  # Of a cell, to tell prose.
@@ -24,7 +24,6 @@ _ID_TITLE = re.compile(r"(.*[\W_])?(id|index|idx|no|url|date)|unnamed.*|", re.IG
 _LABEL_TITLES = "label", "category", "class", "sentiment", "genre", "topic", "tag"
 _QUESTION_TITLES = "question", "prompt", "query", "request"
 _ANSWER_TITLES = "answer", "reply", "response", "completion"
-_IF_PLAIN_TEXT = "If it is plain text, give it a code: --input CODE=PATH."
 
 
 class _Guess(NamedTuple):
@@ -83,17 +82,24 @@ def _guess(header: Sequence[str], columns: Sequence[Sequence[str]], schema: Sche
     return _Guess(text, prompt, _code_column(header, columns, [text, prompt]))
 
 
-def _one_code(source: Source) -> str:
-    """Return the way to give all of a table's rows one code."""
-    return 'input={"CODE": table}' if source.rows is not None else f"--input {shlex.quote(f'CODE={source}')}"
+def _if_plain_text() -> str:
+    return f"If it is plain text, give it a code: {flag('input', 'CODE=PATH')}."
+
+
+def _with_one_code(options: Mapping[str, str], source: Source) -> str:
+    """Spell these options, followed by the one that gives all of a table's rows one code."""
+    if source.rows is None:
+        return flags({**options, "input": f"CODE={source}"})
+    in_memory = 'input={"CODE": table}'  # Only Python can pass such a table.
+    return f"{flags(options)}, {in_memory}" if options else in_memory
 
 
 def _without_a_header(source: Source, width: int, guess: _Guess) -> str:
     roles = {guess.text: "text", guess.code: "code"}
-    flags = "--columns " + ",".join(roles.get(index, f"column{index + 1}") for index in range(width))
-    if not source.code and guess.code is None:
-        flags += f" {_one_code(source)}"
-    return f"{source} seems to have no header. Pass {flags}. {_IF_PLAIN_TEXT}"
+    options = {"columns": ",".join(roles.get(index, f"column{index + 1}") for index in range(width))}
+    lacks_codes = not source.code and guess.code is None
+    spelled = _with_one_code(options, source) if lacks_codes else flags(options)
+    return f"{source} seems to have no header. Pass {spelled}. {_if_plain_text()}"
 
 
 def _fix(source: Source, missing: Missing, header: Sequence[str], guess: _Guess) -> str:
@@ -102,24 +108,24 @@ def _fix(source: Source, missing: Missing, header: Sequence[str], guess: _Guess)
     titles = list(map(fold, header))
     has_its_text = fold(schema.text_column) in titles
     if missing.flag not in ("text_column", "code_column") or len(schema.code_column) > 1:
-        return f"Name one of those in --{missing.flag}."
+        return f"Name one of those in {flag(missing.flag)}."
     if not has_its_text and "instruction" in titles and "output" in titles:
         template = r"{instruction}\n{input}\n" if "input" in titles else r"{instruction}\n"
-        return f"Pass --prompt_template '{template}' --text_column output."
+        return f"Pass {flags({'prompt_template': template, 'text_column': 'output'})}."
     if any(len(header[index]) > MAX_NAME_LENGTH for index in (guess.text, guess.code) if index is not None):
         return "Give its columns short names, such as text and code."
 
-    flags = []
+    options = {}
     if guess.prompt is not None:
-        flags.append(rf"--prompt_template '{{{header[guess.prompt].strip()}}}\n'")
+        options["prompt_template"] = "{" + header[guess.prompt].strip() + r"}\n"
     if not has_its_text and not schema.template:
-        flags.append(f"--text_column {shlex.quote(header[guess.text].strip())}")
+        options["text_column"] = header[guess.text].strip()
     lacks_codes = not source.code and fold(schema.code_column[0]) not in titles
     if lacks_codes and guess.code is not None:
-        flags.append(f"--code_column {shlex.quote(header[guess.code].strip())}")
+        options["code_column"] = header[guess.code].strip()
     elif lacks_codes and guess.prompt is None:
-        flags.append(_one_code(source))
-    return f"Pass {' '.join(flags)}."
+        return f"Pass {_with_one_code(options, source)}."
+    return f"Pass {flags(options)}."
 
 
 def advise(source: Source, missing: Missing, sample: Sequence[Row]) -> InputError:
@@ -127,7 +133,7 @@ def advise(source: Source, missing: Missing, sample: Sequence[Row]) -> InputErro
     header = sample[0].header
     problem = f'{source} has no column "{missing.column}"'
     if not header:
-        return InputError(f"{problem}. {_IF_PLAIN_TEXT}")
+        return InputError(f"{problem}. {_if_plain_text()}")
     whole = [row.cells for row in sample if row.header == header and len(row.cells) >= len(header)] or [header]
     columns = [[as_text(cells[index]) for cells in whole] for index in range(len(header))]
     guess = _guess(header, columns, source.schema)

@@ -2,6 +2,7 @@
 
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 
 _LISTED = 20  # Any more are only counted.
 
@@ -20,7 +21,7 @@ class BadRows:
             raise error
         problem = "nests too deeply to be a row. Fix it" if isinstance(error, RecursionError) else str(error)
         if not self._may_skip:
-            raise InputError(f"{origin}, {problem}, or pass --skip_bad_rows.") from None
+            raise InputError(f"{origin}, {problem}, or pass {flag('skip_bad_rows', True)}.") from None
         self.count += 1
         if self.count <= _LISTED:
             cause, _, _ = problem.partition(". ")
@@ -31,7 +32,7 @@ class BadRows:
         if 2 * self.count > rows:
             raise InputError(
                 f"{self.count:,} of the {rows:,} rows of {self._name} are bad, which is too many to skip. See why "
-                "above, and check --delimiter, --quote_char and --columns."
+                f"above, and check {flag('delimiter')}, {flag('quote_char')} and {flag('columns')}."
             )
         if self.count:
             console.say(f"Skipped (bad): {self.count:,} of the rows of {self._name}")

@@ -3,11 +3,11 @@
 import collections
 import csv
 import re
-import shlex
 from collections.abc import Collection, Iterable, Sequence
 
 from ctrl_ft.data.reading.tables import headers
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 
 PLACEHOLDER = "\x1f"  # Stands for a delimiter of several characters, which `csv` cannot take, and for none at all.
 _DELIMITERS = "\t,;|"
@@ -51,7 +51,7 @@ def _refuse_an_odd_delimiter(name: str, head: Sequence[str]) -> None:
     shared = set.intersection(*runs) if len(runs) > 1 else set()
     if shared:
         mark = max(sorted(shared), key=len)
-        raise InputError(f"In {name}, {mark} seems to part the cells. Pass --delimiter {shlex.quote(mark)}.")
+        raise InputError(f"In {name}, {mark} seems to part the cells. Pass {flag('delimiter', mark)}.")
 
 
 def is_spaced(header_line: str, delimiter: str, quote: str | None) -> bool:
@@ -83,6 +83,6 @@ def refuse_single_quotes(origin: str, cells: Sequence[str], delimiter: str, widt
         return
     if len(requoted) == width:
         raise InputError(
-            f'{origin}, seems to have its cells in single quotes. Pass --quote_char "\'". '
-            "If it has not, pass --quote_char '\"'."
+            f"{origin}, seems to have its cells in single quotes. "
+            f"""Pass "'" as {flag("quote_char")}. If it has not, pass '"'."""
         )

@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import shlex
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple, TextIO
 
@@ -12,6 +11,7 @@ from ctrl_ft.data.reading.tables.headers import fold
 from ctrl_ft.data.reading.tables.rows import Row, bad_row
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.privacy import excerpts
 from ctrl_ft.storage import json_text
 from ctrl_ft.tokenizers.conversation import is_conversation
@@ -115,7 +115,7 @@ def _unwrapped(name: str, whole: dict[str, Any], text_columns: Collection[str], 
         return [whole]
     splits = console.listing([f"{excerpts.masked(key, 30)} ({len(part):,} rows)" for key, part in lists.items()], 12)
     first = "train" if "train" in lists else excerpts.masked(next(iter(lists)), 30)
-    raise InputError(f"{name} has several splits: {splits}. Pass --split {shlex.quote(first)}.")
+    raise InputError(f"{name} has several splits: {splits}. Pass {flag('split', first)}.")
 
 
 def _row(value: _Value, header: Sequence[str]) -> Row:
@@ -124,7 +124,7 @@ def _row(value: _Value, header: Sequence[str]) -> Row:
     if isinstance(value.content, list) and header:
         return Row(value.line, tuple(header), value.content)
     if isinstance(value.content, list):
-        return bad_row(value.line, "is a list. Name its cells, as in --columns text,code")
+        return bad_row(value.line, f"is a list. Name its cells, as in {flag('columns', 'text,code')}")
     return bad_row(
         value.line, value.error or 'is not an object. Each row must look like {"text": "...", "code": "..."}'
     )

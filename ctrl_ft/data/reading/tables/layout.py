@@ -15,6 +15,7 @@ from ctrl_ft.data.reading.tables.headers import fold
 from ctrl_ft.data.reading.templates import parse_template
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.privacy import excerpts
 from ctrl_ft.tokenizers import conversation
 from ctrl_ft.tokenizers.conversation import Conversation, is_conversation
@@ -133,7 +134,7 @@ class Layout:
         if len(cells) < self._width:
             raise ValueError(
                 f"is malformed: it has {len(cells)} cells, and the header has {len(self._header)}. Fill it, name the "
-                "--delimiter"
+                f"{flag('delimiter')}"
             )
         labels = self._labels_in(cells)
         if self._rejected:
@@ -147,26 +148,29 @@ class Layout:
         if rating and self._has_no_code and truth(rating) is not None:
             raise ValueError(
                 f'has the label "{excerpts.masked(rating, 30)}". Make it true or false to rate the answer, pass '
-                "--code_column label to make it a code, or name one code for all the rows: --input CODE=PATH"
+                f"{flag('code_column', 'label')} to make it a code, "
+                f"or name one code for all the rows: {flag('input', 'CODE=PATH')}"
             )
         return [self._document(labels, self._text, cells)]
 
-    def _column(self, title: str, flag: str) -> int | None:
+    def _column(self, title: str, option: str) -> int | None:
         """Return the index of the column with this title, in any case and spacing unless one has it exactly."""
         exact = [column for column, own in enumerate(self._header) if own == title]
         found = exact or [column for column, own in enumerate(self._titles) if own == fold(title)]
         if len(found) > 1:
-            raise InputError(f'{self._name} has {len(found)} columns called "{title}". Rename one, or pass --{flag}.')
+            raise InputError(
+                f'{self._name} has {len(found)} columns called "{title}". Rename one, or pass {flag(option)}.'
+            )
         return found[0] if found else None
 
-    def _field(self, title: str, flag: str) -> _Field:
+    def _field(self, title: str, option: str) -> _Field:
         """Find the field that a flag names, or note that it is missing. `a.b` is the key b of the column a."""
-        field = _Field(title, self._column(title, flag))
+        field = _Field(title, self._column(title, option))
         if field.column is None and "." in title:
             outer, *keys = title.split(".")
-            field = _Field(title, self._column(outer, flag), tuple(keys))
+            field = _Field(title, self._column(outer, option), tuple(keys))
         if field.column is None:
-            self.missing.append(Missing(title, flag))
+            self.missing.append(Missing(title, option))
         else:
             self._width = max(self._width, field.column + 1)
         return field

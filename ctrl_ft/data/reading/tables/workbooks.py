@@ -10,6 +10,7 @@ from ctrl_ft.data.reading.tables import damage, headers, sheets
 from ctrl_ft.data.reading.tables.rows import Row
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError, nearest, needs_extra
+from ctrl_ft.messages.flags import flag
 
 MAX_XLSX_BYTES = 500_000_000  # Unpacked. All of its strings are held at once.
 
@@ -40,7 +41,7 @@ def _named(path: Path, every_sheet: Sequence[Any], title: str) -> Any:
     by_title = {sheet.title.casefold(): sheet for sheet in every_sheet}
     if title.casefold() not in by_title:
         advice = nearest(title, [sheet.title for sheet in every_sheet])
-        raise InputError(f'{path} has no sheet "{title}", which --sheet names. {advice}')
+        raise InputError(f'{path} has no sheet "{title}", which {flag("sheet")} names. {advice}')
     return by_title[title.casefold()]
 
 
@@ -50,7 +51,7 @@ def _chosen(path: Path, every_sheet: Sequence[Any], wanted: Wanted) -> list[Any]
         return [_named(path, every_sheet, wanted.sheet)]
     fits = {sheet: wanted.fit(sheet) for sheet in every_sheet if sheet.sheet_state == "visible"}
     if not fits:
-        raise InputError(f"Every sheet of {path} is hidden. Name one with --sheet.")
+        raise InputError(f"Every sheet of {path} is hidden. Name one with {flag('sheet')}.")
     best = max(fits.values())
     chosen = [sheet for sheet, fit in fits.items() if fit == best]
     if not any(best):  # None has the columns, so one that holds anything is enough to give advice on.
