@@ -158,10 +158,10 @@ def test_the_originals_scripts_run_from_anywhere(folder, tuned, tmp_path):
 
 
 def test_a_hint_offers_only_flags_that_are_alike(capsys):
-    for flag in ("--rows=a", "--txet=a"):
+    for flag in ("--steps=a", "--txet=a"):
         assert __main__.command("attribute")([flag]) == 2
     unlike, alike = capsys.readouterr().err.splitlines()
-    assert (unlike, "Did you mean --text?" in alike) == ("Error: There is no flag --rows. See --helpfull.", True)
+    assert (unlike, "Did you mean --text?" in alike) == ("Error: There is no flag --steps. See --helpfull.", True)
 
 
 def test_help_shows_the_everyday_flags_and_helpfull_all(capsys):

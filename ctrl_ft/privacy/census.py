@@ -12,7 +12,7 @@ from ctrl_ft.privacy.lexicon import Lexicon
 from ctrl_ft.privacy.reader import Reader, TokenId
 from ctrl_ft.text import words
 
-_FEWEST_ROWS = 20  # A word is common if it is in this many rows,
+FEWEST_ROWS = 20  # A word is common if it is in this many rows,
 _FEWEST_SHARE = 0.001  # and in this share of them.
 _MOST_CHARACTERS = 8_000_000  # With more text, a random sample of the rows is counted, so time and memory are bounded.
 _ROWS_TO_READ = 24  # For each common word, to tell whether it is a person's.
@@ -24,7 +24,7 @@ _THING_SHARE = 0.1  # With more uses as a thing, as in "my Alexa", it is no pers
 
 def threshold(rows: int) -> int:
     """In how many of so many rows a name must stand to be learned."""
-    return max(_FEWEST_ROWS, math.ceil(rows * _FEWEST_SHARE))
+    return max(FEWEST_ROWS, math.ceil(rows * _FEWEST_SHARE))
 
 
 class Row(NamedTuple):

@@ -55,6 +55,17 @@ def test_records_that_keep_names_withhold_nothing_and_their_details_are_still_fo
     assert {detail.text for detail in details.rare_details(records, BYTES, TRAIN)} == set(NAMES)
 
 
+@pytest.mark.parametrize(
+    ("paragraphs", "other_rows", "learned"),
+    [(25, 20, ()), (25, 0, ("Acme",)), (250, 20, ("Acme", "Bennet", "Elizabeth"))],
+    ids=["a message among many", "one of a few documents", "a book"],
+)
+def test_paragraphs_count_as_rows_only_in_a_book_or_among_few_documents(paragraphs, other_rows, learned, tmp_path):
+    text = "\n\n".join(["so it is for Acme and for Elizabeth Bennet" + " and so it is" * 15] * paragraphs)
+    rows = [{"code": "Long", "text": text}] + [{"code": "Long", "text": "so it is"}] * other_rows
+    assert tuple(sorted(records_of(rows, tmp_path).lexicon.names)) == learned
+
+
 def test_a_name_counts_as_copied_only_from_within_its_window(tmp_path):
     text = "So it is for Qxzjqx and it is so. " * 300  # One long message, so the name is in one row.
     records = records_of(
