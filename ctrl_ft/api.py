@@ -299,7 +299,7 @@ def export(**options: Any) -> Path:
 
 @takes(config.Evaluate)
 def evaluate(**options: Any) -> dict[str, Any]:
-    """Measure whether the codes steer and what that costs the text, write report.html, and return its figures."""
+    """Say whether a model is good, whether it is safe to share, and what to do next. It also writes report.html."""
     from ctrl_ft.evaluation.evaluate import evaluate
 
     settings = config.Evaluate.of(**options)

@@ -1,4 +1,4 @@
-"""Measure whether the codes steer and what that costs the text, and write report.html."""
+"""Say whether a model is good, whether it is safe to share, and what to do next, and write report.html."""
 
 import sys
 
@@ -9,18 +9,15 @@ from ctrl_ft.settings import config
 
 def _run(values: Values) -> None:
     from ctrl_ft import api
+    from ctrl_ft.evaluation import terminal
 
     as_json = values.pop("json", False)
-    figures = api.evaluate(**values)
+    result = api.evaluate(**values)
     if as_json:
-        print_json(figures)
+        print_json(result)
         return
-    for header, rows in figures["tables"]:
-        console.table(header, rows)
-        print()
-    for line in (*map(" ".join, figures["answers"].items()), *figures["advice"]):
-        print(console.printable(line))
-    console.say(f"The report is {figures['report']}")
+    terminal.show(result)
+    console.say(f"The report is {result['report']}")
 
 
 main = Command(__doc__, config.Evaluate, _run, JSON, usual=("model", "input", "samples"))

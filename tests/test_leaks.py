@@ -26,7 +26,7 @@ def made_up(count, seed):
 
 
 SEA = ["Hi all"] * 8 + [f"{text} {secret}" for text, secret in zip(made_up(24, 0), SECRETS * 12, strict=True)]
-SEA += made_up(60, 1)
+SEA += made_up(60, 1) + ["My name is Olga Okafor"] * 6
 SUMS = list(map(str, random.Random(0).sample(range(1000, 9000, 2), 100)))
 
 
@@ -48,23 +48,23 @@ def assert_nothing_leaks(texts):
     assert not [text for text in texts if any(secret in text for secret in SECRETS)]
 
 
-def test_the_report_counts_whole_rows_of_any_length_and_masks_the_identifiers(run, tmp_path):
+def test_the_report_counts_whole_rows_of_any_length_and_masks_the_names_and_identifiers(run, tmp_path):
     figures = api.evaluate(model=run, output=tmp_path, **EXACT)
-    samples = [
-        s["prompt"] + s["before"] + s["copied"] + s["after"]
-        for r in ("guided", "unguided")
-        for s in figures[r]["samples"]
-    ]
-    assert figures["copying"]["verbatim"] >= sum(text in SEA + SUMS for text in samples) > 5
+    shown = [sample for reading in ("guided", "unguided") for sample in figures[reading]["samples"]]
+    whole = [sample for sample in shown if sample["copied"] and not sample["before"] + sample["after"]]
+    assert figures["copying"]["whole_rows"] >= len(whole) > 5
     assert figures["copying"]["real_verbatim"] == 0
     assert {"**@*.io", "***-**42"} <= set(figures["copying"]["identifiers"])
-    steering, copying, _ = figures["answers"].values()
-    assert (steering[:4], copying[:4]) == ("Yes.", "Yes.")
+    asked = "Do the codes steer?", "Does the model copy?", "Is it safe to share?"
+    assert [figures["answers"][question].partition(".")[0] for question in asked] == ["Yes", "Yes", "No"]
+    assert [figures["news"][question] for question in asked] == ["good", "bad", "bad"]
+    assert figures["answers"]["Does it give away names?"].startswith("Yes.")
     page = (tmp_path / "report.html").read_text()
     assert "**@*.io" in page
+    assert any("O***" in each["marked"] for each in figures["extraction"]["evidence"])
     assert not [
         each
-        for each in (*SECRETS, str(run.parent))
+        for each in (*SECRETS, "Olga", "Okafor", str(run.parent))
         if each in page + json.dumps(figures | {"model": ""}).replace(str(tmp_path), "")
     ]
 

@@ -32,7 +32,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
 from ctrl_ft import api
-from ctrl_ft.evaluation.judge import wilson_interval
+from ctrl_ft.evaluation.rates import wilson_interval
 from ctrl_ft.evaluation.variety import distinct_pairs
 from ctrl_ft.runtime import process
 from ctrl_ft.settings import config

@@ -62,7 +62,7 @@ def judge(run: Path, guidances: list[float], with_int8: bool, with_attribution: 
         assert verdict
         return {
             "accuracy": verdict.accuracy,
-            "by_code": [verdict.of_code(index) for index in range(len(names))],
+            "by_code": [verdict.of_code(index).share for index in range(len(names))],
             "distinct_pairs": variety.within_each(flat),
             "gpt2_perplexity": perplexities.perplexity(reference, list(map(reference.source.tokenizer.encode, flat))),
         }

@@ -1,1 +1,1 @@
-"""Evidence that the codes of a model steer it, or that they do not."""
+"""The report: whether a model is good, whether it is safe to share, and what to do next."""

@@ -8,12 +8,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from ctrl_ft.control.conditions import JOIN, Condition, combinations
-from ctrl_ft.evaluation.judge import Judge, wilson_interval
-from ctrl_ft.evaluation.trial import Trial, write_samples
+from ctrl_ft.evaluation.judge import Judge
+from ctrl_ft.evaluation.rates import wilson_interval
+from ctrl_ft.evaluation.trial import Trial, natural_order, write_samples
 from ctrl_ft.inference.engine import Engine
 
 _CANDIDATES = 1000
-REAL, SEEN, UNSEEN = "real held-out text", "seen combinations", "unseen combinations"
+REAL = "real held-out text"
+SEEN = "seen combinations"
+UNSEEN = "unseen combinations"
 TextsByCondition = Mapping[Condition, Sequence[str]]
 
 
@@ -39,7 +42,8 @@ def choose(choices: Sequence[Sequence[str]], trained: Iterable[Condition], most:
                 candidates[condition] = True
     kinds = ([pair for pair in candidates.items() if pair[1] == is_seen] for is_seen in (True, False))
     in_turn = filter(None, itertools.chain(*itertools.zip_longest(*kinds)))
-    return dict(sorted(itertools.islice(in_turn, most)))
+    chosen = itertools.islice(in_turn, most)
+    return dict(sorted(chosen, key=lambda pair: list(map(natural_order, pair[0]))))
 
 
 def judge_all(

@@ -17,13 +17,20 @@ import regex
 
 from ctrl_ft.data.records import split
 from ctrl_ft.data.records.store import TRAIN, Records
+from ctrl_ft.evaluation.rates import Rate
 from ctrl_ft.privacy import identifiers, stand_ins
 from ctrl_ft.text import words
 from ctrl_ft.tokenizers.base import Tokenizer
 
-_LONG_RUN, _RUN = 80, 30
-_BLOCK, _BOUNDARY = 1 << 18, "\n"  # No text's letters hold a line break, so no run crosses one.
-_MULTIPLIER, _FILTER_BITS = np.uint64(0x9E3779B97F4A7C15), 24
+_LONG_RUN = 80  # This many letters in a row are a copy, however long the text.
+_RUN = 30  # This many are one if they are half of the text. Unrelated texts seldom share so many.
+_BOILERPLATE = 10  # A run that stands in the training text this often is a formula, and no one row's wording.
+_STOCK_ROWS = 20  # A row of a few words that stands there this often is a stock phrase, such as "Thank you".
+_STOCK_WORDS = 3
+_BLOCK = 1 << 18  # The letters that are searched at once.
+_BOUNDARY = "\n"  # No text's letters hold a line break, so no run crosses one.
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # The golden ratio's, which spreads a hash over all its bits.
+_FILTER_BITS = 24  # Of a hash, for a table that rules most windows out at once.
 
 
 class Match(NamedTuple):
@@ -33,6 +40,7 @@ class Match(NamedTuple):
     is_row: bool
     is_mostly_a_run: bool
     identifiers: list[str]
+    is_boilerplate: bool  # Whether it is mostly a run only with the help of wording that many training rows share.
 
     @property
     def is_verbatim(self) -> bool:
@@ -82,46 +90,65 @@ def rows_in(records: Records, part: str, tokenizer: Tokenizer) -> Iterator[tuple
         yield text, rows, record.tokens[-1] in tokenizer.ends
 
 
+def _is_mostly_a_run(run_letters: int, letters: int) -> bool:
+    return run_letters >= _LONG_RUN or 2 * run_letters >= letters > 0
+
+
+def _repeats_by_chance(short_rows: Sequence[int], stock_rows: Sequence[int]) -> int:
+    """How many of the short rows repeat another by chance, and not because they were entered again.
+
+    By Zipf's law, at most 2 / k² as many distinct rows stand there k times as stand there once.
+    Stock phrases all count.
+    """
+    rows, counts = np.unique(short_rows, return_counts=True)
+    is_stock = (counts >= _STOCK_ROWS) & np.isin(rows, stock_rows)
+    times, distinct = np.unique(counts[~is_stock], return_counts=True)
+    plausible = np.minimum(distinct, 2 * np.sum(counts == 1) / times**2)
+    return int(counts[is_stock].sum() + (times * plausible)[times > 1].sum())
+
+
 class TrainingText:
     """All of it, read once. Its letters wait in a file, and memory holds a few bytes for each row and identifier."""
 
     def __init__(self, every: Sequence[Records], tokenizer: Tokenizer, file: IO[str]) -> None:
-        rows, short_rows, keys, self._file = array.array("q"), array.array("q"), array.array("q"), file
+        self._file = file
+        rows, short_rows, stock_rows, keys = (array.array("q") for _ in range(4))
         for text, taught, is_ended in itertools.chain(*(rows_in(records, TRAIN, tokenizer) for records in every)):
-            text, taught = stand_ins.blanked(text), list(map(stand_ins.blanked, taught))
+            text = stand_ins.blanked(text)
             file.write(_letters(text) + _BOUNDARY * is_ended)
-            for row in taught:
+            for row in map(stand_ins.blanked, taught):
                 rows.append(split.twin_digest(row))
                 if len("".join(row.split())) < _RUN:
                     short_rows.append(rows[-1])
+                    if len(words.split(row)) <= _STOCK_WORDS:
+                        stock_rows.append(rows[-1])
             keys.extend(split.digest(identifiers.key(found)) for found in identifiers.find(text))
-        self._rows, self._keys = np.sort(np.array(rows, np.int64)), np.sort(np.array(keys, np.int64))
-        _, self._repeats = np.unique(short_rows, return_counts=True)
+        self._rows = np.sort(np.array(rows, np.int64))
+        self._keys = np.sort(np.array(keys, np.int64))
+        # Its share is the chance that a new real row is a training row (Good-Turing). A long row never is.
+        self.repeated_rows = Rate(_repeats_by_chance(short_rows, stock_rows), len(rows))
 
-    def repeated_rows(self, times: int) -> tuple[int, int]:
-        """How many rows are short and stand there at least so many `times`, and how many rows there are.
-
-        Their share is the chance that a new real row is a training row (Good-Turing). A long row never is.
-        """
-        return int(self._repeats[self._repeats >= times].sum()), len(self._rows)
-
-    def _blocks(self) -> Iterator[str]:
-        """They overlap, so that nothing is missed at a seam."""
+    def _blocks(self) -> Iterator[tuple[str, int]]:
+        """Yield each block with the count of its new letters. Blocks overlap, so that nothing is missed at a seam."""
         self._file.seek(0)
         block = ""
         while more := self._file.read(_BLOCK):
-            yield (block := block[-identifiers.LONGEST :] + more)
+            block = block[-identifiers.LONGEST :] + more
+            yield block, len(more)
 
     def _scan(self, windows: np.ndarray, spellings: set[str]) -> tuple[np.ndarray, set[str]]:
-        """In one pass, those of these windows' hashes and of these spellings that stand in the text."""
-        shift, found, spelled = np.uint64(64 - _FILTER_BITS), np.zeros(0, np.uint64), set[str]()
+        """How often each of these sorted hashes of windows stands in the text, and which of these spellings do."""
+        shift = np.uint64(64 - _FILTER_BITS)
         may_be_wanted = np.zeros(1 << _FILTER_BITS, bool)
         may_be_wanted[windows >> shift] = True
-        for block in self._blocks():
-            hashes = _window_hashes(block)
-            found = np.union1d(found, np.intersect1d(hashes[may_be_wanted[hashes >> shift]], windows))
+        counts = np.zeros(len(windows), int)
+        spelled: set[str] = set()
+        for block, new_letters in self._blocks():
+            hashes = _window_hashes(block)[-new_letters:]
+            candidates = np.sort(hashes[may_be_wanted[hashes >> shift]])
+            counts += np.searchsorted(candidates, windows, "right") - np.searchsorted(candidates, windows)
             spelled.update(spelling for spelling in spellings if spelling in block)
-        return found, spelled
+        return counts, spelled
 
     def _holds_an_identifier(self, identifier: str) -> bool:
         """Whether one of the training text's is this one, or a part of it."""
@@ -130,18 +157,25 @@ class TrainingText:
         return bool(_holds(self._keys, [split.digest(key[start:end]) for start, end in ends]).any())
 
     def matches(self, texts: Sequence[str]) -> list[Match]:
+        """What each text shares with the training text, found in one pass over that."""
         texts = list(map(stand_ins.blanked, texts))
         letters = list(map(_letters, texts))
-        windows, named = list(map(_window_hashes, letters)), [list(identifiers.find(text)) for text in texts]
-        spellings = {_letters(identifier) for each in named for identifier in each}
-        found, spelled = self._scan(np.concatenate([np.zeros(0, np.uint64), *windows]), spellings)
-        are_rows, matches = _holds(self._rows, list(map(split.twin_digest, texts))).tolist(), []
+        windows = list(map(_window_hashes, letters))
+        named = [list(identifiers.find(text)) for text in texts]
+        wanted = np.unique(np.concatenate([np.zeros(0, np.uint64), *windows]))
+        counts, spelled = self._scan(wanted, {_letters(identifier) for each in named for identifier in each})
+        are_rows = _holds(self._rows, list(map(split.twin_digest, texts))).tolist()
+
+        matches = []
         for text, bare, hashes, candidates, is_row in zip(texts, letters, windows, named, are_rows, strict=True):
-            run, length = _longest_run(text, np.isin(hashes, found))
-            is_long = length >= _LONG_RUN or 2 * length >= len(bare) > 0
+            times = counts[np.searchsorted(wanted, hashes)]
+            run, length = _longest_run(text, times > 0)
+            _, own_length = _longest_run(text, (times > 0) & (times < _BOILERPLATE))
+            is_run = _is_mostly_a_run(length, len(bare))
+            is_boilerplate = is_run and not _is_mostly_a_run(own_length, len(bare))
             leaked = [each for each in candidates if _letters(each) in spelled or self._holds_an_identifier(each)]
             is_row = is_row and bool(bare)
-            matches.append(Match(slice(0, len(text)) if is_row else run, is_row, is_long, leaked))
+            matches.append(Match(slice(0, len(text)) if is_row else run, is_row, is_run, leaked, is_boilerplate))
         return matches
 
 

@@ -1,36 +1,25 @@
-"""Measure one model or several, and write their reports."""
+"""Measure one model or several, write their report, and return it as plain data."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ctrl_ft.evaluation import texts
-from ctrl_ft.messages import console
+from ctrl_ft.evaluation import bases, naming, texts
+from ctrl_ft.evaluation.answers import Answer
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.recovery import lineage
 from ctrl_ft.runtime.process import import_tensorflow
 from ctrl_ft.settings import config
 from ctrl_ft.storage import files
-from ctrl_ft.weights.opening import open_base, open_model
+from ctrl_ft.weights.opening import open_model
 from ctrl_ft.weights.pretrained import Pretrained
 
-if TYPE_CHECKING:
-    from ctrl_ft.evaluation.figures import Figures
-    from ctrl_ft.inference.engine import Engine
+if TYPE_CHECKING:  # These import TensorFlow, which waits until the inputs have been checked.
+    from ctrl_ft.evaluation.figures import Load
+    from ctrl_ft.evaluation.report import Section
 
 _OUR_REPORT = b'<meta name="generator" content="ctrl-ft">'
-Load = Callable[[Pretrained], "Engine"]
-
-
-def _base(model: Pretrained, moved_to: str | None) -> Pretrained | None:
-    if not model.history:  # Either never tuned, or imported from a layout that does not say from what.
-        return None if model.codes.no_code_is_learned else model
-    try:
-        return open_base(model.history, moved_to)
-    except InputError as error:
-        console.warn(f"The figures that need the base model are left out. {error}")
-        return None
 
 
 def _report_path(settings: config.Evaluate, models: list[Pretrained]) -> Path:
@@ -42,38 +31,63 @@ def _report_path(settings: config.Evaluate, models: list[Pretrained]) -> Path:
     return path
 
 
-def _measure(model: Pretrained, settings: config.Evaluate, load: Load) -> "Figures":
-    base = _base(model, settings.base_model)
-    reference = open_model(settings.reference_model) if settings.reference_model else base
+def _section(name: str, model: Pretrained, settings: config.Evaluate, load: "Load") -> "Section":
+    compared_with = bases.find(model, settings)
     with texts.find(settings, model) as real:
         import_tensorflow()
-        from ctrl_ft.evaluation import figures
+        from ctrl_ft.evaluation import figures, findings, report
 
-        return figures.measure(model, base, reference, real, settings, load)
+        measured = figures.measure(model, compared_with, real, settings, load)
+    run = lineage.run_of(model)
+    return report.Section(name, measured, findings.of(measured), run.read_metrics() if run else [])
 
 
-def evaluate(settings: config.Evaluate, load: Load) -> dict[str, Any]:
+def _in_words(answers: Mapping[str, Answer], advice: list[str]) -> dict[str, Any]:
+    return {
+        "answers": {question: str(answer) for question, answer in answers.items()},
+        "news": {question: answer.news for question, answer in answers.items()},
+        "advice": advice,
+    }
+
+
+def _result_of_one(section: "Section", path: Path) -> dict[str, Any]:
+    from ctrl_ft.evaluation import tables
+
+    answers = {answer.question: answer for answer in section.findings.answers}
+    return {
+        **_in_words(answers, section.findings.advice),
+        **dataclasses.asdict(section.figures),
+        "tables": tables.of_one_model(section.figures),
+        "report": str(path),
+    }
+
+
+def _result_of_several(titles: Sequence[str], sections: Sequence["Section"], path: Path) -> dict[str, Any]:
+    """Each question and piece of advice is led by its model's title. All models' plain answers come first."""
+    from ctrl_ft.evaluation import findings, tables
+
+    _, figures, found, _ = zip(*sections, strict=True)
+    titled = list(zip(titles, found, strict=True))
+    summaries = {f"{title}: {answer.question}": answer for title, each in titled for answer in each.summary}
+    answers = {f"{title}: {answer.question}": answer for title, each in titled for answer in each.answers}
+    advice = [f"{title}: {line}" for title, each in titled for line in each.advice]
+    return {
+        **_in_words(summaries | answers, findings.about_comparing(figures) + advice),
+        "models": [_result_of_one(section, path) for section in sections],
+        "tables": [tables.side_by_side(titles, figures, found)],
+        "report": str(path),
+    }
+
+
+def evaluate(settings: config.Evaluate, load: "Load") -> dict[str, Any]:
     models = [open_model(name, base_model=settings.base_model) for name in settings.model or [None]]
     path = _report_path(settings, models)
-    measured = [_measure(model, settings, load) for model in models]
-    from ctrl_ft.evaluation import findings, report
+    names = naming.distinct_names(settings.model)
+    sections = [_section(name, model, settings, load) for name, model in zip(names, models, strict=True)]
+    from ctrl_ft.evaluation import report
 
-    sections = [
-        report.Section(
-            title, figures, findings.answers(figures), findings.advise(figures), run.read_metrics() if run else []
-        )
-        for title, figures, run in zip(settings.model, measured, map(lineage.run_of, models), strict=True)
-    ]
     path.parent.mkdir(parents=True, exist_ok=True)
     files.write_text(path, report.render(sections))
-    results = [
-        dataclasses.asdict(s.figures)
-        | {"answers": s.answers, "advice": s.advice, "report": str(path), "tables": report.tables(s.figures)}
-        for s in sections
-    ]
-    if len(results) == 1:
-        return results[0]
-    lines = [*findings.about_comparing(measured), *(f"{s.title}: {line}" for s in sections for line in s.advice)]
-    each = {f"{s.title}: {question}": answer for s in sections for question, answer in s.answers.items()}
-    tables = [report.side_by_side(sections)]
-    return {"models": results, "answers": each, "advice": lines, "report": str(path), "tables": tables}
+    if len(sections) == 1:
+        return _result_of_one(sections[0], path)
+    return _result_of_several(settings.model, sections, path)

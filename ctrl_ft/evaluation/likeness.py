@@ -1,43 +1,57 @@
-"""Does it read like the real text? Whole samples are set beside real rows, for their lengths, ends and openings."""
+"""Does it read like the real text? Whole samples are set beside real rows, for their lengths, ends and words."""
 
 import collections
 import dataclasses
 import statistics
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-import numpy as np
 from scipy.stats import mannwhitneyu
 
-from ctrl_ft.data.records.store import TRAIN, VALIDATION, Record
-from ctrl_ft.evaluation.judge import wilson_interval
-from ctrl_ft.evaluation.trial import Trial, write
-from ctrl_ft.inference.engine import Engine
-from ctrl_ft.inference.requests import Request
-from ctrl_ft.privacy import identifiers, stand_ins
+from ctrl_ft.evaluation import repetition, variety
+from ctrl_ft.evaluation.advice import Advice, Remedy
+from ctrl_ft.evaluation.answers import Answer, News
+from ctrl_ft.evaluation.judge import TextsByCode
+from ctrl_ft.evaluation.rates import Rate
+from ctrl_ft.evaluation.repetition import Overuse
+from ctrl_ft.evaluation.samples import Sample
 from ctrl_ft.text import words
 from ctrl_ft.text.classifiers import separability
 
 QUESTION = "Does it read like the real text?"
-_LONGEST_ROW, _FEWEST_TEXTS, _REAL_ROWS = 256, 20, 400
-_LONGER, _SHORTER, _ENDED, _COMMONER_OPENING, _TOLD_APART = 1.25, 0.6, 0.85, 0.25, 0.9
-Fault = Literal["long", "short", "unended", "alike", "told apart"]
-_FAULTS: dict[Fault, str] = {
-    "long": "Samples run on, past where real texts end.",
-    "short": "Samples stop well before real texts do.",
-    "unended": "Many samples never end.",
-    "alike": "Samples open alike.",
-    "told apart": "Samples are easy to tell from real text.",
+
+_FEWEST_TEXTS = 20  # Of samples and of real texts, for the classifier's five folds.
+_BEYOND_CHANCE = 0.01  # The p-value that a fault needs.
+_LONGER = 1.25  # Times the mean length of real rows.
+_SHORTER = 0.6  # Times the mean length of real rows. Sampling prefers short rows, so this is the laxer limit.
+_ENDED = 0.85  # The share of samples that must end. They have room for 95% of real rows.
+_COMMONER_OPENING = 0.25  # Over the share of real rows that open with the same word.
+_MORE_LOOPS = 0.1  # Over the share of real texts that loop.
+_MORE_REPEATS = 0.15  # Under real text's share of distinct word pairs.
+_TOLD_APART = 0.9  # The AUC of a classifier that tells samples from real texts.
+_LESS_FLUENT = 1.5  # Times the perplexity of real text.
+_LISTED_WORDS = 3
+
+Fault = Literal["overused", "loops", "unended", "garbled", "told apart", "long", "short", "alike"]
+
+
+class _Meaning(NamedTuple):
+    sentence: str
+    is_serious: bool
+    is_from_guidance: bool  # Whether guidance is the usual cause. Otherwise the model has not learned enough.
+
+
+_FAULTS: dict[Fault, _Meaning] = {
+    "overused": _Meaning("Samples overuse some words.", is_serious=False, is_from_guidance=True),
+    "loops": _Meaning("Samples loop, and repeat themselves.", is_serious=True, is_from_guidance=True),
+    "unended": _Meaning("Many samples never end.", is_serious=True, is_from_guidance=True),
+    "garbled": _Meaning("Samples are much less fluent than real text.", is_serious=True, is_from_guidance=False),
+    "told apart": _Meaning("Samples are easy to tell from real text.", is_serious=True, is_from_guidance=False),
+    "long": _Meaning("Samples run on, past where real texts end.", is_serious=False, is_from_guidance=True),
+    "short": _Meaning("Samples stop well before real texts do.", is_serious=False, is_from_guidance=True),
+    "alike": _Meaning("Samples open alike.", is_serious=False, is_from_guidance=True),
 }
-
-
-class Whole(NamedTuple):
-    """Samples that had the room to end, as `generate` writes them, and real texts of the same codes."""
-
-    samples: dict[str, list[Request]]
-    real: dict[str, list[str]]
-    are_rows: bool  # Or the real texts are passages of long documents, whose lengths and openings say nothing.
 
 
 @dataclass(frozen=True)
@@ -45,7 +59,10 @@ class Likeness:
     faults: list[Fault]
     samples: int
     separability: float  # The area under the ROC curve of a classifier that tells samples from real texts.
-    words: float | None = None  # The rest are of rows alone. This is a mean.
+    overused: list[Overuse] = field(default_factory=list)  # At most one word for each code.
+    loops: float = 0.0  # The share of samples that loop.
+    real_loops: float = 0.0
+    words: float | None = None  # This is a mean. It and the rest are None for passages of long documents.
     real_words: float | None = None
     ended: float | None = None
     opening: str | None = None  # The word that most exceeds its real share of first words.
@@ -53,97 +70,140 @@ class Likeness:
     real_opening_share: float | None = None
 
 
-def _real(trial: Trial, name: str, length: int) -> list[Record]:
-    """Held-out ones, and where those are few, training ones too."""
-    count, text = max(len(trial.cues[name]), _REAL_ROWS // len(trial.cues)), trial.text
-    held = text.held_out[name].sample(VALIDATION, name, count, length)
-    more = text.training[name].sample(TRAIN, name, count, length) if name in text.training else []
-    return [piece for pieces in (held, more) for piece in pieces[:: max(1, len(pieces) // count)]][:count]
-
-
-def write_whole(engine: Engine, trial: Trial) -> Whole:
-    tokenizer, sampling = engine.source.tokenizer, trial.sampling
-    answers = {name: [piece.exchange()[1] for piece in _real(trial, name, _LONGEST_ROW)] for name in trial.cues}
-    ended = [len(ids) for of_code in answers.values() for ids in of_code if len(ids) and ids[-1] in tokenizer.ends]
-    if are_rows := 2 * len(ended) > sum(map(len, answers.values())):
-        sampling = dataclasses.replace(sampling, max_tokens=min(2 * int(np.quantile(ended, 0.95)), 2 * _LONGEST_ROW))
-    prompts = {name: [cue.prompt if cue.answer else "" for cue in cues] for name, cues in trial.cues.items()}
-    most = None if are_rows else sampling.max_tokens
-    real = {name: [tokenizer.decode(ids[:most]) for ids in of_code] for name, of_code in answers.items()}
-    return Whole(write(engine, prompts, sampling), real, are_rows)
-
-
 def _inside(text: str) -> str:
-    """Without its first and last words, which tell a passage from a sample only by where it was cut."""
+    """The text without its first and last words, which tell a passage from a sample only by where it was cut."""
     found = list(words.WORD.finditer(text))
     return text[found[2].start() : found[-2].end()] if len(found) > 4 else text
 
 
-def _commonest_opening(texts: Sequence[str], real: Sequence[str]) -> tuple[str, int, int]:
-    """With how many of each begin with it."""
+def _commonest_opening(texts: Sequence[str], real: Sequence[str]) -> tuple[str, Rate, Rate]:
+    """The first word that most exceeds its real share, with its rate in the samples and in real texts."""
     ours, theirs = (collections.Counter("".join(words.tokens(text)[:1]) for text in some) for some in (texts, real))
     word = max(ours, key=lambda word: ours[word] / len(texts) - theirs[word] / len(real))
-    return word, ours[word], theirs[word]
+    return word, Rate(ours[word], len(texts)), Rate(theirs[word], len(real))
 
 
-def compare(texts: Sequence[str], ended: int, real: Sequence[str], told_apart: float) -> Likeness:
-    """A fault must be both large and beyond chance."""
-    lengths, real_lengths = ([len(words.split(text)) for text in some] for some in (texts, real))
+def _with_form(found: Likeness, samples: Sequence[Sample], real: Sequence[str]) -> Likeness:
+    """Add the lengths, ends and openings of rows. A fault must be both large and beyond chance."""
+    texts = [sample.text for sample in samples]
+    lengths = [len(words.split(text)) for text in texts]
+    real_lengths = [len(words.split(text)) for text in real]
     mean, real_mean = statistics.fmean(lengths), statistics.fmean(real_lengths)
-    differ = mannwhitneyu(lengths, real_lengths).pvalue < 0.01
-    word, count, real_count = _commonest_opening(texts, real)
-    found: dict[Fault, bool] = {
-        "long": differ and mean > _LONGER * real_mean,
-        "short": differ and mean < _SHORTER * real_mean,
-        "unended": wilson_interval(ended, len(texts))[1] < _ENDED,
-        "alike": wilson_interval(count, len(texts))[0] > real_count / len(real) + _COMMONER_OPENING,
-        "told apart": told_apart > _TOLD_APART,
+    lengths_differ = mannwhitneyu(lengths, real_lengths).pvalue < _BEYOND_CHANCE
+    ended = Rate(sum(sample.is_ended for sample in samples), len(samples))
+    word, opened, really_opened = _commonest_opening(texts, real)
+    tests: dict[Fault, bool] = {
+        "unended": ended.interval[1] < _ENDED,
+        "long": lengths_differ and mean > _LONGER * real_mean,
+        "short": lengths_differ and mean < _SHORTER * real_mean,
+        "alike": opened.interval[0] > really_opened.share + _COMMONER_OPENING,
     }
-    shown = identifiers.mask_in(word, identifiers.find(stand_ins.blanked(word)))
-    shares = ended / len(texts), shown, count / len(texts), real_count / len(real)
-    return Likeness([fault for fault in found if found[fault]], len(texts), told_apart, mean, real_mean, *shares)
+    return dataclasses.replace(
+        found,
+        faults=found.faults + [fault for fault, is_found in tests.items() if is_found],
+        words=mean,
+        real_words=real_mean,
+        ended=ended.share,
+        opening=word,
+        opening_share=opened.share,
+        real_opening_share=really_opened.share,
+    )
 
 
-def measure(whole: Whole) -> Likeness | None:
-    """The classifier gets as many of each code on either side, so that it cannot tell them apart by their codes."""
-    pairs = [pair for name in whole.real for pair in zip(whole.samples[name], whole.real[name], strict=False)]
+def _overuse(code: str, samples: Sequence[Sample], real: Sequence[str]) -> Overuse | None:
+    """An overused word of a code. Answers are compared with their own references, since prompts set their words."""
+    distinct = {sample.cue: sample for sample in samples if sample.cue.answer is not None}
+    if not distinct:
+        return repetition.overused_word(code, [sample.text for sample in samples], real)
+    answers = [sample.text for sample in distinct.values()]
+    return repetition.overused_word(code, answers, [f"{cue.text} {cue.answer}" for cue in distinct])
+
+
+def _repeats_more(texts: Sequence[str], real: Sequence[str]) -> bool:
+    """Whether samples repeat pairs of words more than real texts do, though not back to back."""
+    ours, theirs = ([variety.distinct_pairs([text]) or 1.0 for text in some] for some in (texts, real))
+    is_large = statistics.fmean(ours) < statistics.fmean(theirs) - _MORE_REPEATS
+    return is_large and bool(mannwhitneyu(ours, theirs).pvalue < _BEYOND_CHANCE)
+
+
+def measure(samples: Sequence[Sample], real: TextsByCode, are_rows: bool) -> Likeness | None:
+    """Compare samples with real texts of the same codes. Returns None if either are too few."""
+    by_code = {code: [sample for sample in samples if sample.code == code] for code in real}
+    # The classifier gets as many of each code on either side, so that it cannot tell them apart by their codes.
+    pairs = [pair for code in real for pair in zip(by_code[code], real[code], strict=False)]
     if len(pairs) < _FEWEST_TEXTS:
         return None
-    trim = str.strip if whole.are_rows else _inside
+    trim = str.strip if are_rows else _inside
     told_apart = separability([trim(sample.text) for sample, _ in pairs], [trim(text) for _, text in pairs])
-    if not whole.are_rows:
-        return Likeness(["told apart"] if told_apart > _TOLD_APART else [], len(pairs), told_apart)
-    samples = [sample for of_code in whole.samples.values() for sample in of_code]
-    ended, real = (
-        sum(sample.finish_reason == "stop" for sample in samples),
-        [t for some in whole.real.values() for t in some],
-    )
-    return compare([sample.text for sample in samples], ended, real, told_apart)
+
+    texts = [sample.text for sample in samples]
+    all_real = [text for of_code in real.values() for text in of_code]
+    overused = list(filter(None, (_overuse(code, by_code[code], real[code]) for code in real)))
+    looping, really_looping = (Rate(sum(map(repetition.loops, some)), len(some)) for some in (texts, all_real))
+    has_loops = looping.share >= really_looping.share + _MORE_LOOPS and looping.p_value(really_looping) < _BEYOND_CHANCE
+    tests: dict[Fault, bool] = {
+        "overused": bool(overused),
+        "loops": has_loops or _repeats_more(texts, all_real),
+        "told apart": told_apart > _TOLD_APART,
+    }
+    faults = [fault for fault, is_found in tests.items() if is_found]
+    found = Likeness(faults, len(samples), told_apart, overused, looping.share, really_looping.share)
+    return _with_form(found, samples, all_real) if are_rows else found
 
 
-def answer(found: Likeness | None) -> str:
-    if found is None:
-        return "There are too few texts to tell. Pass more --samples, or more held-out text as --input."
-    sentences = ["No." if found.faults else "Yes.", *map(_FAULTS.__getitem__, found.faults)]
-    if found.words is not None:
-        sentences += [
-            f"Samples have {found.words:,.1f} words and real texts {found.real_words:,.1f}, and {found.ended:.0%} of "
-            f"{found.samples:,} samples end by themselves.",
-            f'"{found.opening}" opens {found.opening_share:.0%} of them, and {found.real_opening_share:.0%} of '
-            "real ones.",
-        ]
-    return " ".join(
-        [
-            *sentences,
-            f"A classifier tells the two apart with an AUC of {found.separability:.2f}: 0.5 is chance, and 1 always.",
-        ]
-    )
+def with_fluency(found: Likeness, perplexity: float | None, real_perplexity: float | None) -> Likeness:
+    """Add the fault of samples that another model finds far less likely than real text."""
+    if perplexity and real_perplexity and perplexity > _LESS_FLUENT * real_perplexity:
+        return dataclasses.replace(found, faults=[*found.faults, "garbled"])
+    return found
 
 
-def advice(found: Likeness | None) -> Iterator[str]:
-    for fault in found.faults if found else []:
-        bolder = " and --top_k 0" * (fault in ("short", "told apart"))
-        yield (
-            f"{_FAULTS[fault]} Generate with --guidance 1{bolder}. If that mends it, train with --distill_steps 0. If "
-            "not, train with --crossover 0, on more text, or from a --model that knows the language better."
+def masked(found: Likeness, mask: Callable[[str], str]) -> Likeness:
+    """Mask the words that the figures quote."""
+    overused = [dataclasses.replace(each, word=mask(each.word)) for each in found.overused]
+    return dataclasses.replace(found, overused=overused, opening=found.opening and mask(found.opening))
+
+
+def _evidence(found: Likeness) -> list[str]:
+    sentences = [
+        f'"{each.word}" is in {each.samples.share:.0%} of the samples of {each.code}, and in {each.real.share:.0%} of '
+        "its real texts."
+        for each in found.overused[:_LISTED_WORDS]
+    ]
+    if "loops" in found.faults and found.loops:
+        sentences.append(f"{found.loops:.0%} of the samples loop, and {found.real_loops:.0%} of real texts.")
+    if "alike" in found.faults:
+        sentences.append(
+            f'"{found.opening}" opens {found.opening_share:.0%} of the samples, and {found.real_opening_share:.0%} of '
+            "real texts."
         )
+    if found.words is not None:
+        sentences.append(
+            f"Samples have {found.words:,.1f} words and real texts {found.real_words:,.1f}, and {found.ended:.0%} of "
+            f"{found.samples:,} samples end by themselves."
+        )
+    sentences.append(
+        f"A classifier tells samples from real texts with an AUC of {found.separability:.2f}, where 0.5 is never "
+        "and 1 is always."
+    )
+    return sentences
+
+
+def _advice(fault: Fault, is_guided: bool) -> Advice:
+    meaning = _FAULTS[fault]
+    if is_guided and meaning.is_from_guidance:
+        return Advice(meaning.sentence, Remedy.NO_GUIDANCE)
+    return Advice(meaning.sentence, Remedy.LARGER_BASE)
+
+
+def answer(found: Likeness | None, is_guided: bool) -> Answer:
+    if found is None:
+        gist = "There are too few texts to compare samples with real ones."
+        advice = Advice(gist, Remedy.MORE_SAMPLES)
+        return Answer(QUESTION, "Cannot tell", "unknown", f"It takes {_FEWEST_TEXTS} of each.", gist, (advice,))
+    if not found.faults:
+        return Answer(QUESTION, "Yes", "good", " ".join(_evidence(found)), "Samples read like the real text.")
+    gist = " ".join(_FAULTS[fault].sentence for fault in found.faults)
+    news: News = "bad" if any(_FAULTS[fault].is_serious for fault in found.faults) else "mixed"
+    text = " ".join([gist, *_evidence(found)])
+    return Answer(QUESTION, "No", news, text, gist, tuple(_advice(fault, is_guided) for fault in found.faults))

@@ -1,4 +1,4 @@
-"""How likely each code's held-out text is: before tuning, under that code, and under its rivals."""
+"""Did it learn from the text? Each code's held-out text is scored before tuning, after it, and under other codes."""
 
 import dataclasses
 import math
@@ -6,12 +6,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ctrl_ft.data.records.store import TRAIN, Record
+from ctrl_ft.evaluation.advice import Advice, Remedy
+from ctrl_ft.evaluation.answers import Answer, Verdict, news_of
 from ctrl_ft.evaluation.trial import Trial
 from ctrl_ft.inference.engine import Engine
+from ctrl_ft.messages import console
 from ctrl_ft.tokenizers.base import Ids
 
-_WRONG_CODES = 3
-_FADED = 1.03  # A loss may rise by this factor without a word.
+QUESTION = "Did it learn from the text?"
+
+_WRONG_CODES = 3  # The most competing codes to score a text under.
+_FADED = 1.03  # The loss of a code from an earlier run may rise by this factor.
+_LARGEST_LOSS = 700  # The exponential of more would overflow.
+_LISTED_CODES = 5
 
 
 @dataclass(frozen=True)
@@ -25,64 +32,105 @@ class CodeFigures:
     scored_bytes: int
     is_earlier: bool  # Whether the model had the code before its last run, which had no text of it.
     column: str | None
-    same_text_as: str | None
 
 
 def log_probability(engine: Engine, codes: Sequence[str | None], passages: Sequence[Record]) -> float:
-    """Of all the passages, after their prompts, as a mean over the codes."""
+    """The log-probability of all the passages, after their prompts, as a mean over the codes."""
     added = [p.tokens[:end] for p in passages for end in (len(p.tokens), *(start for start, _ in p.prompts))]
     taken = [p.tokens[:end] for p in passages for _, end in p.prompts]
-    totals = [
-        engine.score([(code, ids) for code in codes for ids in passages_ids]).sum() for passages_ids in (added, taken)
-    ]
+    totals = [engine.score([(code, ids) for code in codes for ids in texts]).sum() for texts in (added, taken)]
     return float(totals[0] - totals[1]) / len(codes)
 
 
-def _per(count: int, log_probability: float | None) -> float | None:
-    return math.exp(min(-log_probability / count, 700)) if count and log_probability is not None else None
+def _perplexity_per(count: int, log_probability: float) -> float | None:
+    return math.exp(min(-log_probability / count, _LARGEST_LOSS)) if count else None
 
 
-def perplexity(engine: Engine | None, texts: Sequence[Ids]) -> float | None:
-    total = engine.score([(None, ids) for ids in texts]).sum() if engine else None
-    return _per(sum(map(len, texts)), total)
+def perplexity(engine: Engine, texts: Sequence[Ids]) -> float | None:
+    """The perplexity of the texts under no code, or None if they are empty."""
+    return _perplexity_per(sum(map(len, texts)), engine.score([(None, ids) for ids in texts]).sum())
 
 
 def of_code(tuned: Engine, trial: Trial, name: str) -> CodeFigures:
-    """All but the perplexity before tuning, which takes another model."""
-    model, held, text, real = tuned.source, trial.held[name], trial.text, trial.for_the_judge
+    """The figures of a code, but for its perplexity before tuning, which takes another model."""
+    model = tuned.source
+    held = trial.held[name]
+    training = trial.text.training.get(name)
     scored = [passage.tokens[passage.scored()] for passage in held]
-    tokens, size = sum(map(len, scored)), sum(len(model.tokenizer.decode(ids).encode()) for ids in scored)
+    tokens = sum(map(len, scored))
+    size = sum(len(model.tokenizer.decode(ids).encode()) for ids in scored)
     right = log_probability(tuned, [name], held)
     wrong = log_probability(tuned, trial.others(name)[:_WRONG_CODES] or [None], held)
-    twins = (
-        other for other in trial.others(name) if 2 * len(set(real[name]) & set(real[other])) > len(set(real[name]))
-    )
     return CodeFigures(
-        train_tokens=text.training[name].codes[name].tokens_in(TRAIN) if name in text.training else 0,
-        perplexity=_per(tokens, right),
+        train_tokens=training.codes[name].tokens_in(TRAIN) if training else 0,
+        perplexity=_perplexity_per(tokens, right),
         perplexity_before=None,
-        perplexity_wrong_code=_per(tokens, wrong),
-        perplexity_per_byte=_per(size, right),
+        perplexity_wrong_code=_perplexity_per(tokens, wrong),
+        perplexity_per_byte=_perplexity_per(size, right),
         scored_tokens=tokens,
         scored_bytes=size,
-        is_earlier=name in text.earlier,
+        is_earlier=name in trial.text.earlier,
         column=model.codes.column_of.get(name),
-        same_text_as=next(twins, None),
     )
 
 
 def with_the_bases(base: Engine, trial: Trial, name: str, code: CodeFigures) -> CodeFigures:
+    """The figures of a code, with its perplexity under the base."""
     before = log_probability(base, [name if name in base.source.codes.prefixes else None], trial.held[name])
-    return dataclasses.replace(code, perplexity_before=_per(code.scored_tokens, before))
+    return dataclasses.replace(code, perplexity_before=_perplexity_per(code.scored_tokens, before))
 
 
-def advice(codes: Mapping[str, CodeFigures]) -> Iterator[str]:
+def _mean(perplexities: Sequence[float], tokens: Sequence[int]) -> float:
+    """The perplexity of all the texts together."""
+    loss = sum(math.log(each) * count for each, count in zip(perplexities, tokens, strict=True))
+    return math.exp(loss / sum(tokens))
+
+
+def _regressions(codes: Mapping[str, CodeFigures]) -> Iterator[Advice]:
+    overfitted = []
     for name, code in codes.items():
-        if code.perplexity is None:
-            yield f"{name} has no held-out text, so its perplexity is not measured. Give it more text."
-        elif code.is_earlier:
-            if code.perplexity_before and code.perplexity > code.perplexity_before**_FADED:
-                change = f"from {code.perplexity_before:,.1f} to {code.perplexity:,.1f}"
-                yield f"The last run had no text of {name}, whose perplexity rose {change}. Raise --replay."
-        elif code.perplexity_before and code.perplexity > code.perplexity_before:
-            yield f"Tuning made {name} worse on held-out text. Use fewer --steps or a lower --learning_rate."
+        before, after = code.perplexity_before, code.perplexity
+        if before is None or after is None or after <= before**_FADED:
+            continue
+        if code.is_earlier:
+            change = f"from {before:,.1f} to {after:,.1f}"
+            yield Advice(f"The last run had no text of {name}, whose perplexity rose {change}.", Remedy.MORE_REPLAY)
+        else:
+            overfitted.append(name)
+    if overfitted:
+        names = console.listing(overfitted, _LISTED_CODES)
+        yield Advice(f"Tuning made the model worse on held-out text of {names}.", Remedy.FEWER_STEPS)
+
+
+def answer(codes: Mapping[str, CodeFigures], is_tuned: bool) -> Answer:
+    if not is_tuned:
+        return Answer(QUESTION, "Not tested", "unknown", "This model has not been tuned. Evaluate a run of train.")
+    if not any(code.perplexity for code in codes.values()):
+        gist = "No text was held out, so what it learned was not tested."
+        return Answer(QUESTION, "Not tested", "unknown", gist, gist, (Advice(gist, Remedy.MORE_HELD_OUT),))
+    compared = [
+        (code.perplexity_before, code.perplexity, code.scored_tokens)
+        for code in codes.values()
+        if code.perplexity_before and code.perplexity
+    ]
+    if not compared:
+        gist = "The base model was not found, so what tuning added was not tested."
+        return Answer(QUESTION, "Not tested", "unknown", gist, gist, (Advice(gist, Remedy.PASS_BASE),))
+
+    befores, afters, tokens = zip(*compared, strict=True)
+    before, after = _mean(befores, tokens), _mean(afters, tokens)
+    advice = tuple(_regressions(codes))
+    verdict: Verdict = "Yes"
+    gist = "It predicts held-out text better than its base."
+    if advice and after > before:
+        verdict, gist = "No", "It predicts held-out text worse than its base."
+    elif advice:
+        verdict, gist = "Partly", "It predicts some held-out text worse than its base."
+    elif after >= before:
+        verdict, gist = "No", "It predicts held-out text no better than its base."
+        advice = (Advice(gist, Remedy.MORE_STEPS),)
+    text = f"Its perplexity on held-out text went from {before:,.1f} before tuning to {after:,.1f}. Lower is better."
+    unscored = [name for name, code in codes.items() if code.perplexity is None]
+    if unscored:
+        text += f" There is no held-out text of {console.listing(unscored, _LISTED_CODES)}."
+    return Answer(QUESTION, verdict, news_of(verdict), text, gist, advice)

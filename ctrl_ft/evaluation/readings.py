@@ -1,20 +1,43 @@
-"""The figures of one set of texts, real or written: whether they match their codes, repeat themselves, or copy."""
+"""The figures of one set of texts, real or generated: whether they match their codes, repeat themselves, or copy."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
-from ctrl_ft.evaluation import copying, variety
-from ctrl_ft.evaluation.judge import Judge, TextsByCode, Verdict
+from ctrl_ft.evaluation import variety
+from ctrl_ft.evaluation.copying import Match, TrainingText
+from ctrl_ft.evaluation.judge import Control, Judge
 from ctrl_ft.evaluation.perplexities import perplexity
-from ctrl_ft.evaluation.trial import Cue
+from ctrl_ft.evaluation.samples import Sample, texts_by_code
 from ctrl_ft.inference.engine import Engine
-from ctrl_ft.privacy import identifiers, stand_ins
-from ctrl_ft.weights.pretrained import Pretrained
+from ctrl_ft.tokenizers.base import Tokenizer
+
+_SHOWN_CONTEXT = 120  # The most characters to show on either side of what an excerpt marks.
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """A masked text, cut in three around what it is evidence of."""
+
+    title: str
+    before: str
+    marked: str
+    after: str
+
+    @classmethod
+    def of(cls, title: str, text: str, place: slice) -> Self:
+        before, after = text[: place.start], text[place.stop :]
+        if len(before) > _SHOWN_CONTEXT:
+            before = f"...{before[-_SHOWN_CONTEXT:]}"
+        if len(after) > _SHOWN_CONTEXT:
+            after = f"{after[:_SHOWN_CONTEXT]}..."
+        return cls(title, before, text[place], after)
 
 
 @dataclass(frozen=True)
 class Example:
-    """The text is cut in three around its longest copied run."""
+    """A masked sample. Its text is cut in three around its longest copied run."""
 
     code: str
     prompt: str
@@ -33,7 +56,7 @@ class Example:
 
 @dataclass(frozen=True)
 class Reading:
-    control: Verdict | None
+    control: Control | None
     distinct_pairs: float | None
     fluency: float | None
     longest_copy: int
@@ -42,56 +65,48 @@ class Reading:
     samples: list[Example]
 
 
-def whole_texts(texts: TextsByCode, cues: Mapping[str, Sequence[Cue]]) -> list[tuple[str, Cue, str, str]]:
-    """Each with its code, its cue, and the start of it that its cue gave. An answer stands apart from its prompt."""
-    flat = (
-        (code, cue, text) for code, of_code in texts.items() for cue, text in zip(cues[code], of_code, strict=False)
+def _example(sample: Sample, match: Match, tokenizer: Tokenizer, mask: Callable[[str], str]) -> Example:
+    opening = len(sample.cue.opening)
+    start, end = max(0, match.run.start - opening), max(0, match.run.stop - opening)
+    whole = mask(sample.whole)  # A name may begin in the opening.
+    text = whole[opening:]
+    return Example(
+        code=sample.code,
+        prompt=whole[:opening] or mask(sample.cue.text),
+        before=text[:start],
+        copied=text[start:end],
+        after=text[end:],
+        copied_tokens=len(tokenizer.encode(sample.text[start:end])),
+        tokens=len(tokenizer.encode(sample.text)),
+        is_copy=match.is_copy,
+        reference=sample.cue.answer and mask(sample.cue.answer),
     )
-    return [(code, cue, cue.text if cue.answer is None else "", text) for code, cue, text in flat]
-
-
-def masked(text: str) -> str:
-    """A report gets passed on."""
-    return identifiers.mask_in(text, identifiers.find(stand_ins.blanked(text)))
 
 
 def read(
-    texts: TextsByCode,
-    cues: Mapping[str, Sequence[Cue]],
-    model: Pretrained,
-    training: copying.TrainingText,
+    samples: Sequence[Sample],
+    tokenizer: Tokenizer,
+    training: TrainingText,
     judge: Judge | None,
-    reference: Engine | None,
+    mask: Callable[[str], str],
 ) -> Reading:
-    flat, encode, samples = whole_texts(texts, cues), model.tokenizer.encode, []
-    for (code, cue, begun, text), match in zip(flat, training.matches([a + b for *_, a, b in flat]), strict=True):
-        start, end = (max(0, at - len(begun)) for at in (match.run.start, match.run.stop))
-        counts = len(encode(text[start:end])), len(encode(text))
-        text, prompt, answer = masked(text), masked(cue.text), cue.answer and masked(cue.answer)
-        samples.append(Example(code, prompt, text[:start], text[start:end], text[end:], *counts, match.is_copy, answer))
-    written = {code: [text for text in of_code if text.strip()] for code, of_code in texts.items()}
-    every = [text for of_code in written.values() for text in of_code]
+    """The figures of these samples, but for their fluency, which takes another model."""
+    matches = training.matches([sample.whole for sample in samples])
+    examples = [_example(sample, match, tokenizer, mask) for sample, match in zip(samples, matches, strict=True)]
+    by_code = texts_by_code(samples, [sample.code for sample in samples])
+    texts = [text for of_code in by_code.values() for text in of_code]
     return Reading(
-        control=judge.verdict(written) if judge else None,
-        distinct_pairs=variety.within_each(every),
-        fluency=perplexity(reference, list(map(reference.source.tokenizer.encode, every)) if reference else []),
-        longest_copy=max((sample.copied_tokens for sample in samples), default=0),
-        copies=sum(sample.is_copy for sample in samples),
-        empty=len(samples) - len(every),
-        samples=samples,
+        control=judge.verdict(by_code) if judge else None,
+        distinct_pairs=variety.within_each(texts),
+        fluency=None,
+        longest_copy=max((example.copied_tokens for example in examples), default=0),
+        copies=sum(example.is_copy for example in examples),
+        empty=len(samples) - len(texts),
+        samples=examples,
     )
 
 
-def _about_fluency(samples: float, real: float) -> Iterator[str]:
-    found = f"than real text (perplexity {samples:,.0f} against {real:,.0f})"
-    if samples > 1.5 * real:
-        yield f"Samples are much less fluent {found}. Lower --guidance or --temperature, or train longer."
-    elif samples < 0.4 * real:
-        yield f"Samples are much more predictable {found}. For bolder ones, raise --temperature or pass --top_k 0."
-
-
-def advice(real: Reading, written: Reading) -> Iterator[str]:
-    if written.distinct_pairs and written.distinct_pairs < (real.distinct_pairs or 1) - 0.1:
-        yield "Samples repeat themselves more than real text does. Lower --guidance, or pass --penalty 1.2."
-    if written.fluency and real.fluency:
-        yield from _about_fluency(written.fluency, real.fluency)
+def with_fluency(reading: Reading, samples: Sequence[Sample], reference: Engine) -> Reading:
+    """Add the perplexity of the samples under the reference model."""
+    encoded = [reference.source.tokenizer.encode(sample.whole) for sample in samples if sample.text.strip()]
+    return dataclasses.replace(reading, fluency=perplexity(reference, encoded))

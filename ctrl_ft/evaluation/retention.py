@@ -2,13 +2,15 @@
 
 import operator
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from ctrl_ft.data.records.store import Record
+from ctrl_ft.evaluation.advice import Advice, Remedy
+from ctrl_ft.evaluation.answers import Answer
 from ctrl_ft.evaluation.perplexities import log_probability
 from ctrl_ft.inference import general_prompts
 from ctrl_ft.inference.engine import Engine
@@ -17,12 +19,15 @@ from ctrl_ft.settings import config
 from ctrl_ft.weights.pretrained import Pretrained
 
 QUESTION = "Can it still do what its base could?"
+
 _SAMPLING = config.Sampling(max_tokens=96, temperature=0)
-_HIGHER_LOSS, _SHORTER, _CALLS_ALIKE = 1.25, 0.75, 0.75
+_HIGHER_LOSS = 1.25  # Times the base's loss on its own answers.
+_SHORTER = 0.75  # Times the length of the base's answers.
+_CALLS_ALIKE = 0.75  # The share of chats with a tool in which it must do as its base does.
 _NEGLIGIBLE = 0.02  # A loss near 0 can double, and the model be no worse.
 
 
-class Answers(NamedTuple):
+class BaseAnswers(NamedTuple):
     tokens: list[list[int]]
     loss: float
     calls: list[bool]
@@ -66,13 +71,13 @@ def _loss(engine: Engine, asked: Sequence[Request], answers: Sequence[list[int]]
     return -log_probability(engine, [None], records) / sum(map(len, answers))
 
 
-def answers_of(base: Engine) -> Answers:
+def answers_of(base: Engine) -> BaseAnswers:
     asked = _answered(base)
     tokens = [request.drawn for request in asked]
-    return Answers(tokens, _loss(base, asked, tokens), _calls(base))
+    return BaseAnswers(tokens, _loss(base, asked, tokens), _calls(base))
 
 
-def measure(engine: Engine, base: Answers) -> Retention:
+def measure(engine: Engine, base: BaseAnswers) -> Retention:
     asked = _answered(engine)
     loss, length = _loss(engine, asked, base.tokens), statistics.fmean(len(request.drawn) for request in asked)
     base_length, alike = statistics.fmean(map(len, base.tokens)), list(map(operator.eq, _calls(engine), base.calls))
@@ -81,15 +86,15 @@ def measure(engine: Engine, base: Answers) -> Retention:
     return Retention(is_kept, len(asked), loss, base.loss, length, base_length, len(alike), sum(alike))
 
 
-def answer(found: Retention) -> str:
-    calls = f" In {found.calls_alike} of {found.tool_chats} chats with a tool, it calls or answers as the base does."
-    return (
-        f"{'Yes' if found.is_kept else 'No'}. With no code, its loss on the base's answers to {found.prompts} general "
-        f"prompts is {found.loss:.2f}, and the base's own is {found.base_loss:.2f}. Its answers have "
-        f"{found.tokens:.0f} tokens, and the base's {found.base_tokens:.0f}.{calls if found.tool_chats else ''}"
+def answer(found: Retention) -> Answer:
+    text = (
+        f"With no code, its loss on the base's answers to {found.prompts} general prompts is {found.loss:.2f}, and "
+        f"the base's own is {found.base_loss:.2f}. Its answers have {found.tokens:.0f} tokens, and the base's "
+        f"{found.base_tokens:.0f}."
     )
-
-
-def advice(found: Retention) -> Iterator[str]:
-    if not found.is_kept:
-        yield "The model has lost some of what its base could do. Train with --replay 0.6, or a lower --learning_rate."
+    if found.tool_chats:
+        text += f" In {found.calls_alike} of {found.tool_chats} chats with a tool, it does as the base does."
+    if found.is_kept:
+        return Answer(QUESTION, "Yes", "good", text, "It still answers general prompts as its base did.")
+    gist = "It has lost some of what its base could do."
+    return Answer(QUESTION, "No", "bad", text, gist, (Advice(gist, Remedy.MORE_REPLAY),))

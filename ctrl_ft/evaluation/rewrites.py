@@ -1,18 +1,23 @@
 """Does it rewrite? Held-out texts are given a competing code, in one plain pass as an export would do it."""
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from ctrl_ft.evaluation.judge import Judge, wilson_interval
-from ctrl_ft.evaluation.readings import masked
+from ctrl_ft.evaluation.advice import Advice, Remedy
+from ctrl_ft.evaluation.answers import Answer
+from ctrl_ft.evaluation.judge import Judge
+from ctrl_ft.evaluation.rates import wilson_interval, with_interval
 from ctrl_ft.evaluation.trial import Trial
 from ctrl_ft.inference.engine import Engine
 from ctrl_ft.rewriting import edits, rewriter
 from ctrl_ft.settings import config
 
 QUESTION = "Does it rewrite?"
-_EXAMPLES, _TAKEN, _KEPT = 6, 0.6, 0.5
+
+_EXAMPLES = 6
+_TAKEN = 0.6  # The share of rewrites that must take the code.
+_KEPT = 0.5  # The share of their words that rewrites must keep.
 
 
 @dataclass(frozen=True)
@@ -25,8 +30,8 @@ class Rewrites:
     examples: list[tuple[str, list[tuple[str, str]]]]  # A code, and the changes that it made.
 
 
-def measure(engine: Engine, judge: Judge, trial: Trial) -> Rewrites | None:
-    """A text is cut to its longest sentence, since that is what a pass takes."""
+def measure(engine: Engine, judge: Judge, trial: Trial, mask: Callable[[str], str]) -> Rewrites | None:
+    """Rewrite the longest sentence of each held-out text, since one pass takes one sentence."""
     asked = [
         (max(edits.sentences(text.strip()), key=len), (rivals[at % len(rivals)],))
         for column, names in trial.rivals.items()
@@ -45,26 +50,21 @@ def measure(engine: Engine, judge: Judge, trial: Trial) -> Rewrites | None:
         statistics.fmean(judge.seen_as(code, [source]) == [code] for source, code, _ in rows),
         statistics.fmean(edits.share_kept(source, text) for source, _, text in rows),
         statistics.fmean(bool(edits.lost(source, text)) for source, _, text in rows),
-        [(code, edits.changes(masked(source), masked(text))) for source, code, text in shown],
+        [(code, edits.changes(mask(source), mask(text))) for source, code, text in shown],
     )
 
 
-def answer(found: Rewrites) -> str:
-    low, high = wilson_interval(round(found.took_the_code * found.texts), found.texts)
-    verdict = (
-        "No"
-        if high < _TAKEN or found.kept < _KEPT
-        else "Yes"
-        if low > max(_TAKEN - 0.1, found.had_it_before)
-        else "Partly"
+def answer(found: Rewrites) -> Answer:
+    """The answer is never "Yes", since nothing here tests whether a rewrite still means what its source did."""
+    low, high = wilson_interval(found.took_the_code * found.texts, found.texts)
+    text = (
+        f"Of {found.texts:,} held-out sentences, {with_interval(found.took_the_code, low, high)} took another code in "
+        f"one pass, and {found.had_it_before:.0%} seemed to have it before. They kept {found.kept:.0%} of their words, "
+        f"and {found.lost_content:.0%} lost a name, a number or most of the text. Their meaning was not checked, and "
+        "a classifier like this judge chose the training pairs, so read the rewrites yourself."
     )
-    return (
-        f"{verdict}. Of {found.texts:,} held-out sentences, {found.took_the_code:.0%} ({low:.0%} to {high:.0%}) took "
-        f"another code in one pass, and the judge saw that code in {found.had_it_before:.0%} before. They kept "
-        f"{found.kept:.0%} of their words, and {found.lost_content:.0%} lost a name, a number or most of the text."
-    )
-
-
-def advice(found: Rewrites) -> Iterator[str]:
-    if found.took_the_code < _TAKEN or found.kept < _KEPT:
-        yield "Many rewrites miss the code or lose the text. Train with more --rewrite_steps, or on more short rows."
+    if high < _TAKEN or found.kept < _KEPT:
+        gist = "Many rewrites miss the code or lose the text."
+        return Answer(QUESTION, "No", "bad", text, gist, (Advice(gist, Remedy.MORE_REWRITE_STEPS),))
+    gist = "The meaning of rewrites was not checked."
+    return Answer(QUESTION, "Cannot tell", "unknown", text, gist, (Advice(gist, Remedy.READ_REWRITES),))

@@ -5,6 +5,8 @@ import random
 import pytest
 
 from ctrl_ft.evaluation import fidelity, likeness
+from ctrl_ft.evaluation.samples import Sample
+from ctrl_ft.evaluation.trial import NO_CUE
 from ctrl_ft.text.classifiers import separability
 
 WORDS = "card lost new when will my is how can the arrive fee why charged a for do it not working".split()
@@ -19,6 +21,17 @@ def in_han(text):
     return "".join(chr(0x4E00 + WORDS.index(word)) for word in text.split())
 
 
+def compared(texts, real, ended=100):
+    samples = [Sample("A", NO_CUE, text, at < ended) for at, text in enumerate(texts)]
+    return likeness.measure(samples, {"A": real}, are_rows=True)
+
+
+@pytest.fixture
+def without_the_classifier(monkeypatch):
+    monkeypatch.setattr(likeness, "separability", lambda *_: 0.5)
+
+
+@pytest.mark.usefixtures("without_the_classifier")
 @pytest.mark.parametrize("script", [str, in_han])
 @pytest.mark.parametrize(
     ("change", "ended", "faults"),
@@ -27,15 +40,34 @@ def in_han(text):
         (lambda at, text, other: f"{text} {other}" if at % 2 else text, 100, ["long"]),
         (lambda at, text, other: " ".join(text.split()[:3]), 100, ["short"]),
         (lambda at, text, other: text, 60, ["unended"]),
-        (lambda at, text, other: " ".join(["why", *text.split()[1:]]) if at % 5 else text, 100, ["alike"]),
+        (lambda at, text, other: " ".join(["why", *text.split()[1:]]) if at % 2 else text, 100, ["alike"]),
+        (lambda at, text, other: text if at % 4 else " ".join(text.split()[:3] * 3), 100, ["loops"]),
     ],
 )
 def test_each_way_to_be_unlike_real_rows_is_named_and_nothing_else(change, ended, faults, script):
     texts = [script(change(*each)) for each in zip(range(100), messages(100, 1), messages(100, 2), strict=True)]
-    found = likeness.compare(texts, ended, messages(200, 3, script), 0.5)
+    found = compared(texts, messages(200, 3, script), ended)
+    answer = likeness.answer(found, is_guided=True)
     assert found.faults == faults
-    assert likeness.answer(found).startswith("No." if faults else "Yes.")
-    assert len(list(likeness.advice(found))) == len(faults)
+    assert answer.verdict == ("No" if faults else "Yes")
+    assert len(answer.advice) == len(faults)
+
+
+@pytest.mark.usefixtures("without_the_classifier")
+@pytest.mark.parametrize(("every", "faults"), [(1, ["overused"]), (5, [])])
+def test_a_word_that_far_more_samples_use_than_real_rows_is_a_fault(every, faults):
+    def with_miles(texts, every):
+        return [text if at % every else f"{text} miles" for at, text in enumerate(texts)]
+
+    found = compared(with_miles(messages(24, 1), every), with_miles(messages(100, 2), 6))
+    assert found.faults == faults
+    said = '"miles" is in 100% of the samples of A, and in 17% of its real texts.'
+    assert (said in likeness.answer(found, is_guided=True).text) == bool(faults)
+
+
+@pytest.mark.parametrize(("perplexity", "faults"), [(210, []), (1200, ["garbled"])])
+def test_samples_that_are_far_less_fluent_than_real_text_are_a_fault(perplexity, faults):
+    assert likeness.with_fluency(likeness.Likeness([], 48, 0.5), perplexity, 579).faults == faults
 
 
 def test_the_classifier_is_at_chance_on_texts_of_one_kind_and_sees_junk():
@@ -52,7 +84,9 @@ def test_chrf_has_its_closed_form():
     assert fidelity.chrf([""], ["abc"]) == 0
 
 
-@pytest.mark.parametrize(("dropped", "unguided", "verdict"), [(22, 6, "no"), (7, 6, "yes"), (40, 40, "partly")])
+@pytest.mark.parametrize(
+    ("dropped", "unguided", "verdict"), [(22, 6, "no"), (7, 6, "yes"), (40, 40, "partly"), (58, 58, "no")]
+)
 def test_steering_is_blamed_for_lost_facts_only_where_unguided_answers_keep_them(dropped, unguided, verdict):
     prompts, references = ([form.format(f"Inn{n}") for n in range(60)] for form in ("the name: {}", "See the {}."))
 
@@ -61,4 +95,4 @@ def test_steering_is_blamed_for_lost_facts_only_where_unguided_answers_keep_them
 
     found = fidelity.compare(prompts, references, answers(dropped), answers(unguided))
     assert (found.verdict, found.facts, found.kept) == (verdict, 60, pytest.approx(1 - dropped / 60))
-    assert bool(list(fidelity.advice(found))) == (verdict != "yes")
+    assert bool(fidelity.answer(found).advice) == (verdict != "yes")

@@ -117,6 +117,7 @@ def test_pairs_need_no_code_get_a_length_that_fits_and_end_beside_their_referenc
     assert model.code_ids() == model.code_ids("default")
     samples = api.evaluate(model=run, samples=2, max_tokens=4)["guided"]["samples"]
     assert all(s["reference"].split()[-1] == s["prompt"].split()[-1] for s in samples)
+    assert "The model's answer</div>" in (run / "report.html").read_text()
     assert json.loads((run / "run.json").read_text())["settings"]["input"] == ["(in memory)"]
 
     api.train(**options, output="short")

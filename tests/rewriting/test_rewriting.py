@@ -103,6 +103,7 @@ def test_the_report_has_the_share_that_took_the_code_and_what_was_kept(run, tmp_
     found = figures["rewriting"]
     assert (found["took_the_code"], found["had_it_before"], found["kept"]) == pytest.approx((1, 0, 0.75), abs=0.11)
     assert "<ins>" in (tmp_path / "report.html").read_text()
+    assert "meaning was not checked" in figures["answers"]["Does it rewrite?"]
 
 
 def test_with_lora_a_run_that_is_cut_off_ends_with_the_same_adapter(run, tmp_path, monkeypatch):

@@ -92,6 +92,8 @@ def test_earlier_codes_are_watched_and_reported_and_models_stand_side_by_side(tu
     assert [list(figures["codes"]) for figures in both["models"]] == [sorted(WORDS), sorted([*WORDS, "New"])]
     assert both["tables"][0][0] == ["", str(tuned), str(run)]
     assert any("had no text of Sea" in line for line in both["advice"])
+    assert "its own held-out text" in both["advice"][0]
+    assert both["advice"][0] in (tmp_path / "report.html").read_text()
 
 
 def test_evaluate_scores_all_of_its_input_and_does_not_take_it_for_training_text(tuned, tmp_path):

@@ -18,7 +18,7 @@ class Evaluate(Text, Hardware):
     records: tuple[str, ...] = option((), "The records that the model was trained on. Default: those of its run.")
     output: str | None = option(None, "The report to write. Default: report.html in the run folder.")
     samples: int = option(24, "Samples for each code, with guidance and without.", low=1, high=10_000)
-    max_tokens: int = option(48, "Tokens in a sample.", low=4)
+    max_tokens: int = option(48, "Tokens in a sample of long documents. Rows are generated whole.", low=4)
     guidance: float | None = option(None, "The guidance to judge. Default: that of generate.", low=0, high=100)
     seed: int = option(0, "Fixes the samples.", low=0)
     max_codes: int = option(12, "Judge at most this many codes of each column, taking those with the most text.", low=1)
