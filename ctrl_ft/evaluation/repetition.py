@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from ctrl_ft.evaluation.rates import Rate
 from ctrl_ft.text import words
 
-_OVERUSE_POINTS = 0.4  # An overused word is in at least this much larger a share of samples than of real texts,
-_OVERUSE_FACTOR = 2.5  # and in this many times the share. Words such as "the" cannot be.
+_OVERUSE_POINTS = 0.4  # An overused word is shown to be in this much larger a share of samples than of real texts.
+_OVERUSE_FACTOR = 2.5  # It is also in this many times the share, which words such as "the" cannot be.
 _FALSE_ALARMS = 0.01  # For all the words of a code together.
 _LONGEST_PHRASE = 24  # In words.
-_LOOP_TURNS = 3  # A phrase loops if it stands this many times in a row,
-_LOOP_WORDS = 6  # and those are at least this many words. "no no no" is speech.
+_LOOP_TURNS = 3  # A phrase loops if it stands this many times in a row.
+_LOOP_WORDS = 6  # The fewest words in a loop. "no no no" is speech.
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def overused_word(code: str, texts: Sequence[str], real: Sequence[str]) -> Overu
     found = []
     for word in sorted(used):
         ours, theirs = Rate(used[word], len(texts)), Rate(really_used[word], len(real))
-        is_large = ours.share >= max(theirs.share + _OVERUSE_POINTS, theirs.share * _OVERUSE_FACTOR)
+        is_large = ours.least_excess(theirs) >= _OVERUSE_POINTS and ours.share >= _OVERUSE_FACTOR * theirs.share
         if is_large and ours.p_value(theirs) < _FALSE_ALARMS / len(used):
             found.append(Overuse(code, word, ours, theirs))
     return max(found, key=lambda each: each.samples.share - each.real.share, default=None)

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from ctrl_ft.evaluation import fidelity, likeness
+from ctrl_ft.evaluation import fidelity, likeness, repetition
 from ctrl_ft.evaluation.samples import Sample
 from ctrl_ft.evaluation.trial import NO_CUE
 from ctrl_ft.text.classifiers import separability
@@ -63,6 +63,10 @@ def test_a_word_that_far_more_samples_use_than_real_rows_is_a_fault(every, fault
     assert found.faults == faults
     said = '"miles" is in 100% of the samples of A, and in 17% of its real texts.'
     assert (said in likeness.answer(found, is_guided=True).text) == bool(faults)
+
+
+def test_a_few_samples_that_share_a_word_by_luck_do_not_overuse_it():
+    assert repetition.overused_word("A", ["a file"] * 4 + ["a"] * 4, ["a file"] * 2 + ["a"] * 130) is None
 
 
 @pytest.mark.parametrize(("perplexity", "faults"), [(210, []), (1200, ["garbled"])])
