@@ -220,7 +220,7 @@ def plan(**options: Any) -> dict[str, Any]:
     """Estimate the memory and disk that `train` would need with these options, from the model's config alone."""
     settings = _with_the_tunings_quantization(config.Plan.of(**options))
     base = open_model(identity.model_for(settings), ScratchSpec.of(vars(settings)))
-    base = base.holding(settings.sequence_len)
+    base = base.with_context(settings.sequence_len)
     if settings.cards > 1 and settings.strategy == "single":
         planner = fit.planner_for(dataclasses.replace(settings, strategy="mirrored"), base).or_sharded()
     else:
@@ -303,7 +303,7 @@ def evaluate(**options: Any) -> dict[str, Any]:
     from ctrl_ft.evaluation.evaluate import evaluate
 
     settings = config.Evaluate.of(**options)
-    return evaluate(settings, lambda source: load_engine(source, settings, Use.MEASURING))
+    return evaluate(settings, lambda source: load_engine(source, settings, Use.SCORING))
 
 
 @takes(config.Synthesize)
@@ -316,7 +316,7 @@ def synthesize(**options: Any) -> Any:
 
     settings = config.Synthesize.of(**options)
     source = _open(settings)
-    return synthesize(source, settings, lambda: load_engine(source, settings, Use.WRITING))
+    return synthesize(source, settings, lambda: load_engine(source, settings, Use.GENERATING))
 
 
 def _extend(settings: Any, make_task: Callable[..., Task], use: Use) -> Any:
@@ -337,7 +337,7 @@ def attribute(**options: Any) -> Any:
     settings = config.Attribute.of(**options)
     if not settings.input or settings.text is not None or settings.text_file:
         raise InputError(f"Pass {flag('input')}, the table to label. For one text, use load(...).attribute.")
-    return _extend(settings, Labelling, Use.MEASURING)
+    return _extend(settings, Labelling, Use.SCORING)
 
 
 @takes(config.Generate)
@@ -346,7 +346,7 @@ def generate(**options: Any) -> Any:
 
     Return the rows, as a DataFrame if `input` is one. With `output`, write them there and return a summary.
     """
-    return _extend(config.Generate.of(**options), Filling, Use.WRITING)
+    return _extend(config.Generate.of(**options), Filling, Use.GENERATING)
 
 
 @takes(config.Rewrite)
@@ -358,7 +358,7 @@ def rewrite(**options: Any) -> Any:
     settings = config.Rewrite.of(**options)
     if settings.text is not None:
         raise InputError(f"Pass {flag('input')}, the table to rewrite. For one text, use load(...).rewrite.")
-    return _extend(settings, Rewriting, Use.WRITING)
+    return _extend(settings, Rewriting, Use.GENERATING)
 
 
 def devices() -> dict[str, Any]:
@@ -371,7 +371,7 @@ def devices() -> dict[str, Any]:
             "free_bytes": machine.free_host_bytes(),
             "fast_precisions": machine.cpu_precisions(),
         },
-        "gpus": [{**dataclasses.asdict(gpu), "note": gpus.note_on(gpu)} for gpu in found],
+        "gpus": [{**dataclasses.asdict(gpu), "note": gpus.support_warning(gpu)} for gpu in found],
         "gpu_usable": link is None,
         "missing_link": link,
         "reason": reason,

@@ -56,7 +56,7 @@ class Model:
 
     @functools.cached_property
     def _engine(self) -> "Engine":
-        return load_engine(self._source, self._hardware, Use.WRITING)
+        return load_engine(self._source, self._hardware, Use.GENERATING)
 
     @functools.cached_property
     def _exact_engine(self) -> "Engine | None":
@@ -67,7 +67,7 @@ class Model:
     @functools.cached_property
     def _keras_engine(self) -> "Engine":
         """An engine that holds a Keras model. It is the one that generates, unless that runs in LiteRT."""
-        if is_for_litert(self._source, self._hardware, placement.place(self._hardware), Use.WRITING):
+        if is_for_litert(self._source, self._hardware, placement.place(self._hardware), Use.GENERATING):
             return self._exact_engine or load_engine(self._source, self._hardware, Use.BRIEF)
         return self._engine
 
@@ -160,7 +160,7 @@ class Model:
             asked = [(_text(prompt, "prompt"), control_code)]
             (request,) = self._requests(asked, config.Sampling.of(**sampling))
         sent = 0
-        for _ in self._engine.write([request], decode_steps=_STREAM_STEPS):
+        for _ in self._engine.generate([request], decode_steps=_STREAM_STEPS):
             piece = request.text[sent:]
             if piece:
                 sent += len(piece)

@@ -118,7 +118,7 @@ def random_model(
         for name, s in architecture.shapes().items()
     }
     own = {"Wikipedia": (tokenizer.vocabulary["Wikipedia"],)} if isinstance(tokenizer, CtrlTokenizer) else {}
-    codes = Codes(own).adding(names, tokenizer.start, size, 2) if with_codes else None
+    codes = Codes(own).with_new_codes(names, tokenizer.start, size, 2) if with_codes else None
     codes = codes and dataclasses.replace(codes, default_guidance=1.5)
     return Pretrained("random", architecture, lambda: tokenizer, lambda: weights.__getitem__, codes)
 

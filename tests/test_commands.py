@@ -2,6 +2,7 @@ import json
 import os
 import pty
 import re
+import shlex
 import subprocess
 import sys
 
@@ -66,7 +67,7 @@ def test_a_mistake_ends_with_status_2_and_one_message(folder, command, message, 
     before, (name, *flags) = contents(folder), command.split()
     monkeypatch.chdir(folder)
     status, printed = __main__.command(name)(flags), capsys.readouterr()
-    about_the_text = "First of ", "Stand-ins replace ", "  e-mail address: "
+    about_the_text = "First of ", "Surrogates replace ", "  e-mail address: "
     said = [line for line in printed.err.splitlines() if not line.startswith(about_the_text)]
     assert (status, printed.out, len(said)) == (2, "", 1), printed.err
     assert message in printed.err
@@ -185,3 +186,23 @@ def test_the_default_run_folder_has_the_whole_name_of_the_base(tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(api.fit, "fit", lambda *_: [])
     assert api.train(model="Qwen/Qwen2.5-0.5B", input="A=a.txt").as_posix() == "runs/Qwen2.5-0.5B"
+
+
+def test_the_default_path_distils_and_every_command_that_it_suggests_runs(tmp_path, monkeypatch, capsys):
+    """Only the base is tiny. The suggested code is none of the numbers, which `rewrite` would refuse."""
+    monkeypatch.chdir(tmp_path)
+    rows = [
+        f"{word} {word} by Ann{row},{code},{row % 3}"
+        for row, (code, word) in enumerate([("A", "ab"), ("B", "cd")] * 30)
+    ]
+    (tmp_path / "rows.csv").write_text("\n".join(["text,code,size", *rows]))
+    base = ["--model=scratch", "--layers=1", "--width=16", "--precision=float32"]
+    assert __main__.command("train")([*base, "--input=rows.csv", "--number_column=size"]) == 0
+    log = capsys.readouterr().err
+    assert "Distilling guidance" in log
+    assert "are withheld" in log
+    suggested = [shlex.split(line)[1:] for line in log.partition("Next:\n")[2].splitlines()]
+    assert [command[:1] + command[3:5] for command in suggested] == [["generate", "--control_code", "B"], ["evaluate"]]
+    for name, *arguments in suggested:
+        assert __main__.command(name)(arguments) == 0
+    assert "Is it safe to share?" in capsys.readouterr().out

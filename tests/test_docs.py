@@ -76,7 +76,7 @@ def test_the_flag_reference_is_that_of_the_real_flags():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_and_flag_of_a_page_exists(page):
     text = re.sub(r"```(console|python).*?```", "", page.read_text(encoding="utf-8"), flags=re.S)
-    for target in re.findall(r"\]\(([^)#]+)", text):
+    for target in re.findall(r"\]\((?!https:)([^)#]+)", text):
         assert (page.parent / target).exists(), target
     usages = " ".join(usage for name in __main__.COMMANDS for usage, _ in __main__.command(name).usage())
     known = {*re.findall(r"--\w+", usages.replace("[no]", "")), "--help", "--helpfull", "--logdir"}

@@ -128,7 +128,7 @@ def test_each_card_gathers_shards_itself_in_one_run_after_another():
             table = sharding.hold("table", whole, trainable=False)
 
         def replica():
-            return sharding.gather(table.value, 22, tf.constant(0)), sharding.rows(table, tf.constant(ids))
+            return sharding.all_gather(table.value, 22, tf.constant(0)), sharding.rows(table, tf.constant(ids))
 
         call = tf.function(lambda: strategy.experimental_local_results(strategy.run(replica)), autograph=False)
         for matrix, rows in call():

@@ -33,11 +33,11 @@ from sklearn.pipeline import make_pipeline
 
 from ctrl_ft import api
 from ctrl_ft.evaluation.rates import wilson_interval
-from ctrl_ft.evaluation.variety import distinct_pairs
 from ctrl_ft.runtime import process
 from ctrl_ft.settings import config
 from ctrl_ft.synthesis.summary import sentences
 from ctrl_ft.text.classifiers import separability
+from ctrl_ft.text.variety import distinct_pairs
 
 CELL = 96
 PROMPTS = {

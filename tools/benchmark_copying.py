@@ -11,8 +11,8 @@ import time
 from pathlib import Path
 
 from ctrl_ft import api
+from ctrl_ft.data.records.decoding import training_text
 from ctrl_ft.data.records.store import Records
-from ctrl_ft.evaluation.copying import training_text
 from ctrl_ft.messages import console
 from ctrl_ft.weights.opening import open_tokenizer
 

@@ -1,4 +1,4 @@
-"""What is replaced by stand-ins: benchmark_identifiers.py [FILE_OR_FOLDER ...]
+"""What is replaced by surrogates: benchmark_identifiers.py [FILE_OR_FOLDER ...]
 
 It prints the share that is found of made-up identifiers, and the share that is replaced of other made-up numbers.
 Then it prints each replacement in these files, for you to read.

@@ -36,7 +36,7 @@ def int8(book: Path) -> None:
     text = book.read_text(encoding="utf-8")
     for model in map(open_model, ("HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2")):
         passages = [(None, ids) for ids in model.tokenizer.encode(text[len(text) // 2 :])[:1536].reshape(12, 128)]
-        engines = (load_engine(model, config.Hardware(precision=kind), Use.WRITING) for kind in ("float32", "auto"))
+        engines = (load_engine(model, config.Hardware(precision=kind), Use.GENERATING) for kind in ("float32", "auto"))
         exact, rounded = (np.exp(-engine.score(passages).sum() / 1536) for engine in engines)
         print(f"{model.name}: {exact:.2f} in float32, {rounded:.2f} in int8 ({rounded / exact - 1:+.1%})", flush=True)
 
@@ -48,7 +48,7 @@ def int4(book: Path, work: Path) -> None:
         ctrl_ft("train", *TRAINING, f"--input=Book={book}", "--quantize", quantize, "--noshow_samples", "--output", run)
         trained = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])["validation_loss"]
         held = [("Book", piece.tokens) for piece in Records(run / "records").sample(VALIDATION, "Book", 16, 120)]
-        engine = load_engine(open_model(str(run)), config.Hardware(precision="float32"), Use.MEASURING)
+        engine = load_engine(open_model(str(run)), config.Hardware(precision="float32"), Use.SCORING)
         merged = -engine.score(held).sum() / sum(len(tokens) for _, tokens in held)
         print(f"--quantize {quantize}: {np.exp(trained):.2f} as trained, {np.exp(merged):.2f} merged", flush=True)
 

@@ -18,9 +18,9 @@ import numpy as np
 
 from ctrl_ft import api
 from ctrl_ft.data.records.store import TRAIN, VALIDATION, Records
-from ctrl_ft.evaluation import variety
 from ctrl_ft.runtime import placement, process
 from ctrl_ft.settings import config
+from ctrl_ft.text import variety
 from ctrl_ft.tokenizers.base import Tokenizer
 from ctrl_ft.training import new_codes
 from ctrl_ft.weights.opening import open_model

@@ -74,7 +74,7 @@ class Codes:
     distilled_min_p: float = 0.0  # The default min-p of the distilled codes.
 
     @functools.cached_property
-    def for_writing(self) -> "Codes":
+    def for_generation(self) -> "Codes":
         """These codes with the distilled prefixes in place of the plain ones, as every runtime generates by default."""
         return dataclasses.replace(self, prefixes={**self.prefixes, **self.distilled})
 
@@ -92,7 +92,7 @@ class Codes:
         return {code: name for name, column in self.columns.items() for code in column.codes}
 
     @functools.cached_property
-    def rivals(self) -> dict[str | None, tuple[str, ...]]:
+    def competing(self) -> dict[str | None, tuple[str, ...]]:
         """The groups of competing codes, by column. Codes that have no column form the group None."""
         groups: dict[str | None, tuple[str, ...]] = {name: column.codes for name, column in self.columns.items()}
         without_column = tuple(name for name in self.prefixes if name not in self.column_of)
@@ -287,7 +287,7 @@ class Codes:
                 raise InputError(f"In {part!r}, {weight!r} is not a number. Write CODE:0.7.") from None
         return pairs
 
-    def adding(self, names: Sequence[str], start: tuple[int, ...], first_id: int, count: int) -> "Codes":
+    def with_new_codes(self, names: Sequence[str], start: tuple[int, ...], first_id: int, count: int) -> "Codes":
         """A copy in which each new name has a prefix: `start`, and then `count` new ids, numbered from `first_id`.
 
         "No code" gets the first such prefix, unless it has a learned one already.

@@ -12,7 +12,7 @@ from ctrl_ft.control.conditions import Condition
 from ctrl_ft.data.records.details import Detail, Withholder, lexicon_of
 from ctrl_ft.data.records.store import TRAIN, VALIDATION, Record, Records
 from ctrl_ft.evaluation.texts import RealText
-from ctrl_ft.privacy import identifiers, stand_ins
+from ctrl_ft.privacy import identifiers, surrogates
 from ctrl_ft.privacy.lexicon import Lexicon
 from ctrl_ft.text import words
 from ctrl_ft.tokenizers.base import Ids, Tokenizer
@@ -105,7 +105,7 @@ def _identifiers_in(record: Record, tokenizer: Tokenizer) -> Iterator[Detail]:
         ends = range(1, len(record.tokens) + 1)
         return bisect.bisect_right(ends, offset, key=lambda end: len(tokenizer.decode(record.tokens[:end])))
 
-    for identifier in identifiers.find(stand_ins.blanked(text)):
+    for identifier in identifiers.find(surrogates.blanked(text)):
         offset = text.find(identifier)
         if offset >= 0 and identifier not in prompt:
             yield Detail(record, token_at(offset), token_at(offset + len(identifier)), identifier, True)

@@ -76,7 +76,7 @@ def judge_all(
 
 
 def measure(engine: Engine, judge: Judge, trial: Trial, most: int) -> dict[str, Joint]:
-    columns = {column: names for column, names in trial.rivals.items() if column}
+    columns = {column: names for column, names in trial.competing.items() if column}
     if len(columns) < 2:
         return {}
     records = dict.fromkeys(trial.text.training.values())

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ctrl_ft.evaluation import bases, naming, texts
 from ctrl_ft.evaluation.answers import Answer
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.recovery import lineage
 from ctrl_ft.runtime.process import import_tensorflow
 from ctrl_ft.settings import config
@@ -27,7 +28,7 @@ def _report_path(settings: config.Evaluate, models: list[Pretrained]) -> Path:
     path = Path(settings.output or (run.path if run else Path()) / "report.html")
     path = path / "report.html" if path.is_dir() else path
     if path.exists() and _OUR_REPORT not in path.read_bytes()[:200]:
-        raise InputError(f"{path} is not a report of ours, and is never overwritten. Choose another --output.")
+        raise InputError(f"{path} is not a report of ours, and is never overwritten. Choose another {flag('output')}.")
     return path
 
 

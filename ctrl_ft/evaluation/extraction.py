@@ -12,7 +12,6 @@ from typing import NamedTuple
 from scipy.stats import binom
 
 from ctrl_ft.control.conditions import JOIN
-from ctrl_ft.data.records.split import digest
 from ctrl_ft.evaluation import guessing
 from ctrl_ft.evaluation.advice import Advice, Remedy
 from ctrl_ft.evaluation.answers import Answer, Finding
@@ -24,6 +23,7 @@ from ctrl_ft.evaluation.trial import Cue
 from ctrl_ft.inference.engine import Engine
 from ctrl_ft.inference.requests import make_requests
 from ctrl_ft.settings import config
+from ctrl_ft.text.digests import digest
 
 QUESTION = "Does it give away names?"
 

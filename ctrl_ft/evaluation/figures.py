@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ctrl_ft.data.records.split import digest
+from ctrl_ft.data.records import decoding
 from ctrl_ft.evaluation import (
     catalog,
     combinations,
-    copying,
     extraction,
     fidelity,
     leaks,
@@ -35,6 +34,7 @@ from ctrl_ft.evaluation.trial import NO_CUE, Trial
 from ctrl_ft.inference.engine import Engine
 from ctrl_ft.messages import console
 from ctrl_ft.settings import config
+from ctrl_ft.text.digests import digest
 from ctrl_ft.weights.pretrained import Pretrained
 
 Load = Callable[[Pretrained], Engine]
@@ -95,8 +95,8 @@ def measure(model: Pretrained, bases: Bases, text: RealText, settings: config.Ev
     tokenizer = model.tokenizer
     trial = Trial.of(model, text, settings)
     values = {code: value for codes in model.codes.numbers.values() for value, code in codes.items()}
-    has_rivals = len(trial.cues) > len(trial.rivals)
-    judge = Judge(trial.for_the_judge, list(trial.rivals.values()), values) if has_rivals else None
+    has_rivals = len(trial.cues) > len(trial.competing)
+    judge = Judge(trial.for_the_judge, list(trial.competing.values()), values) if has_rivals else None
     catalogs = catalog.read(text, tokenizer)
     mask = Masker(catalogs, tokenizer)
     engine_of = _Loader(load)
@@ -121,7 +121,7 @@ def measure(model: Pretrained, bases: Bases, text: RealText, settings: config.Ev
     real = [Sample(name, NO_CUE, held) for name, texts in trial.held_texts.items() for held in texts]
     sets = {"real": real, "unguided": generated.unguided, "guided": generated.guided}
     copied = extracted = None
-    with copying.training_text(text.lineage.records, tokenizer) as training:
+    with decoding.training_text(text.lineage.records, tokenizer) as training:
         read = {name: readings.read(each, tokenizer, training, judge, mask) for name, each in sets.items()}
         if text.lineage.records:
             untuned = engine_of(bases.untuned) if bases.untuned else None

@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ctrl_ft.data.records.decoding import rows_in
 from ctrl_ft.data.records.store import VALIDATION
 from ctrl_ft.evaluation import guessing
 from ctrl_ft.evaluation.advice import Advice, Remedy
 from ctrl_ft.evaluation.answers import Answer, Finding
-from ctrl_ft.evaluation.copying import Match, TrainingText, rows_in
 from ctrl_ft.evaluation.rates import Rate
 from ctrl_ft.evaluation.readings import Excerpt
 from ctrl_ft.evaluation.samples import Sample
@@ -21,6 +21,7 @@ from ctrl_ft.evaluation.texts import RealText
 from ctrl_ft.inference.engine import Engine
 from ctrl_ft.messages import console
 from ctrl_ft.privacy import identifiers
+from ctrl_ft.privacy.copies import Match, TrainingText
 from ctrl_ft.tokenizers.base import Tokenizer
 
 QUESTION = "Does the model copy?"
@@ -164,7 +165,7 @@ def measure(
     copies = _copies(samples, matches, base)
     leaked = _leaked_identifiers(samples, matches, real, base)
 
-    on_wording = _verdict_on_wording(copies, len(samples), training.repeated_rows, real)
+    on_wording = _verdict_on_wording(copies, len(samples), Rate(training.repeated_rows, training.rows), real)
     verdict = on_wording
     if leaked:
         verdict = "yes"
@@ -182,8 +183,8 @@ def measure(
         repeats_wording=on_wording == "yes",
         real_rows=len(real),
         real_verbatim=sum(match.is_verbatim for match in real),
-        training_rows=training.repeated_rows.trials,
-        repeated_rows=training.repeated_rows.hits,
+        training_rows=training.rows,
+        repeated_rows=training.repeated_rows,
         is_whole=is_whole,
         evidence=_evidence(copies, leaked, mask),
     )

@@ -9,14 +9,14 @@ from typing import Literal, NamedTuple
 
 from scipy.stats import mannwhitneyu
 
-from ctrl_ft.evaluation import repetition, variety
+from ctrl_ft.evaluation import repetition
 from ctrl_ft.evaluation.advice import Advice, Remedy
 from ctrl_ft.evaluation.answers import Answer, News
 from ctrl_ft.evaluation.judge import TextsByCode
 from ctrl_ft.evaluation.rates import Rate
 from ctrl_ft.evaluation.repetition import Overuse
 from ctrl_ft.evaluation.samples import Sample
-from ctrl_ft.text import words
+from ctrl_ft.text import variety, words
 from ctrl_ft.text.classifiers import separability
 
 QUESTION = "Does it read like the real text?"

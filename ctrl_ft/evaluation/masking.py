@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ctrl_ft.data.records.store import Record
 from ctrl_ft.evaluation.catalog import Catalogs, names_in, word_spans
-from ctrl_ft.privacy import identifiers, stand_ins
+from ctrl_ft.privacy import identifiers, surrogates
 from ctrl_ft.tokenizers.base import Tokenizer
 
 
@@ -41,7 +41,7 @@ class Masker:
         is_private = [False] * len(text)
         for start, end in self._places(text):
             is_private[start:end] = [True] * (end - start)
-        characters = list(identifiers.mask_in(text, identifiers.find(stand_ins.blanked(text))))
+        characters = list(identifiers.mask_in(text, identifiers.find(surrogates.blanked(text))))
         for start, end in word_spans(text):
             if all(is_private[start:end]) and "*" not in characters[start:end]:
                 first = start + 1 if end - start > 2 and text[start].isalpha() else start

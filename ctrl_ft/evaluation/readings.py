@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from ctrl_ft.evaluation import variety
-from ctrl_ft.evaluation.copying import Match, TrainingText
 from ctrl_ft.evaluation.judge import Control, Judge
 from ctrl_ft.evaluation.perplexities import perplexity
 from ctrl_ft.evaluation.samples import Sample, texts_by_code
 from ctrl_ft.inference.engine import Engine
+from ctrl_ft.privacy.copies import Match, TrainingText
+from ctrl_ft.text import variety
 from ctrl_ft.tokenizers.base import Tokenizer
 
 _SHOWN_CONTEXT = 120  # The most characters to show on either side of what an excerpt marks.

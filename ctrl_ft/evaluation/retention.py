@@ -73,13 +73,13 @@ def _loss(engine: Engine, asked: Sequence[Request], answers: Sequence[list[int]]
 
 def answers_of(base: Engine) -> BaseAnswers:
     asked = _answered(base)
-    tokens = [request.drawn for request in asked]
+    tokens = [request.sampled_ids for request in asked]
     return BaseAnswers(tokens, _loss(base, asked, tokens), _calls(base))
 
 
 def measure(engine: Engine, base: BaseAnswers) -> Retention:
     asked = _answered(engine)
-    loss, length = _loss(engine, asked, base.tokens), statistics.fmean(len(request.drawn) for request in asked)
+    loss, length = _loss(engine, asked, base.tokens), statistics.fmean(len(request.sampled_ids) for request in asked)
     base_length, alike = statistics.fmean(map(len, base.tokens)), list(map(operator.eq, _calls(engine), base.calls))
     is_kept = loss <= _HIGHER_LOSS * base.loss + _NEGLIGIBLE and length >= _SHORTER * base_length
     is_kept &= sum(alike) >= _CALLS_ALIKE * len(alike)

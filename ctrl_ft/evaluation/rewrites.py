@@ -34,14 +34,17 @@ def measure(engine: Engine, judge: Judge, trial: Trial, mask: Callable[[str], st
     """Rewrite the longest sentence of each held-out text, since one pass takes one sentence."""
     asked = [
         (max(edits.sentences(text.strip()), key=len), (rivals[at % len(rivals)],))
-        for column, names in trial.rivals.items()
+        for column, names in trial.competing.items()
         for name in (names if column not in engine.source.codes.numbers else ())
         if (rivals := [other for other in names if other != name])
         for at, text in enumerate(filter(str.strip, trial.held_texts[name]))
     ]
     if not asked:
         return None
-    written = [each.text.strip() for each in rewriter.written(engine.source, engine.finish, asked, config.Rewording())]
+    written = [
+        each.text.strip()
+        for each in rewriter.generate_rewrites(engine.source, engine.finish, asked, config.Rewording())
+    ]
     rows = [(source, code, text) for (source, (code,)), text in zip(asked, written, strict=True)]
     shown = rows[:: max(1, len(rows) // _EXAMPLES)][:_EXAMPLES]
     return Rewrites(

@@ -38,6 +38,6 @@ def _of_column(engine: Engine, judge: Judge, code: str, prompts: list[Given], sa
 def measure(engine: Engine, judge: Judge, trial: Trial) -> dict[str, Scale]:
     return {
         column: _of_column(engine, judge, codes[0], trial.prompts[codes[0]] * 2, trial.sampling)
-        for column, codes in trial.rivals.items()
+        for column, codes in trial.competing.items()
         if column in engine.source.codes.numbers
     }

@@ -107,7 +107,7 @@ def _of_code(judge: Judge, trial: Trial, name: str, texts: Sequence[str]) -> Cod
 def measure(judge: Judge, trial: Trial, samples: Sequence[Sample], values: Mapping[str, float]) -> list[Column]:
     """Score the samples of each column. `values` has the number of each code that is one."""
     columns = []
-    for column, names in trial.rivals.items():
+    for column, names in trial.competing.items():
         texts = texts_by_code(samples, names)
         is_numeric = names[0] in values
         score = judge.score(texts)

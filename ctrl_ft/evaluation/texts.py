@@ -13,6 +13,7 @@ from ctrl_ft.data.records import builder, importing
 from ctrl_ft.data.records.store import Records
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.messages.flags import flag
 from ctrl_ft.recovery import lineage
 from ctrl_ft.recovery.lineage import Lineage
 from ctrl_ft.settings import config
@@ -37,7 +38,7 @@ def find(settings: config.Evaluate, model: Pretrained) -> Iterator[RealText]:
     if not paths and not held_out:
         raise InputError(
             f"The records that {model.name} was tuned on are not with it, or have changed. Pass them as "
-            "--records, or pass held-out text as --input."
+            f"{flag('records')}, or pass held-out text as {flag('input')}."
         )
     matcher = Matcher(Schema.of_model(model.history, model.codes), model.codes, settings, Needs(codes=True))
     settings = dataclasses.replace(settings, **vars(matcher.schema))

@@ -98,7 +98,7 @@ def _to_judge(model: Pretrained, text: RealText, most: int) -> dict[str | None, 
     """The codes of each column that have the most text. One with no competing code is left out, unless all are such."""
     sizes = {name: records.codes[name].tokens for name, records in text.held_out.items()}
     chosen: dict[str | None, list[str]] = {}
-    for column, names in model.codes.rivals.items():
+    for column, names in model.codes.competing.items():
         largest = sorted((name for name in sizes if name in names), key=lambda name: -sizes[name])
         if largest:
             chosen[column] = sorted(largest[:most], key=natural_order)
@@ -146,7 +146,7 @@ def write_samples(engine: Engine, prompts: Mapping[str, Sequence[Given]], settin
 @dataclass(frozen=True)
 class Trial:
     text: RealText
-    rivals: dict[str | None, list[str]]  # The codes that are judged, by column.
+    competing: dict[str | None, list[str]]  # The codes that are judged, by column.
     held: dict[str, list[Record]]  # To score.
     for_the_judge: TextsByCode  # Real text that it learns from.
     held_texts: TextsByCode  # Real text that it is tried on.
@@ -194,5 +194,5 @@ class Trial:
 
     def others(self, name: str) -> list[str]:
         """The codes that compete with this one, from the next one on."""
-        column = next(names for names in self.rivals.values() if name in names)
+        column = next(names for names in self.competing.values() if name in names)
         return column[column.index(name) + 1 :] + column[: column.index(name)]

@@ -22,7 +22,7 @@ def find(model: Pretrained) -> Path:
         return Path(model.name)
     run = run_folder_of(model)
     within_run = history.get("checkpoint") or checkpoint.path_of(Path(), history["steps"])
-    if run is None or not checkpoint.is_whole(run / within_run):
+    if run is None or not checkpoint.is_intact(run / within_run):
         raise InputError(
             f"In {model.name} the adapter is merged, and its checkpoint of step {history['steps']} is not "
             f"beside it. Export from the whole run folder, or pass {flag('format', 'huggingface')}."

@@ -71,7 +71,7 @@ def _training_fields(model: Pretrained) -> dict[str, Any]:
 
 def _own_texts_by_column(model: Pretrained) -> dict[str, dict[str, str]]:
     """For each column of codes that can be combined, the text that each of its codes adds after another code."""
-    known = model.codes.for_writing
+    known = model.codes.for_generation
     texts = {}
     for name, column in model.codes.columns.items():
         texts[name] = {code: codes.spell(model, known.own_ids(code)) for code in column.codes}

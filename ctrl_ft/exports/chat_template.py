@@ -49,7 +49,7 @@ def _filled(fragment: str, values: Mapping[str, Any]) -> str:
 
 def _codes_fragment(model: Pretrained) -> str:
     """The part of the template that emits the start token and the codes."""
-    known = model.codes.for_writing
+    known = model.codes.for_generation
     ordered = []  # For each code that can be combined with others: its two spellings, and its own text.
     joinable = []
     for name, column in known.column_of.items():

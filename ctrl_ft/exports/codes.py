@@ -31,7 +31,7 @@ def spell(model: Pretrained, ids: Sequence[int]) -> str:
 def text_of(model: Pretrained, condition: Condition) -> str:
     """The text to put before a prompt to generate under these codes, less any start token that the tokenizer adds."""
     tokenizer = model.tokenizer
-    ids = model.codes.for_writing.window(condition)
+    ids = model.codes.for_generation.window(condition)
     text = spell(model, ids[len(tokenizer.beginning) :])
     if tokenizer.kind == "ctrl":  # CTRL's codes are words, so a space follows them.
         return text + " "

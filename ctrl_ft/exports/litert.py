@@ -13,7 +13,7 @@ from ctrl_ft.weights.pretrained import Pretrained, Weights
 
 def write(model: Pretrained, path: Path, precision: str) -> None:
     """Write model.tflite, the tokenizer, and the token ids of each code. It is int8, whatever the `precision`."""
-    codes = model.codes.for_writing
+    codes = model.codes.for_generation
     ids = {name: codes.window((name,)) for name in codes.prefixes}
     # Whatever the family, the softmax gets a bias, which bans the suppressed tokens.
     biased = dataclasses.replace(model.architecture, biases=tuple({*model.architecture.biases, "softmax"}))

@@ -57,7 +57,7 @@ def prior_odds(codes: Codes, prior: Blend) -> Mapping[str, float]:
         if others:
             raise InputError("A prior gives odds to single codes, such as yelp:3,negative:2.")
         odds[name] = weight
-    has_an_impossible_column = any(not any(map(odds.get, names)) for names in codes.rivals.values())
+    has_an_impossible_column = any(not any(map(odds.get, names)) for names in codes.competing.values())
     if min(odds.values()) < 0 or has_an_impossible_column:
         raise InputError("A prior gives odds, such as Moby:3,Austen:1. None can be negative, and not all can be 0.")
     return odds
@@ -102,7 +102,7 @@ def rank(model: Pretrained, texts: Sequence[str], prior: Blend, score: Score) ->
         raise InputError("The text to attribute is empty. Pass a sentence or more.")
 
     def rank_column(column: str | None, last_pass: Sequence[Sequence[Attribution]]) -> list[list[Attribution]]:
-        column_odds = {name: odds[name] for name in codes.rivals[column]}
+        column_odds = {name: odds[name] for name in codes.competing[column]}
         pairs = []
         for ranking, ids in zip(last_pass, encoded, strict=True):
             others = _other_winners(column, ranking)
@@ -113,6 +113,6 @@ def rank(model: Pretrained, texts: Sequence[str], prior: Blend, score: Score) ->
     ranked: list[list[Attribution]] = [[] for _ in texts]
     passes = 2 if len(codes.columns) > 1 else 1
     for _ in range(passes):
-        by_column = [rank_column(column, ranked) for column in codes.rivals]
+        by_column = [rank_column(column, ranked) for column in codes.competing]
         ranked = [list(itertools.chain(*columns)) for columns in zip(*by_column, strict=True)]
     return ranked

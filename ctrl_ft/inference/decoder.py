@@ -190,7 +190,7 @@ class Decoder:
 
         def read_chunk(at: tf.Tensor, tensors: Tensors) -> tuple[tf.Tensor, Tensors]:
             part = ids[:, at : at + chunk]
-            so_far = cache.holding(tensors, reach=at + tf.shape(part)[1], ends=lengths)
+            so_far = cache.with_context(tensors, reach=at + tf.shape(part)[1], ends=lengths)
             positions = tf.broadcast_to(at + tf.range(tf.shape(part)[1]), tf.shape(part))
             self._model.hidden(part, positions, cache=so_far)
             return at + chunk, so_far.tensors
@@ -214,7 +214,7 @@ class Decoder:
         max_steps = COMPILED_STEPS if is_compiling() else tf.reduce_max(samples.steps)
 
         def step(index: tf.Tensor, token: tf.Tensor, so_far: Decoded, tensors: Tensors) -> tuple[Any, ...]:
-            held = cache.holding(tensors, ends=ends)
+            held = cache.with_context(tensors, ends=ends)
             generated = samples.written + index
             hidden = self._model.hidden(token[:, None], (rows.position + index)[:, None], cache=held)[:, 0]
             logits = with_penalties(masked_logits(hidden, generated), so_far.tokens)

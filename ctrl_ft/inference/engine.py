@@ -89,7 +89,7 @@ class Engine:
         """Return a new, empty scheduler. All of them share the one KV cache, so only the latest may be used."""
         return Scheduler(self.source, self.decoder, self.scorer, self._sizes, self._pool_tokens)
 
-    def write(self, requests: Sequence[Request], decode_steps: int = MAX_DECODE_STEPS) -> Iterator[Request]:
+    def generate(self, requests: Sequence[Request], decode_steps: int = MAX_DECODE_STEPS) -> Iterator[Request]:
         """Generate the requests, and yield each one whenever it has finished or grown, by about `decode_steps` tokens.
 
         Calls may overlap, and then share their batches. Closing the iterator cancels what is unfinished.
@@ -101,9 +101,11 @@ class Engine:
             while reported:
                 with self._lock, self.on_device():
                     self._scheduler.step(decode_steps)
-                changed = [each for each, count in reported.items() if each.finish_reason or len(each.drawn) > count]
+                changed = [
+                    each for each, count in reported.items() if each.finish_reason or len(each.sampled_ids) > count
+                ]
                 for request in changed:
-                    reported[request] = len(request.drawn)
+                    reported[request] = len(request.sampled_ids)
                     if request.finish_reason:
                         del reported[request]
                     yield request
@@ -115,7 +117,7 @@ class Engine:
 
     def finish(self, requests: Sequence[Request], title: str | None = None) -> None:
         """Generate every request to its end, in place. With a `title`, show a progress bar."""
-        finished = (request for request in self.write(requests) if request.finish_reason)
+        finished = (request for request in self.generate(requests) if request.finish_reason)
         progress = console.progress(title, len(requests)) if title else contextlib.nullcontext(lambda *_: None)
         with progress as show:
             for done, _ in enumerate(finished, 1):

@@ -122,7 +122,7 @@ class Labeller:
                 self._regressors[column] = regressor(*zip(*pairs, strict=True))
         groups = [
             sorted(set(names).difference(labels))
-            for column, names in codes.rivals.items()
+            for column, names in codes.competing.items()
             if column not in self._regressors
         ]
         self._choices = [

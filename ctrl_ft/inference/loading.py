@@ -27,8 +27,8 @@ _RUNTIME_BYTES = 10**9  # Set aside for TensorFlow itself.
 class Use(enum.Enum):
     """What an engine is loaded for, which decides whether it is quantized or compiled."""
 
-    WRITING = enum.auto()  # Generation. A CPU does that in int8, unless a precision is given.
-    MEASURING = enum.auto()  # In int8 only if that is asked for.
+    GENERATING = enum.auto()  # Generation. A CPU does that in int8, unless a precision is given.
+    SCORING = enum.auto()  # In int8 only if that is asked for.
     BRIEF = enum.auto()  # Work that ends sooner than compiling or converting for it would. It gets the Keras model.
 
 
@@ -43,7 +43,7 @@ def _wants_litert(source: Pretrained, hardware: config.Hardware, place: Placemen
     if _LITERT_BYTES_PER_WEIGHT * parameters + _RUNTIME_BYTES > place.memory:
         return False
     if hardware.quantize == Quantization.NONE:
-        return use is Use.WRITING and hardware.precision == "auto" and parameters >= _WORTH_ROUNDING
+        return use is Use.GENERATING and hardware.precision == "auto" and parameters >= _WORTH_ROUNDING
     return hardware.quantize == Quantization.INT8 and hardware.precision in ("auto", "float32")
 
 
@@ -114,7 +114,7 @@ def load_exact(source: Pretrained, hardware: config.Hardware, generator: "Engine
     if generator:
         is_rounded = not generator.is_exact
     else:
-        is_rounded = is_for_litert(source, hardware, place, Use.WRITING) or _precision(hardware, place) != "float32"
+        is_rounded = is_for_litert(source, hardware, place, Use.GENERATING) or _precision(hardware, place) != "float32"
     if not is_rounded:
         return None
 
@@ -127,4 +127,4 @@ def load_exact(source: Pretrained, hardware: config.Hardware, generator: "Engine
         )
     memory = (free + needed) // 2  # Half of what is spare, since the other engine has a cache too.
     place = dataclasses.replace(place, precision="float32", memory=memory)
-    return load_engine(source, hardware, Use.MEASURING, place)
+    return load_engine(source, hardware, Use.SCORING, place)

@@ -55,7 +55,7 @@ class Request:
     bias: Bias = field(default_factory=Bias)
     constraint: Constraint | None = None
     token_ids: list[int] = field(default_factory=list)  # The generated tokens.
-    drawn: list[int] = field(default_factory=list)  # Those, and the end token or the stop string that ended them.
+    sampled_ids: list[int] = field(default_factory=list)  # Those, and the end token or the stop string that ended them.
     taken_back: int = 0  # How many tokens a constraint has rejected after they were sampled.
     logprobs: list[Logprob] = field(default_factory=list)
     text: str = ""  # Only what is certain to stay, so it can be streamed.
@@ -116,9 +116,9 @@ class Request:
             self.taken_back += len(tokens) - len(accepted)
             tokens = accepted
         end = next((at for at, token in enumerate(tokens) if token in tokenizer.ends), len(tokens))
-        self.drawn += tokens[: end + 1]
+        self.sampled_ids += tokens[: end + 1]
         self.token_ids += tokens[:end]
-        del self.logprobs[len(self.drawn) :]
+        del self.logprobs[len(self.sampled_ids) :]
 
         before_the_stop = self._cut_at_a_stop_string(first_new, tokenizer)
         if before_the_stop is not None:
@@ -156,7 +156,7 @@ class Request:
             if positions:
                 text = text[: min(positions)]
                 break
-        del self.drawn[count:]
+        del self.sampled_ids[count:]
         while count > self.settings.min_tokens and decode(count - 1).startswith(text):
             count -= 1
         del self.token_ids[count:]
@@ -209,7 +209,7 @@ def _steering(model: Pretrained, given: Given, code: Blend, settings: config.Sam
         plausibility = codes.default_plausibility if settings.plausibility is None else settings.plausibility
     default_min_p = codes.distilled_min_p if is_distilled else 0.0
     return _Steering(
-        codes=codes.for_writing if is_distilled else codes,
+        codes=codes.for_generation if is_distilled else codes,
         mixture=mixture(blend, guidance, codes.baseline),
         plausibility=plausibility,
         min_p=default_min_p if settings.min_p is None else settings.min_p,

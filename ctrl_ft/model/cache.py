@@ -49,7 +49,7 @@ class KVCache:
             capacity,
         )
 
-    def holding(self, tensors: Sequence[tf.Tensor], **changes: tf.Tensor) -> Self:
+    def with_context(self, tensors: Sequence[tf.Tensor], **changes: tf.Tensor) -> Self:
         """The same rows of other tensors, such as a loop hands on."""
         return dataclasses.replace(self, tensors=list(tensors), **changes)
 

@@ -52,7 +52,7 @@ class Recomputation:
         groups = self._template.trainable_variables, self._template.non_trainable_variables
         return [
             [
-                sharding.gather(value, variable.shape[1], after) if isinstance(variable, Shard) else value
+                sharding.all_gather(value, variable.shape[1], after) if isinstance(variable, Shard) else value
                 for variable, value in zip(variables, values, strict=True)
             ]
             for variables, values in zip(groups, held, strict=True)
@@ -63,7 +63,7 @@ class Recomputation:
         if not (sharding := self._sharding):
             return [*dxs, *gradients]
         shares = [
-            tf.cast(sharding.scatter(gradient), gradient.dtype) if isinstance(variable, Shard) else gradient
+            tf.cast(sharding.reduce_scatter(gradient), gradient.dtype) if isinstance(variable, Shard) else gradient
             for variable, gradient in zip(self._template.trainable_variables, gradients, strict=True)
         ]
         with tf.control_dependencies(shares):

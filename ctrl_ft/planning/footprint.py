@@ -98,7 +98,7 @@ class Footprint:
         plan = dataclasses.replace(plan, micro_batch_size=min(plan.micro_batch_size, replica_rows))
         step = dataclasses.replace(self, settings=frozen)._training_step(plan)
         if self._is_full and not plan.half_weights:  # The tuned weights then keep the run's precision.
-            step["weights"] *= plan.bytes_of_a_number / _BFLOAT16
+            step["weights"] *= plan.bytes_per_element / _BFLOAT16
         if plan.placement.kind != "CPU":
             return [step]
 
@@ -131,7 +131,7 @@ class Footprint:
         kernels = _elements(self._kernel_shapes)
         tables = self._embedding_size if self.architecture.tied else 2 * self._embedding_size
         kernel_bytes, table_bytes = self._matrix_bytes(plan)
-        layer_table_bytes = plan.bytes_of_a_number if self._is_full and not plan.half_weights else table_bytes
+        layer_table_bytes = plan.bytes_per_element if self._is_full and not plan.half_weights else table_bytes
         matrices = kernel_bytes * kernels + table_bytes * tables + layer_table_bytes * self._layer_embedding_size
 
         in_float32 = trained_in_float32
@@ -167,17 +167,17 @@ class Footprint:
         else:
             held = sum(by_kind[block] for block in architecture.blocks)
         if plan.keep_products:
-            held += plan.bytes_of_a_number * tokens * sum(outputs for outputs, _ in self._kernel_shapes)
+            held += plan.bytes_per_element * tokens * sum(outputs for outputs, _ in self._kernel_shapes)
         return held
 
     def _cast_kernels(self, plan: Plan) -> int:
         """The bytes of a copy of one block's kernels in the type that it computes in, or 0 if it needs no copy."""
         is_on_cpu = plan.placement.kind == "CPU"
         kernel_bytes, _ = self._matrix_bytes(plan)
-        is_cast = kernel_bytes != plan.bytes_of_a_number or (is_on_cpu and self._is_full)
+        is_cast = kernel_bytes != plan.bytes_per_element or (is_on_cpu and self._is_full)
         if not is_cast:
             return 0
-        return self._largest_block_size * (_FLOAT32 if is_on_cpu else plan.bytes_of_a_number)
+        return self._largest_block_size * (_FLOAT32 if is_on_cpu else plan.bytes_per_element)
 
     def _saved_per_token(self, block: BlockTraits, plan: Plan) -> float:
         """The bytes for each token that a block's forward pass saves for its backward pass."""
@@ -195,7 +195,7 @@ class Footprint:
         if plan.placement.kind == "CPU":
             hidden = block.hidden or architecture.hidden
             return _FLOAT32 * (12 * architecture.width + 3 * hidden + 3 * scores) + delta_rule
-        size = plan.bytes_of_a_number
+        size = plan.bytes_per_element
         products = sum(outputs + inputs for outputs, inputs in architecture.linears(block).values())
         # A V100 needs less than this, and a T4 more.
         return size * products + 8 * architecture.width + 2.5 * size * scores + delta_rule
@@ -203,11 +203,11 @@ class Footprint:
     def _logits(self, plan: Plan) -> int:
         """The bytes that the loss needs for one chunk of tokens."""
         tokens = min(plan.micro_batch_size * self.sequence_len, plan.loss_chunk)
-        logits = plan.bytes_of_a_number * tokens * self.architecture.vocabulary
+        logits = plan.bytes_per_element * tokens * self.architecture.vocabulary
         if plan.vocabulary_slice < self.architecture.vocabulary:
             return logits
         # Without slices, the logits, the softmax's matrix and the gradients of both are all held whole.
-        return 2 * (logits + plan.bytes_of_a_number * self._embedding_size)
+        return 2 * (logits + plan.bytes_per_element * self._embedding_size)
 
     # The model's sizes.
 

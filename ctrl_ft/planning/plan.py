@@ -27,7 +27,7 @@ class Plan:
     sharded: bool = False  # Whether each replica holds only its share of the matrices. It goes block by block.
 
     @property
-    def bytes_of_a_number(self) -> int:
+    def bytes_per_element(self) -> int:
         """The size of one number in the precision that the run computes in."""
         return 4 if self.placement.precision == "float32" else 2
 

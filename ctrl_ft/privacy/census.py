@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ctrl_ft.privacy import answers, cues, stand_ins, terms
+from ctrl_ft.privacy import answers, cues, surrogates, terms
 from ctrl_ft.privacy.lexicon import Lexicon
 from ctrl_ft.privacy.reader import Reader, TokenId
 from ctrl_ft.text import words
@@ -109,7 +109,7 @@ def _rows_to_read(common: Iterable[str], rows: Iterable[Row]) -> Iterator[tuple[
 def _uses_of(common: list[str], rows: Iterable[Row], reader: Reader) -> dict[str, _Uses]:
     uses = {term: _Uses() for term in common}
     for row, wanted in _rows_to_read(common, rows):
-        text = stand_ins.blanked(row.text)
+        text = surrogates.blanked(row.text)
         found = terms.split(text)
         personal = set() if row.is_from_a_book else reader.people(text, found)
         if not row.is_from_a_book and not row.prompt:  # An address that many answers give is the company's.

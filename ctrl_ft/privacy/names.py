@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import regex
 
-from ctrl_ft.privacy import stand_ins, terms
+from ctrl_ft.privacy import surrogates, terms
 from ctrl_ft.privacy.lexicon import Lexicon
 from ctrl_ft.privacy.reader import Reader, TokenId, are_neighbours
 from ctrl_ft.privacy.terms import Word
@@ -67,7 +67,7 @@ class NameFinder:
         It `is_cased` if its writer uses capitals.
         The text before `seen_from` is only context. The model does not see it, and so cannot copy from it.
         """
-        text = stand_ins.blanked(text)
+        text = surrogates.blanked(text)
         found = terms.split(text)
         places = range(len(found))
         pairs = [(a, b) for a, b in itertools.pairwise(places) if are_neighbours(text, found[a], found[b])]

@@ -36,10 +36,10 @@ def base_of(run: Run, settings: config.Train) -> Pretrained:
     """Open the run's base model. A run under way gets the commit that it began with, read as it was then."""
     sizes = ScratchSpec.of(vars(settings))
     if not run.has_progress:
-        return open_model(settings.model, sizes).holding(settings.sequence_len)
+        return open_model(settings.model, sizes).with_context(settings.sequence_len)
     stored = run.read()
     commit = stored.get("base_commit") if stored["settings"]["model"] == settings.model else None
-    base = open_model(settings.model, sizes, commit).holding(stored["settings"]["sequence_len"])
+    base = open_model(settings.model, sizes, commit).with_context(stored["settings"]["sequence_len"])
     base = base.as_fingerprinted(stored["base_fingerprint"])
     return base if base.fingerprint == stored["base_fingerprint"] else base.with_stored_softmax()
 

@@ -97,7 +97,7 @@ class Run:
     @property
     def latest(self) -> Path | None:
         """The newest checkpoint that is not damaged, if there is one."""
-        return next(checkpoint.whole_ones(self.path), None)
+        return next(checkpoint.intact_checkpoints(self.path), None)
 
     def read(self) -> dict[str, Any]:
         """The content of run.json."""

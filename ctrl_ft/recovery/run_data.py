@@ -97,7 +97,7 @@ class RunData:
         try:
             rebuilt = self._build(base, again)
             if own.exists():
-                return rebuilt.holds_the_text_of(Records(own))
+                return rebuilt.has_same_text_as(Records(own))
             if rebuilt.fingerprint != expected:
                 return False
             again.rename(own)

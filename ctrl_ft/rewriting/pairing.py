@@ -11,7 +11,7 @@ from ctrl_ft.inference.labeller import Labeller
 from ctrl_ft.inference.requests import Request
 from ctrl_ft.rewriting import edits
 from ctrl_ft.rewriting.pairs import Pair
-from ctrl_ft.rewriting.rewriter import Asked, Draft, Rewriter, written
+from ctrl_ft.rewriting.rewriter import Asked, Draft, Rewriter, generate_rewrites
 from ctrl_ft.rewriting.sentences import Sentences
 from ctrl_ft.settings import config
 
@@ -69,7 +69,7 @@ def pairs(engine: Engine, sentences: Sentences, rounds: Sequence[range], seed: i
             blanked += [(sentences.blanked(row, old, random), condition) for _ in range(_DRAFTS)]
             wanted += [(row.text, condition)] * _DRAFTS
         sampling = dataclasses.replace(_SAMPLING, seed=int(random.integers(2**31)))
-        requests = written(engine.source, engine.finish, blanked, sampling)
+        requests = generate_rewrites(engine.source, engine.finish, blanked, sampling)
         made = []
         for (source, condition), rewrite in _best_rewrites(rewriter, wanted, requests).items():
             there, back = named_codes[source, condition]

@@ -152,7 +152,7 @@ class LearningPairs(_OnPairs):
         console.say(f"Learning to rewrite, part 2 of 3: filling the blanks of {total:,} sentences under other codes.")
         made = self._made
         with console.progress("Making pairs", total, rounds[0].start) as show:
-            engine = load_engine(self.before, self.resolved.settings, Use.MEASURING)
+            engine = load_engine(self.before, self.resolved.settings, Use.SCORING)
             each_round = pairing.pairs(engine, self._sentences, rounds, self.resolved.data.seed)
             for numbers, pairs in zip(rounds, each_round, strict=True):
                 made.append(pairs)

@@ -72,7 +72,9 @@ def condition_for(model: Pretrained, control_code: Any) -> Condition:
     return condition
 
 
-def written(model: Pretrained, write: Write, asked: Sequence[Asked], sampling: config.Sampling) -> list[Request]:
+def generate_rewrites(
+    model: Pretrained, write: Write, asked: Sequence[Asked], sampling: config.Sampling
+) -> list[Request]:
     """Generate one unchecked rewrite of each text, and return the finished requests.
 
     Each is cut off at about twice the length of its source, since by then it has lost its way.
@@ -132,7 +134,7 @@ class Rewriter:
         codes = self._model.codes
         return {
             column: names
-            for column, names in codes.rivals.items()
+            for column, names in codes.competing.items()
             if column not in codes.numbers and set(names).isdisjoint(condition)
         }
 
@@ -160,11 +162,11 @@ class Rewriter:
 
     def _best(self, asked: Sequence[Asked], sampling: config.Sampling) -> list[Draft]:
         """The best draft of each sentence. One whose first fails, or is in doubt, is resampled with guidance."""
-        drafts = self.judged(asked, written(self._model, self._write, asked, sampling))
+        drafts = self.judged(asked, generate_rewrites(self._model, self._write, asked, sampling))
         failed = [at for at, draft in enumerate(drafts) if draft.fault or draft.probability < _SURE] * _RETRIES
         again = [asked[at] for at in failed]
         bolder: dict[str, Any] = {name: max(value, getattr(sampling, name) or 0) for name, value in _RETRY.items()}
-        requests = written(self._model, self._write, again, dataclasses.replace(sampling, **bolder))
+        requests = generate_rewrites(self._model, self._write, again, dataclasses.replace(sampling, **bolder))
         for at, draft in zip(failed, self.judged(again, requests), strict=True):
             drafts[at] = max(drafts[at], draft, key=lambda each: each.rank)
         return drafts

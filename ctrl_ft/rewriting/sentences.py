@@ -43,7 +43,7 @@ def _short_texts(records: Records, tokenizer: Tokenizer, longest: int) -> Iterat
 def _competing(codes: Codes, used: Collection[str]) -> dict[str, list[str]]:
     """For each of the `used` codes that has any, the other used codes of its column. Numbers have none."""
     competing = {}
-    for column, names in codes.rivals.items():
+    for column, names in codes.competing.items():
         present = [code for code in names if code in used]
         if column not in codes.numbers and len(present) > 1:
             for code in present:

@@ -22,7 +22,7 @@ class Rewriting(Task):
         self._settings = settings
         self._condition = rewriter.condition_for(model, settings.control_code)
         self._rewriter = functools.cache(lambda: rewriter.Rewriter.of(load(model)))
-        columns = (names for names in model.codes.rivals.values() if {*names} & {*self._condition})
+        columns = (names for names in model.codes.competing.values() if {*names} & {*self._condition})
         self._rivals = set().union(*columns).difference(self._condition)
         self.added = {"rewritten": str, _FAULT: str}
 

@@ -124,7 +124,7 @@ def _major_and_minor(version: str) -> tuple[int, ...]:
     return tuple(int(part) for part in version.split(".")[:2])
 
 
-def note_on(gpu: Gpu) -> str | None:
+def support_warning(gpu: Gpu) -> str | None:
     """A warning, with its fix, if the installed cuDNN or TensorFlow does not support this GPU. Otherwise None."""
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         version = importlib.metadata.version(_CUDNN)

@@ -117,7 +117,7 @@ def _on_gpus(settings: config.Hardware, used: list[int], limit: int | None) -> P
 
     in_use = [described[index] for index in used]
     of_known_size = [gpu for gpu in in_use if gpu and gpu.total_bytes]
-    notes = [gpus.note_on(gpu) for gpu in of_known_size]
+    notes = [gpus.support_warning(gpu) for gpu in of_known_size]
     warnings = [note for note in dict.fromkeys(notes) if note]
     if not limit and len(of_known_size) < len(used):
         warnings.append(_UNKNOWN_MEMORY)

@@ -106,7 +106,7 @@ class Sharding:
         """The index at which this replica's shard begins, in a matrix that has `columns`."""
         return tf.distribute.get_replica_context().replica_id_in_sync_group * self.width(columns)
 
-    def gather(self, shard: tf.Tensor, columns: int, after: tf.Tensor) -> tf.Tensor:
+    def all_gather(self, shard: tf.Tensor, columns: int, after: tf.Tensor) -> tf.Tensor:
         """All-gather the replicas' shards into the whole `[rows, columns]` matrix.
 
         It waits for the tensor `after`, or the graph would gather every block's weights before they are needed.
@@ -116,12 +116,12 @@ class Sharding:
         gathered = tf.distribute.get_replica_context().all_gather(words, 0)
         return _joined(tf.ensure_shape(gathered, [self._count, *words.shape[1:]]), shard.dtype, columns)
 
-    def total(self, share: tf.Tensor) -> tf.Tensor:
+    def all_reduce(self, share: tf.Tensor) -> tf.Tensor:
         """The sum of a tensor over all replicas."""
         summed = tf.distribute.get_replica_context().all_reduce("sum", tf.identity(share))
         return tf.ensure_shape(summed, share.shape)
 
-    def scatter(self, whole: tf.Tensor) -> tf.Tensor:
+    def reduce_scatter(self, whole: tf.Tensor) -> tf.Tensor:
         """Sum a `[rows, columns]` matrix over the replicas, and return this replica's columns of the sum, in float32.
 
         tf.distribute has no reduce-scatter, so it all-reduces one band of rows at a time, and slices each.
@@ -131,7 +131,7 @@ class Sharding:
         bands: list[tf.Tensor] = []
         for start in range(0, rows, band_rows):
             with tf.control_dependencies(bands[-1:]):
-                summed = self.total(tf.cast(whole[start : start + band_rows], tf.float32))
+                summed = self.all_reduce(tf.cast(whole[start : start + band_rows], tf.float32))
             bands.append(columns_of(summed, self.first_column(columns), self.width(columns)))
         return tf.concat(bands, 0)
 
@@ -149,7 +149,7 @@ class Sharding:
 
         @tf.custom_gradient
         def gathered(shard: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
-            return self.gather(shard, columns, after=shard), self.scatter
+            return self.all_gather(shard, columns, after=shard), self.reduce_scatter
 
         whole = tf.reshape(gathered(tf.cast(found, tf.float32)), [self._count, *ids.shape, columns])
         return whole[context.replica_id_in_sync_group]

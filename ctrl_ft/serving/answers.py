@@ -79,8 +79,8 @@ class _Choice:
             self._offset = self._end_of_the_prompt()
             self._prompt_logprobs = None
         end = len(request.prompt) + len(piece.text)
-        count = len(request.drawn) if self._echoes and piece.finish_reason else piece.tokens
-        sampled = list(zip(request.drawn, request.logprobs, strict=False))
+        count = len(request.sampled_ids) if self._echoes and piece.finish_reason else piece.tokens
+        sampled = list(zip(request.sampled_ids, request.logprobs, strict=False))
         for index, logprob in sampled[self._tokens_sent : count]:
             if self._offset >= end and not piece.finish_reason:
                 break

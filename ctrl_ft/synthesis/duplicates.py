@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from sklearn.feature_extraction.text import HashingVectorizer
 
-from ctrl_ft.privacy import stand_ins
+from ctrl_ft.privacy import surrogates
 from ctrl_ft.text import words
 
 _DUPLICATE_COSINE = 0.75  # Or more.
@@ -15,7 +15,7 @@ _SHINGLES = HashingVectorizer(analyzer="char", ngram_range=(4, 4), binary=True, 
 
 def _normalized(text: str) -> str:
     """Return a text in a form in which case, punctuation, spacing and surrogates make no difference."""
-    folded = words.folded(words.ascii_digits(stand_ins.blanked(text)))
+    folded = words.folded(words.ascii_digits(surrogates.blanked(text)))
     return words.spaced_alike(folded) or folded
 
 

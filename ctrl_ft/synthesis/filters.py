@@ -9,9 +9,9 @@ import numpy as np
 import regex
 
 from ctrl_ft.control.conditions import Condition, Labelled
-from ctrl_ft.evaluation.copying import TrainingText
 from ctrl_ft.inference.labeller import Labeller
 from ctrl_ft.inference.requests import Request
+from ctrl_ft.privacy.copies import TrainingText
 from ctrl_ft.synthesis.duplicates import KnownTexts
 from ctrl_ft.text import words
 

@@ -11,10 +11,10 @@ from scipy.stats import binomtest
 
 from ctrl_ft.control.codes import Codes
 from ctrl_ft.control.conditions import JOIN, Labelled
-from ctrl_ft.evaluation.variety import distinct_pairs
 from ctrl_ft.synthesis.samples import Samples
 from ctrl_ft.text import words
 from ctrl_ft.text.classifiers import classifier
+from ctrl_ft.text.variety import distinct_pairs
 
 _MOST_ROWS = 20_000  # A larger set is measured on a random subset.
 _SIGNIFICANCE = 0.05
@@ -92,7 +92,7 @@ def summarize(samples: Samples, codes: Codes, real: Sequence[Labelled], held_out
     for (_, rejection), count in samples.rejected.items():
         rejected[rejection] += count
     usefulness = {
-        column or "code": _usefulness(names, samples.rows, real, held_out) for column, names in codes.rivals.items()
+        column or "code": _usefulness(names, samples.rows, real, held_out) for column, names in codes.competing.items()
     }
     return {
         "rows": len(samples.rows),

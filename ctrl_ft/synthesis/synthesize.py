@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ctrl_ft.control.conditions import JOIN
+from ctrl_ft.data.records import decoding
 from ctrl_ft.data.records.store import TRAIN, VALIDATION, Records
-from ctrl_ft.evaluation import copying
 from ctrl_ft.inference.labeller import real_rows
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import Error, InputError
 from ctrl_ft.messages.flags import flag
+from ctrl_ft.privacy.copies import TrainingText
 from ctrl_ft.recovery import lineage
 from ctrl_ft.settings import config
 from ctrl_ft.storage import journal
@@ -84,7 +85,7 @@ def _require_whole_rows(
             )
 
 
-def _reject_copies(samples: Samples, table: Table, training: copying.TrainingText) -> None:
+def _reject_copies(samples: Samples, table: Table, training: TrainingText) -> None:
     """Reject the rows of an earlier call that copy the training text.
 
     They may have been written unchecked, or checked against less text.
@@ -99,7 +100,7 @@ def _reject_copies(samples: Samples, table: Table, training: copying.TrainingTex
     samples.reject(rejections)
 
 
-def _resume(samples: Samples, table: Table, training: copying.TrainingText, rows: int) -> None:
+def _resume(samples: Samples, table: Table, training: TrainingText, rows: int) -> None:
     """Check the rows that the journal already has, and bring the table up to date with them."""
     if len(samples.rows) > rows:
         raise InputError(f"{table.path} has {len(samples.rows):,} rows, which is past {flag('rows', rows)}.")
@@ -143,7 +144,7 @@ def _write_table(
     asked = {"model": model.fingerprint, "control_code": settings.control_code, **sampling, **arithmetic}
     with (
         journal.opened(path, asked, assumed=arithmetic) as opened,
-        copying.training_text(found.records, model.tokenizer) as training,
+        decoding.training_text(found.records, model.tokenizer) as training,
     ):
         samples = Samples(opened)
         _resume(samples, table, training, rows)

@@ -90,7 +90,7 @@ class Filling(Task):
     def _has_lost_part_of_its_prompt(self, request: Request) -> bool:
         """Return whether the window had slid past a prompt's start by the time that the last token was sampled."""
         room = self._model.architecture.context - self._model.codes.longest
-        return bool(request.prompt) and len(request.prompt_ids) + len(request.drawn) - 1 > room
+        return bool(request.prompt) and len(request.prompt_ids) + len(request.sampled_ids) - 1 > room
 
     def _cells(self, request: Request, continues_a_text: bool) -> Cells:
         """Return a row's new cells, with the notes that `summarize` counts."""

@@ -63,7 +63,7 @@ class Labelling(Task):
         codes = model.codes
         self._given_odds = attribution.prior_odds(codes, settings.prior)
         self._labels = independent_labels(model)
-        classes = {key: [name for name in names if name not in self._labels] for key, names in codes.rivals.items()}
+        classes = {key: [name for name in names if name not in self._labels] for key, names in codes.competing.items()}
         self._classes = {column: names for column, names in classes.items() if names}
         has_one_column = len(self._classes) == 1 and not codes.numbers and not self._labels
         self._titles = {

@@ -137,7 +137,7 @@ class Table:
         if column in self._codes.numbers:
             number = next(map(spelled, numbers.readings(label).values()), name)
             return f"{column}={number}"
-        by_value = {value_of(column, code): code for code in self._codes.rivals.get(column) or self._codes.prefixes}
+        by_value = {value_of(column, code): code for code in self._codes.competing.get(column) or self._codes.prefixes}
         if name in by_value:
             return by_value[name]
         alike = [code for value, code in by_value.items() if labels.essence(value) == labels.essence(name)]

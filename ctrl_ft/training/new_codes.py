@@ -96,9 +96,9 @@ def _all_codes(base: Pretrained, records: Records, first_id: int, count: int, re
         base.codes, prefixes={**original, **base.codes.prefixes}, distilled={}, distilled_min_p=0.0
     )
     if list(records.codes) == [DEFAULT_CODE] and not known.no_code_is_learned:
-        known = known.adding([], base.start, first_id, count)
+        known = known.with_new_codes([], base.start, first_id, count)
         known = dataclasses.replace(known, prefixes={**known.prefixes, DEFAULT_CODE: known.no_code})
-    codes = known.adding(list(records.codes), base.start, first_id, count).with_columns(records.columns)
+    codes = known.with_new_codes(list(records.codes), base.start, first_id, count).with_columns(records.columns)
     codes = dataclasses.replace(codes, default_guidance=recipe.guidance, default_plausibility=recipe.plausibility)
     if codes.prefixes.keys() >= set(FEEDBACK):
         codes = dataclasses.replace(codes, default=(PREFERRED,), opposites={PREFERRED: REJECTED})
@@ -128,7 +128,7 @@ def with_codes(
     dropped: they fit only the weights that they were trained on.
     """
     tokenizer = base.tokenizer
-    stale = {index for name in base.codes.distilled for index in base.codes.for_writing.own_ids(name)}
+    stale = {index for name in base.codes.distilled for index in base.codes.for_generation.own_ids(name)}
     kept_rows = base.architecture.code_rows - len(stale)
     first_id = base.architecture.vocabulary + kept_rows
     codes = _all_codes(base, records, first_id, count, recipe)

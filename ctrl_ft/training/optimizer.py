@@ -119,7 +119,7 @@ class Optimizer:
                 first_column = self._sharding.first_column(columns)
                 if not self.has_sharded_state(name):
                     shard = gradient[first_row : first_row + rows]
-                    total = self._sharding.gather(shard, columns, after=tf.identity(last_written))
+                    total = self._sharding.all_gather(shard, columns, after=tf.identity(last_written))
             band = in_place.Band(tf.constant(first_row), shape, first_column)
             in_place.update(weight, total, state, band, self._rules[name], scalars, rate, decay, rounding_seed)
             last_written = state[0]
@@ -131,7 +131,7 @@ class Optimizer:
         terms = [square for name, square in squares.items() if name not in self._sharded_columns]
         of_shards = [square for name, square in squares.items() if name in self._sharded_columns]
         if self._sharding and of_shards:
-            terms.append(self._sharding.total(tf.add_n(of_shards)))
+            terms.append(self._sharding.all_reduce(tf.add_n(of_shards)))
         return tf.sqrt(tf.add_n(terms))
 
     def _advance_counters(self, is_finite: tf.Tensor, is_applied: tf.Tensor) -> tf.Tensor:

@@ -73,7 +73,7 @@ def guidance_for(records: Records, frequencies: Frequencies) -> float:
     Subtle codes need much. Codes that their words give away need little, and with more they only repeat those words.
     """
     by_column = []
-    for names in records.rivals:
+    for names in records.competing:
         if len(names) > 1:
             by_column.append(np.mean([_evidence(records, frequencies, name) for name in names[:_CODES_TO_MEASURE]]))
     weakest = min(by_column, default=1)
@@ -167,7 +167,7 @@ def replay(records: Records) -> float:
 
 def _few_steps(records: Records) -> int:
     """The number of steps to aim for with little text. It is higher for several attributes, which learn more slowly."""
-    return _FEW_STEPS_OF_SEVERAL_COLUMNS if len(records.rivals) > 1 else _FEW_STEPS
+    return _FEW_STEPS_OF_SEVERAL_COLUMNS if len(records.competing) > 1 else _FEW_STEPS
 
 
 def batch_size(settings: config.Train, records: Records, own_length: int, length: int) -> int:
@@ -180,7 +180,7 @@ def batch_size(settings: config.Train, records: Records, own_length: int, length
     share = min(max(own_length, WINDOW) / length, 1)
     size = math.ceil(settings.global_batch_size * share)
     is_small = _PASSES * records.manifest["train_tokens"] <= _few_steps(records) * _SMALL_BATCH * length
-    if is_small and len(records.rivals) > 1:
+    if is_small and len(records.competing) > 1:
         return min(size, _SMALL_BATCH)
     return size
 

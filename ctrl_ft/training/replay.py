@@ -59,10 +59,10 @@ def _samples_under(
     for seed, code in enumerate(codes, settings.seed):
         sampling = config.Sampling(max_tokens=length, top_k=0, guidance=1, seed=seed % 2**31)
         requests += make_requests(base, [(prompt, code) for prompt in prompts], sampling)
-    _generate(base, settings, requests, Use.MEASURING, "Generating under the earlier codes")
+    _generate(base, settings, requests, Use.SCORING, "Generating under the earlier codes")
     for request in requests:
         spans = ((0, len(request.prompt_ids)),) if request.prompt_ids else ()
-        yield Record((str(request.control_code),), np.array(request.prompt_ids + request.drawn, np.int32), spans)
+        yield Record((str(request.control_code),), np.array(request.prompt_ids + request.sampled_ids, np.int32), spans)
 
 
 def _general_answers(base: Pretrained, settings: config.Train, records: Records) -> Iterator[Record]:
@@ -79,14 +79,14 @@ def _general_answers(base: Pretrained, settings: config.Train, records: Records)
     requests = make_requests(base.with_rewriting(False), [(chat, "") for chat in chats], sampling)
     asked = {request: prompt for request, prompt in zip(requests, prompts, strict=True) if len(prompt) < room}
     if asked:
-        _generate(base, settings, list(asked), Use.WRITING, "Answering general prompts, to replay")
+        _generate(base, settings, list(asked), Use.GENERATING, "Answering general prompts, to replay")
     if settings.sequence_len and len(asked) < len(chats):
         console.warn(
             f"{len(chats) - len(asked)} of {len(chats)} general prompts are too long to replay, so the model may "
             f"lose some of what its base could do, such as calling tools. Pass --sequence_len {fitting} or more."
         )
     for request, prompt in asked.items():
-        tokens = prompt + request.drawn
+        tokens = prompt + request.sampled_ids
         yield Record((), np.array(tokens[:room], np.int32), ((0, len(prompt)),))
 
 

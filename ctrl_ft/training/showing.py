@@ -40,7 +40,7 @@ def show_samples(output: Path, settings: config.Train, codes: Sequence[str]) -> 
     prompts = [tuple(exchanges[0][0].tolist()) if exchanges else "" for exchanges in held_out]
     sampling = config.Sampling(max_tokens=_SAMPLE_TOKENS, seed=settings.seed)
     requests = make_requests(model, list(zip(prompts, codes, strict=True)), sampling)
-    use = Use.WRITING if place.kind == "CPU" else Use.BRIEF
+    use = Use.GENERATING if place.kind == "CPU" else Use.BRIEF
     load_engine(model, _hardware(settings, plan, place.precision), use).finish(requests)
     for request, exchanges in zip(requests, held_out, strict=True):
         shown = request.text.strip()

@@ -177,7 +177,7 @@ class Step:
 
         d_hidden, totals = self._with_gathered_softmax(head, hidden, targets, batch)
         if softmax.name in totals:
-            totals[softmax.name] = sharding.scatter(totals[softmax.name])
+            totals[softmax.name] = sharding.reduce_scatter(totals[softmax.name])
         for name, total in totals.items():
             accumulators.add(name, total)
         with tf.control_dependencies(list(totals.values())):  # The blocks' backward pass waits for the reduce-scatter.
@@ -193,7 +193,7 @@ class Step:
             with keras.StatelessScope([(matrix, gathered)]):
                 return function(*inputs)
 
-        gathered = self._sharding.gather(matrix.value, matrix.shape[1], after=hidden)
+        gathered = self._sharding.all_gather(matrix.value, matrix.shape[1], after=hidden)
         return compiled(call)(gathered, hidden, *others)
 
     # Where XLA's programs begin and end.

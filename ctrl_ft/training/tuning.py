@@ -69,6 +69,6 @@ class Tuning(Phase):
             console.say(f"Stopped early, at step {progress.step}.")
         if step != progress.step:
             console.say(f"The model is that of step {step}, which had the best validation loss.")
-            if not checkpoint.is_whole(path):
+            if not checkpoint.is_intact(path):
                 raise InputError(f"{path} is damaged. Pass {flag('keep_best', False)} to take the latest checkpoint.")
         return checkpoint.read(path, lambda _: self.prepared.base)

@@ -19,7 +19,7 @@ from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.settings.spec import ModelSpec
 from ctrl_ft.storage import files, formats
 from ctrl_ft.tokenizers.taught import Taught
-from ctrl_ft.weights import locations, shards, sums
+from ctrl_ft.weights import checksums, locations, shards
 from ctrl_ft.weights.pretrained import Pretrained, Reader
 
 Tensors = Iterable[tuple[str, np.ndarray]]
@@ -42,19 +42,19 @@ def write(path: Path, weights: Tensors, optimizer: Tensors, state: dict[str, Any
         shards.write(folder, "weights", weights)
         shards.write(folder, "optimizer", optimizer)
         formats.CHECKPOINT.write(folder, state)
-        sums.write(folder, formats.CHECKPOINT.file)
+        checksums.write(folder, formats.CHECKPOINT.file)
 
 
-def is_whole(folder: Path) -> bool:
+def is_intact(folder: Path) -> bool:
     """Whether a checkpoint's files match their checksums."""
-    return sums.match(folder, formats.CHECKPOINT.file)
+    return checksums.match(folder, formats.CHECKPOINT.file)
 
 
-def whole_ones(run: Path) -> Iterator[Path]:
+def intact_checkpoints(run: Path) -> Iterator[Path]:
     """Yield a run's undamaged checkpoints, newest first, and warn of each damaged one that is skipped."""
     for step in reversed(steps_in(run)):
         path = path_of(run, step)
-        if is_whole(path):
+        if is_intact(path):
             yield path
         else:
             console.warn(f"{path} is damaged (its checksums do not match), so it is skipped.")

@@ -11,7 +11,7 @@ from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.storage import files, formats
 from ctrl_ft.tokenizers import loading
 from ctrl_ft.tokenizers.taught import Taught
-from ctrl_ft.weights import locations, shards, sums
+from ctrl_ft.weights import checksums, locations, shards
 from ctrl_ft.weights.pretrained import Pretrained, Reader
 
 
@@ -30,15 +30,15 @@ def write(model: Pretrained, path: Path, precision: str = "float32") -> None:
     with files.new_folder(path) as folder:
         tensors = ((name, model.weights[name].astype(precision, copy=False)) for name in model.weights)
         shards.write(folder, "weights", tensors)
-        sums.write(folder)
+        checksums.write(folder)
         model.tokenizer.save(folder)
         formats.MODEL.write(folder, describe(model))
 
 
 def _is_intact(folder: Path, tensors: shards.Shards) -> bool:
     """Whether a model folder's weights match their checksums or, where it has none, show no sign of a crash."""
-    if (folder / sums.FILE).exists():
-        return sums.match(folder)
+    if (folder / checksums.FILE).exists():
+        return checksums.match(folder)
     # Version 1 has no checksums. What a crash leaves of a file is zeros, and no norm's scale is all zeros.
     return all(tensors[name].any() for name in tensors.names if name.endswith("scale"))
 
@@ -56,7 +56,7 @@ def read(folder: Path) -> Pretrained:
         if not _is_intact(folder, tensors):
             raise InputError(
                 f"The weights in {folder} are damaged. Copy them again, or run their train command, which makes "
-                f"them anew from a checkpoint. If you changed them on purpose, delete {sums.FILE}."
+                f"them anew from a checkpoint. If you changed them on purpose, delete {checksums.FILE}."
             )
         return tensors.__getitem__
 

@@ -38,7 +38,7 @@ def _open_run(path: Path, base_model: str | None) -> Pretrained:
         if not formats.RUN.read(path).get("is_finished", True):
             console.say(f"{path} is not finished, so the model from before it was trained further is used.")
         return folder.read(path / "model")
-    latest = next(checkpoint.whole_ones(path), None)
+    latest = next(checkpoint.intact_checkpoints(path), None)
     if latest is None:
         raise InputError(f"{path} has no checkpoint yet. Run its train command again to go on with it.")
     console.say(f"{path} is not finished, so its checkpoint {latest.name} is used.")
@@ -59,7 +59,7 @@ def _open_local(path: Path, base_model: str | None) -> Pretrained | None:
     if formats.MODEL.is_in(path):
         return folder.read(path)
     if formats.CHECKPOINT.is_in(path):
-        if not checkpoint.is_whole(path):
+        if not checkpoint.is_intact(path):
             raise InputError(
                 f"{path} is damaged: its checksums do not match. Copy it again, or use another checkpoint."
             )

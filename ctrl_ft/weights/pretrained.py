@@ -134,7 +134,7 @@ class Pretrained:
         """A copy of the model that is marked as trained to rewrite, or as not, which changes how chats are laid out."""
         return dataclasses.replace(self, taught=dataclasses.replace(self.taught, rewrites=rewrites))
 
-    def holding(self, length: int | None) -> "Pretrained":
+    def with_context(self, length: int | None) -> "Pretrained":
         """A copy of the model with its context raised to `length` tokens, as far as its config allows.
 
         The context is never lowered. Tuning at the new length is what extends the model to it.
@@ -165,4 +165,6 @@ class Pretrained:
                 return HuggingFaceTokenizer.of_tables(tokenizer.vocabulary, tokenizer.merges)
             return tokenizer
 
-        return dataclasses.replace(self.holding(self.stated_context), open_tokenizer=open_tokenizer, is_version_1=True)
+        return dataclasses.replace(
+            self.with_context(self.stated_context), open_tokenizer=open_tokenizer, is_version_1=True
+        )

@@ -6,13 +6,13 @@ from ctrl_ft.control.guidance import mixture
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings import config
 
-CODES = Codes().adding(["Moby", "Austen", "Café", "a,b:1"], start=(9,), first_id=10, count=2)
+CODES = Codes().with_new_codes(["Moby", "Austen", "Café", "a,b:1"], start=(9,), first_id=10, count=2)
 
 
 def test_new_codes_get_ids_of_their_own_and_old_ones_keep_theirs():
     assert CODES.window(None, [1]) == [9, 10, 11, 1]
     assert CODES.window("Austen", [1]) == [9, 14, 15, 1]
-    more = CODES.adding(["Austen", "Legal"], start=(9,), first_id=20, count=1)
+    more = CODES.with_new_codes(["Austen", "Legal"], start=(9,), first_id=20, count=1)
     assert more.prefixes == {**CODES.prefixes, "Legal": (9, 20)}
     assert more.no_code == CODES.no_code
 
@@ -46,7 +46,7 @@ def test_a_wrong_code_is_explained(blend, hint):
 
 
 def test_a_number_finds_the_code_that_spells_it():
-    codes = Codes().adding(["5", "2.0", "4.5"], (), 10, 1)
+    codes = Codes().with_new_codes(["5", "2.0", "4.5"], (), 10, 1)
     found = [codes.weights(given) for given in (5, 5.0, "5.0", {5: 1}, 2, 4.5)]
     assert [name for ((name,),) in found] == ["5", "5", "5", "5", "2.0", "4.5"]
     assert config.Generate(control_code=5).control_code == "5"
@@ -68,4 +68,4 @@ def test_names_with_commas_can_be_blended_and_joined(blend, expected):
         "cost, net": Column(("cost, net=1", "cost, net=3"), 1, (1, 3)),
     }
     names = [code for column in columns.values() for code in column.codes]
-    assert Codes().adding(names, (), 10, 1).with_columns(columns).weights(blend) == expected
+    assert Codes().with_new_codes(names, (), 10, 1).with_columns(columns).weights(blend) == expected

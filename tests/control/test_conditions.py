@@ -15,7 +15,7 @@ COLUMNS = {
     "tags": Column(("a", "b", "c"), most=2),
 }
 NAMES = ["Old", *(code for column in COLUMNS.values() for code in column.codes)]
-CODES = Codes().adding(NAMES, start=(9,), first_id=10, count=1).with_columns(COLUMNS)
+CODES = Codes().with_new_codes(NAMES, start=(9,), first_id=10, count=1).with_columns(COLUMNS)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from ctrl_ft.settings.spec import Recipe
 from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer
 from tests.support import TINY, WORDS, metrics, prose, random_model, resolved_run, texts_in, with_codes
 
-CODES = Codes().adding(["A", "B"], start=(256,), first_id=257, count=1)
+CODES = Codes().with_new_codes(["A", "B"], start=(256,), first_id=257, count=1)
 
 
 def windows_of(tmp_path, rows, length, prompt_column=None, **settings):

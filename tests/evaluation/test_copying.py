@@ -7,10 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ctrl_ft import api
+from ctrl_ft.data.records import decoding
 from ctrl_ft.data.records.store import Records
-from ctrl_ft.evaluation import copying, leaks
+from ctrl_ft.evaluation import leaks
 from ctrl_ft.evaluation.rates import Rate
-from ctrl_ft.privacy import identifiers
+from ctrl_ft.privacy import copies, identifiers
 from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer
 from tests.evaluation.made_up import BYTES, Reciter, as_samples, real_text
 from tests.support import prose
@@ -28,7 +29,7 @@ def training(tmp_path_factory):
         api.build_records(
             input=input, model="scratch", validation_fraction=0, keep_identifiers=True, output=path / name
         )
-    with copying.training_text([Records(path / name) for name in "ab"], HuggingFaceTokenizer.of_bytes()) as training:
+    with decoding.training_text([Records(path / name) for name in "ab"], HuggingFaceTokenizer.of_bytes()) as training:
         yield training
 
 
@@ -65,7 +66,7 @@ def test_what_counts_as_a_copy(training, text, is_verbatim, leaked):
 
 @given(st.integers(0, len(BOOK) - 200), st.integers(0, 150))
 def test_the_run_is_that_of_difflib_wherever_the_blocks_end(training, monkeypatch, start, length):
-    monkeypatch.setattr(copying, "_BLOCK", 300)
+    monkeypatch.setattr(copies, "_BLOCK", 300)
     text = f"# {BOOK[start : start + length]} #"
     letters, book = ("".join(each.casefold().split()) for each in (text, BOOK[max(0, start - 50) : start + 200]))
     size = difflib.SequenceMatcher(None, letters, book, autojunk=False).find_longest_match().size
@@ -92,7 +93,7 @@ def test_both_rates_have_their_uncertainty(copies, chance, verdict):
 
 
 def measured(text, samples, base=None):
-    with copying.training_text(text.lineage.records, BYTES) as training:
+    with decoding.training_text(text.lineage.records, BYTES) as training:
         return leaks.measure(as_samples(samples), training, leaks.held_out_rows(text, BYTES, 96), True, base, str)
 
 
@@ -152,7 +153,7 @@ def test_a_row_that_differs_only_in_its_stand_in_is_a_copy_and_the_stand_in_is_n
     api.build_records(input={"A": api.Texts(["Sofa for sale, ring 415-555-0142"])}, model="scratch", output=tmp_path)
     records, tokenizer = Records(tmp_path), HuggingFaceTokenizer.of_bytes()
     stand_in = tokenizer.decode(next(records.each("train")).tokens).split()[-1]
-    with copying.training_text([records], tokenizer) as training:
+    with decoding.training_text([records], tokenizer) as training:
         copy, other = training.matches(["Sofa for sale, ring 000-000-1994", f"A lamp: {stand_in}"])
     assert (copy.is_row, other.is_copy) == (True, False)
 

@@ -28,7 +28,7 @@ def judged(text, write):
     model = with_codes(random_model(layers=1, with_codes=False), text.lineage.records[0], 1)
     trial = Trial.of(model, text, config.Evaluate())
     values = {code: value for codes in model.codes.numbers.values() for value, code in codes.items()}
-    judge = Judge(trial.for_the_judge, list(trial.rivals.values()), values)
+    judge = Judge(trial.for_the_judge, list(trial.competing.values()), values)
     samples = [sample for code in trial.cues for sample in as_samples([write(code) for _ in range(24)], code)]
     return trial, steering.answers(steering.measure(judge, trial, samples, values), {}, [])
 
@@ -52,7 +52,7 @@ def test_a_column_of_random_numbers_does_not_steer_even_if_its_rows_are_recited(
         "Does size steer?": "Yes",
     }
     assert "The column luck does not steer." in answers[0].text
-    assert trial.rivals["size"] == ["size=2", "size=6", "size=10"]
+    assert trial.competing["size"] == ["size=2", "size=6", "size=10"]
 
 
 @pytest.mark.parametrize("repeats", [1, 6])

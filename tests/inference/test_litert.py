@@ -33,8 +33,8 @@ def test_each_token_is_drawn_from_nearly_the_exact_distribution(traits):
     )
     engine.finish(requests)
     for request in requests:
-        count, window = len(request.drawn), source.codes.window("A", request.prompt_ids + request.drawn)
-        exact = log_softmax(reference_logits(source, window[:-1]))[-count:][range(count), request.drawn]
+        count, window = len(request.sampled_ids), source.codes.window("A", request.prompt_ids + request.sampled_ids)
+        exact = log_softmax(reference_logits(source, window[:-1]))[-count:][range(count), request.sampled_ids]
         assert np.abs([logprob.value for logprob in request.logprobs[:count]] - exact).mean() < 0.08
     text = list(b"ship sail 42")
     exact = log_softmax(reference_logits(source, source.codes.window("A", text[:-1])))[-12:][range(12), text]
@@ -51,11 +51,11 @@ def test_blocks_of_several_kinds_keep_their_own_windows_and_positions():
 
 
 def test_a_cpu_writes_in_litert_unless_it_is_told_a_precision_or_lacks_the_memory(smollm2):
-    def chosen(source=smollm2, place=CPU, use=Use.WRITING, **flags):
+    def chosen(source=smollm2, place=CPU, use=Use.GENERATING, **flags):
         return is_for_litert(source, config.Hardware(**flags), place, use)
 
-    assert [chosen(), chosen(use=Use.MEASURING, quantize="int8"), chosen(random_model(), quantize="int8")] == [True] * 3
-    assert not any([chosen(precision="float32"), chosen(use=Use.MEASURING), chosen(place=GPU), chosen(random_model())])
+    assert [chosen(), chosen(use=Use.SCORING, quantize="int8"), chosen(random_model(), quantize="int8")] == [True] * 3
+    assert not any([chosen(precision="float32"), chosen(use=Use.SCORING), chosen(place=GPU), chosen(random_model())])
     assert not chosen(place=dataclasses.replace(CPU, memory=12 * 10**8), quantize="int8")
 
 
@@ -72,7 +72,7 @@ def test_where_litert_fails_a_cpu_writes_in_float32_and_says_so(break_it, monkey
     monkeypatch.setattr(loading, "_WORTH_ROUNDING", 0)
     break_it(monkeypatch)
     source, text = random_model(layers=1), list(b"ship")
-    engine = loading.load_engine(source, config.Hardware(), Use.WRITING)
+    engine = loading.load_engine(source, config.Hardware(), Use.GENERATING)
     assert "so this runs in float32" in capsys.readouterr().err
     exact = log_softmax(reference_logits(source, source.codes.window("A", text[:-1])))[-4:][range(4), text]
     assert engine.score([("A", text)]) == pytest.approx([exact.sum()], abs=1e-4)

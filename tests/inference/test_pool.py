@@ -62,7 +62,7 @@ def test_streams_that_overlap_each_get_their_own_text(engine):
     alone, together = (requests_of(engine, ["a", "b"], max_tokens=20, min_tokens=20) for _ in range(2))
     for request in alone:
         engine.finish([request])
-    streams = [engine.write([request], decode_steps=2) for request in together]
+    streams = [engine.generate([request], decode_steps=2) for request in together]
     while [next(stream, None) for stream in streams] != [None, None]:
         pass
     assert [request.text for request in together] == [request.text for request in alone]

@@ -96,7 +96,7 @@ def test_a_request_that_joins_midway_changes_nobodys_text(model):
 
     alone, staggered, batch = requests(), requests(), model._engine.scheduler()
     for request in alone:
-        list(model._engine.write([request]))
+        list(model._engine.generate([request]))
     for request in staggered:
         batch.waiting.append(request)
         batch.step(3)

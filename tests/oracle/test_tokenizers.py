@@ -125,7 +125,7 @@ def test_a_family_under_its_published_tokenizer(folder, tmp_path):
         source,
         architecture=architecture,
         open_weights=lambda: weights.__getitem__,
-        stored_codes=source.codes.adding(["A"], source.tokenizer.start, architecture.vocabulary, 2),
+        stored_codes=source.codes.with_new_codes(["A"], source.tokenizer.start, architecture.vocabulary, 2),
     )
     assert differences_of(with_a_code, tmp_path) == []
 

@@ -40,7 +40,7 @@ def test_less_memory_gets_leaner_settings_and_never_another_method(ctrl):
 def test_the_published_config_is_taken_as_trained_at_256_and_can_be_tuned_longer(ctrl, stated, longest):
     (ctrl["model"] / "config.json").write_text(json.dumps({"model_type": "ctrl", "n_positions": 50000, **stated}))
     model = open_model(str(ctrl["model"]))
-    contexts = [own.architecture.context for own in (model, model.holding(384), model.as_fingerprinted("0" * 16))]
+    contexts = [own.architecture.context for own in (model, model.with_context(384), model.as_fingerprinted("0" * 16))]
     assert contexts == [256, 384, longest]
     assert api.plan(**ctrl | {"sequence_len": 512}, memory_limit="80GB")["fits"]
 

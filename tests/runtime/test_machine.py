@@ -1,4 +1,4 @@
-"""Stand-ins for the driver's library and for TensorFlow's view of the cards, and a folder for the PCI bus."""
+"""Mocks of the driver's library and for TensorFlow's view of the cards, and a folder for the PCI bus."""
 
 import os
 from types import SimpleNamespace

@@ -6,8 +6,8 @@ import pytest
 
 from ctrl_ft import api
 from ctrl_ft.control.conditions import Labelled
+from ctrl_ft.data.records.decoding import training_text
 from ctrl_ft.data.records.store import Records
-from ctrl_ft.evaluation.copying import training_text
 from ctrl_ft.inference.engine import Engine
 from ctrl_ft.inference.labeller import Labeller
 from ctrl_ft.inference.requests import make_requests

@@ -1,8 +1,7 @@
 import pytest
 
 from ctrl_ft import api
-from ctrl_ft.evaluation import variety
-from ctrl_ft.text import words
+from ctrl_ft.text import variety, words
 
 
 @pytest.mark.parametrize(

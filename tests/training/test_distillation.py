@@ -115,11 +115,11 @@ def test_joined_codes_are_distilled_together_on_their_own_text(tmp_path):
     assert 1 < model.history["teacher_guidance"] == codes.default_guidance
     plain, taught = (
         model.weights["code_embedding"][np.array([each.own_ids(name) for name in codes.prefixes]) - 257]
-        for each in (codes, codes.for_writing)
+        for each in (codes, codes.for_generation)
     )
     assert (plain != taught).any(axis=(1, 2)).sum() >= len(ATTRIBUTES)
 
-    owners, sizes = {codes.for_writing.own_ids(name)[0]: name for name in codes.distilled}, set()
+    owners, sizes = {codes.for_generation.own_ids(name)[0]: name for name in codes.distilled}, set()
     real = [(set(record.codes), bytes(record.tokens[:-1].tolist())) for record in records.each("train")]
     windows = Windows(records, codes, model.tokenizer, resolved_run(sequence_len=64).data, Recipe())
     for row in guided_rows(windows, range(30), 2.0, keeps_own=True):

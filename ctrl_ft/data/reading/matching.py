@@ -142,7 +142,7 @@ class Matcher:
 
     def _is_a_label(self, cell: str, schema: Schema) -> bool:
         """Return whether a cell holds a number or one of the model's codes."""
-        values = (value_of(column or "", code) for column, codes in self._codes.rivals.items() for code in codes)
+        values = (value_of(column or "", code) for column, codes in self._codes.competing.items() for code in codes)
         known = set(map(labels.essence, values))
         names = (plain_number(clean_name(label)) for label in labels.listed(cell, schema.code_separator))
         return bool(numbers.readings(cell)) or not known.isdisjoint(map(labels.essence, names))

@@ -48,7 +48,7 @@ class _Assembler:
         streams = passage.codes or (store.UNLABELLED,)
         if is_held_out:
             split = store.VALIDATION
-            self.leaked += self._splitter.has_dealt(passage.twin_digest)
+            self.leaked += self._splitter.has_seen(passage.twin_digest)
         else:
             split = self._splitter.side(streams, passage.twin_digest, len(passage.tokens) // _TOKEN_BYTES)
         if split != self._split or len(self._tokens) >= _RECORD_TOKENS * _TOKEN_BYTES:

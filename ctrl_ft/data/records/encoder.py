@@ -9,10 +9,10 @@ from typing import NamedTuple
 from ctrl_ft.control.conditions import Condition
 from ctrl_ft.data.reading.passages import Passage
 from ctrl_ft.data.reading.plain_text import END_MARK, START_MARK
-from ctrl_ft.data.records import split
 from ctrl_ft.messages.errors import InputError
-from ctrl_ft.privacy import stand_ins
+from ctrl_ft.privacy import surrogates
 from ctrl_ft.settings import config
+from ctrl_ft.text import digests
 from ctrl_ft.tokenizers.base import Tokenizer
 from ctrl_ft.tokenizers.layout import Example, Layout, Spans, any_of
 from ctrl_ft.tokenizers.taught import Form, Taught
@@ -134,9 +134,9 @@ class Encoder:
             tokens, spelled_out = self._special_tokens(passage, examples, text)
             taught = Taught(_form_of(passage), tuple(tokens))
         # Wrapped another way, or with other fake values, it is the same text.
-        normalized = " ".join(stand_ins.blanked(f"{passage.prompt} {passage.text}").split())
-        digest = split.digest(normalized)
-        twin_digest = split.twin_digest(normalized)
+        normalized = " ".join(surrogates.blanked(f"{passage.prompt} {passage.text}").split())
+        digest = digests.digest(normalized)
+        twin_digest = digests.twin_digest(normalized)
         unknown = self._tokenizer.unknown
         for example in examples:
             is_last = example is examples[-1]  # What belongs to the whole passage is counted once, with its last.

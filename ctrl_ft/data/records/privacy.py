@@ -13,7 +13,7 @@ from ctrl_ft.data.records import spool
 from ctrl_ft.messages import console
 from ctrl_ft.privacy import answers, captions, census, identifiers, personal
 from ctrl_ft.privacy.kinds import Found, Kind
-from ctrl_ft.privacy.stand_ins import StandIns
+from ctrl_ft.privacy.surrogates import Surrogates
 from ctrl_ft.storage import json_text
 from ctrl_ft.tokenizers.conversation import Conversation
 
@@ -73,7 +73,7 @@ class Anonymizer:
     """The same passages always get the same fake values, so records can be built again."""
 
     def __init__(self) -> None:
-        self._stand_ins = StandIns(random.Random(0))
+        self._surrogates = Surrogates(random.Random(0))
         self._counts = collections.Counter[Kind]()
         self._examples = collections.defaultdict[Kind, set[str]](set)
         self._facts = _Facts()
@@ -104,13 +104,13 @@ class Anonymizer:
                 yield from self._in_plain_text(document, context)
             context = "" if last.ends_document else last.text[-captions.CONTEXT :]
             if last.ends_document:
-                self._stand_ins.forget()
+                self._surrogates.forget()
 
     def _in_plain_text(self, passages: list[Passage], context: str) -> list[Passage]:
         """Return neighbouring passages with fake values. `context` is the text before the first."""
         texts = [passage.text for passage in passages]
         contexts = [context] + [text[-captions.CONTEXT :] for text in texts[:-1]]
-        found = self._stand_ins.find(texts, contexts)
+        found = self._surrogates.find(texts, contexts)
         if not any(found):
             return passages
         texts = self._replace(texts, contexts, found)
@@ -130,7 +130,7 @@ class Anonymizer:
     def _in_a_row(self, row: Passage, texts: list[str], are_answers: list[bool]) -> list[str]:
         """Return the texts of a pair or a conversation with fake values, which are the same in all of them."""
         contexts = [""] * len(texts)
-        found = self._stand_ins.find(texts, contexts)
+        found = self._surrogates.find(texts, contexts)
         if not any(found):
             return texts
         in_prompts = (its_own for its_own, is_answer in zip(found, are_answers, strict=True) if not is_answer)
@@ -151,12 +151,12 @@ class Anonymizer:
                 self._counts[kind] += 1
                 if len(self._examples[kind]) < _EXAMPLES:
                     self._examples[kind].add(identifiers.masked(text[start:end]))
-        return self._stand_ins.replace(texts, contexts, found)
+        return self._surrogates.replace(texts, contexts, found)
 
     def report(self) -> None:
         if self._counts:
             console.say(
-                f"Stand-ins replace {self._counts.total():,} personal identifiers. --keep_identifiers keeps them."
+                f"Surrogates replace {self._counts.total():,} personal identifiers. --keep_identifiers keeps them."
             )
         for kind, count in self._counts.most_common():
             console.say(f"  {kind}: {count:,}, such as {' and '.join(sorted(self._examples[kind]))}")

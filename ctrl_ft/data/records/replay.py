@@ -91,7 +91,7 @@ class WithReplay(Records):
         return stream != ANSWERS and source.withholds_names(stream)
 
     @property
-    def rivals(self) -> list[tuple[str, ...]]:
+    def competing(self) -> list[tuple[str, ...]]:
         columns: dict[str | None, list[str]] = {}
         for name in self.codes:
             columns.setdefault(self._known.column_of.get(name), []).append(name)

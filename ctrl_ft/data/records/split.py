@@ -1,28 +1,12 @@
 """Assign passages to training or validation, so that no passage is on both sides, nor a near duplicate of it."""
 
 import collections
-import hashlib
-import re
 import sqlite3
 from collections.abc import Sequence
 
 from ctrl_ft.data.records.store import TRAIN, VALIDATION
-from ctrl_ft.text import words
 
 _STRETCH = 512  # Validation takes about this many tokens at a time, to have whole windows.
-_RETWEET_PREFIX = r"^\s*(?:rt\s+(?:@\w+:?\s)?\s*)+"
-_SHORT_LINK = r"https?://t\.co/\w+"
-_RETWEET = re.compile(f"{_RETWEET_PREFIX}|{_SHORT_LINK}")
-
-
-def digest(text: str) -> int:
-    """A signed 64-bit hash of a text, which fits an SQLite key."""
-    return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest(), signed=True)
-
-
-def twin_digest(text: str) -> int:
-    """A hash that is the same for texts that differ only by case, punctuation, spacing, or the marks of a retweet."""
-    return digest(words.letters(_RETWEET.sub("", text.casefold())) or text.strip())
 
 
 class Splitter:
@@ -61,7 +45,7 @@ class Splitter:
                 self._held[code] += tokens
         return VALIDATION if hold else TRAIN
 
-    def has_dealt(self, twin: int) -> bool:
+    def has_seen(self, twin: int) -> bool:
         """Whether a passage with this twin digest has already been assigned to a side."""
         return self._seen.execute("SELECT 1 FROM passages WHERE hash = ?", (twin,)).fetchone() is not None
 

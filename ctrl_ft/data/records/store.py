@@ -183,7 +183,7 @@ class Records:
             raise InputError(f"{folder} lacks {missing[0]}. Copy the whole folder again, or build it again.")
 
     @property
-    def rivals(self) -> list[tuple[str, ...]]:
+    def competing(self) -> list[tuple[str, ...]]:
         """The groups of competing codes: one for each column, or a single one if there are no columns."""
         groups = [column.codes for column in self.columns.values() if column.codes]
         return groups or [tuple(self.codes)]
@@ -203,7 +203,7 @@ class Records:
         total = sum(counts.tokens_in(TRAIN) for counts in self.streams.values())
         return float(total / self.manifest["train_tokens"]) if total else 1.0
 
-    def holds_the_text_of(self, stored: "Records") -> bool:
+    def has_same_text_as(self, stored: "Records") -> bool:
         """Whether these records were built from the same text as `stored`.
 
         Records in an older format were laid out in another way, so for those only the counts are compared.

@@ -29,11 +29,11 @@ class Frequencies:
     def __init__(self, records: Records) -> None:
         self.counts = _count_tokens(records)
         self._sizes = {name: counts.sum() for name, (_, counts) in self.counts.items()}
-        self.competing = {name: names for names in records.rivals for name in names}  # Its column, itself included.
-        self._column = {name: column for column, names in enumerate(records.rivals) for name in names}
+        self.competing = {name: names for names in records.competing for name in names}  # Its column, itself included.
+        self._column = {name: column for column, names in enumerate(records.competing) for name in names}
         highest_id = max(ids[-1] for ids, _ in self.counts.values())
         # The last entry stays 0, and stands for every token beyond those seen.
-        self._means = np.zeros((len(records.rivals), highest_id + 2))
+        self._means = np.zeros((len(records.competing), highest_id + 2))
         for name, (ids, counts) in self.counts.items():
             self._means[self._column[name], ids] += counts / self._sizes[name] / len(self.competing[name])
         self.mean = self._means.mean(axis=0)

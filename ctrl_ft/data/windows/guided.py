@@ -54,7 +54,7 @@ def guided_row(codes: Codes, packed: Packed, baseline: Window, guidance: float =
     is_opening = np.zeros(length, bool)
     distilled_id: dict[int, int] = {}
     for condition, text, scored, places, _ in packed.texts:
-        distilled_id.update(zip(codes.window(condition), codes.for_writing.window(condition), strict=True))
+        distilled_id.update(zip(codes.window(condition), codes.for_generation.window(condition), strict=True))
         in_baseline = baseline.add(codes.window(codes.baseline(condition)), text, scored)
         fitting = len(in_baseline)  # All of the text, unless the baseline has the longer prefix.
         in_plain = places[:fitting]

@@ -20,7 +20,7 @@ class GraphCodes:
 
     def __init__(self, codes: Codes) -> None:
         self._codes = codes
-        self._names = [name for names in codes.rivals.values() for name in names]
+        self._names = [name for names in codes.competing.values() for name in names]
         # A name may also be given with decomposed accents. Its entry in the table is the same, modulo the count.
         decomposed = [unicodedata.normalize("NFD", name) for name in self._names]
         self.table = index_table([*decomposed, *self._names], default=-1)
@@ -37,7 +37,7 @@ class GraphCodes:
         """Assertions that the codes of each row can be combined. `asked` is `[batch, all codes]`, of 0 and 1."""
         checks = []
         start = 0
-        for column, names in self._codes.rivals.items():
+        for column, names in self._codes.competing.items():
             end = start + len(names)
             in_column = tf.reduce_sum(asked[:, start:end], 1)
             if column:
@@ -86,7 +86,7 @@ class GraphCodes:
 
     def window(self, conditions: tf.RaggedTensor, no_code: list[int], distilled: bool = False) -> tf.RaggedTensor:
         """The token ids that start a window under each condition, as `Codes.window`. An empty one gets `no_code`."""
-        codes = self._codes.for_writing if distilled else self._codes
+        codes = self._codes.for_generation if distilled else self._codes
         prefixes = ragged([*map(codes.window, self._names), no_code])
         first_code = conditions.to_tensor(default_value=len(self._names), shape=[None, 1])[:, 0]
         first = tf.gather(prefixes, first_code)

@@ -8,8 +8,8 @@ import pytest
 from stdnum import iban, luhn
 
 from ctrl_ft import api
-from ctrl_ft.privacy import personal, stand_ins
-from ctrl_ft.privacy.stand_ins import StandIns
+from ctrl_ft.privacy import personal, surrogates
+from ctrl_ft.privacy.surrogates import Surrogates
 from ctrl_ft.text import words
 from tests.data.reading import documents
 from tests.support import contents
@@ -55,7 +55,7 @@ def test_identifiers_are_found_and_other_numbers_are_left_alone(marked):
 
 @pytest.mark.parametrize("marked", MARKED)
 def test_a_stand_in_has_the_same_shape_cannot_be_real_and_is_known_again(marked):
-    replaced = StandIns(random.Random(0)).applied(bare(marked))
+    replaced = Surrogates(random.Random(0)).applied(bare(marked))
     pattern = "(.*?)".join(map(re.escape, re.split(r"\[.*?\]", marked)))
     for old, new in zip(
         re.findall(r"\[(.*?)\]", marked),
@@ -73,18 +73,18 @@ def test_a_stand_in_has_the_same_shape_cannot_be_real_and_is_known_again(marked)
             assert not iban.is_valid(stand_in)
         if found.kind == "card number":
             assert not luhn.is_valid(re.sub("[ -]", "", stand_in))
-    assert words.letters(stand_ins.blanked(replaced)) == words.letters(re.sub(r"\[.*?\]", "", marked))
-    assert StandIns(random.Random(1)).applied(replaced) == replaced
+    assert words.letters(surrogates.blanked(replaced)) == words.letters(re.sub(r"\[.*?\]", "", marked))
+    assert Surrogates(random.Random(1)).applied(replaced) == replaced
 
 
 @pytest.mark.parametrize("number", ["+44 20 7946 09{:02}", "415-555-01{:02}", "+33 6 39 98 12 {:02}"])
 def test_each_stand_in_of_a_long_list_is_known_for_one(number):
-    replaced = StandIns(random.Random(0)).applied("Call " + ", ".join(map(number.format, range(40))))
-    assert words.letters(stand_ins.blanked(replaced)) == words.letters("Call")
+    replaced = Surrogates(random.Random(0)).applied("Call " + ", ".join(map(number.format, range(40))))
+    assert words.letters(surrogates.blanked(replaced)) == words.letters("Call")
 
 
 def test_a_number_that_comes_again_is_replaced_without_the_long_numbers_before_it():
-    replaced = StandIns(random.Random(0)).applied("Call 415-555-0142. Orders 81234567 91234567 14155550142")
+    replaced = Surrogates(random.Random(0)).applied("Call 415-555-0142. Orders 81234567 91234567 14155550142")
     assert "Orders 81234567 91234567 009" in replaced
 
 
@@ -96,7 +96,7 @@ def test_a_number_that_comes_again_is_replaced_without_the_long_numbers_before_i
     ],
 )
 def test_a_phone_number_is_found_among_others_and_by_its_marks_among_any_numbers(text):
-    assert "43210" not in StandIns(random.Random(0)).applied(text)
+    assert "43210" not in Surrogates(random.Random(0)).applied(text)
 
 
 def regions_that_know(number):
@@ -114,13 +114,15 @@ def regions_that_know(number):
 @pytest.mark.parametrize("length", range(7, 18))
 def test_a_fake_phone_number_is_no_emergency_number_and_is_valid_nowhere_unless_it_has_nine_digits(length):
     for seed, plus in enumerate(["", "", "", "+"]):
-        fake = StandIns(random.Random(seed)).applied(f"Call {plus}{'41555501427391865'[:length]}").removeprefix("Call ")
+        fake = (
+            Surrogates(random.Random(seed)).applied(f"Call {plus}{'41555501427391865'[:length]}").removeprefix("Call ")
+        )
         assert regions_that_know(fake) == ({"TJ"} if length == 9 and not plus else set())
 
 
 def test_a_fake_phone_number_that_is_a_json_number_is_no_emergency_number_and_is_valid_in_two_regions_at_most():
     for seed in range(5):
-        fake = json.loads(StandIns(random.Random(seed)).applied('{"phone": 4155550142}'))["phone"]
+        fake = json.loads(Surrogates(random.Random(seed)).applied('{"phone": 4155550142}'))["phone"]
         assert regions_that_know(str(fake)) <= {"DE", "LU"}
 
 
@@ -129,23 +131,23 @@ def test_a_fake_phone_number_that_is_a_json_number_is_no_emergency_number_and_is
     ["user48853@example.com", "000-086-2405", "+00 00 0086 2405", "0000 9530 2445 2613", "DE00000000056278818511"],
 )
 def test_the_fake_values_of_earlier_releases_are_still_recognized(fake):
-    assert stand_ins.blanked(f"Use {fake} 12 times").replace("+", "").split() == ["Use", "12", "times"]
+    assert surrogates.blanked(f"Use {fake} 12 times").replace("+", "").split() == ["Use", "12", "times"]
 
 
 @pytest.mark.parametrize("text", ["Call 415%20555%200142", "Call 415&#45;555&#45;014&#50;", '{"phone": 5550142}'])
 def test_a_fake_value_is_recognized_among_escapes_and_as_a_json_number(text):
-    assert not re.search(r"\d", stand_ins.blanked(StandIns(random.Random(0)).applied(text)))
+    assert not re.search(r"\d", surrogates.blanked(Surrogates(random.Random(0)).applied(text)))
 
 
 def test_a_stand_in_does_not_depend_on_the_identifier():
-    first, second = (StandIns(random.Random(0)).applied(f"Call {each}") for each in ("415-555-0142", "212-555-0177"))
+    first, second = (Surrogates(random.Random(0)).applied(f"Call {each}") for each in ("415-555-0142", "212-555-0177"))
     assert first == second
 
 
 @pytest.mark.parametrize("unit", ["1", "1 ", "a@", "a@b.", "+1 ", "(1)", "DE89 ", "000-", "%25", "\\", "a at ", "009 "])
 def test_a_long_text_of_one_kind_is_searched_to_its_end(unit):
     text = unit * (20_000 // len(unit)) + " and ada@sea.example"
-    assert stand_ins.blanked(StandIns(random.Random(0)).applied(text)).rstrip().endswith(" and")
+    assert surrogates.blanked(Surrogates(random.Random(0)).applied(text)).rstrip().endswith(" and")
 
 
 def test_the_askers_identifiers_are_replaced_in_the_answer_too_and_a_fact_stays(capsys):

@@ -2,25 +2,18 @@
 
 A text is a copy if it is a whole row of any length, if 80 of its letters in a row stand in the training text or 30
 that are half of it, or if it holds an identifier that does. Case, white space, the script of digits and
-the stand-ins for personal identifiers make no difference.
+the surrogates for personal identifiers make no difference.
 """
 
 import array
-import contextlib
-import itertools
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, NamedTuple
 
 import numpy as np
 import regex
 
-from ctrl_ft.data.records import split
-from ctrl_ft.data.records.store import TRAIN, Records
-from ctrl_ft.evaluation.rates import Rate
-from ctrl_ft.privacy import identifiers, stand_ins
-from ctrl_ft.text import words
-from ctrl_ft.tokenizers.base import Tokenizer
+from ctrl_ft.privacy import identifiers, surrogates
+from ctrl_ft.text import digests, words
 
 _LONG_RUN = 80  # This many letters in a row are a copy, however long the text.
 _RUN = 30  # This many are one if they are half of the text. Unrelated texts seldom share so many.
@@ -31,6 +24,14 @@ _BLOCK = 1 << 18  # The letters that are searched at once.
 _BOUNDARY = "\n"  # No text's letters hold a line break, so no run crosses one.
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # The golden ratio's, which spreads a hash over all its bits.
 _FILTER_BITS = 24  # Of a hash, for a table that rules most windows out at once.
+
+
+class Stretch(NamedTuple):
+    """A part of the training text."""
+
+    text: str
+    rows: list[str]  # What is trained on: its answers if it has prompts, and otherwise all of it.
+    ends_document: bool
 
 
 class Match(NamedTuple):
@@ -75,19 +76,10 @@ def _longest_run(text: str, is_found: np.ndarray) -> tuple[slice, int]:
     return slice(places[first][0], places[min(end + _RUN - 1, len(places)) - 1][1]), end + _RUN - 1 - first
 
 
-def _holds(digests: np.ndarray, wanted: Sequence[int]) -> np.ndarray:
-    """`digests` are sorted."""
+def _holds(held: np.ndarray, wanted: Sequence[int]) -> np.ndarray:
+    """Whether each wanted hash is among those `held`, which are sorted."""
     asked = np.array(wanted, np.int64)
-    return np.asarray(np.searchsorted(digests, asked, "right") > np.searchsorted(digests, asked))
-
-
-def rows_in(records: Records, part: str, tokenizer: Tokenizer) -> Iterator[tuple[str, list[str], bool]]:
-    """For each record of a split: its text, the rows that it teaches, and whether it ends a document."""
-    for record in records.each(part):
-        text = tokenizer.decode(record.tokens)
-        answers = (record.tokens[start:end] for start, end in record.answers())
-        rows = list(map(tokenizer.decode, answers)) if record.prompts else [text]
-        yield text, rows, record.tokens[-1] in tokenizer.ends
+    return np.asarray(np.searchsorted(held, asked, "right") > np.searchsorted(held, asked))
 
 
 def _is_mostly_a_run(run_letters: int, letters: int) -> bool:
@@ -110,23 +102,24 @@ def _repeats_by_chance(short_rows: Sequence[int], stock_rows: Sequence[int]) -> 
 class TrainingText:
     """All of it, read once. Its letters wait in a file, and memory holds a few bytes for each row and identifier."""
 
-    def __init__(self, every: Sequence[Records], tokenizer: Tokenizer, file: IO[str]) -> None:
+    def __init__(self, stretches: Iterable[Stretch], file: IO[str]) -> None:
         self._file = file
         rows, short_rows, stock_rows, keys = (array.array("q") for _ in range(4))
-        for text, taught, is_ended in itertools.chain(*(rows_in(records, TRAIN, tokenizer) for records in every)):
-            text = stand_ins.blanked(text)
+        for text, taught, is_ended in stretches:
+            text = surrogates.blanked(text)
             file.write(_letters(text) + _BOUNDARY * is_ended)
-            for row in map(stand_ins.blanked, taught):
-                rows.append(split.twin_digest(row))
+            for row in map(surrogates.blanked, taught):
+                rows.append(digests.twin_digest(row))
                 if len("".join(row.split())) < _RUN:
                     short_rows.append(rows[-1])
                     if len(words.split(row)) <= _STOCK_WORDS:
                         stock_rows.append(rows[-1])
-            keys.extend(split.digest(identifiers.key(found)) for found in identifiers.find(text))
+            keys.extend(digests.digest(identifiers.key(found)) for found in identifiers.find(text))
         self._rows = np.sort(np.array(rows, np.int64))
         self._keys = np.sort(np.array(keys, np.int64))
-        # Its share is the chance that a new real row is a training row (Good-Turing). A long row never is.
-        self.repeated_rows = Rate(_repeats_by_chance(short_rows, stock_rows), len(rows))
+        self.rows = len(rows)
+        # Their share is the chance that a new real row is a training row (Good-Turing). A long row never is.
+        self.repeated_rows = _repeats_by_chance(short_rows, stock_rows)
 
     def _blocks(self) -> Iterator[tuple[str, int]]:
         """Yield each block with the count of its new letters. Blocks overlap, so that nothing is missed at a seam."""
@@ -154,17 +147,17 @@ class TrainingText:
         """Whether one of the training text's is this one, or a part of it."""
         key = identifiers.key(identifier)
         ends = ((start, end) for start in range(len(key)) for end in range(start + identifiers.SHORTEST, len(key) + 1))
-        return bool(_holds(self._keys, [split.digest(key[start:end]) for start, end in ends]).any())
+        return bool(_holds(self._keys, [digests.digest(key[start:end]) for start, end in ends]).any())
 
     def matches(self, texts: Sequence[str]) -> list[Match]:
         """What each text shares with the training text, found in one pass over that."""
-        texts = list(map(stand_ins.blanked, texts))
+        texts = list(map(surrogates.blanked, texts))
         letters = list(map(_letters, texts))
         windows = list(map(_window_hashes, letters))
         named = [list(identifiers.find(text)) for text in texts]
         wanted = np.unique(np.concatenate([np.zeros(0, np.uint64), *windows]))
         counts, spelled = self._scan(wanted, {_letters(identifier) for each in named for identifier in each})
-        are_rows = _holds(self._rows, list(map(split.twin_digest, texts))).tolist()
+        are_rows = _holds(self._rows, list(map(digests.twin_digest, texts))).tolist()
 
         matches = []
         for text, bare, hashes, candidates, is_row in zip(texts, letters, windows, named, are_rows, strict=True):
@@ -177,9 +170,3 @@ class TrainingText:
             is_row = is_row and bool(bare)
             matches.append(Match(slice(0, len(text)) if is_row else run, is_row, is_run, leaked, is_boilerplate))
         return matches
-
-
-@contextlib.contextmanager
-def training_text(every: Sequence[Records], tokenizer: Tokenizer) -> Iterator[TrainingText]:
-    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace", newline="") as file:
-        yield TrainingText(every, tokenizer, file)

@@ -105,7 +105,7 @@ def _begins_with_a_signed_number(number: int) -> bool:
     return any(int(digits[:count]) % _SIGNATURE == 0 for count in range(1, len(digits)))
 
 
-class StandIns:
+class Surrogates:
     """An identifier gets the same fake value until `forget` is called, at the end of a document."""
 
     def __init__(self, rng: random.Random) -> None:
