@@ -17,7 +17,6 @@ ROWS = [
     ["families"],
     ["model", "data"],
     ["runtime"],
-    ["privacy"],
 ]
 
 
@@ -39,7 +38,7 @@ def test_each_row_imports_only_from_the_rows_under_it():
     for path in paths:
         own = path.relative_to(ROOT / "ctrl_ft").parts[0].removesuffix(".py")
         for package, *rest in imports(path):
-            if row_of(own) >= row_of("privacy"):
+            if row_of(own) == len(ROWS):
                 assert package not in ("tensorflow", "keras"), path
             if package == "ctrl_ft" and rest[0] != own:
                 assert row_of(rest[0]) > row_of(own) or row_of(rest[0]) == len(ROWS), f"{path} imports {rest[0]}"
