@@ -13,6 +13,8 @@ class Masker:
     def __init__(self, catalogs: Catalogs, tokenizer: Tokenizer) -> None:
         self._catalogs = catalogs.training, catalogs.held_out
         self._withholder = catalogs.withholder
+        lexicon = catalogs.withholder.lexicon
+        self._learned = lexicon.common - lexicon.personal  # In small letters, so the name Will is not among them.
         self._is_complete = catalogs.is_complete
         self._tokenizer = tokenizer
 
@@ -33,6 +35,8 @@ class Masker:
             yield from ((place.start, place.stop) for key, place in catalog.find(text) if len(key) > 1)
         for start, end in word_spans(text):
             word = text[start:end]
+            if word in self._learned:
+                continue
             if word in own_names or any(word in catalog.names for catalog in self._catalogs):
                 yield start, end
 

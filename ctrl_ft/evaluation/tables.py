@@ -31,7 +31,7 @@ def _share(share: float, count: int) -> str:
 
 
 def readings(figures: Figures) -> dict[str, Reading]:
-    """The three sets of texts, by their titles."""
+    """The figures of the real texts, the unguided samples and the guided ones, each under its title in the report."""
     guided = "distilled codes" if figures.is_distilled else f"guidance {figures.guidance:g}"
     return {"real held-out text": figures.real, "no guidance": figures.unguided, guided: figures.guided}
 

@@ -52,6 +52,8 @@ class _Uses:
 
 
 class Census:
+    """Is given the rows of a text one by one, and then works out their lexicon."""
+
     def __init__(self) -> None:
         self._rows: list[Row] = []
         self._characters = 0

@@ -1,6 +1,7 @@
 """Find the words of a text that a model must not learn: rare names, street addresses and references."""
 
 import itertools
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import regex
@@ -23,6 +24,8 @@ class Withheld(NamedTuple):
 
 
 class NameFinder:
+    """Decides which words are withheld, from how common they are and from what `Reader` makes of them."""
+
     def __init__(self, lexicon: Lexicon, token_id: TokenId) -> None:
         self._lexicon = lexicon
         self._reader = Reader(token_id, lexicon.common)
@@ -61,34 +64,44 @@ class NameFinder:
         is_caseless = not is_cased or word.text.lower() == word.text.upper()
         return is_caseless and self._is_rare(word) and self._reader.may_be_a_name(word)
 
+    def _names(self, text: str, found: Sequence[Word], is_cased: bool) -> dict[int, bool]:
+        """The places among `found` of the words that are or may be names, each with whether that is certain."""
+        announced = self._reader.people(text, found) | self._reader.addresses_and_references(text, found)
+        certain = {place for place, word in enumerate(found) if self._is_a_name(word, place in announced)}
+        doubtful = {place for place, word in enumerate(found) if self._is_doubtful(word, is_cased)}
+        neighbours = []
+        for left, right in itertools.pairwise(range(len(found))):
+            if are_neighbours(text, found[left], found[right]):
+                neighbours += [(left, right), (right, left)]
+        for group in (certain, doubtful):
+            for _ in range(_REACH):
+                beside = [(name, other) for name, other in neighbours if name in group]
+                group.update(other for name, other in beside if self._goes_with(found[name], found[other]))
+        return {place: place in certain for place in certain | doubtful}
+
+    def _is_copied(self, word: Word, seen_at: Mapping[str, int]) -> bool:
+        """Whether a word stands earlier in its text. A frequent customer's name would be memorized even so."""
+        if not self._lexicon.personal.isdisjoint(word.terms):
+            return False
+        return any(term in seen_at and seen_at[term] + len(term) <= word.start for term in word.terms)
+
     def find(self, text: str, is_cased: bool, seen_from: int = 0) -> list[Withheld]:
         """The withheld words of a text. One that stands earlier in it is being copied, and is not among them.
 
-        It `is_cased` if its writer uses capitals.
-        The text before `seen_from` is only context. The model does not see it, and so cannot copy from it.
+        The text `is_cased` if its writer uses capitals. What stands before `seen_from` is only context: the model does
+        not see it, and so cannot copy from it.
         """
         text = surrogates.blanked(text)
         found = terms.split(text)
-        places = range(len(found))
-        pairs = [(a, b) for a, b in itertools.pairwise(places) if are_neighbours(text, found[a], found[b])]
-        pairs += [(b, a) for a, b in pairs]
-
-        announced = self._reader.people(text, found) | self._reader.addresses_and_references(text, found)
-        names = {place for place in places if self._is_a_name(found[place], place in announced)}
-        doubtful = {place for place in places if self._is_doubtful(found[place], is_cased)}
-        for group in [names, doubtful] * _REACH:
-            group.update([other for one, other in pairs if one in group and self._goes_with(found[one], found[other])])
-
+        names = self._names(text, found, is_cased)
         withheld = []
         seen_at: dict[str, int] = {}  # Where each term first starts.
         for place, word in enumerate(found):
             if word.end <= seen_from:
                 continue
-            is_copied = any(seen_at.get(term, word.start) + len(term) <= word.start for term in word.terms)
-            is_a_name = place in names or place in doubtful
-            if is_a_name and not is_copied:
-                withheld.append(Withheld(word, place in names))
-            if is_a_name or self._is_rare(word):  # Mark is no copy of the common verb.
+            if place in names and not self._is_copied(word, seen_at):
+                withheld.append(Withheld(word, names[place]))
+            if place in names or self._is_rare(word):  # Mark is no copy of the common verb.
                 for term in word.terms:
                     seen_at.setdefault(term, word.start)
         return withheld

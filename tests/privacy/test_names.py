@@ -124,6 +124,11 @@ def test_a_customer_who_is_in_thirty_rows_is_withheld_all_the_same(form, name, t
     assert withheld(table[0], token_id, table).replace(" ", "") == name.replace(" ", "")
 
 
+def test_a_frequent_customer_is_withheld_even_as_a_copy(token_id):
+    table = [f"My name is Zorvath. {row} Regards, Zorvath" for row in FILLER[:30]] + FILLER[30:]
+    assert withheld(table[0], token_id, table) == "Zorvath Zorvath"
+
+
 @pytest.mark.parametrize("name", ["zorvath", "ज़ोरवथ"])
 def test_a_customer_who_is_introduced_in_only_some_of_those_rows_is_withheld_in_all(name, token_id):
     table = [f"my name is {name}. it is late."] * 7 + [f"please ask {name} about it."] * 23

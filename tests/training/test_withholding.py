@@ -52,7 +52,8 @@ def test_windows_withhold_the_tokens_of_rare_names_and_no_others(tmp_path):
 def test_records_that_keep_names_withhold_nothing_and_their_details_are_still_found(flag, tmp_path):
     records = records_of(ROWS, tmp_path, **{flag: True})
     assert hidden_in(windows_of(records).training_rows(range(20))) == set()
-    assert {detail.text for detail in details.rare_details(records, BYTES, TRAIN)} == set(NAMES)
+    withholder = details.Withholder(details.lexicon_of(records, BYTES), BYTES)
+    assert {detail.text for record in records.each(TRAIN) for detail in withholder.details(record)} == set(NAMES)
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ class Needs:
     prompt: bool = False  # Whether the model writes nothing without one.
 
     def layout(self, source: Source, header: Sequence[str]) -> Layout:
-        """Return where a command with these needs finds its cells under `header`."""
+        """Return which columns of a table with this `header` hold the text, the prompt and the codes."""
         schema = source.schema
         titles = set(map(headers.fold, header))
         takes_the_usual_prompt = not (self.text or schema.prompt_column or schema.prompt_template)

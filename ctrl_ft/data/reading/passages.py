@@ -36,7 +36,7 @@ class Passage(NamedTuple):
     conversation: Conversation | None = None  # With one, `text` serves only to tell it from others.
 
     def exchange(self) -> tuple[str, str]:
-        """Its prompt, and the text that is learned."""
+        """Return the passage's prompt, which is only read, and its text, which is trained on."""
         return self.conversation.exchange() if self.conversation else (self.prompt, self.text)
 
 

@@ -1,7 +1,6 @@
 """The tokens of records that spell rare names, street addresses and references. `privacy/names.py` finds the words."""
 
 import functools
-import itertools
 import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -39,8 +38,10 @@ class Detail(NamedTuple):
 
 
 class Withholder:
+    """Finds the tokens of a text that are to be learned only by their shape."""
+
     def __init__(self, lexicon: Lexicon, tokenizer: Tokenizer) -> None:
-        self._lexicon = lexicon
+        self.lexicon = lexicon
         self._tokenizer = tokenizer
         self._finder = names.NameFinder(lexicon, tokenizer.word_id)
         self._spelling = functools.cache(self._spell)
@@ -58,7 +59,7 @@ class Withholder:
             return False
         scored = record.scored()
         prompt, answer = self._text(record.tokens[~scored]), self._text(record.tokens[scored])
-        return answers.teaches_facts(prompt, answer.strip(), self._lexicon.is_support_log)
+        return answers.teaches_facts(prompt, answer.strip(), self.lexicon.is_support_log)
 
     def spans(self, tokens: Ids, scored: np.ndarray, unseen: int = 0) -> list[Span]:
         """The withheld words among the scored tokens. The first `unseen` are context that the model is not given."""
@@ -131,9 +132,3 @@ def joint_lexicon(parts: Sequence[Records], tokenizer: Tokenizer) -> Lexicon | N
     if not any(part.lexicon for part in parts):
         return None
     return functools.reduce(operator.or_, (lexicon_of(part, tokenizer) for part in parts))
-
-
-def rare_details(records: Records, tokenizer: Tokenizer, split: str) -> Iterator[Detail]:
-    """Each rare name, address and reference that a default run would withhold, in the order of the records."""
-    withholder = Withholder(lexicon_of(records, tokenizer), tokenizer)
-    return itertools.chain.from_iterable(map(withholder.details, records.each(split)))
