@@ -18,6 +18,12 @@ if TYPE_CHECKING:
     from ctrl_ft import api
 
 
+def _is_interactive(settings: config.Generate) -> bool:
+    """Whether the prompts are typed one by one at a terminal."""
+    has_a_source = settings.prompt is not None or settings.prompts_file or settings.whole_prompt
+    return not has_a_source and sys.stdin.isatty()
+
+
 def _prompt_batches(settings: config.Generate) -> Iterator[list[str]]:
     if settings.prompt is not None and settings.prompts_file:
         raise InputError(f"Pass {flag('prompt')} or {flag('prompts_file')}, not both.")
@@ -25,7 +31,7 @@ def _prompt_batches(settings: config.Generate) -> Iterator[list[str]]:
         yield [settings.prompt]
     elif settings.whole_prompt:
         yield [read_text(settings.prompts_file or STDIN, settings.encoding).removesuffix("\n")]
-    elif settings.prompts_file or not sys.stdin.isatty():
+    elif not _is_interactive(settings):
         lines = [
             line for line in read_text(settings.prompts_file or STDIN, settings.encoding).split("\n") if line.strip()
         ]
@@ -80,12 +86,13 @@ def _fill(settings: config.Generate, as_json: bool) -> None:
         raise Error(f"{summary['invalid']:,} of the texts are not valid. The column generated_fault says why.")
 
 
-def _with_their_codes(prompts: list[str], given: str | None, codes: list[str]) -> list[tuple[str, str | None]]:
+def _with_their_codes(prompts: list[str], settings: config.Generate, codes: list[str]) -> list[tuple[str, str | None]]:
     """Pair each prompt with --control_code. Without that flag a prompt may start with its code, which is then said."""
-    if given is not None:
-        return [(prompt, given) for prompt in prompts]
+    if settings.control_code is not None:
+        return [(prompt, settings.control_code) for prompt in prompts]
     asked = [original.split_code(prompt, codes) for prompt in prompts]
-    if taken := list(dict.fromkeys(code for _, code in asked if code)):
+    taken = list(dict.fromkeys(code for _, code in asked if code))
+    if taken and not _is_interactive(settings):  # There, the user was told so before typing.
         console.say(
             f"The start of the prompt is taken as its control code, and not as text: {console.listing(taken, 8)}. "
             "To keep it in the text, pass --control_code with a code, or --control_code '' for none."
@@ -105,7 +112,7 @@ def _run(given: Values) -> None:
     model.check_code(settings.control_code)
     invalid: list[api.Sample] = []
     for batch in _prompt_batches(settings):
-        asked = _with_their_codes(batch, settings.control_code, model.codes)
+        asked = _with_their_codes(batch, settings, model.codes)
         taken = max(len(model.encode(prompt)) + (code is not None) for prompt, code in asked)
         sampling = settings.only(config.Sampling)
         sampling["max_tokens"] = original.max_tokens(given, settings.max_tokens, taken)

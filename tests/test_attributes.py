@@ -32,6 +32,7 @@ def run(tmp_path_factory):
         "batch_size": 16,
         "learning_rate": 1e-2,
         "code_column": list(ATTRIBUTES),
+        "keep_names": True,  # Its words of chance look like references.
     }
     return api.train(**options, input=write_attributes(folder / "rows.jsonl"), output=folder / "run")
 

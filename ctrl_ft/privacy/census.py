@@ -14,6 +14,9 @@ from ctrl_ft.text import words
 
 FEWEST_ROWS = 20  # A word is common if it is in this many rows,
 _FEWEST_SHARE = 0.001  # and in this share of them.
+# A small table has hardly any common word. So there, a word in this share of the rows counts as in the dictionary.
+_SHARE_FOR_VOCABULARY = 1 / 8
+_FEWEST_FOR_VOCABULARY = 3  # Rows.
 _MOST_CHARACTERS = 8_000_000  # With more text, a random sample of the rows is counted, so time and memory are bounded.
 _ROWS_TO_READ = 24  # For each common word, to tell whether it is a person's.
 # Such a word is a person's if over this share of its uses look personal. Most mentions of a person have no such sign.
@@ -79,23 +82,32 @@ class Census:
         for row in rows:
             counts.update(terms.distinct(row.text))
         fewest = threshold(len(rows))
-        common = [term for term, count in counts.items() if count >= fewest]
-        common.sort(key=lambda term: (-counts[term], term))
+        fewest_for_vocabulary = min(fewest, max(_FEWEST_FOR_VOCABULARY, _SHARE_FOR_VOCABULARY * len(rows)))
+        frequent = [term for term, count in counts.items() if count >= fewest_for_vocabulary]
+        frequent.sort(key=lambda term: (-counts[term], term))
+        common = [term for term in frequent if counts[term] >= fewest]
 
-        reader = Reader(token_id, common)
-        uses = _uses_of(common, rows, reader)
-        # An n-gram of a script without spaces can lie half in a name.
-        ordinary = {term for term in common if reader.is_dictionary_word(term) or words.is_unspaced(term)}
-        ordinary.update(filter(cues.STREET_WORD.fullmatch, common))
-        personal = frozenset(term for term in common if uses[term].is_personal(term in ordinary))
+        reader = Reader(token_id, frequent)
+        uses = _uses_of(frequent, rows, reader)
+        personal = {term for term in frequent if uses[term].is_personal(_is_ordinary(term, reader))}
         names = [uses[term].as_a_name for term in common if uses[term].is_a_name and term not in personal]
-        spellings = tuple(counted.most_common(1)[0][0] for counted in names)
-        return Lexicon(frozenset(common), personal, spellings, self._survey.is_support_log())
+        return Lexicon(
+            common=frozenset(common),
+            personal=frozenset(personal.intersection(common)),
+            names=tuple(spellings.most_common(1)[0][0] for spellings in names),
+            vocabulary=frozenset(frequent).difference(common, personal),
+            is_support_log=self._survey.is_support_log(),
+        )
 
 
-def _rows_to_read(common: Iterable[str], rows: Iterable[Row]) -> Iterator[tuple[Row, set[str]]]:
+def _is_ordinary(term: str, reader: Reader) -> bool:
+    """Whether a term often stands in or beside a name without being one, as "Street" and an n-gram of Chinese do."""
+    return reader.is_dictionary_word(term) or words.is_unspaced(term) or bool(cues.STREET_WORD.fullmatch(term))
+
+
+def _rows_to_read(frequent: Iterable[str], rows: Iterable[Row]) -> Iterator[tuple[Row, set[str]]]:
     """A few rows for each term, each with the terms that it is read for."""
-    wanted = dict.fromkeys(common, _ROWS_TO_READ)
+    wanted = dict.fromkeys(frequent, _ROWS_TO_READ)
     for row in rows:
         if not wanted:
             return
@@ -108,9 +120,9 @@ def _rows_to_read(common: Iterable[str], rows: Iterable[Row]) -> Iterator[tuple[
                 del wanted[term]
 
 
-def _uses_of(common: list[str], rows: Iterable[Row], reader: Reader) -> dict[str, _Uses]:
-    uses = {term: _Uses() for term in common}
-    for row, wanted in _rows_to_read(common, rows):
+def _uses_of(frequent: list[str], rows: Iterable[Row], reader: Reader) -> dict[str, _Uses]:
+    uses = {term: _Uses() for term in frequent}
+    for row, wanted in _rows_to_read(frequent, rows):
         text = surrogates.blanked(row.text)
         found = terms.split(text)
         personal = set() if row.is_from_a_book else reader.people(text, found)

@@ -4,12 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+_SETS = "common", "personal", "vocabulary"
+
 
 @dataclass(frozen=True)
 class Lexicon:
     common: frozenset[str] = frozenset()  # The terms that are in many rows.
     personal: frozenset[str] = frozenset()  # Those of them that are a person's name, street or reference all the same.
     names: tuple[str, ...] = ()  # The others of them that are names, as they are spelled, the commonest first.
+    vocabulary: frozenset[str] = frozenset()  # Rare terms that are in a large share of a small table's rows.
     is_support_log: bool = False  # Whether its answers are replies to particular people, as `answers.py` defines.
 
     def __or__(self, other: "Lexicon") -> "Lexicon":
@@ -17,15 +20,15 @@ class Lexicon:
         return Lexicon(
             common=self.common | other.common,
             personal=self.personal | other.personal,
+            vocabulary=self.vocabulary | other.vocabulary,
             names=tuple(dict.fromkeys(self.names + other.names)),
             is_support_log=self.is_support_log or other.is_support_log,
         )
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"common": sorted(self.common), "personal": sorted(self.personal)}
+        return vars(self) | {name: sorted(getattr(self, name)) for name in _SETS}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        return cls(
-            frozenset(stored["common"]), frozenset(stored["personal"]), tuple(stored["names"]), stored["is_support_log"]
-        )
+        sets = {name: frozenset(stored[name]) for name in _SETS}
+        return cls(**sets, names=tuple(stored["names"]), is_support_log=stored["is_support_log"])

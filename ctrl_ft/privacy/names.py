@@ -28,7 +28,7 @@ class NameFinder:
 
     def __init__(self, lexicon: Lexicon, token_id: TokenId) -> None:
         self._lexicon = lexicon
-        self._reader = Reader(token_id, lexicon.common)
+        self._reader = Reader(token_id, lexicon.common | lexicon.vocabulary, lexicon.vocabulary)
         self._learned_names = frozenset(map(words.folded, lexicon.names))
 
     def _is_rare(self, word: Word) -> bool:

@@ -29,12 +29,16 @@ def are_neighbours(text: str, first: Word, second: Word) -> bool:
 class Reader:
     """A tokenizer's vocabulary is the dictionary: it has the common words of the languages that its model knows."""
 
-    def __init__(self, token_id: TokenId, common: Collection[str]) -> None:
-        """`common` are the terms that many rows have. They show whether the dictionary is of the rows' language."""
+    def __init__(self, token_id: TokenId, frequent: Collection[str], vocabulary: Collection[str] = ()) -> None:
+        """The terms that are `frequent` in the rows show whether the dictionary is of their language.
+
+        `vocabulary` is added to the dictionary.
+        """
+        self._vocabulary = vocabulary
         self._token_id = token_id
         self._lists = name_lists()
         self.is_dictionary_word = functools.lru_cache(_CACHED_TERMS)(self._is_dictionary_word)
-        self.knows_the_language = 2 * sum(map(self.is_dictionary_word, common)) > len(common)
+        self.knows_the_language = 2 * sum(map(self.is_dictionary_word, frequent)) > len(frequent)
 
     def _is_dictionary_word(self, term: str) -> bool:
         """A listed name counts only if it is commoner in small letters than with a capital, as "mark" is."""
@@ -47,7 +51,7 @@ class Reader:
         return capitalized is None or small <= capitalized
 
     def is_ordinary(self, word: Word) -> bool:
-        return any(map(self.is_dictionary_word, word.terms))
+        return any(self.is_dictionary_word(term) or term in self._vocabulary for term in word.terms)
 
     def is_unknown(self, word: Word) -> bool:
         """Whether it is a word of letters that the dictionary lacks, although it has most words of its language."""

@@ -153,6 +153,12 @@ def test_a_company_a_product_or_a_town_in_thirty_rows_is_learned(phrase, token_i
     assert withheld(table[0], token_id, table) == ""
 
 
+def test_a_small_table_teaches_its_own_words_but_not_its_people(token_id):
+    table = [f"the frobnitz is late, said {word}" for word in "quillax vorntz drimbel".split()] * 2
+    table += ["my name is zorvath, and it is late"] * 6 + ["it is late"] * 12
+    assert withheld("the frobnitz is for quillax, not zorvath", token_id, table) == "quillax zorvath"
+
+
 def test_the_people_of_a_book_are_learned(token_id):
     book = [Row(f"{row} So said Elizabeth Bennet.", is_from_a_book=True) for row in FILLER]
     assert set(lexicon_of(book, token_id).names) == {"Elizabeth", "Bennet"}

@@ -38,6 +38,7 @@ def test_a_run_by_epochs_is_stopped_by_a_callback_goes_on_and_ends_with_its_best
         "epochs": 4,
         "validate_every": 5,
         "patience": 50,
+        "keep_names": True,  # Its text is one rare word.
     }
     options |= {"input": {"A": tmp_path / "a.txt"}, "validation_input": {"A": tmp_path / "held.txt"}}
     options["output"], seen = tmp_path / "run", []

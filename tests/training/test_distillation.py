@@ -218,8 +218,8 @@ def test_further_tuning_drops_the_stale_codes_and_by_default_distils_anew(distil
     without = open_model(str(api.train(**options, distill_steps=0, output=tmp_path / "without")))
     assert (without.codes.distilled, without.architecture.code_rows) == ({}, 8)
     again = open_model(str(api.train(**options, output=tmp_path / "run")))
-    assert (again.codes.distilled, again.history["distill_steps"]) == (before.codes.distilled, 2)
-    api.train(**options, distill_steps=2, output=tmp_path / "without")
+    assert (again.codes.distilled, again.history["distill_steps"]) == (before.codes.distilled, 4)
+    api.train(**options, distill_steps=4, output=tmp_path / "without")
     assert open_model(str(tmp_path / "without")).fingerprint == again.fingerprint
 
 

@@ -78,7 +78,8 @@ def test_lora_on_a_tuned_model_adds_a_code_and_stores_only_what_it_trains(tuned,
 def test_600_codes_train_in_a_step_that_grows_only_by_their_rows(tmp_path):
     rows = [json.dumps({"code": f"c{n}", "text": f"text {n} " * 3}) for n in range(600)]
     (tmp_path / "rows.jsonl").write_text("\n".join(rows))
-    model = open_model(str(api.train(**TINY, input=tmp_path / "rows.jsonl", steps=3, output=tmp_path / "run")))
+    options = TINY | {"input": tmp_path / "rows.jsonl", "steps": 3, "keep_names": True}
+    model = open_model(str(api.train(**options, output=tmp_path / "run")))
     assert len(model.codes.prefixes) == 600
     assert (model.architecture.vocabulary, model.architecture.code_rows) == (257, 601 * 2)
     assert len({tuple(model.codes.window(code)) for code in model.codes.prefixes}) == 600
