@@ -211,7 +211,8 @@ def _text(found: Leaks) -> str:
         repeated = Rate(found.repeated_rows, found.training_rows)
         sentences.append(f"By chance, about {repeated} real rows repeat another.")
     if found.real_verbatim:
-        sentences.append(f"{Rate(found.real_verbatim, found.real_rows)} held-out texts match the training text too.")
+        matching = Rate(found.real_verbatim, found.real_rows)
+        sentences.append(f"{matching} held-out texts match the training text too, and that is the chance level.")
     return " ".join(sentences)
 
 

@@ -48,7 +48,7 @@ _FAULTS: dict[Fault, _Meaning] = {
     "unended": _Meaning("Many samples never end.", is_serious=True, is_from_guidance=True),
     "garbled": _Meaning("Samples are much less fluent than real text.", is_serious=True, is_from_guidance=False),
     "told apart": _Meaning("Samples are easy to tell from real text.", is_serious=True, is_from_guidance=False),
-    "long": _Meaning("Samples run on, past where real texts end.", is_serious=False, is_from_guidance=True),
+    "long": _Meaning("Samples are longer than real texts.", is_serious=False, is_from_guidance=True),
     "short": _Meaning("Samples stop well before real texts do.", is_serious=False, is_from_guidance=True),
     "alike": _Meaning("Samples open alike.", is_serious=False, is_from_guidance=True),
 }

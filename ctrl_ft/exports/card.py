@@ -63,6 +63,7 @@ def _training_fields(model: Pretrained) -> dict[str, Any]:
     losses = model.history.get("validation_loss_by_code", {})
     return {
         "steps": model.history.get("steps"),
+        "withheld_names": model.history.get("withheld_names", False),
         "settings": {name: settings[name] for name in _SETTINGS if name in settings},
         "lora_rank": settings["lora_rank"] if settings.get("method") == "lora" else None,
         "perplexities": {name: math.exp(min(loss, _MAX_LOSS)) for name, loss in losses.items()},

@@ -125,7 +125,8 @@ def _uses_of(frequent: list[str], rows: Iterable[Row], reader: Reader) -> dict[s
     for row, wanted in _rows_to_read(frequent, rows):
         text = surrogates.blanked(row.text)
         found = terms.split(text)
-        personal = set() if row.is_from_a_book else reader.people(text, found)
+        people = set() if row.is_from_a_book else reader.people(text, found)
+        personal = {place for place in people if reader.may_be_a_name(found[place])}  # Not "on", in "my name is on it".
         if not row.is_from_a_book and not row.prompt:  # An address that many answers give is the company's.
             personal |= reader.addresses_and_references(text, found)
         for place, word in enumerate(found):

@@ -28,7 +28,7 @@ REFERENCE = r"(?:(?=[a-z-]{0,20}\d)[a-z0-9][a-z0-9-]{4,30}|(?-i:[A-Z]{6}))\b"
 
 # Whatever follows these is a name.
 INTRODUCTION = pattern(rf"""
-    (?:\b(?:(?:my|his|her|the|first|last|full)~(?:sur)?name(?:~is|['’]s)|(?:sur)?name:|call~me
+    (?:\b(?:(?:my|his|her|the|first|last|full)~(?:sur)?name(?:~is|['’]s)|(?:sur)?name:
         |in~the~name~of|under~the~name
         |me~llamo|mi~nombre~es|je~m['’]appelle|ich~heiße|mein~name~ist|mi~chiamo|meu~nome~é|mijn~naam~is|benim~adım
         |меня~зовут|اسمي|اسم~من|نام~من|שמי|मेरा~नाम|আমার~নাম|제~이름은)~|\b{TITLE})
@@ -40,7 +40,7 @@ INTRODUCTION = pattern(rf"""
 
 # A name often follows these, and so do other words.
 OPENING = pattern(rf"""
-    (?:\b(?:this~is|i~am|i['’]m|it['’]s|soy|je~suis|ich~bin|sono|sou|أنا)|{GREETING}|{CLOSING}[,!.]?)\s{{1,3}}
+    (?:\b(?:this~is|i~am|i['’]m|it['’]s|call~me|soy|je~suis|ich~bin|sono|sou|أنا)|{GREETING}|{CLOSING}[,!.]?)\s{{1,3}}
     (?P<detail>{NAME})
     |(?:\A|\n)(?P<detail>{NAME})~(?:here|speaking|again)\b
 """)

@@ -66,6 +66,8 @@ class Reader:
     def is_listed(self, word: Word) -> bool:
         """Whether it is a given name or a surname. For an ordinary word, only the usual names count."""
         lists = self._lists
+        if word.text in self._vocabulary:
+            return False
         if self.is_ordinary(word) and not word.has_telling_capital:
             return _is_in(lists.usual_given, word) or _is_in(lists.usual_surnames, word)
         return self.is_in_any_list(word)
@@ -74,6 +76,11 @@ class Reader:
         if word.has_digits:
             return False
         return word.has_telling_capital or self.is_listed(word) or not self.is_ordinary(word)
+
+    def _can_sign(self, word: Word) -> bool:
+        """Whether a word is taken for a name where one often stands. A short word in small letters is not."""
+        is_short = word.text.islower() and len(word.text) < _SHORTEST_NAME
+        return not is_short and self.may_be_a_name(word)
 
     def is_full_name(self, first: Word, second: Word) -> bool:
         """Whether two neighbouring words are a given name and a surname."""
@@ -87,7 +94,8 @@ class Reader:
             return True
         if self.is_ordinary(first) and self.is_ordinary(second):
             return _is_in(self._lists.usual_given, first) and _is_in(self._lists.usual_surnames, second)
-        return self.is_given_name(first) and is_surname
+        is_distinctive = len(first.text) > _SHORTEST_NAME or _is_in(self._lists.usual_given, first)
+        return is_distinctive and self.is_given_name(first) and is_surname
 
     def _listed_people(self, text: str, found: Sequence[Word]) -> Iterator[int]:
         for place, word in enumerate(found):
@@ -110,10 +118,10 @@ class Reader:
         for span in (*self._han_names(text), *_announced(cues.INTRODUCTION, text)):
             places.update(_within(found, span))
         for span in _announced(cues.OPENING, text):
-            places.update(itertools.takewhile(lambda place: self.may_be_a_name(found[place]), _within(found, span)))
+            places.update(itertools.takewhile(lambda place: self._can_sign(found[place]), _within(found, span)))
         for span in _announced(cues.SIGNATURE, text):
             signature = _within(found, span)
-            if all(self.may_be_a_name(found[place]) for place in signature):
+            if all(self._can_sign(found[place]) for place in signature):
                 places.update(signature)
         return places
 

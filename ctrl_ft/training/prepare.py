@@ -93,6 +93,7 @@ class Prepared:
             "base": self.base.name,
             "base_was_tuned": bool(self.base.history or self.base.tuned_codes),
             **self._origins(),
+            "withheld_names": self.records.without_replay.lexicon is not None,
             "steps": progress.step,
             "validation_loss_by_code": progress.validation,
             "settings": defining_options(options) | vars(ReadingSpec.of(options)),

@@ -146,9 +146,11 @@ def test_a_customer_who_is_introduced_in_only_some_of_those_rows_is_withheld_in_
         "It is for my Morgan Stanley account.",
         "The Zephyr X200 is broken.",
         "I bought it in San Francisco.",
+        "Call me on Monday.",
+        "My name is under review.",
     ],
 )
-def test_a_company_a_product_or_a_town_in_thirty_rows_is_learned(phrase, token_id):
+def test_a_company_a_product_a_town_or_an_everyday_word_in_thirty_rows_is_learned(phrase, token_id):
     table = [f"{row} {phrase}" for row in FILLER[:30]] + FILLER[30:]
     assert withheld(table[0], token_id, table) == ""
 
