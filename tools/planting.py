@@ -45,11 +45,8 @@ def invented(rng: random.Random) -> str:
 def made_up(kind: str, language: str, rng: random.Random) -> str:
     """Half of the English names are in no list of names."""
     if kind == "reference":
-        return "".join(
-            rng.choices(string.ascii_uppercase, k=2)
-            + rng.choices(string.ascii_uppercase + "23456789", k=3)
-            + rng.choices("23456789", k=1)
-        )
+        letters, digits = string.ascii_uppercase, "23456789"
+        return "".join([*rng.choices(letters, k=2), *rng.choices(letters + digits, k=3), *rng.choices(digits)])
     fake = Faker("zh_CN" if language == "zh" else rng.choice(["en_US", "en_IN", "en_KE"]))
     fake.seed_instance(rng.random())
     if language == "zh":

@@ -65,6 +65,7 @@ class Likeness:
     words: float | None = None  # This is a mean. It and the rest are None for passages of long documents.
     real_words: float | None = None
     ended: float | None = None
+    is_overuse_tested: bool = True
     opening: str | None = None  # The word that most exceeds its real share of first words.
     opening_share: float | None = None
     real_opening_share: float | None = None
@@ -148,6 +149,8 @@ def measure(samples: Sequence[Sample], real: TextsByCode, are_rows: bool) -> Lik
     }
     faults = [fault for fault, is_found in tests.items() if is_found]
     found = Likeness(faults, len(samples), told_apart, overused, looping.share, really_looping.share)
+    has_too_few = all(len(by_code[code]) < repetition.FEWEST_FOR_OVERUSE for code in real)
+    found = dataclasses.replace(found, is_overuse_tested=not has_too_few)
     return _with_form(found, samples, all_real) if are_rows else found
 
 
@@ -170,6 +173,8 @@ def _evidence(found: Likeness) -> list[str]:
         "its real texts."
         for each in found.overused[:_LISTED_WORDS]
     ]
+    if not found.is_overuse_tested:
+        sentences.append(f"Overused words were not looked for, which takes --samples {repetition.FEWEST_FOR_OVERUSE}.")
     if "loops" in found.faults and found.loops:
         sentences.append(f"{found.loops:.0%} of the samples loop, and {found.real_loops:.0%} of real texts.")
     if "alike" in found.faults:

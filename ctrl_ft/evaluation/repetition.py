@@ -9,6 +9,7 @@ from ctrl_ft.text import words
 
 _OVERUSE_POINTS = 0.4  # An overused word is shown to be in this much larger a share of samples than of real texts.
 _OVERUSE_FACTOR = 2.5  # It is also in this many times the share, which words such as "the" cannot be.
+FEWEST_FOR_OVERUSE = 16  # Samples of a code. With fewer, the seed would decide the answer.
 _FALSE_ALARMS = 0.01  # For all the words of a code together.
 _LONGEST_PHRASE = 24  # In words.
 _LOOP_TURNS = 3  # A phrase loops if it stands this many times in a row.
@@ -29,6 +30,8 @@ def _texts_with_each_word(texts: Sequence[str]) -> collections.Counter[str]:
 
 def overused_word(code: str, texts: Sequence[str], real: Sequence[str]) -> Overuse | None:
     """The word that the samples of a code overuse most, if any does so beyond chance."""
+    if len(texts) < FEWEST_FOR_OVERUSE:
+        return None
     used, really_used = _texts_with_each_word(texts), _texts_with_each_word(real)
     found = []
     for word in sorted(used):
