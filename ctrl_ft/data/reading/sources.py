@@ -51,7 +51,7 @@ class Source:
     def __str__(self) -> str:
         return self.name or str(self.path)
 
-    @property
+    @functools.cached_property
     def suffix(self) -> str:
         """The suffix that tells its format, in lower case and without any .gz."""
         return _suffix_of(self.path)
