@@ -6,6 +6,7 @@ import pytest
 from ctrl_ft import api
 from ctrl_ft.data.records.store import Records
 from ctrl_ft.data.windows.packing import Windows
+from ctrl_ft.data.windows.shapes import shape_classes
 from ctrl_ft.exports import huggingface
 from ctrl_ft.families import FAMILIES
 from ctrl_ft.settings.spec import Recipe
@@ -21,6 +22,14 @@ OPTIONS = {"steps": 20, "warmup_steps": 4, "batch_size": 4, "sequence_len": 32, 
 OPTIONS |= {"learning_rate": 3e-3, "code_learning_rate": 1e-2, "weight_decay": 0.5, "clip_norm": 2.5}
 
 
+def token_losses(logits, targets, withheld, classes):
+    """Any token of its shape class is right for a withheld target."""
+    exact = torch.nn.functional.cross_entropy(logits, torch.tensor(targets).long(), reduction="none")
+    in_class = torch.tensor(classes == classes[targets, None])
+    by_shape = -logits.log_softmax(-1).masked_fill(~in_class, -torch.inf).logsumexp(-1)
+    return torch.where(torch.tensor(withheld), by_shape, exact)
+
+
 def train_in_pytorch(model, codes, windows):
     """Returns each step's loss and gradient norm."""
     matrices, vectors = ([p for p in model.parameters() if p.ndim == rank] for rank in (2, 1))
@@ -32,6 +41,7 @@ def train_in_pytorch(model, codes, windows):
     optimizer = torch.optim.AdamW(groups, OPTIONS["learning_rate"], weight_decay=0)
     # Four steps up to the peak, and sixteen down from it.
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: min((done + 1) / 4, (20 - done) / 16))
+    classes = shape_classes(windows.tokenizer, windows.records.lexicon.common, len(windows.tokenizer))
     losses, norms = [], []
     for step in range(20):
         table, each, weights = torch.cat([model.get_input_embeddings().weight, codes]), [], []
@@ -40,11 +50,7 @@ def train_in_pytorch(model, codes, windows):
             for part in texts_in(row):
                 if row.weights[part].any():
                     logits = model(inputs_embeds=table[row.ids[part]][None]).logits[0]
-                    each.append(
-                        torch.nn.functional.cross_entropy(
-                            logits, torch.tensor(row.targets[part]).long(), reduction="none"
-                        )
-                    )
+                    each.append(token_losses(logits, row.targets[part], row.withheld[part], classes))
                     weights.append(torch.tensor(row.weights[part] * ~done[part]))
                     done[part] = True
         each, weights = torch.cat(each), torch.cat(weights)
