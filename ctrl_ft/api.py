@@ -14,8 +14,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from ctrl_ft.api_model import Model, Sample
 from ctrl_ft.data.reading import demo, sources
 from ctrl_ft.data.records import builder
-from ctrl_ft.inference.attribution import Attribution
 from ctrl_ft.inference.loading import Use, load_engine
+from ctrl_ft.labelling import opening as labellers
+from ctrl_ft.labelling.attribution import Attribution
+from ctrl_ft.labelling.table import Labelling
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import DiskError, Diverged, Error, InputError, Interrupted
 from ctrl_ft.messages.flags import flag
@@ -37,7 +39,7 @@ from ctrl_ft.weights.opening import open_model, open_tokenizer
 from ctrl_ft.weights.pretrained import Pretrained
 
 if TYPE_CHECKING:
-    from ctrl_ft.training.phase import Phase
+    from ctrl_ft.training.phase import Later
 
 __all__ = [
     "Attribution",
@@ -77,6 +79,7 @@ _EXPORTERS = {
     "litert": "ctrl_ft.exports.litert",
 }
 _FORMATS_WITH_A_TEMPLATE = "huggingface", "peft", "gguf"
+_FORMATS_THAT_WE_OPEN = "ctrl_ft", "huggingface", "adapter", "peft"
 
 
 @takes(config.Loading)
@@ -182,12 +185,22 @@ def _with_defaults(settings: config.Train) -> Iterator[config.Train]:
         yield dataclasses.replace(settings, input=tuple(inputs), steps=steps, sequence_len=length)
 
 
-def _later_phases() -> Sequence[type["Phase"]]:
-    """Return the phases that follow the tuning, in their order. Each decides whether a run needs it."""
+def _after_the_tuning() -> "Later":
+    """Return the phases that follow the tuning, and the fitting of the labeller, with which a run ends."""
+    from ctrl_ft.labelling.finishing import with_labeller
     from ctrl_ft.rewriting.phases import FillingBlanks, LearningPairs
     from ctrl_ft.training.distilling import Distilling
+    from ctrl_ft.training.phase import Later
 
-    return FillingBlanks, LearningPairs, Distilling
+    return Later(phases=(FillingBlanks, LearningPairs, Distilling), finish=with_labeller)
+
+
+def _require_a_usable_encoder(settings: config.Train) -> None:
+    """Raise now, and not after the tuning, if the encoder that is asked for cannot be run."""
+    if settings.encoder:
+        from ctrl_ft.labelling.encoder_files import open_encoder
+
+        open_encoder(settings.encoder, base_is_pretrained=True)
 
 
 @takes(config.Train)
@@ -202,11 +215,12 @@ def train(*, callbacks: Sequence[Callback] = (), **options: Any) -> Path:
         raise InputError("max_restarts trains in another process, where callbacks cannot follow. Drop one of them.")
     with _with_defaults(config.Train.of(**options)) as settings:
         output = Path(settings.output or "")
+        _require_a_usable_encoder(settings)
         if settings.max_restarts:
             supervisor.supervise(settings)
             return output
         try:
-            codes = fit.fit(settings, output, _later_phases, callbacks)
+            codes = fit.fit(settings, output, _after_the_tuning, callbacks)
         except Diverged:
             signals.beat(supervisor.HOPELESS)
             raise
@@ -292,6 +306,8 @@ def export(**options: Any) -> Path:
         files.require_disk(output, _export_bytes(model, settings.format, precision))
     if settings.format in ("saved_model", "litert"):
         placement.place(settings)
+    if settings.format in _FORMATS_THAT_WE_OPEN:
+        model = labellers.for_export(model, settings)
     exporter = importlib.import_module(_EXPORTERS[settings.format])
     exporter.write(model, output, precision)
     return output
@@ -332,8 +348,6 @@ def attribute(**options: Any) -> Any:
 
     Return the rows, as a DataFrame if `input` is one. With `output`, write them there and return a summary.
     """
-    from ctrl_ft.tables.labelling import Labelling
-
     settings = config.Attribute.of(**options)
     if not settings.input or settings.text is not None or settings.text_file:
         raise InputError(f"Pass {flag('input')}, the table to label. For one text, use load(...).attribute.")

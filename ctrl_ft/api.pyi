@@ -9,7 +9,7 @@ from typing import Any, Literal, overload
 import keras
 
 from ctrl_ft.control.codes import Blend
-from ctrl_ft.inference.attribution import Attribution
+from ctrl_ft.labelling.attribution import Attribution
 from ctrl_ft.messages.errors import DiskError, Diverged, Error, InputError, Interrupted
 from ctrl_ft.recovery.progress import Callback
 from ctrl_ft.settings.inputs import Texts
@@ -255,6 +255,8 @@ def train(
     distill_steps: int | None = None,
     rewrite: bool | None = None,
     rewrite_steps: int | None = None,
+    encoder: str | None = None,
+    labeller: bool = True,
     micro_batch_size: int | None = None,
     recompute: bool | None = None,
     half_gradients: bool | None = None,
@@ -343,6 +345,8 @@ def plan(
     distill_steps: int | None = None,
     rewrite: bool | None = None,
     rewrite_steps: int | None = None,
+    encoder: str | None = None,
+    labeller: bool = True,
     micro_batch_size: int | None = None,
     recompute: bool | None = None,
     half_gradients: bool | None = None,

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ctrl_ft.control.codes import Blend
-from ctrl_ft.inference import attribution
-from ctrl_ft.inference.attribution import Attribution
 from ctrl_ft.inference.loading import Use, is_for_litert, load_engine, load_exact
 from ctrl_ft.inference.requests import Given, Request, make_requests
+from ctrl_ft.labelling import attribution, opening
+from ctrl_ft.labelling.attribution import Attribution
+from ctrl_ft.labelling.labeller import Labeller
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import Error, InputError
 from ctrl_ft.rewriting import rewriter
@@ -168,9 +169,17 @@ class Model:
         if not request.is_valid:
             raise Error(f"The sample is not valid: {request.fault}.")
 
+    def _score(self, asked: Any) -> Any:
+        """Return the exact log-probability of each text under its condition."""
+        return (self._exact_engine or self._keras_engine).score(asked)
+
+    @functools.cached_property
+    def _labeller(self) -> Labeller:
+        return opening.labeller_of(self._source, self._hardware, self._score)
+
     @functools.cached_property
     def _rewriter(self) -> rewriter.Rewriter:
-        return rewriter.Rewriter.of(self._engine)
+        return rewriter.Rewriter(self._source, self._labeller, self._engine.finish, self._engine.score)
 
     @takes(config.Rewording)
     def rewrite(self, texts: str | Iterable[str], control_code: str | Sequence[str], **sampling: Any) -> list[Sample]:
@@ -182,7 +191,7 @@ class Model:
         given = _texts(texts, "texts")
         codes = _one_for_each(control_code, len(given))
         asked = [(text, rewriter.condition_for(self._source, code)) for text, code in zip(given, codes, strict=True)]
-        rewrites = attribution.in_batches("Rewriting", lambda some: self._rewriter(some, settings), asked)
+        rewrites = console.in_batches("Rewriting", lambda some: self._rewriter(some, settings), asked)
         return [
             Sample(
                 control_code=code,
@@ -198,20 +207,15 @@ class Model:
         ]
 
     def attribute(self, text: str | Iterable[str], prior: Blend = None) -> list[Attribution] | list[list[Attribution]]:
-        """Rank the codes by how well each explains a text, likeliest first within each column.
+        """Rank the codes by how likely a text is to have each, likeliest first within each column.
 
         For several texts, return such a list for each.
         """
-
-        def score(asked: Any) -> Any:
-            # The engine is loaded only now, after the texts and the prior have been checked.
-            engine = self._exact_engine or self._keras_engine
-            return engine.score(asked)
-
-        def rank(texts: Sequence[str]) -> list[list[Attribution]]:
-            return attribution.rank(self._source, texts, prior, score)
-
-        ranked = attribution.in_batches("Attributing", rank, _texts(text, "text"))
+        texts = _texts(text, "text")
+        odds = attribution.prior_odds(self._source.codes, prior)
+        attribution.require_text(self._source, texts)
+        rank = functools.partial(attribution.rank, self._source, self._labeller, self._score, odds)
+        ranked = console.in_batches("Attributing", rank, texts)
         return ranked[0] if isinstance(text, str) else ranked
 
 

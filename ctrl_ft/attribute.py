@@ -1,4 +1,4 @@
-"""Rank the codes by how well each explains a text, or label the rows of a table."""
+"""Rank the codes by how likely a text is to have each, or label the rows of a table."""
 
 import dataclasses
 import itertools
@@ -58,7 +58,10 @@ def _run(values: Values) -> None:
         for column, codes in itertools.groupby(ranked, lambda code: code.column):
             rows = ([code.control_code, f"{code.probability:.1%}", f"{code.perplexity:,.1f}"] for code in codes)
             console.table([column or "code", "probability", "perplexity"], rows)
-        print("The shares compare the codes with each other, so a text that is unlike them all has a winner too.")
+        if ranked[0].is_unlike:
+            print("This text is unlike the training text, so it may have none of these codes.")
+        else:
+            print("The probabilities compare the codes with each other, so a text that fits none has a winner too.")
         if ranked[0].is_short:
             print("This text is too short to rely on them. Pass a sentence or more.")
 

@@ -62,6 +62,7 @@ _USUAL = (
     "keep_names",
     "keep_identifiers",
     "rewrite",
+    "encoder",
     "epochs",
     "learning_rate",
     "method",

@@ -72,6 +72,7 @@ def tuned(corpus, for_all_workers):
         "learning_rate": 1e-2,
         "strategy": "mirrored",
         "cpu_replicas": 2,
+        "labeller": True,
     }
     with filelock.FileLock(for_all_workers / "tuned.lock"):
         run = for_all_workers / "tuned"

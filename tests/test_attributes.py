@@ -13,7 +13,7 @@ import tensorflow as tf
 from ctrl_ft import __main__, api
 from ctrl_ft.data.records.store import Records
 from ctrl_ft.synthesis.samples import Samples
-from ctrl_ft.tokenizers.huggingface import _library
+from ctrl_ft.tokenizers.huggingface import encode_and_decode
 from tests.chat import write_rows
 from tests.support import ATTRIBUTES, TINY, UNSEEN, attributes_of, write_attributes
 
@@ -99,7 +99,7 @@ def test_the_exports_take_combinations(run, model, tmp_path):
 
     folder = api.export(model=run, output=tmp_path / "hf", format="huggingface")
     assert api.load(folder).columns == model.columns
-    encode, _ = _library(json.loads((folder / "tokenizer.json").read_bytes()), reads_special_tokens=True)
+    encode, _ = encode_and_decode(json.loads((folder / "tokenizer.json").read_bytes()), reads_special_tokens=True)
     text = json.loads((folder / "control_codes.json").read_text())["+".join(UNSEEN)]
     assert encode(text).ids == model.code_ids(codes[0])
 

@@ -10,6 +10,7 @@ ROWS = [
     ["api_model"],
     ["evaluation", "serving", "exports"],
     ["rewriting", "synthesis"],
+    ["labelling"],
     ["training", "tables"],
     ["inference"],
     ["recovery", "planning"],

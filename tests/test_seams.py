@@ -11,7 +11,7 @@ import tensorflow as tf
 from ctrl_ft import __main__, api
 from ctrl_ft import api_model as loaded
 from ctrl_ft.tokenizers import loading
-from ctrl_ft.tokenizers.huggingface import _library
+from ctrl_ft.tokenizers.huggingface import encode_and_decode
 from ctrl_ft.weights import folder
 from ctrl_ft.weights.opening import open_model
 from tests import chat, seams
@@ -34,7 +34,7 @@ def rendered(source, messages, **variables):
 
 def read_with_the_libraries(export):
     """The files as Jinja and `tokenizers` run them. tests/oracle does the same with transformers."""
-    encode, _ = _library(json.loads((export / "tokenizer.json").read_bytes()), reads_special_tokens=True)
+    encode, _ = encode_and_decode(json.loads((export / "tokenizer.json").read_bytes()), reads_special_tokens=True)
     source = json.loads((export / "tokenizer_config.json").read_bytes())["chat_template"]
 
     def from_messages(messages, code):

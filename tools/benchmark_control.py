@@ -36,7 +36,7 @@ from ctrl_ft.evaluation.rates import wilson_interval
 from ctrl_ft.runtime import process
 from ctrl_ft.settings import config
 from ctrl_ft.synthesis.summary import sentences
-from ctrl_ft.text.classifiers import separability
+from ctrl_ft.text.separability import separability
 from ctrl_ft.text.variety import distinct_pairs
 
 CELL = 96

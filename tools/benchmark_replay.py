@@ -23,8 +23,9 @@ TRAINING = {"batch_size": 8, "sequence_len": 64, "show_samples": False, "validat
 
 def measure(run: Path, records: Records) -> tuple[dict[str, float], str]:
     """The held-out loss of each of the model's codes, and how well the last code steers, if the model has it."""
+    from word_judge import WordJudge
+
     from ctrl_ft.evaluation import perplexities, trial
-    from ctrl_ft.evaluation.judge import Judge
     from ctrl_ft.inference.engine import Engine
 
     model, names = open_model(str(run)), list(records.codes)
@@ -34,7 +35,7 @@ def measure(run: Path, records: Records) -> tuple[dict[str, float], str]:
         losses[name] = -perplexities.log_probability(engine, [name], passages) / sum(len(p.tokens) for p in passages)
     if names[-1] not in losses:
         return losses, ""
-    judge = Judge(trial.real_passages(model, dict.fromkeys(names, records), TRAIN, names, 4000, LENGTH), (), True)
+    judge = WordJudge(trial.real_passages(model, dict.fromkeys(names, records), TRAIN, names, 4000, LENGTH))
     prompts, sampling = {names[-1]: PROMPTS * (SAMPLES // len(PROMPTS))}, config.Sampling(max_tokens=LENGTH, seed=0)
     verdict = judge.verdict(trial.write_samples(engine, prompts, sampling))
     return losses, f"{verdict.accuracy:.0%} ({verdict.low:.0%} to {verdict.high:.0%})"

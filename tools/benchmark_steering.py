@@ -48,14 +48,16 @@ def usual_recipe(options: dict[str, Any]) -> Iterator[None]:
 
 def judge(run: Path, guidances: list[float], with_int8: bool, with_attribution: bool) -> dict[str, Any]:
     precision = placement.place(config.Hardware()).precision
+    from word_judge import WordJudge
+
     from ctrl_ft.evaluation import perplexities, trial
-    from ctrl_ft.evaluation.judge import Judge, TextsByCode
+    from ctrl_ft.evaluation.judge import TextsByCode
     from ctrl_ft.inference.engine import Engine
 
     model, records = open_model(str(run)), Records(run / "records")
     names, by_code = list(records.codes), dict.fromkeys(records.codes, records)
     tuned, reference = Engine(model, precision), Engine(open_model("openai-community/gpt2"), precision)
-    classifier = Judge(trial.real_passages(model, by_code, TRAIN, names, 4000, LENGTH), words_only=True)
+    classifier = WordJudge(trial.real_passages(model, by_code, TRAIN, names, 4000, LENGTH))
 
     def read(texts: TextsByCode) -> dict[str, Any]:
         flat, verdict = [text for own in texts.values() for text in own], classifier.verdict(texts)

@@ -32,6 +32,9 @@ from ctrl_ft.evaluation.samples import Sample
 from ctrl_ft.evaluation.texts import RealText
 from ctrl_ft.evaluation.trial import NO_CUE, Trial
 from ctrl_ft.inference.engine import Engine
+from ctrl_ft.labelling.fitting import Views
+from ctrl_ft.labelling.middle_layer import MiddleLayer
+from ctrl_ft.labelling.opening import encoder_of
 from ctrl_ft.messages import console
 from ctrl_ft.settings import config
 from ctrl_ft.text.digests import digest
@@ -91,12 +94,21 @@ def _withholds_names(model: Pretrained, text: RealText) -> bool:
     return not kept_in_the_last_run and all(records.lexicon for records in text.lineage.records)
 
 
+def _views(model: Pretrained, bases: Bases, settings: config.Evaluate) -> Views:
+    """The judge's views. It reads through the untuned base where there is one, which no text of this run has shaped."""
+    untuned = bases.untuned
+    reader = untuned if untuned and untuned.name != config.SCRATCH else model
+    return Views(encoder_of(model, settings), MiddleLayer(reader, settings))
+
+
 def measure(model: Pretrained, bases: Bases, text: RealText, settings: config.Evaluate, load: Load) -> Figures:
     tokenizer = model.tokenizer
     trial = Trial.of(model, text, settings)
     values = {code: value for codes in model.codes.numbers.values() for value, code in codes.items()}
     has_rivals = len(trial.cues) > len(trial.competing)
-    judge = Judge(trial.for_the_judge, list(trial.competing.values()), values) if has_rivals else None
+    judge = None
+    if has_rivals:
+        judge = Judge(trial.for_the_judge, list(trial.competing.values()), values, _views(model, bases, settings))
     catalogs = catalog.read(text, tokenizer)
     mask = Masker(catalogs, tokenizer)
     engine_of = _Loader(load)

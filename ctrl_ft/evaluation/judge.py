@@ -1,15 +1,19 @@
-"""A classifier that has seen only real text, and knows nothing of the model that it judges."""
+"""The report's judge of codes, which has seen only real text, and its scores."""
 
+import collections
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from scipy.stats import somersd
 from sklearn.metrics import confusion_matrix
 
+from ctrl_ft.control.conditions import Labelled
 from ctrl_ft.evaluation.rates import Rate, wilson_interval, with_interval
-from ctrl_ft.text.classifiers import classifier, regressor
+from ctrl_ft.labelling import fitting
+from ctrl_ft.labelling.fitting import Views
+from ctrl_ft.labelling.labeller import EVEN, Belief
+from ctrl_ft.labelling.questions import Question
 
 TextsByCode = Mapping[str, Sequence[str]]
 
@@ -63,40 +67,54 @@ def _share_in_order(asked: Sequence[float], estimated: Sequence[float]) -> float
     return float(1 + somersd(asked, estimated).statistic) / 2
 
 
+def _rows(real: TextsByCode) -> list[Labelled]:
+    """The texts as rows. One that stands under codes of several columns is one row."""
+    codes_of = collections.defaultdict[str, list[str]](list)
+    for code, texts in real.items():
+        for text in dict.fromkeys(map(str.strip, texts)):
+            codes_of[text].append(code)
+    return [Labelled(tuple(codes), text) for text, codes in codes_of.items() if text]
+
+
+def _question(names: Sequence[str], values: Mapping[str, float]) -> Question:
+    if names[0] not in values:
+        return Question(None, tuple(names))
+    ascending = sorted(names, key=values.__getitem__)
+    return Question(names[0], tuple(ascending), tuple(values[name] for name in ascending))
+
+
 class Judge:
+    """A labeller that is fitted to real texts for the report, apart from the one that the model carries."""
+
     def __init__(
-        self,
-        real: TextsByCode,
-        rivals: Sequence[Sequence[str]] = (),
-        values: Mapping[str, float] | None = None,
-        words_only: bool = False,
+        self, real: TextsByCode, competing: Sequence[Sequence[str]], values: Mapping[str, float], views: Views
     ) -> None:
-        """Fit a model for each group of `rivals`, or one for all. Codes that have `values` get a regression."""
+        """Each group of `competing` codes is one column. Codes that have `values` are a column of numbers."""
         self._codes = list(real)
-        self._values = values or {}
-        self._rivals = {name: names for names in rivals for name in names}
-        self._models: dict[str, Any] = {}
-        for names in rivals or [self._codes]:
-            texts, labels = _labelled({name: real[name] for name in names})
-            if names[0] in self._values:
-                model = regressor(texts, [self._values[label] for label in labels])
-            else:
-                model = classifier(texts, labels, words_only)
-            self._models |= dict.fromkeys(names, model)
+        self._values = values
+        self._views = views
+        questions = [_question(names, values) for names in competing]
+        self._question_of = {code: question for question in questions for code in question.options}
+        self._labeller = fitting.fit(_rows(real), questions, views).labeller
+        self._beliefs: dict[str, Belief] = {}
+
+    def refitted(self, real: TextsByCode) -> "Judge":
+        """A judge of one column, with the same views, that is fitted to these texts."""
+        return Judge(real, [list(real)], self._values, self._views)
+
+    def _believed(self, texts: Sequence[str]) -> list[Belief]:
+        """The belief about each text, with every code as likely as any other beforehand."""
+        new = [text for text in dict.fromkeys(texts) if text not in self._beliefs]
+        self._beliefs.update(zip(new, self._labeller.beliefs([text.strip() for text in new], EVEN), strict=True))
+        return [self._beliefs[text] for text in texts]
 
     def estimates(self, code: str, texts: Sequence[str]) -> list[float]:
         """For each text, its number in the column of this code."""
-        return list(map(float, self._models[code].predict(texts)))
+        return [belief.numbers[self._question_of[code].column] for belief in self._believed(texts)]
 
     def seen_as(self, code: str, texts: Sequence[str]) -> list[str]:
         """For each text, this code or a competing one. In a column of numbers, it is the nearest to the estimate."""
-        if not texts:
-            return []
-        if code not in self._values:
-            return list(map(str, self._models[code].predict(texts)))
-        names = self._rivals[code]
-        values = np.array([self._values[name] for name in names])
-        return [names[np.abs(values - estimate).argmin()] for estimate in self.estimates(code, texts)]
+        return [belief.best(self._question_of[code]) for belief in self._believed(texts)]
 
     def verdict(self, texts: TextsByCode) -> Control | None:
         """The accuracy over all codes, or None if there are no texts."""

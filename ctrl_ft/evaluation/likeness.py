@@ -17,7 +17,7 @@ from ctrl_ft.evaluation.rates import Rate
 from ctrl_ft.evaluation.repetition import Overuse
 from ctrl_ft.evaluation.samples import Sample
 from ctrl_ft.text import variety, words
-from ctrl_ft.text.classifiers import separability
+from ctrl_ft.text.separability import separability
 
 QUESTION = "Does it read like the real text?"
 

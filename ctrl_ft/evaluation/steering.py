@@ -68,7 +68,7 @@ class Column:
         return "Partly" if self.samples.share < self.bar or self.weak_codes else "Yes"
 
 
-def _real_score(judge: Judge, trial: Trial, names: Sequence[str], values: Mapping[str, float]) -> Score:
+def _real_score(judge: Judge, trial: Trial, names: Sequence[str]) -> Score:
     """The judge's score on held-out text. If that may be chance, a judge of half the real texts scores the rest."""
     held_out = judge.score({name: trial.held_texts[name] for name in names})
     most = _RETESTED_TEXTS // len(names)
@@ -78,7 +78,7 @@ def _real_score(judge: Judge, trial: Trial, names: Sequence[str], values: Mappin
     learned = {name: texts[::2] for name, texts in distinct.items()}
     known = {text for texts in learned.values() for text in texts}
     unseen = {name: [text for text in texts[1::2] if text not in known] for name, texts in distinct.items()}
-    return Judge(learned, [names], values).score(unseen)
+    return judge.refitted(learned).score(unseen)
 
 
 def _twins(real: TextsByCode) -> dict[str, str]:
@@ -117,7 +117,7 @@ def measure(judge: Judge, trial: Trial, samples: Sequence[Sample], values: Mappi
                 codes=names,
                 is_numeric=is_numeric,
                 samples=score,
-                real=_real_score(judge, trial, names, values),
+                real=_real_score(judge, trial, names),
                 empty=sum(sample.code in names for sample in samples) - score.texts,
                 by_code={} if is_numeric else {name: _of_code(judge, trial, name, texts[name]) for name in names},
                 twins={} if is_numeric else _twins({name: trial.for_the_judge[name] for name in names}),

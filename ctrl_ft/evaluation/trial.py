@@ -23,6 +23,7 @@ from ctrl_ft.weights.pretrained import Pretrained
 _LONGEST_ROW = 512  # In tokens. Longer texts are documents, which are judged by passages.
 _REAL_ROWS = 400  # Of all codes together, to compare samples with.
 _JUDGE_TOKENS = 72_000  # Of each code, for the judge to learn from. More would take long to fit.
+_JUDGE_ROWS = 100  # Of each code. With fewer held-out texts than this to learn from, the judge takes training texts.
 _FEWEST_STRETCHES = 4  # Of a code's held-out text, to score.
 _OPENING_WORDS = 7  # The most words to start samples from.
 _RARELY_LAST = 0.1  # A word may end a text in this share of its uses, and still start a sample.
@@ -170,13 +171,14 @@ class Trial:
         scored_stretches = max(count * settings.max_tokens // length, min(count, _FEWEST_STRETCHES))
         held = {name: held_out_passages(text.held_out[name], name, scored_stretches, length) for name in names}
         judge_stretches = max(1, _JUDGE_TOKENS // length)
-        if text.training.keys() >= set(names):
+        held_out = real_passages(model, text.held_out, VALIDATION, names, judge_stretches, length)
+        has_few_held_out = min(map(len, held_out.values())) < 2 * _JUDGE_ROWS
+        if has_few_held_out and text.training.keys() >= set(names):
             for_the_judge = real_passages(model, text.training, TRAIN, names, judge_stretches, length)
             held_texts = real_passages(model, text.held_out, VALIDATION, names, count, length)
         else:  # The judge learns from one half of the held-out text, and is tried on the other.
-            both = real_passages(model, text.held_out, VALIDATION, names, judge_stretches, length)
-            for_the_judge = {name: texts[::2] for name, texts in both.items()}
-            held_texts = {name: texts[1::2] for name, texts in both.items()}
+            for_the_judge = {name: texts[::2] for name, texts in held_out.items()}
+            held_texts = {name: texts[1::2] for name, texts in held_out.items()}
 
         neutral = [Cue(prompt, prompt) for prompt in neutral_prompts(for_the_judge)]
         cues = {}

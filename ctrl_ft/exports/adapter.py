@@ -4,8 +4,8 @@ from pathlib import Path
 
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.messages.flags import flag
-from ctrl_ft.storage import formats
-from ctrl_ft.weights import checkpoint, folder, locations
+from ctrl_ft.storage import files, formats
+from ctrl_ft.weights import checkpoint, folder, labeller_file, locations
 from ctrl_ft.weights.opening import run_folder_of
 from ctrl_ft.weights.pretrained import Pretrained
 
@@ -39,4 +39,6 @@ def write(model: Pretrained, path: Path, precision: str) -> None:
     tensors = {name: trained[name] for name in sorted(trained.names)}
     tensors["code_embedding"] = model.weights["code_embedding"]  # With the distilled codes, which came later.
     cast = ((name, tensor.astype(precision) if ".lora_" in name else tensor) for name, tensor in tensors.items())
-    checkpoint.write(path, weights=cast, optimizer=[], state=state)
+    with files.new_folder(path) as new:
+        checkpoint.write_into(new, weights=cast, optimizer=[], state=state)
+        labeller_file.write(model, new)

@@ -10,7 +10,7 @@ import numpy as np
 from ctrl_ft.exports import card, codes, suppressed, tokenizer_files
 from ctrl_ft.families import FAMILIES
 from ctrl_ft.storage import files, formats
-from ctrl_ft.weights import shards
+from ctrl_ft.weights import labeller_file, shards
 from ctrl_ft.weights.pretrained import Pretrained
 
 
@@ -98,4 +98,5 @@ def write(model: Pretrained, path: Path, precision: str) -> None:
         files.write_json(folder / "config.json", _config(model, precision))
         suppressed.save_originals(model, folder, precision)
         tokenizer_files.write(model, folder)
+        labeller_file.write(model, folder)
         card.write(model, folder, "transformers")

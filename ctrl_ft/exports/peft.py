@@ -13,7 +13,7 @@ from ctrl_ft.messages.errors import InputError
 from ctrl_ft.messages.flags import flag
 from ctrl_ft.settings.spec import ModelSpec
 from ctrl_ft.storage import files, formats
-from ctrl_ft.weights import checkpoint, locations, peft, shards
+from ctrl_ft.weights import checkpoint, labeller_file, locations, peft, shards
 from ctrl_ft.weights.pretrained import Pretrained
 
 
@@ -146,4 +146,5 @@ def write(model: Pretrained, path: Path, precision: str) -> None:
         formats.PEFT.write(folder, huggingface.about(model) | {"base": base_from_export})
         suppressed.save_originals(model, folder, precision)
         tokenizer_files.write(model, folder)
+        labeller_file.write(model, folder)
         card.write(model, folder, "peft", base_from_export)

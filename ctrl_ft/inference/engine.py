@@ -128,6 +128,11 @@ class Engine:
         with self._lock, self.on_device():
             return self.scorer.of_prompt(request)
 
+    def mean_states(self, texts: Sequence[Sequence[int]]) -> np.ndarray:
+        """Return the `[texts, width]` means of the final states of some tokenized texts, each read under no code."""
+        with self._lock, self.on_device():
+            return self.scorer.mean_states(texts)
+
     def score(self, asked: Sequence[tuple[Asked, Sequence[int] | np.ndarray]]) -> np.ndarray:
         """Return, for each (code, tokens) pair, the total log-probability of the tokens under the code."""
         with self._lock, self.on_device():

@@ -29,6 +29,7 @@ class Use(enum.Enum):
 
     GENERATING = enum.auto()  # Generation. A CPU does that in int8, unless a precision is given.
     SCORING = enum.auto()  # In int8 only if that is asked for.
+    READING = enum.auto()  # Batches of texts. A CPU reads them faster in bfloat16 if it has that, and else in int8.
     BRIEF = enum.auto()  # Work that ends sooner than compiling or converting for it would. It gets the Keras model.
 
 
@@ -43,7 +44,8 @@ def _wants_litert(source: Pretrained, hardware: config.Hardware, place: Placemen
     if _LITERT_BYTES_PER_WEIGHT * parameters + _RUNTIME_BYTES > place.memory:
         return False
     if hardware.quantize == Quantization.NONE:
-        return use is Use.GENERATING and hardware.precision == "auto" and parameters >= _WORTH_ROUNDING
+        int8_is_faster = use is Use.GENERATING or (use is Use.READING and _precision(hardware, place) == "float32")
+        return int8_is_faster and hardware.precision == "auto" and parameters >= _WORTH_ROUNDING
     return hardware.quantize == Quantization.INT8 and hardware.precision in ("auto", "float32")
 
 

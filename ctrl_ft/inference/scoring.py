@@ -1,6 +1,6 @@
 """Log-probabilities of whole texts and of single tokens under a code, before any guidance or sampling."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +32,15 @@ class _Window(NamedTuple):
         return len(self.prefix) + len(self.text)
 
 
+def _batches(windows: Sequence[_Window]) -> Iterator[list[_Window]]:
+    """Yield the windows in batches of like lengths, so that little is padded."""
+    left = sorted(windows, key=lambda window: window.length, reverse=True)
+    while left:
+        count = max(1, _BATCH_TOKENS // left[0].length)
+        yield left[:count]
+        del left[:count]
+
+
 class Scorer:
     """Computes log-probabilities with a loaded model, without a KV cache."""
 
@@ -50,6 +59,7 @@ class Scorer:
         table = tf.TensorSpec([None, None], tf.int32)
         states = tf.TensorSpec([None, architecture.width])
         self._hidden = traced(lambda ids: model.hidden(ids[None])[0], input_signature=[vector])
+        self._batch_hidden = traced(lambda ids: tf.cast(model.hidden(ids), tf.float32), input_signature=[table])
         self._ranked = traced(self._rank, input_signature=[states, vector, scalar])
         self.windows = traced(self._windows, input_signature=[table, vector, vector])
 
@@ -125,14 +135,23 @@ class Scorer:
             for index, (name, tokens) in enumerate(asked)
             for at in range(0, len(tokens), self.room)
         ]
-        windows.sort(key=lambda window: window.length, reverse=True)
         totals = np.zeros(len(asked))
-        while windows:
-            count = max(1, _BATCH_TOKENS // windows[0].length)
-            batch = windows[:count]
-            del windows[:count]
+        for batch in _batches(windows):
             rows = [window.prefix + window.text for window in batch]
             starts = lengths([window.prefix for window in batch])
             scores = self.windows(padded(rows), starts, lengths(rows))
             np.add.at(totals, [window.owner for window in batch], scores.numpy())
         return totals
+
+    def mean_states(self, texts: Sequence[Sequence[int]]) -> np.ndarray:
+        """Return the `[texts, width]` means of the final states of texts that each fit in the model's context.
+
+        The opening token is left out of the mean, since it is an attention sink with the same state in every text.
+        """
+        means = np.zeros((len(texts), self._model.architecture.width), np.float32)
+        windows = [_Window(index, [self._source.opening], list(ids)) for index, ids in enumerate(texts) if len(ids)]
+        for batch in _batches(windows):
+            states = self._batch_hidden(padded([window.prefix + window.text for window in batch])).numpy()
+            for window, of_window in zip(batch, states, strict=True):
+                means[window.owner] = of_window[1 : window.length].mean(axis=0)
+        return means

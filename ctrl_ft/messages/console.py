@@ -7,12 +7,14 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TextIO
+from typing import TextIO, TypeVar
 
 _FIRST_NOTICE_SECONDS = 5.0
 _PROGRESS_SECONDS = 10  # Between lines of progress, where there is no terminal.
 _is_silenced = contextvars.ContextVar("is_silenced", default=False)
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_Text = TypeVar("_Text")
+_Result = TypeVar("_Result")
 
 
 def printable(text: str) -> str:
@@ -137,3 +139,15 @@ def progress(title: str, total: int, start: int = 0) -> Iterator[Callable[[int, 
             yield update
     else:
         yield _progress_lines(title, total)
+
+
+def in_batches(
+    title: str, function: Callable[[Sequence[_Text]], Iterable[_Result]], texts: Sequence[_Text], size: int = 32
+) -> list[_Result]:
+    """Apply `function` to the texts, `size` at a time, under a progress bar, and return all its results."""
+    results: list[_Result] = []
+    with progress(title, len(texts)) as show:
+        for start in range(0, len(texts), size):
+            show(start, f"{start:,} of {len(texts):,} texts")
+            results.extend(function(texts[start : start + size]))
+    return results

@@ -14,7 +14,7 @@ from ctrl_ft.settings.spec import ScratchSpec, defining_options
 from ctrl_ft.weights.opening import open_model
 from ctrl_ft.weights.pretrained import Pretrained
 
-_OF_LATER_PHASES = "distill_steps", "rewrite", "rewrite_steps"  # These can be added to a run, or changed.
+_OF_LATER_PHASES = "distill_steps", "rewrite", "rewrite_steps", "encoder"  # These can be added to a run, or changed.
 
 
 def model_for(settings: config.Train) -> str:

@@ -21,6 +21,11 @@ import numpy as np
 from ctrl_ft.control.conditions import Condition
 from ctrl_ft.data.windows.window import Batch
 from ctrl_ft.inference.loading import Use, load_engine
+from ctrl_ft.labelling import fitting
+from ctrl_ft.labelling.encoder_files import open_encoder
+from ctrl_ft.labelling.labeller import Labeller
+from ctrl_ft.labelling.middle_layer import MiddleLayer
+from ctrl_ft.labelling.questions import questions_of
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.messages.flags import flag
@@ -31,6 +36,7 @@ from ctrl_ft.rewriting import pairing
 from ctrl_ft.rewriting.pairs import Pair, window_of
 from ctrl_ft.rewriting.sentences import Sentences
 from ctrl_ft.runtime import process
+from ctrl_ft.settings import config
 from ctrl_ft.storage import files, journal
 from ctrl_ft.training.phase import Validator
 from ctrl_ft.training.prepare import Prepared
@@ -147,13 +153,21 @@ class LearningPairs(_OnPairs):
         """The pairs that are saved so far, with one entry for each round."""
         return journal.Journal(self.run.path / "made", {"seed": self.resolved.data.seed})
 
+    def _labeller(self) -> Labeller:
+        """Fit a labeller to the sentences, to choose among their drafts."""
+        settings = self.resolved.settings
+        encoder = open_encoder(settings.encoder, base_is_pretrained=self.prepared.base.name != config.SCRATCH)
+        views = fitting.Views(encoder, MiddleLayer(self.before, settings))
+        return fitting.fit(self._sentences.rows, questions_of(self.before), views).labeller
+
     def _make_pairs(self, rounds: Sequence[range], total: int) -> None:
         """Generate the pairs of these rounds. It uses floats, because int8 prefill on a CPU is not batched."""
         console.say(f"Learning to rewrite, part 2 of 3: filling the blanks of {total:,} sentences under other codes.")
         made = self._made
         with console.progress("Making pairs", total, rounds[0].start) as show:
+            labeller = self._labeller()
             engine = load_engine(self.before, self.resolved.settings, Use.SCORING)
-            each_round = pairing.pairs(engine, self._sentences, rounds, self.resolved.data.seed)
+            each_round = pairing.pairs(engine, labeller, self._sentences, rounds, self.resolved.data.seed)
             for numbers, pairs in zip(rounds, each_round, strict=True):
                 made.append(pairs)
                 show(numbers.stop, f"{numbers.stop:,} of {total:,} sentences")

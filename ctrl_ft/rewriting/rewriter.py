@@ -1,15 +1,17 @@
 """Rewrite texts under a code, sentence by sentence, and check that each took the code and kept its content."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ctrl_ft.control.conditions import JOIN, Condition
 from ctrl_ft.inference.requests import Request, make_requests
+from ctrl_ft.labelling.labeller import EVEN, Belief, Labeller
+from ctrl_ft.labelling.perplexity import Score
+from ctrl_ft.labelling.questions import ABSENT
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.messages.flags import flag
 from ctrl_ft.rewriting import edits
@@ -17,10 +19,6 @@ from ctrl_ft.settings import config
 from ctrl_ft.text import words
 from ctrl_ft.tokenizers import conversation
 from ctrl_ft.weights.pretrained import Pretrained
-
-if TYPE_CHECKING:
-    from ctrl_ft.inference.engine import Engine
-    from ctrl_ft.inference.labeller import Belief, Labeller
 
 _TAKEN = 0.5  # The least probability of the code in a rewrite.
 _SURE = 0.8  # The least in a text that is left as it is, and in a rewrite that is not resampled.
@@ -88,7 +86,7 @@ def generate_rewrites(
     return requests
 
 
-def _changed_column(columns: Mapping[str | None, Sequence[str]], before: "Belief", after: "Belief") -> str | None:
+def _changed_column(columns: Mapping[str | None, Sequence[str]], before: Belief, after: Belief) -> str | None:
     """A fault that names the first of `columns` whose likeliest code a rewrite has lost, if there is one."""
     for column, names in columns.items():
         likeliest = max(names, key=before.probabilities.__getitem__)
@@ -118,25 +116,26 @@ def _assembled(parts: Sequence[str], codes: Condition, best: Mapping[Asked, Draf
 class Rewriter:
     """Rewrites texts one sentence at a time, and has a labeller judge each draft."""
 
-    def __init__(self, model: Pretrained, labeller: "Labeller", write: Write) -> None:
+    def __init__(self, model: Pretrained, labeller: Labeller, write: Write, score: Score) -> None:
         self._model = model
         self._labeller = labeller
         self._write = write
+        self._score = score
 
-    @classmethod
-    def of(cls, engine: "Engine") -> Self:
-        from ctrl_ft.inference.labeller import Labeller
-
-        return cls(engine.source, Labeller.of(engine.source, engine.score), engine.finish)
+    def _losses(self, conditions: Sequence[Condition], texts: Sequence[str]) -> dict[Asked, float]:
+        """The model's mean loss for a token of each text, under its condition."""
+        distinct = list(dict.fromkeys(zip(texts, conditions, strict=True)))
+        scored = [(condition, self._model.tokenizer.encode(text)) for text, condition in distinct]
+        losses = -self._score(scored) / [max(1, len(ids)) for _, ids in scored]
+        return dict(zip(distinct, losses.tolist(), strict=True))
 
     def _open_columns(self, condition: Condition) -> dict[str | None, Sequence[str]]:
         """The codes of each column, other than one of numbers, that the condition says nothing about."""
-        codes = self._model.codes
-        return {
-            column: names
-            for column, names in codes.competing.items()
-            if column not in codes.numbers and set(names).isdisjoint(condition)
-        }
+        columns: dict[str | None, list[str]] = {}
+        for question in self._labeller.questions:
+            if not question.values:
+                columns.setdefault(question.column, []).extend(code for code in question.options if code != ABSENT)
+        return {column: names for column, names in columns.items() if set(names).isdisjoint(condition)}
 
     def judged(self, asked: Sequence[Asked], requests: Sequence[Request]) -> list[Draft]:
         """Score each finished request as a rewrite of what was asked, and find its fault if it has one.
@@ -147,7 +146,8 @@ class Rewriter:
         left_open = [self._open_columns(condition) for _, condition in asked]
         sources = [source for (source, _), columns in zip(asked, left_open, strict=True) if columns]
         distinct = list(dict.fromkeys([*texts, *sources]))
-        beliefs = dict(zip(distinct, self._labeller.beliefs(distinct), strict=True))
+        beliefs = dict(zip(distinct, self._labeller.beliefs(distinct, EVEN), strict=True))
+        losses = self._losses([condition for _, condition in asked], texts)
         drafts = []
         for (source, condition), request, text, columns in zip(asked, requests, texts, left_open, strict=True):
             fault: str | None = "it does not end"
@@ -157,7 +157,7 @@ class Rewriter:
                 fault = _changed_column(columns, beliefs[source], beliefs[text])
             probability = self._labeller.probability(beliefs[text], condition)
             score = math.log(probability + 1e-9) + _KEEPING * math.log(edits.share_kept(source, text) + 1e-9)
-            drafts.append(Draft(text, probability, score - _FLUENCY * beliefs[text].loss, fault))
+            drafts.append(Draft(text, probability, score - _FLUENCY * losses[text, condition], fault))
         return drafts
 
     def _best(self, asked: Sequence[Asked], sampling: config.Sampling) -> list[Draft]:
@@ -172,17 +172,10 @@ class Rewriter:
         return drafts
 
     def _already_there(self, asked: Sequence[Asked]) -> dict[Asked, Draft]:
-        """The sentences that surely have their codes already, each as its own draft.
-
-        The classifier must agree, with no help from the model.
-        """
-        if not asked:
-            return {}
-        agreed = self._labeller.supports([codes for _, codes in asked], [text for text, _ in asked])
-        likely = list(itertools.compress(asked, agreed))
-        beliefs = self._labeller.beliefs([text for text, _ in likely])
+        """The sentences that surely have their codes already, each as its own draft."""
+        beliefs = self._labeller.beliefs([text for text, _ in asked], EVEN)
         drafts = {}
-        for (text, codes), belief in zip(likely, beliefs, strict=True):
+        for (text, codes), belief in zip(asked, beliefs, strict=True):
             probability = self._labeller.probability(belief, codes)
             if probability >= _SURE:
                 drafts[text, codes] = Draft(text, probability, 0, None)

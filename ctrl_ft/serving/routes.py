@@ -15,15 +15,15 @@ from fastapi.responses import HTMLResponse, JSONResponse, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from ctrl_ft.inference import attribution
 from ctrl_ft.inference.requests import Logprob, Request
+from ctrl_ft.labelling import attribution
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.rewriting import edits, rewriter
-from ctrl_ft.serving import origins, schemas, transport
+from ctrl_ft.serving import origins, rewrites, schemas, transport
 from ctrl_ft.serving.answers import Answer, ChatAnswer, Json, TextAnswer
+from ctrl_ft.serving.labelling import ServedLabeller
 from ctrl_ft.serving.refusals import FAILURE, Refusal, blaming
-from ctrl_ft.serving.rewrites import Rewrites
 from ctrl_ft.serving.worker import Worker
 
 _CONTENT_SECURITY_POLICY = (
@@ -59,7 +59,7 @@ class Routes:
         self._flags = flags
         self._api_key = api_key
         self._started = int(time.time())
-        self._rewrites = Rewrites(worker, self._source)
+        self._labeller = ServedLabeller(worker)
 
     async def authorize(self, http: fastapi.Request) -> None:
         """Refuse a request that lacks the server's API key, if it has one."""
@@ -193,7 +193,9 @@ class Routes:
         code = named if body.control_code is None else body.control_code
         with blaming("control_code"):
             condition = rewriter.condition_for(self._source, code)
-        work = self._rewrites.of(body.checked_text(), condition, body.sampling())
+        text = body.checked_text()
+        sampling = body.sampling()
+        work = rewrites.rewrite(self._worker, await self._labeller.get(), text, condition, sampling)
         found = await transport.unless_hung_up(http, work)
         return {
             "text": found.text,
@@ -208,15 +210,16 @@ class Routes:
         self._condition_in(body.model or self._name)  # Refuses an unknown id.
         limit = schemas.MAX_ATTRIBUTED_TOKENS // max(1, len(source.codes.prefixes))
         with blaming("prior"):
-            source.codes.weights(body.prior)
+            odds = attribution.prior_odds(source.codes, body.prior)
         with blaming("text"):
             ids = await asyncio.to_thread(source.tokenizer.encode, body.text)
             if len(ids) > limit:
                 raise InputError(f"The text is over {limit:,} tokens. Send a part of it, or use the attribute command.")
+            await asyncio.to_thread(attribution.require_text, source, [body.text])
+        labeller = await self._labeller.get()
         worker = await self._worker.exact()
-        with blaming("text"):
-            work = functools.partial(attribution.rank, source, [body.text], body.prior, worker.engine.score)
-            (ranked,) = await transport.unless_hung_up(http, worker.call(work))
+        work = functools.partial(attribution.rank, source, labeller, worker.engine.score, odds, [body.text])
+        (ranked,) = await transport.unless_hung_up(http, worker.call(work))
         return {"codes": list(map(dataclasses.asdict, ranked))}
 
 

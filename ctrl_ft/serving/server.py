@@ -69,7 +69,7 @@ def flags_of(settings: config.Serve) -> dict[str, str]:
 def worker_for(settings: config.Serve, source: Pretrained) -> Worker:
     """Load the model, and start the thread that generates with it."""
     engine = load_engine(source, settings, Use.GENERATING)
-    return Worker(engine, lambda: load_exact(source, settings, engine))
+    return Worker(engine, settings, lambda: load_exact(source, settings, engine))
 
 
 def serve(settings: config.Serve, source: Pretrained) -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ctrl_ft.inference.requests import Request
 from ctrl_ft.serving.refusals import Refusal
+from ctrl_ft.settings import config
 
 if TYPE_CHECKING:
     from ctrl_ft.inference.engine import Engine
@@ -34,9 +35,12 @@ class Piece(NamedTuple):
 class Worker:
     """Runs an engine on a thread of its own, and lets coroutines generate and score with it."""
 
-    def __init__(self, engine: "Engine", load_exact: Callable[[], "Engine | None"] | None = None) -> None:
+    def __init__(
+        self, engine: "Engine", hardware: config.Hardware, load_exact: Callable[[], "Engine | None"] | None = None
+    ) -> None:
         """`load_exact` gives the engine for log-probabilities, or None if that is this one."""
         self.engine = engine
+        self.hardware = hardware
         self._load_exact = load_exact
         self._loading = asyncio.Lock()
         self._group = [self]  # The workers that share the queue's limit. The last gives the log-probabilities.
@@ -60,7 +64,7 @@ class Worker:
         async with self._loading:
             engine = await asyncio.to_thread(self._load_exact) if self._load_exact else None
             if engine:
-                worker = Worker(engine)
+                worker = Worker(engine, self.hardware)
                 worker._group = self._group
                 self._group.append(worker)
             self._load_exact = None

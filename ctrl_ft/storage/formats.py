@@ -160,4 +160,5 @@ MODEL = Format("model.json", (_spell_out_traits, _list_the_blocks, _state_the_sc
 CHECKPOINT = Format("checkpoint.json", (_spell_out_traits, _list_the_blocks, _state_the_scale))
 HUGGING_FACE = Format("config.json", (_store_the_guidance, _give_no_default_code))  # Its entry "ctrl_ft".
 PEFT = Format("ctrl_ft.json")  # Beside PEFT's own files.
+LABELLER = Format("labeller.npz")  # Its array "description".
 JOURNAL = Format("*.journal", (_note_no_constraints,))  # Its first line.

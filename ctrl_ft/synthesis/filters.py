@@ -9,8 +9,8 @@ import numpy as np
 import regex
 
 from ctrl_ft.control.conditions import Condition, Labelled
-from ctrl_ft.inference.labeller import Labeller
 from ctrl_ft.inference.requests import Request
+from ctrl_ft.labelling.labeller import EVEN, Labeller
 from ctrl_ft.privacy.copies import TrainingText
 from ctrl_ft.synthesis.duplicates import KnownTexts
 from ctrl_ft.text import words
@@ -18,13 +18,12 @@ from ctrl_ft.text import words
 if TYPE_CHECKING:
     from ctrl_ft.inference.engine import Engine
 
-_MISLABELLED = "attributed to another code"
 _RARE_SHARE = 0.02  # A trait that at most this share of the real rows have is a fault in a sample.
 _ENOUGH_ROWS = 50  # To know how long real rows are.
 _ENOUGH_HELD_OUT = 10  # To know how fluent real rows are.
 _SCORED_ROWS = 100  # At most so many held-out rows are scored for fluency.
 _SCORED_TOKENS = 64  # Of each text.
-_LEAST_PROBABILITY = 0.9  # Of a row's own code.
+_LEAST_SUPPORT = 0.75  # Of the probability that the labeller gives to the codes of a usual real row.
 _UNPRINTABLE = regex.compile("[\x00-\x08\x0b-\x1f\ufffd]")
 _RUN_TOGETHER = regex.compile(r"\p{Ll}{2}[.!?]?[\p{Lu}¿¡]")  # As in "AllThe", where a model has begun its text again.
 
@@ -63,6 +62,7 @@ class Filters:
     def __init__(
         self,
         engine: "Engine",
+        labeller: Labeller,
         training: TrainingText,
         real: Sequence[Labelled],
         kept: Sequence[str],
@@ -72,7 +72,7 @@ class Filters:
         self._training = training
         real_texts = [row.text for row in real]
         self._known = KnownTexts([*real_texts, *kept])
-        self._labeller = Labeller(engine.source, real, engine.score)
+        self._labeller = labeller
 
         rare_count = _RARE_SHARE * len(real)
         openings = collections.Counter(_opening(text) for text in real_texts if text)
@@ -92,10 +92,10 @@ class Filters:
 
         Each check sees only the samples that passed those before it, and the costlier checks come later.
         """
-        checks = [self._copies, self._vetoed_by_the_classifier]
+        checks = [self._copies, self._mislabelled]
         if not any(_is_constrained(request) for _, request in sampled):
             checks += [self._unusual_lengths, self._disfluent]
-        checks += [self._mislabelled, self._duplicates]
+        checks.append(self._duplicates)
 
         rejections = [self._malformed(request) for _, request in sampled]
         rows = [Labelled(condition, request.text.strip()) for condition, request in sampled]
@@ -134,14 +134,6 @@ class Filters:
     def _copies(self, rows: Sequence[Labelled]) -> list[str | None]:
         return copies(self._training, [row.text for row in rows])
 
-    def _vetoed_by_the_classifier(self, rows: Sequence[Labelled]) -> list[str | None]:
-        """Reject the rows whose codes the classifier, by itself, does not support.
-
-        The model is sure of nearly all that it generates, and would outvote the classifier in a joint score.
-        """
-        are_supported = self._labeller.supports([row.codes for row in rows], [row.text for row in rows])
-        return [None if is_supported else _MISLABELLED for is_supported in are_supported]
-
     def _unusual_lengths(self, rows: Sequence[Labelled]) -> list[str | None]:
         if self._lengths is None:
             return [None] * len(rows)
@@ -154,10 +146,9 @@ class Filters:
         return ["less fluent than any real row" if loss > self._worst_loss else None for loss in self._losses(rows)]
 
     def _mislabelled(self, rows: Sequence[Labelled]) -> list[str | None]:
-        """Reject the rows of whose codes the model and the classifier together are not sure."""
-        beliefs = self._labeller.beliefs([row.text for row in rows])
-        probabilities = map(self._labeller.probability, beliefs, [row.codes for row in rows])
-        return [None if probability >= _LEAST_PROBABILITY else _MISLABELLED for probability in probabilities]
+        beliefs = self._labeller.beliefs([row.text for row in rows], EVEN)
+        supports = map(self._labeller.support, beliefs, [row.codes for row in rows])
+        return [None if support >= _LEAST_SUPPORT else "attributed to another code" for support in supports]
 
     def _duplicates(self, rows: Sequence[Labelled]) -> list[str | None]:
         are_duplicates = self._known.duplicates([row.text for row in rows])

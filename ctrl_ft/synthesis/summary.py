@@ -9,11 +9,14 @@ from typing import Any
 import numpy as np
 from scipy.stats import binomtest
 
-from ctrl_ft.control.codes import Codes
 from ctrl_ft.control.conditions import JOIN, Labelled
+from ctrl_ft.labelling import fitting
+from ctrl_ft.labelling.encoder import Encoder
+from ctrl_ft.labelling.fitting import Views
+from ctrl_ft.labelling.labeller import View, outputs_of
+from ctrl_ft.labelling.questions import Question
 from ctrl_ft.synthesis.samples import Samples
 from ctrl_ft.text import words
-from ctrl_ft.text.classifiers import classifier
 from ctrl_ft.text.variety import distinct_pairs
 
 _MOST_ROWS = 20_000  # A larger set is measured on a random subset.
@@ -51,49 +54,57 @@ def differ_clearly(before: np.ndarray, after: np.ndarray) -> bool:
     return bool(binomtest(int(changed.sum()), len(changed)).pvalue < _SIGNIFICANCE)
 
 
-def _examples(rows: Sequence[Labelled], names: Sequence[str]) -> list[tuple[str, str]]:
-    """Return a pair of text and code for each code of each row that is among `names`."""
-    return [(row.text, code) for row in rows for code in row.codes if code in names]
-
-
-def _are_right(examples: Sequence[tuple[str, str]], tested: Sequence[Labelled]) -> np.ndarray:
-    """Fit a classifier to pairs of text and code, and return whether it labels each of the `tested` rows rightly."""
-    texts, labels = zip(*examples, strict=True)
-    guesses = classifier(texts, labels).predict([row.text for row in tested])
-    return np.array([guess in row.codes for guess, row in zip(guesses, tested, strict=True)])
+def _are_right(
+    rows: Sequence[Labelled], questions: Sequence[Question], view: View, tested: Sequence[Labelled]
+) -> list[np.ndarray]:
+    """Fit a labeller to `rows`. For each question, return whether it is right about each tested row with an answer."""
+    views = Views(view, None) if isinstance(view, Encoder) else Views(None, view)
+    scores, _ = fitting.fit(rows, questions, views).labeller.scores([row.text for row in tested])
+    are_right = []
+    for question, outputs in outputs_of(questions):
+        answers = question.answers(tested)
+        are_right.append((scores[:, outputs].argmax(axis=1) == answers)[answers >= 0])
+    return are_right
 
 
 def _usefulness(
-    names: Sequence[str], synthetic: Sequence[Labelled], real: Sequence[Labelled], held_out: Sequence[Labelled]
-) -> dict[str, Any] | None:
-    """Return the held-out accuracy of a classifier of these codes, fitted without and with the synthetic rows.
+    questions: Sequence[Question],
+    view: View,
+    synthetic: Sequence[Labelled],
+    real: Sequence[Labelled],
+    held_out: Sequence[Labelled],
+) -> dict[str, dict[str, Any]]:
+    """For each column of classes, the held-out accuracy of a labeller that is fitted without and with synthetic rows.
 
-    It is None if no held-out row has one of the codes, or if the real rows have fewer than two of them.
+    A column is left out if no held-out row has one of its codes, or if the real rows have fewer than two of them.
     """
-    tested = [row for row in held_out if any(code in names for code in row.codes)]
-    real_examples = _examples(real, names)
-    real_codes = {code for _, code in real_examples}
-    if not tested or len(real_codes) < 2:
-        return None
-    synthetic_examples = _examples(_subset(synthetic, _MOST_ROWS), names)
-    before = _are_right(real_examples, tested)
-    after = _are_right(real_examples + synthetic_examples, tested)
+    choices = [
+        question
+        for question in questions
+        if not question.values and len(set(question.answers(real)) - {-1}) > 1 and any(question.answers(held_out) >= 0)
+    ]
+    if not choices:
+        return {}
+    before = _are_right(real, choices, view, held_out)
+    after = _are_right([*real, *_subset(synthetic, _MOST_ROWS)], choices, view, held_out)
     return {
-        "rows": len(tested),
-        "real": before.mean().item(),
-        "real_and_made": after.mean().item(),
-        "is_clear": differ_clearly(before, after),
+        question.title: {
+            "rows": len(without),
+            "real": without.mean().item(),
+            "real_and_made": with_synthetic.mean().item(),
+            "is_clear": differ_clearly(without, with_synthetic),
+        }
+        for question, without, with_synthetic in zip(choices, before, after, strict=True)
     }
 
 
-def summarize(samples: Samples, codes: Codes, real: Sequence[Labelled], held_out: Sequence[Labelled]) -> dict[str, Any]:
+def summarize(
+    samples: Samples, questions: Sequence[Question], view: View, real: Sequence[Labelled], held_out: Sequence[Labelled]
+) -> dict[str, Any]:
     """Return the counts of kept and rejected samples, the variety of the rows, and their effect on a classifier."""
     rejected = collections.Counter[str]()
     for (_, rejection), count in samples.rejected.items():
         rejected[rejection] += count
-    usefulness = {
-        column or "code": _usefulness(names, samples.rows, real, held_out) for column, names in codes.competing.items()
-    }
     return {
         "rows": len(samples.rows),
         "labelled_by": "model",
@@ -102,7 +113,7 @@ def summarize(samples: Samples, codes: Codes, real: Sequence[Labelled], held_out
         "drawn": samples.sampled.total(),
         "rejected": dict(rejected.most_common()),
         "variety": _variety({"made": samples.rows, "real": real}),
-        "classifier": {column: figures for column, figures in usefulness.items() if figures},
+        "classifier": _usefulness(questions, view, samples.rows, real, held_out),
     }
 
 

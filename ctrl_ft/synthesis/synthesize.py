@@ -10,7 +10,10 @@ from typing import TYPE_CHECKING, Any
 from ctrl_ft.control.conditions import JOIN
 from ctrl_ft.data.records import decoding
 from ctrl_ft.data.records.store import TRAIN, VALIDATION, Records
-from ctrl_ft.inference.labeller import real_rows
+from ctrl_ft.labelling import opening
+from ctrl_ft.labelling.middle_layer import MiddleLayer
+from ctrl_ft.labelling.questions import questions_of
+from ctrl_ft.labelling.rows import real_rows
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import Error, InputError
 from ctrl_ft.messages.flags import flag
@@ -152,13 +155,15 @@ def _write_table(
         held_out = real_rows(model, found.by_code, VALIDATION, settings.max_tokens)
         if rounds.next_round(samples, wanted):
             engine = load()
-            filters = Filters(engine, training, real, [row.text for row in samples.rows], held_out)
+            labeller = opening.labeller_of(model, settings, engine.score)
+            filters = Filters(engine, labeller, training, real, [row.text for row in samples.rows], held_out)
             rounds.fill(samples, table, wanted, engine, filters, config.Sampling(**sampling))
         table.require_unchanged(samples)
         table.write(samples)
     if wanted - samples.kept:
         raise _shortfall(samples, table, wanted)
-    return {"output": str(path), **summarize(samples, model.codes, real, held_out)}
+    view = opening.encoder_of(model, settings) or MiddleLayer(model, settings)
+    return {"output": str(path), **summarize(samples, questions_of(model), view, real, held_out)}
 
 
 def synthesize(model: Pretrained, settings: config.Synthesize, load: Callable[[], "Engine"]) -> Any:

@@ -33,18 +33,18 @@ def extend(model: Pretrained, settings: config.Table, task: Task) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         table = Table(settings, model, task.needs, Path(folder))
         survey = Survey(table, task, output, settings.split)
-        asked = _asked(model, settings, survey)
+        asked = _asked(task.fingerprint(model), settings, survey)
         if output:
             return _extend_to_file(survey, task, output, asked)
         batches = list(_results(survey, task, 0, journal.seed_for(asked["seed"])))
         return Joined(survey, task, lambda: itertools.chain.from_iterable(batches)).in_memory()
 
 
-def _asked(model: Pretrained, settings: config.Table, survey: Survey) -> dict[str, Any]:
+def _asked(fingerprint: str, settings: config.Table, survey: Survey) -> dict[str, Any]:
     """Return all that the results depend on, which must not change before an interrupted command goes on."""
     incidental = {"output", *config.Loading.names()}.difference(ARITHMETIC_FLAGS)
     options = {name: value for name, value in vars(settings).items() if name not in incidental}
-    return {"seed": 0} | options | {"model": model.fingerprint, "input": survey.digest}
+    return {"seed": 0} | options | {"model": fingerprint, "input": survey.digest}
 
 
 def _results(survey: Survey, task: Task, start: int, seed: int) -> Iterator[list[Cells]]:

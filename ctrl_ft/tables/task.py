@@ -21,6 +21,10 @@ class Task(abc.ABC):
     added: Mapping[str, type]  # The new columns.
     needs: Needs = Needs()
 
+    def fingerprint(self, model: Pretrained) -> str:
+        """Return a hash of the parts of the model that the results depend on."""
+        return model.fingerprint
+
     def check(self, line: Line) -> None:  # noqa: B027
         """Raise for a row that the task cannot do, before any work is done."""
 

@@ -48,7 +48,9 @@ def _words(text: str) -> list[str]:
     return _WORD.findall(text)
 
 
-def _library(description: Json, reads_special_tokens: bool = False) -> tuple[Callable[..., Any], Callable[..., str]]:
+def encode_and_decode(
+    description: Json, reads_special_tokens: bool = False
+) -> tuple[Callable[..., Any], Callable[..., str]]:
     """Load a tokenizer.json's content with the `tokenizers` library, and return its encode and decode functions.
 
     transformers pins `tokenizers` 0.x, and 1.0 has another API, so both are supported.
@@ -86,13 +88,13 @@ class HuggingFaceTokenizer(Tokenizer):
         self.description = description
         self.taught = frozenset(taught)
         self._stated_ends = stated_ends
-        self._encode, self._decode = _library(with_ordinary(description, self.taught))
+        self._encode, self._decode = encode_and_decode(with_ordinary(description, self.taught))
         super().__init__(*_tables(description["model"]))
         self.settings = settings
         self._read_added_tokens()
         self._read_chat_tokens()
         if self.markers:
-            _, self._decode = _library(with_ordinary(description, self.taught | self.markers))
+            _, self._decode = encode_and_decode(with_ordinary(description, self.taught | self.markers))
         self.banned = sorted(self.special.difference(self.ends, self.markers))
         self.spaced = [index for piece, index in self.vocabulary.items() if piece.startswith(_SPACE_MARKS)]
         self.beginning = self._leading_ids()
@@ -206,7 +208,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
     @functools.cached_property
     def _encode_markup(self) -> Callable[..., Any]:
-        return _library(self.description, reads_special_tokens=True)[0]
+        return encode_and_decode(self.description, reads_special_tokens=True)[0]
 
     def _ids(self, text: str, continues: bool = False, is_markup: bool = False) -> list[int]:
         if continues and not self.splits_before_space:
@@ -260,7 +262,7 @@ class HuggingFaceTokenizer(Tokenizer):
         if alone == self._ids("It", continues=True):
             return "never"
         added = [*self.description["added_tokens"], added_token(len(self), _PROBE)]
-        encode, _ = _library(self.description | {"added_tokens": added}, reads_special_tokens=True)
+        encode, _ = encode_and_decode(self.description | {"added_tokens": added}, reads_special_tokens=True)
         after_a_special_token = encode(f"{_PROBE}It", add_special_tokens=False).ids[1:]
         return "always" if after_a_special_token == alone else "first"
 

@@ -21,10 +21,7 @@ from ctrl_ft.training import prepare, replay
 from ctrl_ft.weights.pretrained import Pretrained
 
 if TYPE_CHECKING:
-    from ctrl_ft.training.phase import Phase
-
-# Returns the phases that follow the tuning. It is called late, since importing a phase imports TensorFlow.
-LaterPhases = Callable[[], Sequence[type["Phase"]]]
+    from ctrl_ft.training.phase import Later
 
 
 def planner_for(settings: config.Train, base: Pretrained) -> Planner:
@@ -66,10 +63,11 @@ def _say_it_is_finished(prepared: prepare.Prepared, progress: Progress) -> None:
 
 
 def fit(
-    settings: config.Train, output: Path, later_phases: LaterPhases, callbacks: Sequence[Callback] = ()
+    settings: config.Train, output: Path, later: Callable[[], "Later"], callbacks: Sequence[Callback] = ()
 ) -> list[str]:
     """Start or resume the run in `output`, and train it to its end.
 
+    `later` gives the work that follows the tuning. It is called late, since importing a phase imports TensorFlow.
     Returns the codes that were trained. There are none if the run was already finished, or if this is not the chief.
     """
     run = Run(output)
@@ -92,7 +90,7 @@ def fit(
                 run.set_damaged_model_aside()
             latest = run.latest
             prepared = prepare.prepare(run, settings, base, outline, data, latest)
-            for phase in later_phases():
+            for phase in later().phases:
                 phase.check(prepared)
             is_finished = phases.is_finished(prepared, Progress.at(latest))
             if workers.is_chief and not (is_finished and run.read()["is_finished"]):
@@ -100,5 +98,5 @@ def fit(
         if is_finished:
             _say_it_is_finished(prepared, Progress.at(latest))
             return []
-        phases.run_all(prepared, later_phases(), latest, strategy, callbacks)
+        phases.run_all(prepared, later(), latest, strategy, callbacks)
     return list(prepared.records.codes) if workers.is_chief else []

@@ -3,10 +3,10 @@
 import abc
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -127,3 +127,10 @@ class Phase(abc.ABC):
             return Tile(plan.loss_chunk, plan.vocabulary_slice)
         chunks = math.ceil(most / plan.loss_chunk)
         return Tile(math.ceil(most / chunks), plan.vocabulary_slice, skips=True)
+
+
+class Later(NamedTuple):
+    """What follows the tuning of a run."""
+
+    phases: Sequence[type[Phase]]  # In their order. Each decides whether the run needs it.
+    finish: Callable[[Prepared, Pretrained], Pretrained]  # The chief calls it on the model that is about to be written.

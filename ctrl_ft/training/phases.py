@@ -13,7 +13,7 @@ from ctrl_ft.recovery.progress import Callback, Progress
 from ctrl_ft.runtime import process, strategies
 from ctrl_ft.storage import files
 from ctrl_ft.training import distilling, loop
-from ctrl_ft.training.phase import Phase
+from ctrl_ft.training.phase import Later, Phase
 from ctrl_ft.training.prepare import Prepared
 from ctrl_ft.training.tuning import Tuning
 from ctrl_ft.weights import checkpoint, folder
@@ -27,6 +27,7 @@ def _has_model_of(prepared: Prepared, step: int) -> bool:
         history.get("steps") == step
         and history.get("rewrite_steps", 0) == prepared.resolved.rewrite_steps
         and history.get("distill_steps", 0) == distilling.steps_after(prepared, step)
+        and history.items() >= prepared.resolved.encoder_entry.items()
     )
 
 
@@ -74,9 +75,9 @@ def _finish(phase: Phase, latest: Path | None, strategy: Any, callbacks: Sequenc
 
 
 def run_all(
-    prepared: Prepared, later: Sequence[type[Phase]], latest: Path | None, strategy: Any, callbacks: Sequence[Callback]
+    prepared: Prepared, later: Later, latest: Path | None, strategy: Any, callbacks: Sequence[Callback]
 ) -> None:
-    """Tune, go through the `later` phases, and write the model.
+    """Tune, do the `later` work, and write the model.
 
     `latest` is the tuning's checkpoint to go on from. `callbacks` follow the tuning alone.
     """
@@ -87,12 +88,13 @@ def run_all(
         for stale in filter(Path.exists, (run.rewriting, run.distilling)):  # They fit the weights of an earlier step.
             files.remove_folder(stale)
     model = _finish(tuning, latest, strategy, callbacks)
-    for kind in later:
+    for kind in later.phases:
         phase = kind.after(prepared, model)
         if phase:
             model = _finish(phase, phase.run.latest, strategy, callbacks=())
     if is_chief:
         if not _has_model_of(prepared, model.history["steps"]):
+            model = later.finish(prepared, model)
             run.set_model_aside()
             folder.write(model, run.model)
         run.write(prepared.description(is_finished=True))

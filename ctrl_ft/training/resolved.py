@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any, Self
 
 from ctrl_ft.planning.plan import Plan
@@ -44,6 +45,11 @@ class ResolvedRun:
         if not self.settings.rewrite:
             return 0
         return self.settings.rewrite_steps or self.recipe.rewrite_steps
+
+    @property
+    def encoder_entry(self) -> dict[str, str]:
+        """The entry of a model's history that names the encoder which was asked for, without any path to it."""
+        return {"encoder": PurePath(self.settings.encoder).name} if self.settings.encoder else {}
 
     @property
     def keeps_best(self) -> bool:

@@ -19,7 +19,7 @@ from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.settings.spec import ModelSpec
 from ctrl_ft.storage import files, formats
 from ctrl_ft.tokenizers.taught import Taught
-from ctrl_ft.weights import checksums, locations, shards
+from ctrl_ft.weights import checksums, labeller_file, locations, shards
 from ctrl_ft.weights.pretrained import Pretrained, Reader
 
 Tensors = Iterable[tuple[str, np.ndarray]]
@@ -36,13 +36,18 @@ def steps_in(run: Path) -> list[int]:
     return sorted(int(name.removeprefix("step-")) for name in names if re.fullmatch(r"step-\d{8,}", name))
 
 
+def write_into(folder: Path, weights: Tensors, optimizer: Tensors, state: dict[str, Any]) -> None:
+    """Write the files of a checkpoint, with their checksums, into a folder."""
+    shards.write(folder, "weights", weights)
+    shards.write(folder, "optimizer", optimizer)
+    formats.CHECKPOINT.write(folder, state)
+    checksums.write(folder, formats.CHECKPOINT.file)
+
+
 def write(path: Path, weights: Tensors, optimizer: Tensors, state: dict[str, Any]) -> None:
-    """Write a checkpoint folder, with its checksums. It appears at `path` only once it is complete."""
+    """Write a checkpoint folder. It appears at `path` only once it is complete."""
     with files.new_folder(path) as folder:
-        shards.write(folder, "weights", weights)
-        shards.write(folder, "optimizer", optimizer)
-        formats.CHECKPOINT.write(folder, state)
-        checksums.write(folder, formats.CHECKPOINT.file)
+        write_into(folder, weights, optimizer, state)
 
 
 def is_intact(folder: Path) -> bool:
@@ -146,4 +151,5 @@ def read(folder: Path, open_base: Callable[[dict[str, Any]], Pretrained]) -> Pre
         stored_codes=Codes.from_json(state["codes"]),
         history=history,
         taught=Taught.from_json(state["taught"]),
+        open_labeller=functools.partial(labeller_file.read, folder),  # An exported adapter has one.
     )

@@ -11,7 +11,7 @@ from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.storage import files, formats
 from ctrl_ft.tokenizers import loading
 from ctrl_ft.tokenizers.taught import Taught
-from ctrl_ft.weights import checksums, locations, shards
+from ctrl_ft.weights import checksums, labeller_file, locations, shards
 from ctrl_ft.weights.pretrained import Pretrained, Reader
 
 
@@ -32,6 +32,7 @@ def write(model: Pretrained, path: Path, precision: str = "float32") -> None:
         shards.write(folder, "weights", tensors)
         checksums.write(folder)
         model.tokenizer.save(folder)
+        labeller_file.write(model, folder)
         formats.MODEL.write(folder, describe(model))
 
 
@@ -68,4 +69,5 @@ def read(folder: Path) -> Pretrained:
         stored_codes=Codes.from_json(stored["codes"]),
         history=locations.found_history(stored["history"], folder),
         taught=Taught.from_json(stored["taught"]),
+        open_labeller=functools.partial(labeller_file.read, folder),
     )

@@ -14,7 +14,7 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from ctrl_ft.messages.errors import Error, InputError
 from ctrl_ft.messages.flags import flag
-from ctrl_ft.storage import files
+from ctrl_ft.storage import files, formats
 from ctrl_ft.tokenizers.loading import LAYOUTS
 from ctrl_ft.weights import huggingface
 from ctrl_ft.weights.pretrained import Pretrained
@@ -23,11 +23,16 @@ from ctrl_ft.weights.pretrained import Pretrained
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _TOKENIZER = ("generation_config.json", "tokenizer_config.json", "tokenizer.json", "chat_template.jinja")
 # The files of each other part of a model. Any of them may be absent.
-_OPTIONAL = {"tokenizer": _TOKENIZER, "rows": [huggingface.ORIGINAL_ROWS], "card": ["README.md"]}
+_OPTIONAL = {
+    "tokenizer": _TOKENIZER,
+    "rows": [huggingface.ORIGINAL_ROWS],
+    "card": ["README.md"],
+    "labeller": [formats.LABELLER.file],
+}
 _SHA256_DIGITS = 64
 
 
-class _Unreachable(InputError):
+class Unreachable(InputError):
     """The hub gave no answer about a file, so it may or may not exist."""
 
 
@@ -114,7 +119,7 @@ class _Repository:
         except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
             if file != "config.json" and _was_answered_with_404(error):
                 return None  # A mirror leaves out the header by which the library knows a missing file.
-            raise _Unreachable(
+            raise Unreachable(
                 f"The model {self.name} is not a folder here, is not in the cache, and could not be fetched from the "
                 "hub. Check the name and the network. To try ctrl-ft with no download, pass "
                 f"{flag('config', 'configs/tiny.toml')} or {flag('model', 'scratch')}."
@@ -128,7 +133,7 @@ class _Repository:
         try:
             if self.download(file) is None:
                 _record_as_absent(file, snapshot)
-        except _Unreachable:
+        except Unreachable:
             if not self._is_complete(snapshot):
                 raise InputError(
                     f"The cache lacks {file} of {self.name}, and the hub did not say whether there is one. Try again "
@@ -172,7 +177,7 @@ class _Repository:
                 return
 
     def fetch(self, part: str, snapshot: Path) -> Path:
-        """Download a model's "weights", "tokenizer", "rows" or "card" into its folder in the cache, and return that."""
+        """Download a model's "weights" or one of its optional parts into its folder in the cache, and return that."""
         if part == "weights":
             self._fetch_weights(snapshot)
             return snapshot
@@ -181,6 +186,12 @@ class _Repository:
         if part == "tokenizer":
             self._fetch_vocabulary(snapshot)
         return snapshot
+
+
+def download(name: str, file: str) -> Path | None:
+    """Download one file of `owner/name` or `owner/name@revision`, unless it is cached. None if it has no such file."""
+    repository, _, revision = name.partition("@")
+    return _Repository(repository, revision or None).download(file)
 
 
 def read(name: str, commit: str | None = None) -> Pretrained:

@@ -19,6 +19,7 @@ from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.storage import files, formats
 from ctrl_ft.tokenizers import loading
 from ctrl_ft.tokenizers.taught import Taught
+from ctrl_ft.weights import labeller_file
 from ctrl_ft.weights.pretrained import Pretrained, Reader
 from ctrl_ft.weights.shards import Shards
 from ctrl_ft.weights.torch_pickle import TorchFiles
@@ -169,7 +170,7 @@ def read(
 ) -> Pretrained:
     """Open a Hugging Face model from the folder that has its config.json.
 
-    For a model on the hub, `fetch` downloads its "tokenizer", "weights", "rows" or "card", and returns their folder.
+    For a model on the hub, `fetch` downloads a part of it, such as "tokenizer" or "weights", and returns their folder.
     `weights` is a file to read in place of the folder's own weights.
     """
     config = files.read_json(folder / "config.json")
@@ -205,6 +206,7 @@ def read(
         stored_codes=Codes.from_json(ours["codes"]) if ours else None,
         taught=Taught.from_json(ours["taught"]) if ours else Taught(),
         open_card=lambda: folder_of("card") / "README.md",
+        open_labeller=lambda: labeller_file.read(folder_of("labeller")) if ours else None,
         stated_context=stated.context,
         has_other_softmax=has_other_softmax,
     )

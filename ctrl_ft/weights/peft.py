@@ -18,7 +18,7 @@ from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.storage import files, formats
 from ctrl_ft.tokenizers import loading
 from ctrl_ft.tokenizers.taught import Taught
-from ctrl_ft.weights import huggingface, locations
+from ctrl_ft.weights import huggingface, labeller_file, locations
 from ctrl_ft.weights.pretrained import Pretrained, Reader
 from ctrl_ft.weights.shards import Shards
 from ctrl_ft.weights.torch_pickle import TorchFiles
@@ -197,5 +197,6 @@ def read(folder: Path, open_base: Callable[[str, str | None], Pretrained]) -> Pr
         open_weights=open_weights,
         stored_codes=Codes.from_json(ours["codes"]) if ours else base.stored_codes,
         taught=Taught.from_json(ours["taught"]) if ours else base.taught,
+        open_labeller=functools.partial(labeller_file.read, folder),
         stated_context=base.stated_context,
     )

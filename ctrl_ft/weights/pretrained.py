@@ -67,6 +67,7 @@ class Pretrained:
     taught: Taught = field(default_factory=Taught)
     commit: str | None = None  # On the hub.
     open_card: Callable[[], Path | None] = lambda: None  # Its README.md.
+    open_labeller: Callable[[], bytes | None] = lambda: None  # The content of its labeller's file.
     stated_context: int = 0  # What its config allows, which can be more than it was trained at.
     is_version_1: bool = False  # Whether `fingerprint` is computed as format version 1 did.
     has_other_softmax: Callable[[], bool] = lambda: False  # Whether its files have one, though its config ties it.

@@ -7,7 +7,7 @@ import pytest
 from ctrl_ft.evaluation import fidelity, likeness, repetition
 from ctrl_ft.evaluation.samples import Sample
 from ctrl_ft.evaluation.trial import NO_CUE
-from ctrl_ft.text.classifiers import separability
+from ctrl_ft.text.separability import separability
 
 WORDS = "card lost new when will my is how can the arrive fee why charged a for do it not working".split()
 

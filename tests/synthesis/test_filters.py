@@ -1,20 +1,17 @@
 import json
 import random
 
-import numpy as np
-import pytest
-
 from ctrl_ft import api
 from ctrl_ft.control.conditions import Labelled
 from ctrl_ft.data.records.decoding import training_text
 from ctrl_ft.data.records.store import Records
 from ctrl_ft.inference.engine import Engine
-from ctrl_ft.inference.labeller import Labeller
 from ctrl_ft.inference.requests import make_requests
+from ctrl_ft.labelling.opening import stored
 from ctrl_ft.settings import config
 from ctrl_ft.synthesis.filters import Filters
 from ctrl_ft.weights.opening import open_model
-from tests.support import WORDS, random_model
+from tests.support import WORDS
 
 
 def test_each_kind_of_bad_row_is_named(tuned, tmp_path):
@@ -48,7 +45,11 @@ def test_each_kind_of_bad_row_is_named(tuned, tmp_path):
         request.text, request.finish_reason = text, "length" if rejection == "cut off" else "stop"
     with training_text([Records(tmp_path / "r")], model.tokenizer) as training:
         filters = Filters(
-            Engine(model), training, [Labelled(("Sums",), text) for text in real], kept=["2718 2718 99 31415"]
+            Engine(model),
+            stored(model, config.Hardware()),
+            training,
+            [Labelled(("Sums",), text) for text in real],
+            kept=["2718 2718 99 31415"],
         )
         assert filters.rejections([(("Sums",), request) for request in requests]) == list(expected.values())
 
@@ -69,39 +70,8 @@ def test_a_row_that_is_unlike_any_real_one_in_length_or_fluency_is_rejected(tune
         return filters.rejections([(("Sea",), request) for request in requests])
 
     with training_text([], model.tokenizer) as training:
-        filters = Filters(Engine(model), training, real[:60], kept=[], held_out=real[60:])
+        filters = Filters(
+            Engine(model), stored(model, config.Hardware()), training, real[:60], kept=[], held_out=real[60:]
+        )
         assert rejections() == list(expected.values())
         assert not set(rejections(stop=["\n"])) & set(expected.values())
-
-
-FRUITS = "apple", "cherry", "lemon", "mango", "plum"
-REAL = [Labelled((name,), f"{before} {name}") for name in FRUITS for before in ("a", "one", "the ripe", "my")]
-
-
-def test_a_model_that_is_sure_of_a_wrong_label_cannot_outvote_the_classifier():
-    engine = Engine(random_model(names=FRUITS))
-    engine.score = lambda asked: np.array([0 if codes == ("plum",) else -100 for codes, _ in asked])
-    texts = ["that old plum", "that old lemon or plum or lemon"]
-    requests = make_requests(engine.source, [("", "plum")] * 2, config.Sampling())
-    for request, text in zip(requests, texts, strict=True):
-        request.text, request.finish_reason = text, "stop"
-    assert Labeller(engine.source, REAL, engine.score).beliefs(texts)[1].probabilities["plum"] > 0.99
-    with training_text([], engine.source.tokenizer) as training:
-        rejections = Filters(engine, training, REAL, kept=[]).rejections([(("plum",), each) for each in requests])
-    assert rejections == [None, "attributed to another code"]
-
-
-@pytest.mark.parametrize(
-    ("prior", "shortlist"), [(None, {"apple", "lemon", "plum"}), ({"apple": 0, "mango": 9}, {"lemon", "mango", "plum"})]
-)
-def test_the_model_reads_a_text_only_under_the_codes_that_the_classifier_and_the_prior_favour(prior, shortlist):
-    read = []
-
-    def score(asked):
-        read.extend(code for (code,), _ in asked)
-        return np.array([-10.0 if codes == ("lemon",) else -30.0 for codes, _ in asked])
-
-    (belief,) = Labeller(random_model(names=FRUITS), REAL, score, prior).beliefs(["apple, plum and lemon"])
-    assert sorted(read) == sorted(shortlist)
-    assert belief.probabilities["lemon"] > 0.99
-    assert 0 < belief.probabilities["cherry"] < belief.probabilities["plum"]

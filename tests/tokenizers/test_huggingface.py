@@ -8,7 +8,7 @@ from ctrl_ft import api
 from ctrl_ft.data.records.store import Records
 from ctrl_ft.tokenizers import loading
 from ctrl_ft.tokenizers.base import Tokenizer
-from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer, _library
+from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer, encode_and_decode
 from tests import chat
 from tests.support import write_tokenizer
 
@@ -85,7 +85,7 @@ def test_half_a_surrogate_pair_and_a_million_spaces_are_taken():
 @pytest.mark.parametrize("name", ["distilgpt2", "smollm2"])
 def test_words_that_are_looked_up_give_the_ids_of_the_whole_text(name, request):
     tokenizer = request.getfixturevalue(name).tokenizer
-    whole, _ = _library(tokenizer.description)
+    whole, _ = encode_and_decode(tokenizer.description)
 
     @given(st.lists(st.sampled_from([*" \n\t\x1c\xa0\u3000'.7é東", "  ", "the", "'s", "42"]), max_size=30).map("".join))
     def check(text):

@@ -14,6 +14,6 @@ class Attribute(Table, Loading):
     prior: str | None = option(
         None,
         "Relative odds before seeing the text, such as Moby:3,Austen:1. Others get 1. "
-        "Default: even for one text, and for a table the shares that the codes had in training.",
+        "Default: the shares that the codes had in training.",
     )
     label_all: bool = option(False, "Give its likeliest code even to a row that is unlike all the training text.")

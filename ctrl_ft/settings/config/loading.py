@@ -10,6 +10,8 @@ from ctrl_ft.settings.quantization import Quantization
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 SCRATCH = "scratch"
+DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+NO_ENCODER = "none"
 MODEL_HELP = "A hub name (NAME[@REVISION]), a Hugging Face or PEFT folder, a CTRL checkpoint, or our own export or run."
 BASE_MODEL_HELP = "For an adapter or a checkpoint: where its base model is, if not where it was."
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.messages.flags import flag
-from ctrl_ft.settings.config.loading import DEFAULT_MODEL, MODEL_HELP, Hardware
+from ctrl_ft.settings.config.loading import DEFAULT_ENCODER, DEFAULT_MODEL, MODEL_HELP, Hardware
 from ctrl_ft.settings.config.text import Text
 from ctrl_ft.settings.options import option
 
@@ -85,6 +85,14 @@ class Train(Text, Hardware):
     )
     rewrite_steps: int | None = option(
         None, "With --rewrite, the steps on pairs of texts. The work before them grows in step. Default: 80.", low=1
+    )
+    encoder: str | None = option(
+        None,
+        "The labeller's sentence encoder: a hub name, a folder, or none. "
+        f"Default: {DEFAULT_ENCODER}, or none for a model from scratch and where that cannot be downloaded.",
+    )
+    labeller: bool = option(
+        True, "End by fitting the labeller. Without it, each command that labels fits one to the run's records."
     )
     micro_batch_size: int | None = option(None, "Windows on a device at once. Default: what fits.", low=1)
     recompute: bool | None = option(

@@ -2,13 +2,10 @@ import csv
 import json
 import random
 
-import numpy as np
 import pytest
 
 from ctrl_ft import api, attribute
-from ctrl_ft.control.conditions import Labelled
-from ctrl_ft.inference.labeller import Labeller
-from tests.support import TINY, WORDS, random_model
+from tests.support import TINY, WORDS
 
 
 def test_a_wrong_label_is_named_and_one_with_a_slip_of_typing_is_checked_too(tuned, tmp_path, capsys):
@@ -35,20 +32,6 @@ def rows_of(texts):
     return [{"text": text} for text in texts]
 
 
-def test_calibration_tempers_evidence_that_is_too_sure():
-    """The model is right about 7 rows in 10, and gives each of them odds of 400 to 1."""
-    model = random_model(names=("a", "b"))
-    held = [Labelled(("ab"[(at % 2) ^ (at % 20 < 6)],), "ab"[at % 2]) for at in range(400)]
-
-    def score(asked):
-        return np.array([-1.0 if model.tokenizer.decode(ids) == code else -13.0 for (code,), ids in asked])
-
-    labeller = Labeller(model, [], score)
-    assert labeller.beliefs(["a"])[0].probabilities["a"] > 0.99
-    labeller.calibrate(held)
-    assert labeller.beliefs(["a"])[0].probabilities["a"] == pytest.approx(0.7, abs=0.04)
-
-
 def tickets(count, seed):
     """One in twenty is urgent. Nothing tells those apart but a word that half of them have."""
     rng, rows = random.Random(seed), []
@@ -63,7 +46,7 @@ def tickets(count, seed):
 @pytest.fixture(scope="module")
 def labelled(tmp_path_factory):
     options = TINY | {"text_column": "ticket.message", "code_column": "level", "label_columns": "sails,engine"}
-    options |= {"steps": 150, "learning_rate": 1e-2, "sequence_len": 48}
+    options |= {"steps": 150, "learning_rate": 1e-2, "sequence_len": 48, "labeller": True}
     run = api.train(**options, input=tickets(1200, 0), output=tmp_path_factory.mktemp("tickets") / "run")
     return api.attribute(model=run, input=json.loads(json.dumps(tickets(400, 1))), label_all=True)
 
