@@ -70,6 +70,33 @@ def write_sentencepiece(path, template=None, is_legacy=False):
     return path
 
 
+GEMMA_TURNS = (
+    "{{ bos_token }}{% for m in messages %}{{ '<|turn>' + m.role + '\\n' + m.content + '</s>\\n' }}{% endfor %}"
+    "{{ '<|turn>assistant\\n' if add_generation_prompt }}"
+)
+
+
+def write_gemma(path, template=GEMMA_TURNS, **settings):
+    """As Gemma's chat models have it: no space before a first word, line breaks as added tokens, and no BOS added."""
+    write_sentencepiece(path, template)
+    description = json.loads((path / "tokenizer.json").read_text())
+    vocabulary = description["model"]["vocab"]
+    for piece in ("<s>", "</s>", "<|turn>", "\n", "\n\n"):
+        vocabulary[piece] = len(vocabulary)
+    description["model"]["merges"].insert(0, ["\n", "\n"])
+    description["added_tokens"].append(added_token(vocabulary["<|turn>"], "<|turn>"))
+    description["added_tokens"] += [added_token(vocabulary[text], text, special=False) for text in ("\n", "\n\n")]
+    description["normalizer"] = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+    description["pre_tokenizer"] = None
+    description["decoder"]["decoders"].pop()
+    frame = description["post_processor"]
+    description["post_processor"] = frame | {"single": frame["single"][1:], "pair": frame["pair"][1:]}
+    (path / "tokenizer.json").write_text(json.dumps(description))
+    given = json.loads((path / "tokenizer_config.json").read_text())
+    (path / "tokenizer_config.json").write_text(json.dumps(given | settings))
+    return path
+
+
 _MERGES = [("Ġ", "w"), ("Ġ", "s"), ("Ġ", "Ġ"), ("Ċ", "Ċ"), ("Ċ", "w"), (":", "Ġ")]
 TOKENIZERS = {
     "byte-level": lambda path: write_tokenizer(path, "llama3"),

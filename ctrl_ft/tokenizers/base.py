@@ -76,6 +76,10 @@ class Tokenizer(abc.ABC):
         """
         return self
 
+    def without_beginning(self) -> Self:
+        """This tokenizer, changed to put no BOS token before a text."""
+        return self
+
     def teaching(self, special_tokens: Collection[int]) -> Self:
         """This tokenizer, changed to encode and decode the given special tokens like ordinary ones."""
         return self

@@ -158,6 +158,12 @@ class HuggingFaceTokenizer(Tokenizer):
         description = self.description | {"added_tokens": added}
         return type(self)(description, dict(self.settings), self._stated_ends, self.taught)
 
+    def without_beginning(self) -> Self:
+        if not self.beginning:
+            return self
+        description = self.description | {"post_processor": None}
+        return type(self)(description, dict(self.settings), self._stated_ends, self.taught)
+
     def teaching(self, special_tokens: Collection[int]) -> Self:
         if self.taught.issuperset(special_tokens):
             return self

@@ -10,6 +10,7 @@ from ctrl_ft.tokenizers import byte_level
 from ctrl_ft.tokenizers.base import Merges, Tokenizer
 from ctrl_ft.tokenizers.ctrl import CtrlTokenizer
 from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer, Json, added_token
+from ctrl_ft.tokenizers.template import ChatTemplate
 
 LAYOUTS = ("tokenizer.json",), ("vocab.json", "merges.txt"), ("vocab", "codes")
 CODE_TOKEN = "<|code:{}|>"  # In exports. Our own tokenizers never hold one, so no text can spell it.
@@ -32,14 +33,22 @@ def _optional_json(path: Path) -> Json:
     return files.read_json(path) if path.is_file() else {}
 
 
+def _ends_in(config: Json) -> list[int]:
+    """The ids of the end tokens that a config lists, and then those of its `text_config`."""
+    stated = config.get("eos_token_id")
+    listed = stated if isinstance(stated, list) else [stated]
+    ends = [index for index in listed if isinstance(index, int)]
+    if isinstance(config.get("text_config"), dict):
+        ends += [index for index in _ends_in(config["text_config"]) if index not in ends]
+    return ends
+
+
 def _stated_ends(folder: Path) -> list[int]:
     """The ids of the end tokens that generation_config.json lists, or else those that config.json does."""
-    ends = _optional_json(folder / "generation_config.json").get("eos_token_id")
-    if ends is None:
-        ends = _optional_json(folder / "config.json").get("eos_token_id")
-    if not isinstance(ends, list):
-        ends = [ends]
-    return [index for index in ends if isinstance(index, int)]
+    generation = _optional_json(folder / "generation_config.json")
+    if generation.get("eos_token_id") is not None:
+        return _ends_in(generation)
+    return _ends_in(_optional_json(folder / "config.json"))
 
 
 def _without_our_space(description: Json) -> Json:
@@ -77,12 +86,49 @@ def _added_tokens(folder: Path, description: Json, given: Json) -> dict[int, Jso
 
 def _unnamed_end_of_text(folder: Path, ids: dict[str, int]) -> str:
     """The end-of-text token of a tokenizer whose settings name none: GPT-2's, or else config.json's, or else ""."""
-    stated = _optional_json(folder / "config.json").get("eos_token_id")
-    if isinstance(stated, list):
-        stated = stated[0]
     if byte_level.END_OF_TEXT in ids:
         return byte_level.END_OF_TEXT
-    return "".join(text for text, index in ids.items() if index == stated)
+    first_end = _ends_in(_optional_json(folder / "config.json"))[:1]
+    return "".join(text for text, index in ids.items() if index in first_end)
+
+
+def _adds_leading_token(post_processor: Json | None) -> bool:
+    """Whether a tokenizer.json's post-processor puts a token before every text."""
+    if not post_processor:
+        return False
+    if post_processor["type"] == "Sequence":
+        return any(map(_adds_leading_token, post_processor["processors"]))
+    if post_processor["type"] == "TemplateProcessing":
+        return "SpecialToken" in post_processor["single"][0]
+    return "cls" in post_processor
+
+
+def _template_begins_with_bos(settings: Json) -> bool:
+    """Whether the chat template puts `bos_token` before a conversation, as a mark of its start alone.
+
+    SmolLM2's `bos_token` opens every turn, and OLMo 2's is its end of text, which comes first anyway. Neither counts.
+    """
+    bos = settings.get("bos_token")
+    if not bos or bos == settings.get("eos_token") or "chat_template" not in settings:
+        return False
+    try:
+        prompt = ChatTemplate(settings).render([{"role": "user", "content": "Hi"}], for_reply=True)
+    except InputError:  # A broken template is reported when a conversation needs it.
+        return False
+    return prompt.startswith(bos) and prompt.count(bos) == 1
+
+
+def _bos_post_processor(token: str, index: int) -> Json:
+    """A tokenizer.json's post-processor that puts this token before every text."""
+    bos = {"SpecialToken": {"id": token, "type_id": 0}}
+    first = {"Sequence": {"id": "A", "type_id": 0}}
+    second = {"Sequence": {"id": "B", "type_id": 1}}
+    return {
+        "type": "TemplateProcessing",
+        "single": [bos, first],
+        "pair": [bos, first, second],
+        "special_tokens": {token: {"id": token, "ids": [index], "tokens": [token]}},
+    }
 
 
 def _huggingface_tokenizer(folder: Path, description: Json, given: Json) -> HuggingFaceTokenizer:
@@ -105,6 +151,12 @@ def _huggingface_tokenizer(folder: Path, description: Json, given: Json) -> Hugg
     if end in ids:
         end_token = added.get(ids[end], added_token(ids[end], end))
         added[ids[end]] = end_token | {"special": True}
+
+    # Gemma 4's chat models leave their BOS to the template, but it must come before the codes, and before plain text.
+    bos = settings.get("bos_token", "")
+    lacks_bos = bos in ids and not _adds_leading_token(description.get("post_processor"))
+    if lacks_bos and _template_begins_with_bos(settings):
+        description["post_processor"] = _bos_post_processor(bos, ids[bos])
 
     not_codes = [token for _, token in sorted(added.items()) if not _CODE_TOKEN_PATTERN.fullmatch(token["content"])]
     description = _without_our_space(description) | {"added_tokens": not_codes}
