@@ -80,6 +80,9 @@ class Pretrained:
                 f"The tokenizer of {self.name} has {len(tokenizer):,} entries, and its embedding only "
                 f"{self.architecture.vocabulary:,}. They belong to different models."
             )
+        codes = self.stored_codes
+        if codes and codes.no_code_is_learned and codes.no_code[: len(tokenizer.beginning)] != tokenizer.beginning:
+            tokenizer = tokenizer.without_beginning()  # It was tuned with no BOS before its codes, and is used so.
         return tokenizer.teaching(self.taught.special_tokens)
 
     @property
