@@ -3,10 +3,12 @@
 import functools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from ctrl_ft.model.rope import Rope
+
+LAYER_EMBEDDING = "layer_embedding"  # The one weight that is too large to be read whole.
 
 Shape = tuple[int, ...]
 StateShape = tuple[int, int | None, int]  # For one row. None is the tokens that it has seen.
@@ -75,6 +77,8 @@ class Architecture:
     delta: Delta | None = None
     layer_width: int = 0  # Of the embedding that each block has of its own, if they have one.
     code_rows: int = 0  # Embeddings of new codes. Their ids follow the vocabulary, and the softmax leaves them out.
+    # The entries of its base's config.json, for exports to keep. Nothing is computed from them.
+    base_config: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
@@ -189,7 +193,7 @@ class Architecture:
         if self.positions == "learned":
             shapes["positions"] = (self.context, self.width)
         if every := self.layers * self.layer_width:
-            shapes |= {"layer_embedding": (self.vocabulary, every), "layer_projection.kernel": (every, self.width)}
+            shapes |= {LAYER_EMBEDDING: (self.vocabulary, every), "layer_projection.kernel": (every, self.width)}
             shapes |= self._norm("layer_norm", self.layer_width)
         for index, block in enumerate(self.blocks):
             shapes |= {f"blocks.{index}.{name}": shape for name, shape in self._of_a_block(block).items()}
