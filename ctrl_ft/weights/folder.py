@@ -7,7 +7,7 @@ from typing import Any
 
 from ctrl_ft.control.codes import Codes
 from ctrl_ft.messages.errors import InputError
-from ctrl_ft.model.architecture import Architecture
+from ctrl_ft.model.architecture import LAYER_EMBEDDING, Architecture
 from ctrl_ft.storage import files, formats
 from ctrl_ft.tokenizers import loading
 from ctrl_ft.tokenizers.taught import Taught
@@ -59,7 +59,7 @@ def read(folder: Path) -> Pretrained:
                 f"The weights in {folder} are damaged. Copy them again, or run their train command, which makes "
                 f"them anew from a checkpoint. If you changed them on purpose, delete {checksums.FILE}."
             )
-        return tensors.__getitem__
+        return lambda name: tensors.lazily(name) if name == LAYER_EMBEDDING else tensors[name]
 
     return Pretrained(
         name=str(folder.resolve()),

@@ -14,7 +14,7 @@ from ctrl_ft.families import FAMILIES, nested
 from ctrl_ft.families.family import Config
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.messages.flags import flag
-from ctrl_ft.model.architecture import Architecture
+from ctrl_ft.model.architecture import LAYER_EMBEDDING, Architecture
 from ctrl_ft.storage import files, formats
 from ctrl_ft.tokenizers import loading
 from ctrl_ft.tokenizers.taught import Taught
@@ -86,6 +86,14 @@ class _Adapter:
             return listed
         return next(ids for name, ids in listed.items() if layer.endswith(nested.text_key(name)))
 
+    def changes(self, key: str, rows: int) -> bool:
+        """Whether the adapter changes any of the first `rows` rows of the base's table `key`."""
+        layer = key.removesuffix(".weight")
+        own_keys = [own for own in self._keys if _TENSOR_SUFFIX.sub("", own) == layer]
+        if own_keys == [layer + TOKEN_ROWS]:
+            return min(self._trainable_token_ids(layer)) < rows
+        return bool(own_keys)
+
     def applied(self, key: str, weight: np.ndarray) -> np.ndarray:
         """The base's tensor `key` with the adapter merged into it. A table grows by the rows of any new tokens."""
         layer, _, leaf = key.rpartition(".")
@@ -155,6 +163,8 @@ def _merged_weight(base: Pretrained, adapter: _Adapter, code_rows: int, name: st
     weight = base.weights[stored_as if stored_as in architecture.shapes() else "embedding"]
     if stored_as == "embedding" and architecture.code_rows:
         weight = np.concatenate([weight, base.weights["code_embedding"]])
+    if name == LAYER_EMBEDDING and not adapter.changes(family.their_names(name)[0], len(weight)):
+        return weight  # It stays unread.
     if name.endswith((".scale", ".taps")):
         ((key, theirs),) = family.split(name, family.to_theirs(name, weight), architecture).items()
         return family.from_theirs(name, adapter.applied(key, theirs))

@@ -15,6 +15,7 @@ from ctrl_ft.control.codes import Codes
 from ctrl_ft.families import FAMILIES
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.model.architecture import Architecture
+from ctrl_ft.storage import bands
 from ctrl_ft.tokenizers.base import Tokenizer
 from ctrl_ft.tokenizers.ctrl import ORIGINAL_CODES
 from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer
@@ -30,7 +31,10 @@ _SKIPPED_IN_VERSION_1 = re.compile(r"embedding|.*\.(qkv|up|down)\.kernel")
 
 
 class Weights(Mapping[str, np.ndarray]):
-    """A lazy mapping from our weight names to float32 arrays. Each lookup reads the weight and checks its shape."""
+    """A lazy mapping from our weight names to float32 arrays. Each lookup reads the weight and checks its shape.
+
+    Gemma 4's per-layer embedding is too large for that. It comes as a `bands.LazyMatrix`, to be read with `bands.of`.
+    """
 
     def __init__(self, origin: str, shapes: Mapping[str, tuple[int, ...]], read: Reader) -> None:
         self._origin = origin
@@ -45,6 +49,8 @@ class Weights(Mapping[str, np.ndarray]):
                 f"In {self._origin}, {name} has the shape {list(tensor.shape)}, where its config implies "
                 f"{list(shape)}. The config and the weights belong to different models."
             )
+        if bands.is_lazy(tensor):
+            return tensor.astype(np.float32)
         return np.ascontiguousarray(tensor, np.float32)
 
     def __iter__(self) -> Iterator[str]:
@@ -130,7 +136,8 @@ class Pretrained:
         for name in self.weights:
             if self.is_version_1 and _SKIPPED_IN_VERSION_1.fullmatch(name):
                 continue
-            digest.update(self.weights[name].data)
+            for band in bands.of(self.weights[name]):
+                digest.update(band.data)
         digits = _DIGITS_IN_VERSION_1 if self.is_version_1 else _FINGERPRINT_DIGITS
         return digest.hexdigest()[:digits]
 
