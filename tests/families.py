@@ -3,6 +3,7 @@
 tools/write_reference_answers.py stores what transformers computes from these, so that the tests need no PyTorch.
 """
 
+import dataclasses
 import json
 import zlib
 from pathlib import Path
@@ -150,6 +151,18 @@ def stored(name):
 
 def write_stored(path, name, **changes):
     return write(path, CONFIGS[name] | changes, stored(name)["shapes"])
+
+
+def with_a_code(model):
+    """An opened model with the code A, whose rows are random."""
+    architecture = dataclasses.replace(model.architecture, code_rows=4)
+    rows = np.random.default_rng(0).normal(0, 0.2, (4, architecture.width))
+    return dataclasses.replace(
+        model,
+        architecture=architecture,
+        open_weights=lambda: lambda name: rows if name == "code_embedding" else model.weights[name],
+        stored_codes=model.codes.with_new_codes(["A"], model.start, architecture.vocabulary, 2),
+    )
 
 
 def write_nested(path, name):

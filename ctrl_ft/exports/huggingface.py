@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from ctrl_ft.exports import card, codes, suppressed, tokenizer_files
-from ctrl_ft.families import FAMILIES
-from ctrl_ft.storage import files, formats
+from ctrl_ft.families import FAMILIES, base_config
+from ctrl_ft.model.architecture import LAYER_EMBEDDING
+from ctrl_ft.storage import bands, files, formats
 from ctrl_ft.weights import labeller_file, shards
 from ctrl_ft.weights.pretrained import Pretrained
 
@@ -35,8 +36,8 @@ def _with_code_rows(model: Pretrained, name: str, precision: str) -> np.ndarray:
     code_rows = model.architecture.code_rows
     if name == "embedding" and code_rows:
         return np.concatenate([tensor, model.weights["code_embedding"].astype(precision)])
-    if name == "layer_embedding":
-        return np.pad(tensor, [(0, code_rows), (0, 0)])
+    if name == LAYER_EMBEDDING:
+        return bands.resized(tensor, len(tensor) + code_rows)
     return tensor
 
 
@@ -65,18 +66,22 @@ def about(model: Pretrained) -> dict[str, Any]:
 def _config(model: Pretrained, precision: str) -> dict[str, Any]:
     """The contents of config.json."""
     architecture = model.architecture
-    with_codes = dataclasses.replace(architecture, vocabulary=architecture.vocabulary + architecture.code_rows)
+    exported = dataclasses.replace(
+        architecture,
+        vocabulary=architecture.vocabulary + architecture.code_rows,
+        tied=architecture.tied and not _unties(model),
+    )
     untied_for = suppressed.ids(model) if _unties(model) else []
-    return {
+    written = {
         "model_type": architecture.family,
-        **FAMILIES[architecture.family].write(with_codes),
-        "tie_word_embeddings": architecture.tied and not _unties(model),
+        **FAMILIES[architecture.family].write(exported),
         "bos_token_id": next(iter(model.tokenizer.start), None),
         "eos_token_id": tokenizer_files.end_ids(model),
         "dtype": precision,
         "control_codes": codes.texts(model),
         "ctrl_ft": formats.HUGGING_FACE.stamped(about(model) | {"untied_for": untied_for}),
     }
+    return base_config.under(written, architecture.base_config)
 
 
 def _write_weights(model: Pretrained, folder: Path, precision: str) -> None:

@@ -56,5 +56,6 @@ class GraniteMoeHybrid(Granite):
             "position_embedding_type": "rope" if architecture.rope else "nope",
             "num_local_experts": 0,
             "num_experts_per_tok": 0,
-            "mamba_n_heads": 1,  # transformers checks that it divides the width, though no block has it.
+            # transformers checks it against the width and Mamba's other sizes, though no block has Mamba.
+            "mamba_n_heads": architecture.base_config.get("mamba_n_heads", 1),
         }

@@ -63,9 +63,14 @@ class Lfm2(Llama):
         )
 
     def write(self, architecture: Architecture) -> dict[str, Any]:
+        """vLLM takes its sizes from `block_dim`, `block_ff_dim` and `conv_dim`, which have no defaults."""
         return super().write(architecture) | {
             "layer_types": [FULL if block.rope else "conv" for block in architecture.blocks],
+            "block_dim": architecture.width,
+            "block_ff_dim": architecture.hidden,
             "block_auto_adjust_ff_dim": False,
+            "conv_dim": architecture.width,
+            "tie_embedding": architecture.tied,  # It overrides tie_word_embeddings.
             "norm_eps": architecture.epsilon,
             "conv_L_cache": architecture.taps,
         }

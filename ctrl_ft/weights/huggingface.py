@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from ctrl_ft.control.codes import Codes
-from ctrl_ft.families import FAMILIES, nested
+from ctrl_ft.families import FAMILIES, base_config, nested
 from ctrl_ft.families.family import Config, Family
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.messages.flags import flag
-from ctrl_ft.model.architecture import Architecture
-from ctrl_ft.storage import files, formats
+from ctrl_ft.model.architecture import LAYER_EMBEDDING, Architecture
+from ctrl_ft.storage import bands, files, formats
 from ctrl_ft.tokenizers import loading
 from ctrl_ft.tokenizers.taught import Taught
 from ctrl_ft.weights import labeller_file
@@ -27,7 +27,7 @@ from ctrl_ft.weights.torch_pickle import TorchFiles
 # In an export: the softmax's original rows for the tokens that the export must never generate.
 ORIGINAL_ROWS = "ctrl_ft_rows.npz"
 # The weights with a row for each token. In an export, the codes' rows follow the vocabulary's.
-TOKEN_TABLES = ("embedding", "layer_embedding", "softmax", "softmax_bias")
+TOKEN_TABLES = ("embedding", LAYER_EMBEDDING, "softmax", "softmax_bias")
 
 _EXPERT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts", "enable_moe_block")
 
@@ -75,7 +75,11 @@ def _architecture(config: Config, code_rows: int) -> Architecture:
         config.require("auto_map", None)
     whole = family.read(config)
     return dataclasses.replace(
-        whole, vocabulary=whole.vocabulary - code_rows, code_rows=code_rows, nested_in=config.values.get("nested_in")
+        whole,
+        vocabulary=whole.vocabulary - code_rows,
+        code_rows=code_rows,
+        nested_in=config.values.get("nested_in"),
+        base_config=base_config.kept(config.values),
     )
 
 
@@ -154,6 +158,10 @@ def _reader(path: Path, architecture: Architecture) -> Reader:
         raise InputError(f"The weights in {path} lack {missing[0]}. They do not match its config.json.")
 
     def read(name: str) -> np.ndarray:
+        if name == LAYER_EMBEDDING and isinstance(tensors, Shards):
+            (key,) = family.their_names(name)
+            table = tensors.lazily(keys[key])
+            return bands.resized(table, len(table) - architecture.code_rows)
         stored_as = name.removeprefix("code_")
         parts = [tensors[keys[key]] for key in family.their_names(stored_as)]
         tensor = parts[0] if len(parts) == 1 else np.concatenate(parts)
