@@ -104,9 +104,9 @@ class Footprint:
 
         was_tuned = self.settings.steps != 0
         left = {"left by tuning": _BYTES_LEFT_BY_TUNING * self.architecture.parameters if was_tuned else 0.0}
-        largest_table = max(self._embedding_size, self._layer_embedding_size)
+        tables = self._embedding_size + self._layer_embedding_size  # The second is streamed, so it is never copied.
         table_bytes = Quantization(self.settings.quantize).vocabulary_bytes
-        loading = {"weights": table_bytes * largest_table, "loading": _LOADING_BYTES * largest_table}
+        loading = {"weights": table_bytes * tables, "loading": _LOADING_BYTES * self._embedding_size}
         return [step | left, loading | left]
 
     # Weights, gradients and optimizer state.
