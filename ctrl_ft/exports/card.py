@@ -9,9 +9,11 @@ from typing import Any
 import huggingface_hub
 import jinja2
 
-from ctrl_ft.exports import codes
+from ctrl_ft.control.conditions import JOIN
+from ctrl_ft.exports import codes, gguf_tokenizer, ollama, ollama_engine
 from ctrl_ft.messages.errors import Error
 from ctrl_ft.storage import files
+from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer
 from ctrl_ft.weights.opening import open_base
 from ctrl_ft.weights.pretrained import Pretrained
 
@@ -79,6 +81,19 @@ def _own_texts_by_column(model: Pretrained) -> dict[str, dict[str, str]]:
     return texts
 
 
+def _ollama_fields(model: Pretrained) -> dict[str, Any]:
+    """The card template's variables about running a GGUF file in Ollama."""
+    assert isinstance(model.tokenizer, HuggingFaceTokenizer)
+    example = model.codes.default or tuple(model.codes.prefixes)[-1:]
+    return {
+        "default_code": JOIN.join(model.codes.default),
+        "raw_code": JOIN.join(example),
+        "raw_request": ollama.raw_request(model, example, gguf_tokenizer.gap(model, model.tokenizer)),
+        "ollama_ignores_template": ollama_engine.ignores_template(model.architecture),
+        "unsupported_in_ollama": ollama_engine.unsupported(model.architecture),
+    }
+
+
 def write(model: Pretrained, folder: Path, layout: str, base_folder: str = "") -> None:
     """Write README.md and control_codes.json into an export, whose `layout` is "transformers", "peft" or "gguf".
 
@@ -97,6 +112,7 @@ def write(model: Pretrained, folder: Path, layout: str, base_folder: str = "") -
         columns=_own_texts_by_column(model),
         **_base_fields(model, base_folder),
         **_training_fields(model),
+        **(_ollama_fields(model) if layout == "gguf" else {}),
     )
     files.write_json(folder / "control_codes.json", texts)
     files.write_text(folder / "README.md", card)

@@ -1,17 +1,19 @@
 """Write a model as GGUF, for llama.cpp and Ollama."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
 import gguf
 import numpy as np
 
-from ctrl_ft.exports import card, gguf_metadata, gguf_tokenizer, ollama, suppressed
+from ctrl_ft.exports import card, gguf_metadata, gguf_tokenizer, ollama, ollama_engine, suppressed
 from ctrl_ft.families import FAMILIES
+from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.messages.flags import flag
-from ctrl_ft.model.architecture import Architecture, Delta
-from ctrl_ft.storage import files
+from ctrl_ft.model.architecture import LAYER_EMBEDDING, Architecture, Delta
+from ctrl_ft.storage import bands, files
 from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer
 from ctrl_ft.weights.pretrained import Pretrained
 
@@ -60,6 +62,11 @@ def _converted(key: str, tensor: np.ndarray, architecture: Architecture, gguf_fa
         is_27b = architecture.layers == _GEMMA_27B_LAYERS
         built_in = (architecture.head_width * architecture.heads / architecture.width) ** 0.5 if is_27b else 1
         return np.asarray(tensor * np.float32(architecture.query_scale / built_in))
+    if ".attn_q_norm." in key and architecture.rope and ollama_engine.ignores_yarn_factor(architecture):
+        # The factor multiplies the rotated features of queries and of keys, so the queries can take it twice.
+        scaled = tensor.copy()
+        scaled[: architecture.rope.width] *= architecture.rope.attention_factor**2
+        return scaled
     if architecture.delta:
         return _converted_for_delta(key, tensor, architecture.delta)
     return tensor
@@ -88,8 +95,8 @@ def _tensors(model: Pretrained, gguf_family: str) -> Iterator[tuple[str, np.ndar
         if name in ("embedding", "code_embedding", "softmax"):
             continue
         tensor = weights[name]
-        if name == "layer_embedding":
-            tensor = np.pad(tensor, [(0, architecture.code_rows), (0, 0)])
+        if name == LAYER_EMBEDDING:
+            tensor = bands.resized(tensor, len(tensor) + architecture.code_rows)
         for transformers_key, part in family.split(name, tensor, architecture).items():
             key = _gguf_key(names, transformers_key)
             if name.startswith("blocks."):
@@ -100,10 +107,36 @@ def _tensors(model: Pretrained, gguf_family: str) -> Iterator[tuple[str, np.ndar
 
 def _stays_in_float32(key: str, tensor: np.ndarray, tensor_type: gguf.GGMLQuantizationType) -> bool:
     """Whether a tensor is not to be quantized: a vector, a convolution's taps, or rows that blocks do not divide."""
-    if tensor.ndim == 1 or "conv1d" in key or ".conv." in key:
+    if len(tensor.shape) == 1 or "conv1d" in key or ".conv." in key:
         return True
     block_size, _ = gguf.GGML_QUANT_SIZES[tensor_type]  # Q8_0 takes rows in blocks of 32.
     return bool(tensor.shape[1] % block_size)
+
+
+def _add_tensor(writer: gguf.GGUFWriter, key: str, tensor: np.ndarray, tensor_type: gguf.GGMLQuantizationType) -> None:
+    """Add a float32 tensor to the file in `tensor_type`. A lazy matrix is read and converted a band at a time."""
+    if not bands.is_lazy(tensor):
+        writer.add_tensor(key, gguf.quantize(tensor, tensor_type), raw_dtype=tensor_type)
+        return
+    assert writer.temp_file  # The embedding comes first, and opens it.
+    size = math.prod(gguf.quant_shape_to_byte_shape(tensor.shape, tensor_type))
+    writer.add_tensor_info(key, tensor.shape, tensor.dtype, size, raw_dtype=tensor_type)
+    for band in bands.of(tensor):
+        writer.temp_file.write(gguf.quantize(band, tensor_type).tobytes())
+    writer.write_padding(writer.temp_file, size)
+
+
+def _warn_about_ollama(model: Pretrained) -> None:
+    if ollama_engine.ignores_template(model.architecture):
+        console.warn(
+            "Ollama ignores the Modelfile's template for Gemma 4, so `ollama run` and its chats drop the control code. "
+            "Use llama-server, or send Ollama a raw prompt as the export's README.md shows."
+        )
+    unsupported = ollama_engine.unsupported(model.architecture)
+    if unsupported:
+        console.warn(
+            f"Ollama does not follow this model's {unsupported}, so it fails or gives other text. Use llama-server."
+        )
 
 
 def write(model: Pretrained, path: Path, precision: str) -> None:
@@ -122,11 +155,10 @@ def write(model: Pretrained, path: Path, precision: str) -> None:
         if model.codes.distilled_min_p:
             writer.add_float32("general.sampling.min_p", model.codes.distilled_min_p)
         gguf_tokenizer.add(writer, model, tokenizer)
+        ollama_engine.add_keys(writer, model.architecture, tokenizer)
         for key, tensor in _tensors(model, family.gguf):
-            if _stays_in_float32(key, tensor, tensor_type):
-                writer.add_tensor(key, tensor)
-            else:
-                writer.add_tensor(key, gguf.quantize(tensor, tensor_type), raw_dtype=tensor_type)
+            is_exact = _stays_in_float32(key, tensor, tensor_type)
+            _add_tensor(writer, key, tensor, gguf.GGMLQuantizationType.F32 if is_exact else tensor_type)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
@@ -135,3 +167,4 @@ def write(model: Pretrained, path: Path, precision: str) -> None:
         gap = gguf_tokenizer.gap(model, tokenizer)
         files.write_text(folder / "Modelfile", ollama.modelfile(model, gap))
         card.write(model, folder, "gguf")
+    _warn_about_ollama(model)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 import gguf
 import numpy as np
 
+from ctrl_ft.exports import ollama_engine
 from ctrl_ft.families.rope import yarn_attention_factor
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
@@ -145,6 +146,8 @@ def add(writer: gguf.GGUFWriter, architecture: Architecture) -> None:
     if architecture.rope is None or not _has_rope_where_expected(architecture, writer.arch):
         raise _cannot("order of blocks without rotary positions")
     _add_rope(writer, architecture.rope)
+    if ollama_engine.ignores_yarn_factor(architecture):  # The weights hold it, so llama.cpp's own is cancelled.
+        writer.add_rope_scaling_attn_factors(1 / architecture.rope.attention_factor)
 
     blocks = architecture.blocks
     mlp_widths = [block.hidden or architecture.hidden for block in blocks]

@@ -107,6 +107,19 @@ def _merge_ranks(tokenizer: HuggingFaceTokenizer) -> dict[str, int]:
     return ranks
 
 
+def _runs_that_merges_make(tokenizer: HuggingFaceTokenizer, ranks: dict[str, int]) -> list[str]:
+    """The added tokens that are runs of line breaks or of tabs, and that merging alone would give as well.
+
+    Ollama cuts a text at added tokens in the order of their ids, so it would read Gemma's blank line as two tokens.
+    """
+    runs = []
+    for character in "\n\t":
+        pieces = [piece for piece in tokenizer.vocabulary if character in piece]
+        if all(piece == character or (piece in ranks and not piece.strip(character)) for piece in pieces):
+            runs += [piece for piece in pieces if piece in tokenizer.added]
+    return runs
+
+
 def _add_sentencepiece(
     writer: gguf.GGUFWriter, model: Pretrained, tokenizer: HuggingFaceTokenizer, pieces: list[str]
 ) -> dict[int, gguf.TokenType]:
@@ -119,7 +132,8 @@ def _add_sentencepiece(
     writer.add_token_scores([-float(ranks.get(piece, last_rank)) for piece in pieces])
     # An added token is printed as it is spelled, and only an ordinary one gets its spaces back: Gemma's indents.
     with_spaces = [piece for piece in tokenizer.added if _SENTENCEPIECE_SPACE in piece and piece in ranks]
-    types = {tokenizer.vocabulary[piece]: gguf.TokenType.NORMAL for piece in with_spaces}
+    ordinary = with_spaces + _runs_that_merges_make(tokenizer, ranks)
+    types = {tokenizer.vocabulary[piece]: gguf.TokenType.NORMAL for piece in ordinary}
     types |= {tokenizer.vocabulary[f"<0x{byte:02X}>"]: gguf.TokenType.BYTE for byte in range(256)}
     return types
 

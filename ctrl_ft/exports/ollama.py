@@ -6,8 +6,10 @@ Ollama's templates are in Go's language, so ours is assembled from the text that
 import json
 import re
 
-from ctrl_ft.exports import codes
+from ctrl_ft.control.conditions import Condition
+from ctrl_ft.exports import codes, ollama_engine
 from ctrl_ft.messages.errors import InputError
+from ctrl_ft.tokenizers import conversation
 from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer
 from ctrl_ft.tokenizers.layout import any_of
 from ctrl_ft.tokenizers.template import ARROW, MARK
@@ -87,6 +89,17 @@ def _parameters(model: Pretrained) -> list[str]:
     return parameters
 
 
+def raw_request(model: Pretrained, condition: Condition, gap: str) -> dict[str, object]:
+    """An example of a request to Ollama's /api/generate that needs no template, since its prompt has the codes."""
+    text = "It was"
+    if has_roles(model) or model.taught.rewrites:
+        text = model.layout.prompt(conversation.of("Hello!")).text
+        if model.layout.heals:
+            text = text.removesuffix(" ")
+    code_text = codes.text_of(codes.in_a_chat(model), condition)
+    return {"model": "NAME", "raw": True, "stream": False, "prompt": code_text + gap + text}
+
+
 def modelfile(model: Pretrained, gap: str) -> str:
     """The text of a Modelfile for model.gguf, which generates under the model's default code, followed by `gap`.
 
@@ -96,4 +109,6 @@ def modelfile(model: Pretrained, gap: str) -> str:
     messages = _with_roles(model) if has_roles(model) else _without_roles(model)
     lines = ["FROM ./model.gguf", f'TEMPLATE """{code}{gap}{messages}"""']
     lines += [f"PARAMETER {parameter}" for parameter in _parameters(model)]
+    if ollama_engine.ignores_template(model.architecture):
+        lines.append("# Ollama ignores TEMPLATE for this family. Send it a raw prompt, as README.md shows.")
     return "\n".join(lines) + "\n"

@@ -119,15 +119,7 @@ def test_a_family_under_its_published_tokenizer(folder, tmp_path):
     exported = api.export(model=base, format="huggingface", output=tmp_path / "exported")
     assert_exported(their_logits(their_model(exported), ids[-40:]), expected, exported)
 
-    architecture = dataclasses.replace(source.architecture, code_rows=4)
-    weights = {**source.weights, "code_embedding": np.zeros((4, architecture.width), np.float32)}
-    with_a_code = dataclasses.replace(
-        source,
-        architecture=architecture,
-        open_weights=lambda: weights.__getitem__,
-        stored_codes=source.codes.with_new_codes(["A"], source.tokenizer.start, architecture.vocabulary, 2),
-    )
-    assert differences_of(with_a_code, tmp_path) == []
+    assert differences_of(families.with_a_code(source), tmp_path) == []
 
 
 def adding(path, texts, merges=(), **flags):
@@ -151,6 +143,10 @@ def test_indents_that_are_added_tokens_are_printed_as_spaces(tmp_path):
     path = chat.write_sentencepiece(tmp_path, is_legacy=True)
     tokenizer = adding(path, ["▁▁", "▁▁▁▁"], [("▁", "▁"), ("▁▁", "▁▁")], special=False)
     assert differences(tokenizer, "llama", tmp_path) == []
+
+
+def test_a_bos_from_the_template_and_line_breaks_that_are_added_tokens(tmp_path):
+    assert differences(loading.load(chat.write_gemma(tmp_path)), "llama", tmp_path) == []
 
 
 @pytest.mark.parametrize("form", ["conversations", "text"])
