@@ -144,14 +144,18 @@ class Scorer:
         return totals
 
     def mean_states(self, texts: Sequence[Sequence[int]]) -> np.ndarray:
-        """Return the `[texts, width]` means of the final states of texts that each fit in the model's context.
+        """Return the `[texts, width]` means of the texts' final states. A long text goes in windows.
 
         The opening token is left out of the mean, since it is an attention sink with the same state in every text.
         """
+        windows = [
+            _Window(index, [self._source.opening], list(tokens[at : at + self.room]))
+            for index, tokens in enumerate(texts)
+            for at in range(0, len(tokens), self.room)
+        ]
         means = np.zeros((len(texts), self._model.architecture.width), np.float32)
-        windows = [_Window(index, [self._source.opening], list(ids)) for index, ids in enumerate(texts) if len(ids)]
         for batch in _batches(windows):
             states = self._batch_hidden(padded([window.prefix + window.text for window in batch])).numpy()
             for window, of_window in zip(batch, states, strict=True):
-                means[window.owner] = of_window[1 : window.length].mean(axis=0)
+                means[window.owner] += of_window[1 : window.length].sum(axis=0) / len(texts[window.owner])
         return means

@@ -1,5 +1,6 @@
 """Weigh the left-out scores of several regressions, so that together they give calibrated answers to a question."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ class Calibration(NamedTuple):
     mixture: np.ndarray  # [regressions]
     bias: np.ndarray  # [outputs]
     quality: float  # On the left-out rows: the accuracy, or for a number the share of its variance that is explained.
-    typical: float = 0.0  # The median probability of those rows' own options, under an even prior.
+    typical: Sequence[float] = ()  # For each option, its median probability in its own rows, under an even prior.
 
 
 def for_a_choice(scores: np.ndarray, answers: np.ndarray, shares: np.ndarray) -> Calibration:
@@ -43,7 +44,9 @@ def for_a_choice(scores: np.ndarray, answers: np.ndarray, shares: np.ndarray) ->
     logits = inputs @ weights
     accuracy = np.mean(logits.argmax(axis=1) == answers)
     of_own_options = softmax(logits - log_shares, axis=1)[np.arange(rows), answers]
-    return Calibration(weights[:-1], (weights[-1] - 1) * log_shares, float(accuracy), float(np.median(of_own_options)))
+    by_option = [of_own_options[answers == option] for option in range(options)]
+    typical = [float(np.median(own if len(own) else of_own_options)) for own in by_option]
+    return Calibration(weights[:-1], (weights[-1] - 1) * log_shares, float(accuracy), typical)
 
 
 def for_a_number(scores: np.ndarray, values: np.ndarray) -> Calibration:

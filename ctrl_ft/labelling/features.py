@@ -13,7 +13,8 @@ _MOST_PRODUCTS = 2048
 _PRODUCTS_FOR_A_DIMENSION = 8
 _SCALE_FLOOR = 0.1  # Of the mean deviation. It is added to each, so that a constant feature stays small.
 _LENGTH_WEIGHT = 0.3  # The deviation of a length's feature, where an embedding has unit length.
-_FARTHEST_LENGTH = 4.0  # In standard deviations. A far longer text than any in training counts as this long.
+_LENGTH_SCALE_FLOORS = np.array([1, 0.1], np.float32)  # A word, and a tenth of the characters, are never much.
+_FARTHEST_LENGTH = 3.0  # In standard deviations. A far longer text than any in training counts as this long.
 
 
 def lengths_of(texts: Sequence[str]) -> np.ndarray:
@@ -43,7 +44,9 @@ class FeatureMap:
             scale = deviations + _SCALE_FLOOR * deviations.mean() + 1e-12
         products = min(_MOST_PRODUCTS, _PRODUCTS_FOR_A_DIMENSION * width)
         signs = np.random.default_rng(0).choice(np.array([-1, 1], np.int8), (2, width, products))
-        return cls(embeddings.mean(axis=0), scale, signs, lengths.mean(axis=0), lengths.std(axis=0) + 1e-3)
+        return cls(
+            embeddings.mean(axis=0), scale, signs, lengths.mean(axis=0), lengths.std(axis=0) + _LENGTH_SCALE_FLOORS
+        )
 
     @functools.cached_property
     def _projections(self) -> np.ndarray:

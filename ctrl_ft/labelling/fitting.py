@@ -19,7 +19,7 @@ from ctrl_ft.labelling.features import FeatureMap, lengths_of
 from ctrl_ft.labelling.labeller import EVEN, Belief, LinearLabeller, Odds, Probe, View, beliefs_from, outputs_of
 from ctrl_ft.labelling.middle_layer import MiddleLayer
 from ctrl_ft.labelling.novelty import Novelty
-from ctrl_ft.labelling.questions import ABSENT, Question
+from ctrl_ft.labelling.questions import Question
 from ctrl_ft.labelling.ridge import Ridge
 from ctrl_ft.messages import console
 
@@ -100,9 +100,7 @@ def _calibrated(question: Question, scores: np.ndarray, answers: np.ndarray) -> 
     first = answers[: len(scores)]
     answered = first >= 0
     if not answered.any():
-        return Calibration(
-            np.ones(scores.shape[2]), np.zeros(question.outputs), quality=0.0, typical=1 / question.outputs
-        )
+        return Calibration(np.ones(scores.shape[2]), np.zeros(question.outputs), quality=0.0)
     if question.values:
         return calibration.for_a_number(scores[answered, 0], np.take(question.values, first[answered]))
     counts = np.bincount(answers[answers >= 0], minlength=question.outputs) + 0.5
@@ -135,7 +133,7 @@ class _Fitter:
             found = _calibrated(question, scores[:, outputs], answers)
             mixtures[:, outputs] = found.mixture[:, None]
             bias[outputs] = found.bias
-            typical |= {code: found.typical for code in question.options if code != ABSENT}
+            typical.update(zip(question.options, found.typical, strict=False))  # A number has none.
             qualities.append(found.quality)
 
         probes = []

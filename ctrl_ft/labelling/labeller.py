@@ -98,7 +98,7 @@ class Labeller(abc.ABC):
         The belief must be under an even prior. Where codes are hard to tell apart, no text gets a high probability.
         """
         chosen = [code for code in condition if code in self._chosen_codes]
-        return min((belief.probabilities[code] / self.typical.get(code, 1) for code in chosen), default=1.0)
+        return min((belief.probabilities[code] / max(self.typical.get(code, 1), 1e-9) for code in chosen), default=1.0)
 
 
 @dataclass(frozen=True)

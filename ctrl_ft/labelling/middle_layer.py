@@ -10,13 +10,15 @@ import numpy as np
 
 from ctrl_ft.control.codes import Codes
 from ctrl_ft.inference.loading import Use, load_engine
+from ctrl_ft.model.architecture import LAYER_EMBEDDING
 from ctrl_ft.settings import config
+from ctrl_ft.storage import bands
 from ctrl_ft.weights.pretrained import Pretrained
 
 if TYPE_CHECKING:
     from ctrl_ft.inference.engine import Engine
 
-_MOST_TOKENS = 256  # Of a text.
+_MOST_TOKENS = 512  # Of a text.
 _MOST_CHARACTERS = 16 * _MOST_TOKENS  # More than those tokens hold, so the rest need not be tokenized.
 
 
@@ -28,8 +30,12 @@ def first_half(model: Pretrained) -> Pretrained:
     )
 
     def read(name: str) -> np.ndarray:
-        # Per-layer embeddings have a slice for each block.
-        return model.weights[name][tuple(map(slice, architecture.shapes()[name]))]
+        weight = model.weights[name]
+        rows, *others = architecture.shapes()[name]
+        if name == LAYER_EMBEDDING:  # It has columns for each block, and the projection beside it has rows.
+            (columns,) = others
+            return bands.lazy((rows, columns), np.float32, lambda start, stop: weight[start:stop][:, :columns])
+        return weight[:rows]
 
     return Pretrained(model.name, architecture, lambda: model.tokenizer, lambda: read, stored_codes=Codes())
 
@@ -42,7 +48,7 @@ class MiddleLayer:
 
     kind: ClassVar[str] = "middle_layer"
     is_standardized: ClassVar[bool] = True  # A few of its features are far larger than the rest.
-    novelty_slack: ClassVar[float] = 1.5  # Capitals and punctuation alone move a text far in this view.
+    novelty_slack: ClassVar[float] = 1.25  # Capitals and punctuation alone move a text far in this view.
 
     def __init__(self, model: Pretrained, hardware: config.Hardware) -> None:
         self._model = model
@@ -59,8 +65,7 @@ class MiddleLayer:
 
     def ids(self, text: str) -> list[int]:
         """The tokens of a text that this view reads."""
-        most = min(_MOST_TOKENS, self._model.architecture.context - 1)
-        return list(self._model.tokenizer.encode(text[:_MOST_CHARACTERS])[:most].tolist())
+        return list(self._model.tokenizer.encode(text[:_MOST_CHARACTERS])[:_MOST_TOKENS].tolist())
 
     def __call__(self, texts: Sequence[str]) -> np.ndarray:
         """Return the `[texts, width]` mean states."""

@@ -2,6 +2,8 @@
 
 import itertools
 import random
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -11,10 +13,11 @@ from ctrl_ft.evaluation import steering
 from ctrl_ft.evaluation.judge import Judge, Score
 from ctrl_ft.evaluation.rates import Rate
 from ctrl_ft.evaluation.trial import Trial
+from ctrl_ft.labelling.encoder_files import open_encoder
 from ctrl_ft.labelling.fitting import Views
-from ctrl_ft.labelling.middle_layer import MiddleLayer
 from ctrl_ft.settings import config
 from tests.evaluation.made_up import as_samples, real_text
+from tests.labelling.encoders import write_encoder
 from tests.support import random_model, with_codes
 
 TOPICS = {"food": "soup bread steak salad".split(), "tech": "phone router laptop cable".split()}
@@ -30,9 +33,9 @@ def judged(text, write):
     model = with_codes(random_model(layers=1, with_codes=False), text.lineage.records[0], 1)
     trial = Trial.of(model, text, config.Evaluate())
     values = {code: value for codes in model.codes.numbers.values() for value, code in codes.items()}
-    judge = Judge(
-        trial.for_the_judge, list(trial.competing.values()), values, Views(None, MiddleLayer(model, config.Hardware()))
-    )
+    with tempfile.TemporaryDirectory() as folder:
+        encoder = open_encoder(str(write_encoder(Path(folder), [*FILLERS, *TOPICS["food"], *TOPICS["tech"]])), True)
+    judge = Judge(trial.for_the_judge, list(trial.competing.values()), values, Views(encoder, None))
     samples = [sample for code in trial.cues for sample in as_samples([write(code) for _ in range(24)], code)]
     return trial, steering.answers(steering.measure(judge, trial, samples, values), {}, [])
 

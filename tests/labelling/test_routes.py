@@ -17,14 +17,14 @@ from ctrl_ft.settings import config
 from ctrl_ft.weights import hub
 from ctrl_ft.weights.opening import open_model
 from tests.labelling.encoders import write_encoder
-from tests.serving.servers import serving
+from tests.serving.servers import serving_here
 from tests.support import ENVIRONMENT, TINY
 
 TOPICS = {"food": "soup bread steak salad".split(), "tech": "phone router laptop cable".split()}
 FILLERS = "so very quite was is the".split()
 MISLABELLED = "soup salad bread was the steak"
 LONE = "a secret of one row"
-TEXTS = ["the soup was so very", "phone is quite", "soup phone the", "cable steak so"]
+TEXTS = ["the soup was so very", "phone is quite the laptop", "soup phone the", "cable steak so"]
 
 
 def rows(count, seed):
@@ -68,7 +68,7 @@ def test_a_table_python_the_server_a_copy_and_each_export_agree(run, tmp_path):
     assert min(share for _, share in expected) < 0.95
 
     assert_alike([(best.control_code, best.probability) for best, *_ in api.load(run).attribute(TEXTS)], expected)
-    with serving(run) as url:
+    with serving_here(open_model(str(run))) as url:
         bests = [httpx.post(f"{url}/v1/attribute", json={"text": text}).json()["codes"][0] for text in TEXTS]
     assert_alike([(best["control_code"], best["probability"]) for best in bests], expected)
     assert_alike(by_table(shutil.copytree(run / "model", tmp_path / "copy"), label_all=True), expected)
@@ -97,7 +97,8 @@ def test_the_encoder_alone_needs_no_tensorflow_and_no_other_folder(run, tmp_path
     copy = shutil.copytree(run / "model", tmp_path / "copy")
     program = (
         "import sys; from ctrl_ft import api;"
-        f"print(api.attribute(model={str(copy)!r}, input=[{{'text': 'phone router so was the'}}])[0]['predicted_code']);"
+        f"(row,) = api.attribute(model={str(copy)!r}, input=[{{'text': 'phone router so was the'}}]);"
+        "print(row['predicted_code']);"
         "print(sys.modules.keys() & {'tensorflow', 'huggingface_hub', 'sklearn'})"
     )
     said = subprocess.run([sys.executable, "-c", program], env=ENVIRONMENT, capture_output=True, text=True)
@@ -113,11 +114,11 @@ def test_the_file_holds_no_text_and_no_row_s_embedding(run, options):
     points = probe.features.standardized(probe.view([LONE]))
     assert len(labeller.novelty.centroids) == 2
     assert labeller.novelty.finds(points).all()
-    assert [code for code, _ in by_table(run, ["odd one"], label_all=True)] == ["odd_one"]
+    assert [code for code, _ in by_table(run, ["odd one"], label_all=True, prior="food:1")] == ["odd_one"]
 
 
-def test_capitals_and_an_address_do_not_make_a_known_kind_of_row_unlike(run):
-    texts = ["Soup Bread was the very", "ROUTER PHONE is so quite", "xylophone 1234 !?", "日本語のテキスト"]
+def test_capitals_do_not_make_a_known_kind_of_row_unlike(run):
+    texts = ["Soup Bread was the very", "ROUTER PHONE is so quite", "4 4 4 4 4", "日本語のテキスト"]
     assert [code for code, _ in by_table(run, texts)] == ["food", "tech", None, None]
 
 
@@ -179,3 +180,12 @@ def test_an_encoder_that_is_published_as_onnx_is_run_as_it_is(encoder, tmp_path)
     (tmp_path / "onnx" / "model.onnx").write_bytes(converted.graph)
     shutil.copy(encoder / "tokenizer.json", tmp_path)
     np.testing.assert_array_equal(encoder_files.open_encoder(str(tmp_path), True)(TEXTS), converted(TEXTS))
+
+
+def test_a_row_with_an_address_is_labelled_though_training_saw_only_surrogates(encoder, tmp_path):
+    table = [
+        row | {"text": f"{row['text']} user{at}@example.org"} if at % 3 else row for at, row in enumerate(rows(120, 0))
+    ]
+    run = api.train(**TINY | {"steps": 1, "labeller": True}, encoder=encoder, input=table, output=tmp_path / "run")
+    found = by_table(run, [row["text"] for row in table])
+    assert np.mean([code is None for code, _ in found]) <= 0.05

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from ctrl_ft import api, attribute
+from tests.labelling.encoders import write_encoder
 from tests.support import TINY, WORDS
 
 
@@ -47,6 +48,7 @@ def tickets(count, seed):
 def labelled(tmp_path_factory):
     options = TINY | {"text_column": "ticket.message", "code_column": "level", "label_columns": "sails,engine"}
     options |= {"steps": 150, "learning_rate": 1e-2, "sequence_len": 48, "labeller": True}
+    options["encoder"] = write_encoder(tmp_path_factory.mktemp("encoder"), [*WORDS["Sea"], "fire", "jib", "oil", "tea"])
     run = api.train(**options, input=tickets(1200, 0), output=tmp_path_factory.mktemp("tickets") / "run")
     return api.attribute(model=run, input=json.loads(json.dumps(tickets(400, 1))), label_all=True)
 
