@@ -196,14 +196,14 @@ class Model:
             Sample(
                 control_code=code,
                 prompt=source,
-                text=text,
-                token_ids=self.encode(text),
-                finish_reason="content_filter" if fault else "stop",
+                text=rewrite.text,
+                token_ids=self.encode(rewrite.text),
+                finish_reason="content_filter" if rewrite.fault else "stop",
                 likeliest=[],
-                is_valid=not fault,
-                fault=fault,
+                is_valid=not rewrite.fault,
+                fault=rewrite.fault,
             )
-            for code, source, (text, fault) in zip(codes, given, rewrites, strict=True)
+            for code, source, rewrite in zip(codes, given, rewrites, strict=True)
         ]
 
     def attribute(self, text: str | Iterable[str], prior: Blend = None) -> list[Attribution] | list[list[Attribution]]:

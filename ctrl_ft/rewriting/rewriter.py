@@ -47,10 +47,15 @@ class Draft(NamedTuple):
 
 
 class Rewrite(NamedTuple):
-    """A rewritten text, and the first way in which it fails, if any."""
+    """A rewritten text, and the ways in which it fails."""
 
     text: str
-    fault: str | None
+    faults: list[tuple[str | None, str]]  # Each after its source sentence, or after None if it is the whole text's.
+
+    @property
+    def fault(self) -> str | None:
+        """The first way in which it fails, if any."""
+        return self.faults[0][1] if self.faults else None
 
 
 def condition_for(model: Pretrained, control_code: Any) -> Condition:
@@ -106,11 +111,11 @@ def _assembled(parts: Sequence[str], codes: Condition, best: Mapping[Asked, Draf
     """
     drafts = {at: best[_on_one_line(part), codes] for at, part in enumerate(parts) if words.letters(part)}
     changed = {at: draft.text for at, draft in drafts.items() if draft.text.split() != parts[at].split()}
-    faults = [draft.fault for draft in drafts.values() if draft.fault]
+    faults: list[tuple[str | None, str]] = [(parts[at], draft.fault) for at, draft in drafts.items() if draft.fault]
     if drafts and np.mean([draft.probability for draft in drafts.values()]) < _TAKEN:
-        faults.append(f"it does not read as {JOIN.join(codes)}")
+        faults.append((None, f"it does not read as {JOIN.join(codes)}"))
     text = "".join(changed.get(at, part) for at, part in enumerate(parts))
-    return Rewrite(text, faults[0] if faults else None)
+    return Rewrite(text, faults)
 
 
 class Rewriter:

@@ -36,7 +36,8 @@ class Rewriting(Task):
 
     def _cells(self, line: Line, rewrite: rewriter.Rewrite) -> Cells:
         """Return a row's new cells. Its own label can show a failure that the model does not see."""
-        text, fault = rewrite
+        text = rewrite.text
+        fault = rewrite.fault
         if text == line.document.text and text.strip() and self._rivals.intersection(line.codes):
             fault = fault or "it is unchanged"
         return {"rewritten": text, _FAULT: fault} if text.strip() or fault else {}
