@@ -118,26 +118,37 @@ def _content(value: Any) -> tuple[str, str]:
     return content, thought
 
 
-def _call(stored: Any) -> Message:
+def _arguments(stored: Any, keeps_broken_calls: bool) -> Any:
+    """A call's arguments, parsed if they are JSON text. With `keeps_broken_calls`, what is no object stays text."""
+    if not keeps_broken_calls:
+        return parsed(stored, "a tool call") or {}
+    try:
+        arguments = parsed(stored, "a tool call") or {}
+    except ValueError:
+        return stored
+    return arguments if isinstance(arguments, Mapping | str) else json_text.dumps(arguments)
+
+
+def _call(stored: Any, keeps_broken_calls: bool) -> Message:
     """One tool call as templates take it: with its arguments as an object, where OpenAI's form has JSON text."""
     function = None
     if isinstance(stored, Mapping):
         function = stored.get("function") or stored
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise ValueError('has a tool call without a name. Write {"name": "...", "arguments": {...}}')
-    arguments = parsed(_first(function, "arguments", "parameters"), "a tool call") or {}
+    arguments = _arguments(_first(function, "arguments", "parameters"), keeps_broken_calls)
     identity = {"id": stored["id"]} if stored.get("id") else {}
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
-def _calls(value: Any) -> list[Message]:
+def _calls(value: Any, keeps_broken_calls: bool) -> list[Message]:
     """The tool calls in a value, which is one call or a list of them, perhaps as JSON text."""
     value = parsed(value, "a tool call")
     stored = value if isinstance(value, list) else [value]
-    return [_call(call) for call in stored]
+    return [_call(call, keeps_broken_calls) for call in stored]
 
 
-def _message(fields: Any) -> Message:
+def _message(fields: Any, keeps_broken_calls: bool) -> Message:
     """One stored turn as a message that templates take."""
     role = _first(fields, "role", "from") if isinstance(fields, Mapping) else None
     if not isinstance(role, str):
@@ -154,7 +165,7 @@ def _message(fields: Any) -> Message:
     optional = {
         "reasoning_content": thought,
         "thinking": thought,
-        "tool_calls": _calls(calls) if calls else None,
+        "tool_calls": _calls(calls, keeps_broken_calls) if calls else None,
         "name": fields.get("name"),
         "tool_call_id": fields.get("tool_call_id"),
     }
@@ -172,15 +183,19 @@ def _is_learned(fields: Mapping[str, Any], message: Message) -> bool:
 
 
 def read(
-    messages: Sequence[Any], prompt: Sequence[Any] = (), system: str = "", variables: Mapping[str, Any] | None = None
+    messages: Sequence[Any],
+    prompt: Sequence[Any] = (),
+    system: str = "",
+    variables: Mapping[str, Any] | None = None,
+    keeps_broken_calls: bool = False,
 ) -> Conversation:
     """Build a `Conversation` from stored turns in any known form. Raises ValueError with what is wrong.
 
     The turns of `prompt` come first, and are never trained on. `system` is the system message of a conversation
-    that has none of its own.
+    that has none of its own. With `keeps_broken_calls`, arguments that are cut off are kept as text, and not refused.
     """
-    before = [_message(turn) for turn in prompt]
-    after = [_message(turn) for turn in messages]
+    before = [_message(turn, keeps_broken_calls) for turn in prompt]
+    after = [_message(turn, keeps_broken_calls) for turn in messages]
     if system.strip() and not any(message["role"] == "system" for message in before + after):
         before.insert(0, {"role": "system", "content": system})
     turns = enumerate(zip(messages, after, strict=True), start=len(before))

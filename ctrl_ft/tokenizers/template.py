@@ -41,6 +41,8 @@ THOUGHTS = (
     ("<|channel>thought", "<channel|>"),  # Gemma's.
     ("[THINK]", "[/THINK]"),  # Mistral's.
 )
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")  # The values of reasoning_effort, rising.
+_GREETING = {"role": "user", "content": "Hi"}
 _TODAY = datetime.date(2025, 1, 1)  # Fixed, so that a prompt is the same on the day of training and ever after.
 _TOKENS = "bos_token", "eos_token", "pad_token"
 # transformers' own {% generation %} and {% endgeneration %}, which Jinja does not know. A dash trims white space.
@@ -95,6 +97,30 @@ def _self_contained(source: str | Sequence[Mapping[str, str]], settings: Mapping
     return tokens + nothing + source + nothing
 
 
+def _with_one_system_message(messages: Sequence[Message]) -> list[Message]:
+    """The messages with all those of the system joined into one, which comes first."""
+    instructions = [message["content"] for message in messages if message["role"] == "system"]
+    others = [message for message in messages if message["role"] != "system"]
+    return [{"role": "system", "content": "\n\n".join(filter(None, instructions))}, *others]
+
+
+def _has_arguments_as_text(call: Message) -> bool:
+    return isinstance(call.get("function", {}).get("arguments"), str)
+
+
+def _with_arguments_as_objects(message: Message) -> Message:
+    """A message in which a call whose arguments are text has that text as its one argument."""
+    if not message.get("tool_calls"):
+        return message
+    calls = []
+    for call in message["tool_calls"]:
+        if _has_arguments_as_text(call):
+            function = call["function"]
+            call = call | {"function": function | {"arguments": {"arguments": function["arguments"]}}}
+        calls.append(call)
+    return message | {"tool_calls": calls}
+
+
 class ChatTemplate:
     """Renders conversations as text, with the template `source`, or else with that of tokenizer_config.json.
 
@@ -104,8 +130,9 @@ class ChatTemplate:
     def __init__(self, settings: Mapping[str, Any], source: str | None = None) -> None:
         self.source = _self_contained(source or settings.get("chat_template") or PLAIN, settings)
 
-    def render(self, messages: Sequence[Message], for_reply: bool, variables: Mapping[str, Any] | None = None) -> str:
-        """The text of these messages. With `for_reply`, it ends with the prompt for the assistant's next turn."""
+    def _render_as_given(
+        self, messages: Sequence[Message], for_reply: bool, variables: Mapping[str, Any] | None = None
+    ) -> str:
         given = {"tools": None, "documents": None, **(variables or {})}
         try:
             return _compiled(self.source).render(given, messages=messages, add_generation_prompt=for_reply)
@@ -113,9 +140,57 @@ class ChatTemplate:
             why = console.excerpt(str(error), 200)
             raise InputError(f"The model's chat template refuses this conversation: {why}") from None
 
+    def _marks_shown(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> int:
+        """How often `MARK` is in the prompt for these messages. It is 0 if the template refuses them."""
+        try:
+            return self._render_as_given(messages, True, variables).count(MARK)
+        except InputError:
+            return 0
+
+    @functools.cached_property
+    def _takes_only_one_system_message(self) -> bool:
+        """Whether the template shows a system message that comes first, and refuses or drops any other."""
+        system = {"role": "system", "content": MARK}
+        answer = {"role": "assistant", "content": "Hi"}
+        several = [system, system, _GREETING, answer, system, _GREETING]
+        return self._marks_shown([system, _GREETING]) > 0 and self._marks_shown(several) < 3
+
+    @functools.cached_property
+    def _takes_arguments_as_text(self) -> bool:
+        call_id = "a" * 9  # Mistral's templates take no other length.
+        call = {"id": call_id, "type": "function", "function": {"name": "probe", "arguments": MARK}}
+        calling = {"role": "assistant", "content": "", "tool_calls": [call]}
+        result = {"role": "tool", "content": "Done", "tool_call_id": call_id}
+        return self._marks_shown([_GREETING, calling, result]) > 0
+
+    def render(self, messages: Sequence[Message], for_reply: bool, variables: Mapping[str, Any] | None = None) -> str:
+        """The text of these messages. With `for_reply`, it ends with the prompt for the assistant's next turn.
+
+        Later system messages, and arguments that are text, are first put into a form that the template takes.
+        """
+        has_a_later_system_message = any(message["role"] == "system" for message in messages[1:])
+        if has_a_later_system_message and self._takes_only_one_system_message:
+            messages = _with_one_system_message(messages)
+        calls = [call for message in messages for call in message.get("tool_calls") or ()]
+        if any(map(_has_arguments_as_text, calls)) and not self._takes_arguments_as_text:
+            messages = list(map(_with_arguments_as_objects, messages))
+        return self._render_as_given(messages, for_reply, variables)
+
+    def thinking_variables(self, effort: str) -> dict[str, Any]:
+        """The variables that ask for one of `EFFORTS`, or for the nearest if the template refuses that one."""
+        thinks = effort != "none"
+        switches = {"enable_thinking": thinks, "thinking": thinks}  # Templates have several names for it.
+        levels = EFFORTS[1:] if thinks else EFFORTS
+        nearest_first = sorted(levels, key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(effort)))
+        for level in nearest_first:
+            variables = switches | {"reasoning_effort": level}
+            if self._marks_shown([{"role": "user", "content": MARK}], variables):
+                return variables
+        return switches
+
     def after_an_answer(self) -> str:
         """The text that the template puts after the content of the assistant's last message."""
-        exchange = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": MARK}]
+        exchange = [_GREETING, {"role": "assistant", "content": MARK}]
         return self.render(exchange, False).partition(MARK)[2]
 
     def exchange(self, conversation: Conversation, at: int) -> tuple[str, str]:
