@@ -1,5 +1,6 @@
 """The syntax of a model's tool calls. Its chat template renders some probe calls, and the syntax is read off them."""
 
+import json
 import os
 import re
 from collections.abc import Iterable
@@ -11,6 +12,7 @@ from ctrl_ft.tokenizers.conversation import Conversation
 from ctrl_ft.tokenizers.template import THOUGHTS, ChatTemplate
 
 CALL_ID = "a1b2c3d4e"  # Mistral's templates take only nine letters and digits.
+PYTHON_QUOTE = "'"
 _NAME = "PROBE"
 _ARGUMENTS = {"KEY_A": "VALUE", "KEY_B": 101, "KEY_C": 202}
 _PROBES = re.compile("|".join(map(str, [_NAME, *_ARGUMENTS, *_ARGUMENTS.values()])))
@@ -74,6 +76,8 @@ class CallForm:
         if not (full and bare and full[0]):
             return None
         opening, first_key, before_string, _, before_value, next_key, _, end = full
+        if not before_value:
+            return None
         quote = before_string.removeprefix(before_value)
         value_end = os.path.commonprefix([next_key, end])  # noqa: RUF071 (these are not paths)
         is_json = quote == '"' or not (quote or value_end)
@@ -97,6 +101,18 @@ class CallForm:
         """
         found = re.match(r"<.+?>|\[[A-Z_]+\]", self.opening)
         return found[0] if found else None
+
+    def spelled_key(self, key: str) -> str:
+        """The name of an argument as a call writes it, without the markup around it."""
+        return json.dumps(key, ensure_ascii=False)[1:-1] if self.quote is None else key
+
+    @property
+    def key_pattern(self) -> str:
+        """A regex for the name of an argument that a model makes up, in a syntax that Python and llguidance share."""
+        if self.quote is None:
+            return r"(?:[^\x00-\x1f\x22\\]|\\[\x22\\bfnrt]|\\u[0-9a-fA-F]{4})+"
+        separator = rf"\u{ord(self.before_value[0]):04x}"
+        return rf"[^\x00-\x1f<>(){{}}\[\]{separator}]+"
 
     @property
     def markup(self) -> str:

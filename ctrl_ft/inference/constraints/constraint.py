@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ctrl_ft.inference.constraints import checking
+from ctrl_ft.inference.constraints import checking, notation
 from ctrl_ft.inference.constraints.bans import bans_of
 from ctrl_ft.inference.constraints.required import RequiredWords
 from ctrl_ft.inference.constraints.tools import Tools
@@ -46,6 +46,7 @@ class Constraint:
         self._bans = bans_of(tokenizer, settings.ban) if settings.ban else None
         self._unbanned = self._bans.allowed if self._bans else np.ones(len(tokenizer), bool)
         self._check = checking.checker(settings)
+        self._has_escapes = bool(settings.json_schema or tools)
         self._ends = tokenizer.ends
         self._text = ""
         self.rejections = 0  # How often the next token has been taken back.
@@ -67,6 +68,15 @@ class Constraint:
         """Return (token, amount) pairs to add to the next logits."""
         return self._required.biases() if self._required else []
 
+    def _banned(self, token: int, text: str) -> np.ndarray | None:
+        """Return the tokens to mask if `token` has completed a banned phrase, even by an escape. Otherwise None."""
+        if not self._bans:
+            return None
+        masked = self._bans.to_mask(self._text, token, text)
+        if masked is None and self._has_escapes and "\\" in text:
+            return self._bans.to_mask(notation.unescaped(self._text), token, notation.unescaped(text))
+        return masked
+
     def accept(self, tokens: list[int], text_after: Callable[[list[int]], str]) -> list[int]:
         """Move past these tokens, up to the first that breaks a constraint, and return the ones that stay.
 
@@ -79,7 +89,7 @@ class Constraint:
             if token in self._ends:
                 return tokens[: at + 1]
             text = text_after(tokens[: at + 1])
-            masked = self._bans.to_mask(self._text, token, text) if self._bans else None
+            masked = self._banned(token, text)
             if masked is not None:
                 self.allowed = self.allowed & ~masked  # Not in place, since samples share the mask of their bans.
                 self.rejections += 1

@@ -7,7 +7,8 @@ import re
 import llguidance
 import numpy as np
 
-from ctrl_ft.inference.constraints import schemas
+from ctrl_ft.inference.constraints import call_grammar, schemas
+from ctrl_ft.inference.constraints.escapes import Escapes
 from ctrl_ft.inference.constraints.spellings import spellings
 from ctrl_ft.inference.constraints.tools import Tools
 from ctrl_ft.messages.errors import InputError
@@ -57,7 +58,7 @@ def _lark(form: config.Sampling | Tools, after_a_space: bool) -> str:
     """Write tools, a regex or a JSON schema as a grammar in llguidance's Lark syntax."""
     space = '" " ' if after_a_space else ""
     if isinstance(form, Tools):
-        return "\n".join([f"start: {space}body", *form.rules()])
+        return "\n".join([f"start: {space}body", *call_grammar.rules(form)])
     if form.regex:
         pattern = llguidance.regex_to_lark(schemas.with_ascii_digits(form.regex))
         return f"start: TEXT\nTEXT: {space}/{pattern}/"
@@ -83,6 +84,8 @@ class Grammar:
         self._ends = list(tokenizer.ends)
         lark = _lark(form, after_a_space)
         self._matcher = llguidance.LLMatcher(_compiled(tokenizer), lark, log_level=0, limits=_LIMITS)
+        has_json = isinstance(form, Tools) or not form.regex
+        self._escapes = Escapes(tokenizer, self._matcher) if has_json else None
         self.allowed()  # Some limits are only met when a mask is computed.
         if self.failure:
             raise InputError(f"{_name_in_errors(form)} cannot be enforced: {self.failure}. Fix or simplify it.")
@@ -98,6 +101,8 @@ class Grammar:
 
     def allowed(self) -> np.ndarray:
         """Return the `[vocabulary]` mask of the tokens that may come next. After a failure, none may."""
+        if self._escapes and self._escapes.is_open:
+            return self._escapes.allowed()
         mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) > 0
         mask[self._ends] = mask[-1]  # The extra token stands for them all.
         if self._matcher.is_error():
@@ -105,7 +110,10 @@ class Grammar:
         return mask[:-1]
 
     def advance(self, token: int, text: str) -> None:
-        self._matcher.consume_token(token)
+        if self._escapes:
+            self._escapes.advance(token)
+        else:
+            self._matcher.consume_token(token)
 
     @property
     def is_complete(self) -> bool:

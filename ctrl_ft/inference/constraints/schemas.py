@@ -1,18 +1,18 @@
 """Narrow a JSON schema or a regex to what its author means, where its standard would allow more."""
 
 import copy
+import functools
+import importlib.metadata
 import json
 import re
-from collections.abc import Iterator
 from typing import Any
 
-Schema = dict[str, Any]
+from ctrl_ft.inference.constraints import references
+from ctrl_ft.inference.constraints.references import COMBINED, Schema
+from ctrl_ft.messages.errors import InputError
 
 # Keywords by which a schema says something about the keys that it does not list.
 _OTHER_KEYS = {"additionalProperties", "patternProperties", "unevaluatedProperties", "propertyNames", "minProperties"}
-_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")  # Each maps names to schemas.
-_COMBINED = ("allOf", "anyOf", "oneOf")
-_NESTED = (*_BY_NAME, *_COMBINED, "items", "prefixItems", "additionalProperties")
 _ASCII_DIGITS = {r"\d": "[0-9]", r"\D": "[^0-9]"}
 # With free white space, a small model can go on generating it for ever.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -23,45 +23,21 @@ def with_ascii_digits(pattern: str) -> str:
     return re.sub(r"\\.", lambda escape: _ASCII_DIGITS.get(escape[0], escape[0]), pattern)
 
 
-def _under(schema: Schema, keys: tuple[str, ...]) -> list[Schema]:
-    """Return the schemas that stand directly under these keywords."""
-    found: list[Any] = []
-    for key in keys:
-        if key not in schema:
-            continue
-        value = schema[key]
-        if key in _BY_NAME:
-            found += value.values()
-        elif isinstance(value, list):
-            found += value
-        else:
-            found.append(value)
-    return [each for each in found if isinstance(each, dict)]
-
-
-def _all_within(schema: Schema) -> Iterator[Schema]:
-    """Yield a schema, and every schema that is nested in it at any depth."""
-    yield schema
-    for nested in _under(schema, _NESTED):
-        yield from _all_within(nested)
-
-
 def _parts(schema: Schema, root: Schema) -> list[Schema]:
     """Return the schemas that apply to the same value as this one: those that it combines or refers to."""
-    parts = _under(schema, _COMBINED)
+    parts = references.under(schema, COMBINED)
     if "$ref" in schema:
-        target = root
-        for name in schema["$ref"].split("/")[1:]:
-            target = target.get(name, {})
-        parts.append(target)
+        target = references.target(schema["$ref"], root)
+        if isinstance(target, dict):
+            parts.append(target)
     return parts
 
 
 def _merged(root: Schema) -> set[int]:
     """Return the `id()` of each schema that lists only some keys of an object, since others apply to it too."""
     waiting = []
-    for schema in _all_within(root):
-        sources_of_keys = schema.keys() & {"properties", "required", "$ref", *_COMBINED}
+    for schema in references.all_within(root):
+        sources_of_keys = schema.keys() & {"properties", "required", "$ref", *COMBINED}
         if len(schema.get("allOf", ())) > 1 or (len(sources_of_keys) > 1 and _parts(schema, root)):
             waiting.append(schema)
     found = set()
@@ -84,12 +60,23 @@ def closed(schema: Schema) -> Schema:
     root = copy.deepcopy(schema)
     try:
         merged = _merged(root)
-        for each in list(_all_within(root)):
+        for each in list(references.all_within(root)):
             if id(each) not in merged and _lists_all_its_keys(each):
                 each["additionalProperties"] = False
-    except (AttributeError, TypeError):  # It is malformed, which llguidance will explain.
+    except (AttributeError, InputError, TypeError):  # It is malformed, which llguidance will explain.
         return schema
     return root
+
+
+@functools.cache
+def _escape_options() -> dict[str, Any]:
+    r"""Return the option that allows any `\u` escape in a free string, if the installed llguidance has it.
+
+    `escapes.py` does the same, more slowly, wherever llguidance does not.
+    """
+    major, minor = importlib.metadata.version("llguidance").split(".")[:2]
+    has_it = (int(major), int(minor)) >= (1, 8)
+    return {"json_allow_general_unicode_escapes": True} if has_it else {}
 
 
 def as_lark(schema: Schema, is_lenient: bool = False) -> str:
@@ -97,5 +84,8 @@ def as_lark(schema: Schema, is_lenient: bool = False) -> str:
 
     If it `is_lenient`, a keyword that cannot be enforced is left to the check at the end.
     """
-    options = _ONE_LINE | {"lenient": is_lenient}
-    return "%json " + json.dumps({"x-guidance": options} | closed(schema))
+    options = _ONE_LINE | _escape_options() | {"lenient": is_lenient}
+    own_options = schema.get("x-guidance")
+    if isinstance(own_options, dict):
+        options |= own_options
+    return "%json " + json.dumps(closed(schema) | {"x-guidance": options})

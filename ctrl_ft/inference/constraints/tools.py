@@ -1,20 +1,18 @@
-"""The tools that an answer may call: a grammar that holds a call to its tool's schema, and the reader of such calls."""
+"""The tools that an answer may call, and the reader of such calls. `call_grammar.py` holds an answer to them."""
 
-import ast
 import json
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ctrl_ft.inference.constraints import checking, schemas
-from ctrl_ft.inference.constraints.schemas import Schema
+from ctrl_ft.inference.constraints import checking, notation, shapes
+from ctrl_ft.inference.constraints.notation import Cursor
+from ctrl_ft.inference.constraints.references import Schema
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.tokenizers.calls import CallForm, Onward
-from ctrl_ft.tokenizers.template import literal
 
-_MOST_PARAMETERS = 64  # The grammar keeps a bit for each, which says whether it has been generated.
-_PYTHON_STRING = re.compile(r"""'([^'\\\r\n\x00]|\\[\\'"nrt])*'""")
+MOST_PARAMETERS = 64  # The grammar keeps a bit for each, which says whether it has been generated.
 
 
 class Call(NamedTuple):
@@ -24,46 +22,42 @@ class Call(NamedTuple):
     arguments: dict[str, Any]
 
 
-def _alternatives(schema: Any) -> list[Schema]:
-    """Return the schemas of an `anyOf`, or else the schema itself."""
-    if not isinstance(schema, dict):
-        return []
-    return list(schema.get("anyOf", [schema]))
+def _argument_shapes(name: str, schema: Schema) -> list[Schema]:
+    """Check a tool's schema, and return the shapes that the object of its arguments can have."""
+    checking.schema_check(json.dumps(schema), f"The schema of the tool {name}")
+    objects = [shape for shape in shapes.of(schema, schema) if shape["type"] == "object"]
+    if not objects:
+        raise InputError(f"The schema of the tool {name} allows no object. Put its parameters under properties.")
+    if any(len(shapes.properties(shape)) > MOST_PARAMETERS for shape in objects):
+        raise InputError(f"The tool {name} has over {MOST_PARAMETERS} parameters. Nest some in an object.")
+    return objects
 
 
-def _takes_text(schema: Any) -> bool:
-    return any("string" in each.get("type", ()) for each in _alternatives(schema))
+def _typed(texts: Mapping[str, str], shape: Schema, root: Schema) -> dict[str, Any]:
+    """Give arguments that were written without quotes the types of a shape.
+
+    A text that spells a value of another type, such as `None` or `5`, is that value if the shape allows it.
+    """
+    listed = shapes.properties(shape)
+    arguments = {}
+    for key, text in texts.items():
+        schema = listed[key] if key in listed else shapes.unlisted(shape, key)
+        value = notation.spelled_by(text)
+        is_allowed = any(shapes.could_be(value, each) for each in shapes.of(schema, root))
+        arguments[key] = value if is_allowed else text
+    return arguments
 
 
-def _enumerated_strings(schema: Any) -> list[str]:
-    values = [value for each in _alternatives(schema) for value in each.get("enum", ())]
-    return [value for value in values if isinstance(value, str)]
-
-
-def _literal_or_nothing(text: str) -> str:
-    return literal(text) if text else ""
-
-
-class _Cursor:
-    """The part of a text that is still to be parsed."""
-
-    def __init__(self, text: str) -> None:
-        self.rest = text
-
-    def take(self, *options: str | None) -> str:
-        """Consume and return the longest of the options that comes next. Raises ValueError if none does."""
-        matching = [option for option in options if option is not None and self.rest.startswith(option)]
-        longest = max(matching, key=len)
-        self.skip(len(longest))
-        return longest
-
-    def skip(self, length: int) -> None:
-        self.rest = self.rest[length:]
+def _is_at_an_ending(cursor: Cursor, onward: Onward) -> bool:
+    """Whether a call ends at the cursor, and does not go on with an argument."""
+    if onward.call is not None and cursor.rest.startswith(onward.call):
+        return True
+    return cursor.rest.startswith(onward.end) if onward.end else not cursor.rest
 
 
 @dataclass(frozen=True)
 class Tools:
-    """The tools that one request offers. `rules` gives the grammar of its answer, and `read` parses the calls in it."""
+    """The tools that one request offers. `read` parses the calls in its answer, and `fault` checks them."""
 
     form: CallForm
     parameters: Mapping[str, Schema]  # By the tool's name.
@@ -71,96 +65,11 @@ class Tools:
     is_parallel: bool = True  # Whether an answer may hold several calls.
     thought: tuple[str, str] | None = None  # The marks around one that may come first. The first is "" if it is open.
     answer: str | None = None  # The schema of an answer that is no call.
+    argument_shapes: dict[str, list[Schema]] = field(init=False, default_factory=dict)  # By the tool's name.
 
     def __post_init__(self) -> None:
         for name, schema in self.parameters.items():
-            checking.schema_check(json.dumps(schema), f"The schema of the tool {name}")
-            if len(self._properties(name)) > _MOST_PARAMETERS:
-                raise InputError(f"The tool {name} has over {_MOST_PARAMETERS} parameters. Nest some in an object.")
-
-    def _properties(self, name: str) -> dict[str, Any]:
-        """Return the schema of each parameter of a tool, with the required ones first."""
-        schema = self.parameters[name]
-        return {key: {} for key in schema.get("required", ())} | dict(schema.get("properties", {}))
-
-    def _value_rules(self, rule: str, schema: Any, root: Schema) -> Iterator[str]:
-        """Yield the rules for one argument's value. A string is quoted as in the template, and the rest is JSON."""
-        quote = self.form.quote
-        end = self.form.value_end
-        if quote is None or not _takes_text(schema):
-            definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
-            standalone = definitions | (schema if isinstance(schema, dict) else {})
-            yield f"{rule}: {schemas.as_lark(standalone, is_lenient=True)} {_literal_or_nothing(end)}"
-        elif options := _enumerated_strings(schema):
-            yield f"{rule}: " + " | ".join(literal(quote + text + quote + end) for text in options)
-        elif quote == "'":
-            yield f"{rule}: /{_PYTHON_STRING.pattern}/ {_literal_or_nothing(end)}"
-        else:
-            yield f"{rule}: {_literal_or_nothing(quote)} {rule}_text"
-            yield f"{rule}_text[lazy]: TEXT {literal(quote + end)}"
-
-    def _endings(self, before: str, onward: Onward) -> list[str]:
-        """Return the ways in which a call can end after the text `before`: as the last one, or before another."""
-        endings = [literal(before + onward.end)]
-        if onward.call is not None and self.is_parallel:
-            endings.append(f"{literal(before + onward.call)} call")
-        return endings
-
-    def _call_rules(self, rule: str, name: str) -> Iterator[str]:
-        """Yield the rules for a call of one tool, whose arguments come in any order, and each of them once.
-
-        The rule for the rest of a call takes a bit set, which says which arguments have come.
-        """
-        form = self.form
-        properties = self._properties(name)
-        required = len(set(self.parameters[name].get("required", ())))
-        openings = [] if required else self._endings(name, form.after_name)
-        continuations = []
-        for at, (key, schema) in enumerate(properties.items()):
-            value = f"{rule}_{at}"
-            yield from self._value_rules(value, schema, self.parameters[name])
-            as_the_first = literal(name + form.after_name.key + key + form.before_value)
-            openings.append(f"{as_the_first} {value} {rule}_rest::{1 << at}")
-            as_a_later = literal(form.after_value.key + key + form.before_value)
-            continuations.append(f"{as_a_later} {value} {rule}_rest::set_bit({at}) %if bit_clear({at})")
-        yield f"{rule}: {' | '.join(openings)}"
-        if properties:
-            has_required = f" %if is_ones([0:{required}])" if required else ""
-            continuations += [ending + has_required for ending in self._endings("", form.after_value)]
-            yield f"{rule}_rest::_ : {' | '.join(continuations)}"
-
-    def _strict_body_rules(self) -> Iterator[str]:
-        """Yield the rules for a body that, after any thought, is calls or else JSON that fits the answer's schema."""
-        answers = [f"{literal(self.form.opening)} call"]
-        if self.answer and not self.is_required:
-            answers.append(schemas.as_lark(json.loads(self.answer)))
-        yield f"answer: {' | '.join(answers)}"
-        if not self.thought:
-            yield "body: answer"
-            return
-        begins, ends = self.thought
-        optional = "?" if begins else ""  # A thought that the prompt has opened must be closed.
-        yield f"thought[lazy]: {_literal_or_nothing(begins)} TEXT {literal(ends)}"
-        yield rf"body: (thought /\n{{1,2}}/?){optional} answer"
-
-    def _free_body_rules(self) -> Iterator[str]:
-        """Yield the rules for a body of free text, which may turn into calls: anywhere if they have a tag."""
-        trigger = self.form.tag or self.form.opening
-        text_before = "TEXT" if self.form.tag else ""
-        rest_of_the_opening = self.form.opening.removeprefix(trigger)
-        yield f"before_a_call[lazy]: {text_before} {literal(trigger)}"
-        yield f"body: TEXT | before_a_call {_literal_or_nothing(rest_of_the_opening)} call"
-
-    def rules(self) -> Iterator[str]:
-        """Yield the grammar of a whole answer in llguidance's Lark syntax. Its top rule is `body`."""
-        yield "TEXT: /(?s:.*)/"
-        if self.is_required or self.answer:
-            yield from self._strict_body_rules()
-        else:
-            yield from self._free_body_rules()
-        yield "call: " + " | ".join(f"tool_{at}" for at in range(len(self.parameters)))
-        for at, name in enumerate(self.parameters):
-            yield from self._call_rules(f"tool_{at}", name)
+            self.argument_shapes[name] = _argument_shapes(name, schema)
 
     def start(self, text: str) -> int | None:
         """Return the index at which the calls in a text begin, or None if it has none."""
@@ -175,41 +84,57 @@ class Tools:
         _, is_closed, answer = text.partition(self.thought[1])
         return answer.lstrip() if is_closed else text
 
-    def _value_at_the_start_of(self, text: str, schema: Any) -> tuple[Any, int]:
-        """Parse the argument's value that a text begins with. Return it, and how many characters it takes."""
-        quote = self.form.quote
-        if quote is None or not _takes_text(schema):
-            return json.JSONDecoder().raw_decode(text)
-        python_string = _PYTHON_STRING.match(text) if quote == "'" else None
-        if python_string:
-            return ast.literal_eval(python_string[0]), python_string.end()
-        end = text.index(quote + self.form.value_end, len(quote))
-        return text[len(quote) : end], end + len(quote)
-
-    def _read_call(self, cursor: _Cursor) -> tuple[Call, bool]:
-        """Parse one call, from its tool's name on. Return it, and whether it is the last."""
+    def _read_key(self, cursor: Cursor, onward: Onward, name: str) -> str:
+        """Parse the name of an argument of the tool `name`, with the markup around it."""
         form = self.form
-        call = Call(cursor.take(*self.parameters), {})
-        properties = self._properties(call.name)
-        onward = form.after_name
-        while True:
-            keys = {onward.key + key + form.before_value: key for key in properties}
-            found = cursor.take(onward.end, onward.call, *keys)
-            if found not in keys:
-                return call, found == onward.end
-            key = keys[found]
-            value, length = self._value_at_the_start_of(cursor.rest, properties[key])
-            call.arguments[key] = value
-            cursor.skip(length)
-            cursor.take(form.value_end)
-            onward = form.after_value
+        cursor.take(onward.key)
+        listed = [key for shape in self.argument_shapes[name] for key in shapes.properties(shape)]
+        spelled = {form.spelled_key(key) + form.before_value: key for key in listed}
+        if cursor.rest.startswith(tuple(spelled)):
+            return spelled[cursor.take(*spelled)]
+        key = cursor.take_match(f"{form.key_pattern}(?={re.escape(form.before_value)})")
+        cursor.take(form.before_value)
+        return notation.unescaped(key) if form.quote is None else key
+
+    def _read_value(self, cursor: Cursor) -> Any:
+        """Parse an argument's value. In a form that has no quotes, return its text."""
+        form = self.form
+        if form.quote is None:
+            value = notation.read_json(cursor)
+        elif form.quote:
+            value = notation.read_quoted(cursor, form.quote)
+        else:
+            value = cursor.take_until(form.value_end)
+        cursor.take(form.value_end)
+        return value
+
+    def _with_types(self, name: str, texts: Mapping[str, str]) -> dict[str, Any]:
+        """Read arguments that were written without quotes by the first of the tool's shapes that makes them valid."""
+        readings = [_typed(texts, shape, self.parameters[name]) for shape in self.argument_shapes[name]]
+        readings.append(dict(texts))
+        valid = (arguments for arguments in readings if not self._fault_of(Call(name, arguments)))
+        return next(valid, readings[0])
+
+    def _read_call(self, cursor: Cursor) -> tuple[Call, bool]:
+        """Parse one call, from its tool's name on. Return it, and whether it is the last."""
+        name = cursor.take(*self.parameters)
+        arguments = {}
+        onward = self.form.after_name
+        while not _is_at_an_ending(cursor, onward):
+            key = self._read_key(cursor, onward, name)
+            arguments[key] = self._read_value(cursor)
+            onward = self.form.after_value
+        ending = cursor.take(onward.end, onward.call)
+        if self.form.quote == "":
+            arguments = self._with_types(name, arguments)
+        return Call(name, arguments), ending == onward.end
 
     def read(self, text: str) -> list[Call]:
         """Parse the tool calls in a generated text. Raises ValueError if they are cut short."""
         start = self.start(text)
         if start is None:
             return []
-        cursor = _Cursor(text[start:])
+        cursor = Cursor(text[start:])
         cursor.take(self.form.opening)
         calls = []
         is_last = False
@@ -218,19 +143,22 @@ class Tools:
             calls.append(call)
         return calls
 
+    def _fault_of(self, call: Call) -> str | None:
+        """Return how a call's arguments fail its tool's schema, or None if they fit it."""
+        text = json.dumps(call.arguments, ensure_ascii=False)
+        if re.search("[\ud800-\udfff]", text):
+            return "an escape in its call of a tool is only half of a character"
+        return checking.schema_check(json.dumps(self.parameters[call.name]))(text)
+
     def fault(self, text: str) -> str | None:
         """Return what is wrong with a finished text's calls, or with its answer if it has none. None if it is valid."""
         try:
             calls = self.read(text)
-        except ValueError:
+        except (ValueError, RecursionError):
             return "its call of a tool is cut short"
         if self.is_required and not calls:
             return "it calls no tool"
         if self.answer and not calls:
             return checking.schema_check(self.answer)(self._after_the_thought(text))
-        for name, arguments in calls:
-            check = checking.schema_check(json.dumps(self.parameters[name]))
-            fault = check(json.dumps(arguments))
-            if fault:
-                return fault
-        return None
+        faults = filter(None, map(self._fault_of, calls))
+        return next(faults, None)
