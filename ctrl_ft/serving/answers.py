@@ -12,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 from ctrl_ft.inference.constraints.tools import Call
 from ctrl_ft.inference.requests import Logprob, Request
 from ctrl_ft.serving import replies
+from ctrl_ft.serving.refusals import FAILURE
 from ctrl_ft.serving.worker import Piece
 from ctrl_ft.tokenizers.base import Tokenizer
 
@@ -105,6 +106,7 @@ class Answer(abc.ABC):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]  # The field "object" of a whole response.
     chunk_object: ClassVar[str]
+    streams_usage = False  # Whether a stream ends with a chunk that counts the tokens.
 
     def __init__(
         self,
@@ -165,8 +167,20 @@ class Answer(abc.ABC):
         """Yield the chunks that send what is new in a sample."""
         yield self._chunk(self._choice(piece, is_chunk=True))
 
-    def usage_chunk(self) -> Json:
-        return self._chunk() | {"usage": self._usage()}
+    def failure_chunk(self) -> Json:
+        """Return the chunk that ends a stream when the server has failed."""
+        return FAILURE.body
+
+    def as_event(self, chunk: Json) -> str:
+        """Write a chunk as a server-sent event."""
+        if self.streams_usage:
+            chunk = {"usage": None} | chunk
+        return f"data: {json.dumps(chunk)}\n\n"
+
+    def stream_ending(self) -> str:
+        """Return the events that close a stream, once every sample has finished."""
+        usage = self.as_event(self._chunk() | {"usage": self._usage()}) if self.streams_usage else ""
+        return f"{usage}data: [DONE]\n\n"
 
 
 class TextAnswer(Answer):

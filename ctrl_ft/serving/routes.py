@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import functools
+import os
 import secrets
 import time
 from collections.abc import Mapping, Sequence
@@ -24,27 +25,26 @@ from ctrl_ft.serving import origins, rewrites, schemas, transport
 from ctrl_ft.serving.answers import Answer, ChatAnswer, Json, TextAnswer
 from ctrl_ft.serving.labelling import ServedLabeller
 from ctrl_ft.serving.refusals import FAILURE, Refusal, blaming
+from ctrl_ft.serving.response_answer import ResponseAnswer
+from ctrl_ft.serving.response_request import ResponseRequest
 from ctrl_ft.serving.worker import Worker
 
 _CONTENT_SECURITY_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
 )
-_ROUTES = "GET /v1/models, and POST /v1/completions, /v1/chat/completions, /v1/rewrite and /v1/attribute"
+_ROUTES = "GET /v1/models, and POST /v1/completions, /v1/chat/completions, /v1/responses, /v1/rewrite and /v1/attribute"
 
 
-async def _error_response(http: fastapi.Request, error: Exception) -> Response:
-    """Answer any exception with an error in OpenAI's form. An unexpected one reveals nothing of its cause."""
+def _refusal_for(http: fastapi.Request, error: Exception) -> Refusal:
+    """Return the refusal that answers any exception. That of an unexpected one reveals nothing of its cause."""
     if isinstance(error, Refusal):
-        refusal = error
-    elif isinstance(error, HTTPException):
+        return error
+    if isinstance(error, HTTPException):
         message = f"{error.detail}: {http.method} {http.url.path[:200]}. This server has {_ROUTES}."
-        refusal = Refusal(message, code="unknown_url", status=error.status_code)
-    elif isinstance(error, InputError | ClientDisconnect):
-        refusal = Refusal(str(error))
-    else:
-        refusal = FAILURE
-    headers = {"Retry-After": "1"} if refusal.status == 429 else None
-    return JSONResponse(refusal.body, refusal.status, headers)
+        return Refusal(message, code="unknown_url", status=error.status_code)
+    if isinstance(error, InputError | ClientDisconnect):
+        return Refusal(str(error))
+    return FAILURE
 
 
 class Routes:
@@ -67,6 +67,21 @@ class Routes:
         if self._api_key and not secrets.compare_digest(given, f"Bearer {self._api_key}".encode()):
             message = "The API key is missing or wrong. Send it as Authorization: Bearer KEY."
             raise Refusal(message, code="invalid_api_key", status=401)
+
+    def _without_paths(self, message: str) -> str:
+        """Return a message in which the local paths of the model and of its base are replaced by their names."""
+        base = self._flags.get("base_model", "")
+        names = {base: os.path.basename(base), self._flags.get("model", ""): self._name, self._source.name: self._name}
+        for path in sorted(filter(os.path.isabs, names), key=len, reverse=True):
+            message = message.replace(path, names[path])
+        return message
+
+    async def error(self, http: fastapi.Request, error: Exception) -> Response:
+        """Answer any exception with an error in OpenAI's form."""
+        refusal = _refusal_for(http, error)
+        shown = Refusal(self._without_paths(str(refusal)), refusal.param, refusal.code, refusal.status)
+        headers = {"Retry-After": "1"} if shown.status == 429 else None
+        return JSONResponse(shown.body, shown.status, headers)
 
     def _model_ids(self) -> list[str]:
         """Return the ids that /v1/models lists: NAME, and NAME:CODE for each code."""
@@ -148,8 +163,8 @@ class Routes:
         has_logprobs = answer.requests[0].top_logprobs is not None
         worker = await self._worker.exact() if has_logprobs else self._worker
         if body.stream:
-            with_usage = bool(body.stream_options and body.stream_options.include_usage)
-            return transport.Stream(worker, answer, with_usage)
+            answer.streams_usage = bool(body.stream_options and body.stream_options.include_usage)
+            return transport.Stream(worker, answer)
         return await transport.unless_hung_up(http, transport.whole(worker, answer))
 
     async def _prompt_logprobs(
@@ -187,6 +202,12 @@ class Routes:
         answer.continues = body.continue_final_message
         return await self._send(http, body, answer)
 
+    async def responses(self, http: fastapi.Request) -> Any:
+        body = await transport.read_body(http, ResponseRequest)
+        requests = await self._requests(body)
+        answer = ResponseAnswer(self._name, self._source.tokenizer, requests, body.echoed())
+        return await self._send(http, body, answer)
+
     async def rewrite(self, http: fastapi.Request) -> Any:
         body = await transport.read_body(http, schemas.Rewrite)
         named = self._condition_in(body.model or self._name)
@@ -201,6 +222,7 @@ class Routes:
             "text": found.text,
             "is_valid": not found.fault,
             "fault": found.fault,
+            "faults": [{"sentence": sentence, "fault": fault} for sentence, fault in found.faults],
             "edits": edits.changes(body.text, found.text),
         }
 
@@ -232,7 +254,7 @@ def create_app(
     if policy.allowed:
         app.add_middleware(CORSMiddleware, allow_origins=policy.allowed, allow_methods=["*"], allow_headers=["*"])
     for kind in (Refusal, HTTPException, InputError, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _error_response)
+        app.add_exception_handler(kind, routes.error)
     app.get("/")(routes.playground)
     app.get("/health")(routes.health)
     v1 = fastapi.APIRouter(prefix="/v1", dependencies=[fastapi.Depends(routes.authorize)])
@@ -240,6 +262,7 @@ def create_app(
     v1.get("/models/{name:path}")(routes.model)
     v1.post("/completions")(routes.completions)
     v1.post("/chat/completions")(routes.chat)
+    v1.post("/responses")(routes.responses)
     v1.post("/rewrite")(routes.rewrite)
     v1.post("/attribute")(routes.attribute)
     app.include_router(v1)

@@ -24,10 +24,11 @@ MAX_SENTENCES = 32  # In a text to rewrite.
 MAX_REWRITTEN_CHARACTERS = 10_000
 _COMPLETION_TOKENS = 16  # OpenAI's default for max_tokens.
 
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _Blend = str | StrictInt | StrictFloat | dict[str, float] | None
 _Stop = Annotated[str, Field(max_length=200)]
 _Ids = Annotated[list[StrictInt], Field(min_length=1)]
-_Length = Annotated[int, Field(ge=0)]
+Length = Annotated[int, Field(ge=0)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 
@@ -91,7 +92,7 @@ class Generation(_Body, abc.ABC):
     """The fields that the bodies of completions and chat completions share."""
 
     n: int = Field(1, ge=1, le=MAX_SAMPLES)
-    max_tokens: _Length | None = None
+    max_tokens: Length | None = None
     temperature: float | None = None
     top_p: float | None = None
     seed: int | None = None
@@ -111,7 +112,7 @@ class Generation(_Body, abc.ABC):
     min_p: float | None = None
     penalty: float | None = None
     repetition_penalty: float | None = None  # vLLM's name for it.
-    min_tokens: _Length | None = None
+    min_tokens: Length | None = None
     regex: str | None = Field(None, max_length=10_000)
     must_include: list[_Stop] | None = Field(None, max_length=64)
     ban: list[_Stop] | None = Field(None, max_length=10_000)
@@ -200,13 +201,13 @@ class ChatCompletion(Generation, ToolFields):
     """The body of /v1/chat/completions."""
 
     messages: list[dict[str, Any]] = Field(min_length=1)
-    max_completion_tokens: _Length | None = None
+    max_completion_tokens: Length | None = None
     logprobs: bool | None = False
     top_logprobs: _TopLogprobs | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+    reasoning_effort: Effort | None = None
 
     # Clients send these by habit. Any value that would have an effect is refused.
     modalities: list[Literal["text"]] | None = None
@@ -222,9 +223,8 @@ class ChatCompletion(Generation, ToolFields):
         tools = self.shown_tools(model)
         if tools:
             variables["tools"] = tools
-        if self.reasoning_effort:  # Templates have three names for whether to think.
-            thinks = self.reasoning_effort != "none"
-            variables |= {"reasoning_effort": self.reasoning_effort, "enable_thinking": thinks, "thinking": thinks}
+        if self.reasoning_effort:
+            variables |= model.layout.template.thinking_variables(self.reasoning_effort)
         return variables | self.chat_template_kwargs
 
     def _conversation(self, model: Pretrained) -> conversation.Conversation:
@@ -232,7 +232,7 @@ class ChatCompletion(Generation, ToolFields):
             message = "A reply either begins a turn or continues the final message. Drop add_generation_prompt."
             raise Refusal(message, "add_generation_prompt")
         try:
-            found = conversation.read(self.messages, variables=self._variables(model))
+            found = conversation.read(self.messages, variables=self._variables(model), keeps_broken_calls=True)
         except ValueError as error:
             raise Refusal(f"The conversation {error}.", "messages") from None
         if self.continue_final_message and found.messages[-1]["role"] != "assistant":

@@ -13,8 +13,12 @@ from ctrl_ft.serving.replies import open_thought
 from ctrl_ft.tokenizers.template import THOUGHTS
 from ctrl_ft.weights.pretrained import Pretrained
 
+MAX_TOOLS = 128
 
-class _Function(BaseModel):
+
+class Function(BaseModel):
+    """A function that a client offers as a tool."""
+
     name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -22,7 +26,7 @@ class _Function(BaseModel):
 
 class _Tool(BaseModel):
     type: Literal["function"]
-    function: _Function
+    function: Function
 
     def for_a_template(self) -> dict[str, Any]:
         """Return the tool as a chat template takes it. Every field is filled in, since some fail on a missing one."""
@@ -50,7 +54,7 @@ def _thought_marks(model: Pretrained, prompt: str) -> tuple[str, str] | None:
 class ToolFields(BaseModel):
     """The fields of a chat request that say which tools the model may or must call."""
 
-    tools: list[_Tool] = Field(default_factory=list, max_length=128)
+    tools: list[_Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | _Tool = "auto"
     parallel_tool_calls: bool = True
 

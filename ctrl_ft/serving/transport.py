@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any, TypeVar
 
@@ -12,8 +11,8 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.requests import ClientDisconnect
 
 from ctrl_ft.serving import schemas
-from ctrl_ft.serving.answers import Answer, Json
-from ctrl_ft.serving.refusals import FAILURE, Refusal
+from ctrl_ft.serving.answers import Answer
+from ctrl_ft.serving.refusals import Refusal
 from ctrl_ft.serving.worker import Piece, Worker
 
 _Body = TypeVar("_Body", bound=pydantic.BaseModel)
@@ -31,7 +30,8 @@ async def read_body(http: fastapi.Request, schema: type[_Body]) -> _Body:
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         param = str(first["loc"][0])[:100] if first["loc"] else None
-        raise Refusal(f"{param or 'The body'}: {first['msg']}.", param) from None
+        problem = first["msg"].removeprefix("Value error, ")
+        raise Refusal(f"{param or 'The body'}: {problem}.", param) from None
 
 
 async def unless_hung_up(http: fastapi.Request, work: Coroutine[Any, Any, Any]) -> Any:
@@ -61,9 +61,8 @@ class Stream(StreamingResponse):
     It takes its places in the queue at once, and keeps them until it has been sent or its client has gone.
     """
 
-    def __init__(self, worker: Worker, answer: Answer, with_usage: bool) -> None:
+    def __init__(self, worker: Worker, answer: Answer) -> None:
         self._answer = answer
-        self._with_usage = with_usage
         self._places = contextlib.ExitStack()
         pieces = self._places.enter_context(worker.generating(answer.requests))
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # Or nginx would hold the events back.
@@ -73,19 +72,13 @@ class Stream(StreamingResponse):
         with self._places:
             await super().__call__(*arguments)
 
-    def _event(self, chunk: Json) -> str:
-        if self._with_usage:
-            chunk = {"usage": None} | chunk
-        return f"data: {json.dumps(chunk)}\n\n"
-
     async def _events(self, pieces: AsyncIterator[Piece]) -> AsyncIterator[str]:
-        yield "".join(map(self._event, self._answer.first_chunks()))
+        answer = self._answer
+        yield "".join(map(answer.as_event, answer.first_chunks()))
         try:
             async for piece in pieces:
-                yield "".join(map(self._event, self._answer.chunks(piece)))
+                yield "".join(map(answer.as_event, answer.chunks(piece)))
         except Exception:
-            yield self._event(FAILURE.body)
+            yield answer.as_event(answer.failure_chunk())
             raise
-        if self._with_usage:
-            yield self._event(self._answer.usage_chunk())
-        yield "data: [DONE]\n\n"
+        yield answer.stream_ending()

@@ -1,38 +1,22 @@
-"""Tools and thoughts in a chat. Each template here writes a call in the manner of one family."""
+"""Tools and thoughts in a chat."""
 
 import json
-import os
 from pathlib import Path
 
 import jsonschema
 import openai
 import pytest
 
-from ctrl_ft.inference.constraints.constraint import Constraint
 from ctrl_ft.inference.constraints.tools import Tools
 from ctrl_ft.serving import replies
-from ctrl_ft.settings import config
 from ctrl_ft.tokenizers import conversation, loading
 from ctrl_ft.tokenizers.layout import Layout
+from ctrl_ft.tokenizers.template import ChatTemplate
 from tests import chat
+from tests.serving.calling import CALLS, PUBLISHED, accepted, tokenizer_with, written
 from tests.serving.servers import serving_here
 from tests.support import random_model
 
-_EACH = "{% for key, value in f.arguments.items() %}"
-CALLS = {
-    "JSON": "<|call|>{{ f | tojson }}",
-    "XML": "<call>\n<function={{ f.name }}>\n"
-    + _EACH
-    + "<parameter={{ key }}>\n{{ value if value is string else value | tojson }}\n</parameter>\n{% endfor %}</call>",
-    "own quotes": "<|call|>{{ f.name }}{{ '{' }}"
-    + _EACH
-    + "{{ key }}:{{ '<q>' + value + '<q>' if value is string else value | tojson }}"
-    "{{ ',' if not loop.last }}{% endfor %}}",
-    "Python": "{{ '<calls>' if loop.first else ', ' }}{{ f.name }}("
-    + _EACH
-    + "{{ key }}={{ value | pprint }}{{ ', ' if not loop.last }}{% endfor %}){{ '</calls>' if loop.last }}",
-}
-PUBLISHED = sorted(Path(os.environ["CTRL_FT_TOKENIZERS"]).iterdir()) if os.environ.get("CTRL_FT_TOKENIZERS") else []
 TIDE = {
     "type": "object",
     "properties": {
@@ -50,24 +34,6 @@ TOOLS = [
 ASKED = chat.turns("When is high tide?")
 
 
-def tokenizer_with(call, path, reply=chat.REPLY):
-    template = (
-        "{{ tools | map(attribute='function.name') | join(' ') if tools }}"
-        "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content }}"
-        "{% for call in m.tool_calls or [] %}{% set f = call.function %}" + call + "{% endfor %}"
-        "{{ '<|im_end|>\\n' }}{% endfor %}" + reply
-    )
-    return loading.load(chat.write_chatml(path, template, "<|im_end|>", merges=[("Ġ", "w"), ("Ġ", "s")]))
-
-
-def accepted(tokenizer, tools, text):
-    constraint = Constraint(tokenizer, config.Sampling(), "Hi", False, tools)
-    for token in [*tokenizer.encode_markup(text, continues=True), tokenizer.ends[0]]:
-        if not constraint.accept([token], lambda _: ""):
-            return False
-    return True
-
-
 @pytest.mark.parametrize("manner", [*CALLS, *PUBLISHED], ids=lambda manner: Path(manner).name)
 def test_calls_as_the_template_writes_them_are_allowed_and_read_and_wrong_ones_are_not(manner, tmp_path):
     tokenizer = tokenizer_with(CALLS[manner], tmp_path) if manner in CALLS else loading.load(manner)
@@ -76,23 +42,15 @@ def test_calls_as_the_template_writes_them_are_allowed_and_read_and_wrong_ones_a
         pytest.skip("its template has no place for calls")
     tools = Tools(layout.calls, PARAMETERS, is_required=True)
 
-    def written(*calls):
-        listed = [{"id": "a1b2c3d4e", "name": name, "arguments": arguments} for name, arguments in calls]
-        said = conversation.read([*ASKED, {"role": "assistant", "tool_calls": listed}], variables={"tools": TOOLS})
-        text = layout.template.exchange(said, 1)[1].rpartition("</think>")[2]
-        for end in tokenizer.ends:
-            text = text.partition(tokenizer.pieces[end])[0]
-        return text.strip()
-
     right = [("tide", {"days": 2, "port": 'é "a", }\n', "unit": "ft"}), ("tide_table", {})]
     right = right if layout.calls.after_name.call else right[:1]
-    assert accepted(tokenizer, tools, text := written(*right))
+    assert accepted(tokenizer, tools, text := written(tokenizer, tools, *right))
     assert (tools.read(text), tools.fault(text)) == (right, None)
     assert tokenizer.decode(tokenizer.encode_markup(text, continues=True), "Hi") == text
     for wrong in ({"days": 2}, {"days": 9, "unit": "m"}, {"days": 2, "unit": "yd"}, {"days": 2, "unit": "m", "x": 1}):
-        assert not accepted(tokenizer, tools, written(("tide", wrong)))
-    assert not accepted(tokenizer, tools, written(("moon", {})))
-    assert tools.fault(written(("tide", {"days": 2, "unit": "m", "port": "x" * 13})))
+        assert not accepted(tokenizer, tools, written(tokenizer, tools, ("tide", wrong)))
+    assert not accepted(tokenizer, tools, written(tokenizer, tools, ("moon", {})))
+    assert tools.fault(written(tokenizer, tools, ("tide", {"days": 2, "unit": "m", "port": "x" * 13})))
 
 
 def test_a_streamed_reply_never_takes_back_what_it_has_sent(tmp_path):
@@ -107,15 +65,10 @@ def test_a_streamed_reply_never_takes_back_what_it_has_sent(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def ask(tmp_path_factory):
-    """Its template opens a thought only when it is asked to."""
-    reply = chat.REPLY + "{{ '<think>\\n' if add_generation_prompt and enable_thinking }}"
-    tokenizer = tokenizer_with(CALLS["JSON"], tmp_path_factory.mktemp("tokenizer"), reply)
-    with serving_here(random_model(tokenizer=tokenizer, layers=1, context=400)) as url:
-        client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
-        yield lambda method="create", **body: getattr(client.chat.completions, method)(
-            **{"model": "random", "messages": ASKED, "tools": TOOLS, "seed": 0, "max_tokens": 200} | body
-        )
+def ask(calling_client):
+    return lambda method="create", **body: getattr(calling_client.chat.completions, method)(
+        **{"model": "random", "messages": ASKED, "tools": TOOLS, "seed": 0, "max_tokens": 200} | body
+    )
 
 
 def test_a_required_call_fits_its_schema_whole_and_streamed_and_its_result_goes_back(ask):
@@ -183,3 +136,46 @@ def test_a_model_with_no_place_for_tools_answers_without_them_unless_one_is_requ
         assert create(**body, tools=TOOLS).choices == create(**body).choices
         with pytest.raises(openai.BadRequestError, match="no place for tools"):
             create(**body, tools=TOOLS, tool_choice="required")
+
+
+def test_a_cut_off_call_in_the_history_and_the_greatest_effort_are_taken(ask):
+    def prompt_tokens(arguments):
+        call = {"id": "a", "type": "function", "function": {"name": "tide", "arguments": arguments}}
+        history = [*ASKED, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "No."}]
+        return ask(messages=history, max_tokens=1, reasoning_effort="max").usage.prompt_tokens
+
+    assert prompt_tokens('{"port": "Cro') == prompt_tokens('{"port": "') + len("Cro")
+
+
+@pytest.mark.parametrize("manner", [*CALLS, *PUBLISHED], ids=lambda manner: Path(manner).name)
+def test_every_template_shows_arguments_that_are_no_object_and_every_system_message(manner, tmp_path):
+    layout = Layout(tokenizer_with(CALLS[manner], tmp_path) if manner in CALLS else loading.load(manner))
+    if not layout.calls:
+        pytest.skip("its template has no place for calls")
+    for arguments in ('{"port": "Cromer', '["Cromer"]', '"Cromer"'):
+        messages = [
+            {"role": "system", "content": "FIRST"},
+            {"role": "developer", "content": "SECOND"},
+            *ASKED,
+            {"role": "assistant", "tool_calls": [{"id": "a1b2c3d4e", "name": "tide", "arguments": arguments}]},
+            {"role": "tool", "tool_call_id": "a1b2c3d4e", "content": "RESULT"},
+            {"role": "developer", "content": "THIRD"},
+        ]
+        variables = {"tools": TOOLS} | layout.template.thinking_variables("max")
+        prompt = layout.prompt(conversation.read(messages, variables=variables, keeps_broken_calls=True)).text
+        assert [prompt.count(word) for word in ("FIRST", "SECOND", "THIRD", "Cromer", "RESULT")] == [1] * 5
+
+
+def test_system_messages_are_merged_only_for_a_template_that_takes_one():
+    messages = [{"role": "system", "content": "A"}, *chat.turns("B"), {"role": "system", "content": "C"}]
+    each = "{% for m in messages %}[{{ m.content }}]{% endfor %}"
+    refusing = each.replace("[", "{{ raise_exception('No') if m.role == 'system' and not loop.first }}[")
+    dropping = "[{{ messages[0].content }}]" + each.replace("in messages", "in messages[1:] if m.role != 'system'")
+    rendered = [ChatTemplate({}, source).render(messages, True) for source in (each, refusing, dropping)]
+    assert rendered == ["[A][B][C]", "[A\n\nC][B]", "[A\n\nC][B]"]
+
+
+def test_an_effort_that_the_template_refuses_becomes_the_nearest_that_it_takes():
+    source = "{{ raise_exception('No') if reasoning_effort not in ('low', 'high') }}{{ messages[0].content }}"
+    efforts = [ChatTemplate({}, source).thinking_variables(asked) for asked in ("max", "minimal", "high")]
+    assert [variables["reasoning_effort"] for variables in efforts] == ["high", "low", "high"]
