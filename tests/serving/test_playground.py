@@ -11,6 +11,8 @@ from playwright.sync_api import expect
 
 from ctrl_ft import generate
 from ctrl_ft.control.conditions import Column
+from ctrl_ft.rewriting import rewriter
+from ctrl_ft.serving.rewrites import Rewrites
 from ctrl_ft.weights import folder
 from ctrl_ft.weights.opening import open_model
 from tests.serving.servers import serving_here
@@ -149,7 +151,59 @@ def test_a_column_of_numbers_has_a_slider_over_its_range(page, reviews):
     expect(card).to_contain_text("Before, with stars=2.5:")
 
     written(page, lambda: page.select_option("#compared", "stars"))
-    assert list(written(page, lambda: slider.fill("3.5"))) == ["stars=1", "stars=3", "stars=4", "stars=3.5"]
+    assert list(written(page, lambda: slider.fill("3.5"))) == ["stars=3.5", "stars=1", "stars=3", "stars=4"]
+
+
+def described_as(page, url, **changes):
+    """Have the page take the model for one with these fields."""
+    listed = httpx.get(f"{url}/v1/models").json()
+    listed["data"][0] |= changes
+    page.route("**/v1/models", lambda route: route.fulfill(json=listed))
+
+
+def test_a_number_has_round_steps_a_box_and_the_first_card(page, reviews):
+    described_as(page, reviews, ranges={"stars": [3, 987]})
+    page.goto(reviews)
+    page.select_option("#compared", "stars")
+    slider, box = page.get_by_role("slider", name="stars"), page.get_by_role("spinbutton", name="stars")
+    slider.fill("500")
+    slider.press("ArrowRight")
+    expect(box).to_have_value("510")
+    assert slider.bounding_box()["width"] > 2 * 990 / 10
+    slider.press("Home")
+    expect(box).to_have_value("3")
+    box.fill("3.25")
+    box.press("Enter")
+    expect(page.locator("article h3")).to_have_text(["stars=3.25", "stars=1", "stars=3", "stars=4"])
+
+
+@pytest.mark.parametrize("page", [375], indirect=True)
+def test_a_failed_rewrite_keeps_its_faults_in_view_until_its_text_goes(page, reviews, monkeypatch):
+    text = "and on " * 400
+
+    async def failing(*_):
+        return rewriter.Rewrite(text, [("It is 86400.", "it drops 86400"), (None, "it is not Poe")])
+
+    monkeypatch.setattr(Rewrites, "of", failing)
+    monkeypatch.setattr(rewriter, "condition_for", lambda *_: ("Poe",))
+    described_as(page, reviews, rewrites=True)
+    page.goto(reviews)
+    page.fill("#original", text)
+    page.click("#rewrite button")
+    lines = ["It is 86400.: it drops 86400.", "The whole text: it is not Poe."]
+    expect(page.locator("#verdict li")).to_have_text(lines)
+    expect(page.locator("#verdict")).to_be_in_viewport(ratio=0.9)
+    written(page, lambda: page.click(WRITE))
+    assert page.locator("#verdict li").all_text_contents() == lines
+    page.fill("#original", "Another.")
+    expect(page.locator("#verdict")).to_be_empty()
+    expect(page.locator("#rewritten")).to_be_empty()
+
+
+def test_an_error_names_the_model_and_not_its_path(reviews):
+    body = {"text": "Hi.", "control_code": "Poe"}
+    refusal = httpx.post(f"{reviews}/v1/rewrite", json=body, headers={"x-forwarded-for": "192.0.2.1"}).json()
+    assert refusal["error"]["message"].startswith("critic has not learned to rewrite.")
 
 
 def test_a_ranking_belongs_to_the_text_shown(page, reviews):
