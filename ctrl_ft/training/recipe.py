@@ -1,7 +1,10 @@
-"""All that a run takes from its text and its base: its `Recipe`, and the options that the user has left open."""
+"""All that a run takes from its text and its base: its `Recipe`, and the options that the user has left open.
+
+There is a table of defaults for each of two kinds of codes. Every other rule changes smoothly with the text.
+"""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,14 +18,55 @@ from ctrl_ft.settings import config
 from ctrl_ft.settings.spec import Recipe
 from ctrl_ft.weights.pretrained import Pretrained
 
+
+@dataclass(frozen=True)
+class _Defaults:
+    """The values that differ between the two kinds of codes."""
+
+    fast_code_rate: float  # In a short run. It is a share of the standard deviation of the code embedding's entries.
+    crossover_in_documents: float
+    crossover_in_rows: float  # For subtle codes with enough text.
+    distill_rate: float  # For two codes.
+    least_distill_rate: float  # Each of many codes is in few steps, and a high rate would leave it generating noise.
+    subtle_distill_steps_share: float  # Subtle codes have further to go.
+    distills_on_own_text: bool
+    overshoots: tuple[float, ...]  # Each gives a teacher, whose guidance is 1 + overshoot * (the default - 1).
+    teacher_floor: float
+
+
+# A text has one code. A few distilled tokens learn only part of a teacher's guidance, so it may be the stronger.
+_ONE_CODE = _Defaults(
+    fast_code_rate=0.0,
+    crossover_in_documents=0.5,
+    crossover_in_rows=0.3,
+    distill_rate=0.4,
+    least_distill_rate=0.1,
+    subtle_distill_steps_share=4 / 3,
+    distills_on_own_text=False,
+    overshoots=(3, 2, 1, 0.5, 0.25),
+    teacher_floor=0.02,
+)
+# A text has several codes, or a number. These are slower to learn. Crossover would teach a new combination to turn into
+# a seen one. Guided harder, or distilled on another code's text, a model repeats one attribute and leaves out another.
+_ATTRIBUTES = _Defaults(
+    fast_code_rate=0.15,
+    crossover_in_documents=0.0,
+    crossover_in_rows=0.0,
+    distill_rate=0.15,
+    least_distill_rate=0.15,
+    subtle_distill_steps_share=1 / 2,
+    distills_on_own_text=True,
+    overshoots=(1, 0.5, 0.25),
+    teacher_floor=0.1,
+)
+
 LEARNING_RATES = {
     "full": {"adamw": 2e-4, "adafactor": 2e-4, "adagrad": 1e-2},
     "lora": {"adamw": 2e-3, "adafactor": 2e-3, "adagrad": 2e-1},
     config.SCRATCH: {"adamw": 2e-3, "adafactor": 2e-3, "adagrad": 1e-1},
 }
 _CODE_RATE = 3e-3
-_FAST_CODE_RATE = 0.15  # Of the standard deviation of the code embedding's entries.
-_SHORT_RUN = 240  # Steps. Up to here, multiple attributes get the fast rate.
+_SHORT_RUN = 240  # Steps. Past these, the fast rate of codes falls with the square of the steps.
 
 _PASSES = 2
 _PASSES_OVER_LITTLE_TEXT = 4
@@ -30,34 +74,38 @@ _FEWEST_STEPS = 20
 _FEW_STEPS = 40  # Little text gets more passes, to come near this many steps.
 _FEW_STEPS_OF_SEVERAL_COLUMNS = 160
 _MOST_STEPS = 5000
-_SMALL_BATCH = 4  # For a small table of several columns.
+_SMALLEST_BATCH = 4  # For a small table of several columns.
+
+VALIDATION_TOKENS = 4096  # Over all codes, but each gets at least one window.
+_VALIDATIONS = 4
+_STEPS_FOR_A_VALIDATION = 20  # At least, unless the run keeps its best step.
+_LONGEST_INTERVAL = 500  # Steps between validations.
 
 _CODE_TOKENS = 8  # For one code.
 _SHARED_CODE_TOKENS = 18  # For all the codes of a text.
 
 # The share of the windows that are replayed.
-_REPLAY_OF_CODES = 0.5
-_REPLAY_OF_ANSWERS = 0.4
+REPLAY_OF_CODES = 0.5
+REPLAY_OF_ANSWERS = 0.4
 
 # Guidance is interpolated from the evidence that a token gives of its code, in nats.
 _EVIDENCE = (0.05, 0.25)  # Sentiment gives about 0.04, and a book 0.25.
 _GUIDANCE = (3.0, 1.5)
-_SUBTLE = 2.0  # Codes that need more guidance than this count as subtle.
+_SUBTLE_GUIDANCE = (1.5, 2.5)  # Codes count as more and more subtle as their guidance goes from one to the other.
 _CODES_TO_MEASURE = 20  # Of each column.
 
-_CROSSOVER_IN_DOCUMENTS = 0.5
-_CROSSOVER_IN_ROWS = 0.3
-_TOKENS_FOR_CROSSOVER = 4000  # For each code. With fewer, a model cannot tell an opposing row from its own.
-
-# A teacher's guidance is 1 + overshoot * (default - 1). A few tokens learn only part of it, so it may be the stronger.
-_OVERSHOOTS = (3, 2, 1, 0.5, 0.25)
-_LEAST_DISTILL_RATE = 0.1
+_TOKENS_FOR_CROSSOVER = (2000, 4000)  # For each code. With few, a model cannot tell an opposing row from its own.
 _MOST_ENDING_WEIGHT = 5  # With more, a model ends every text early, whatever was asked.
+_LABELLER_TOKENS = (30_000, 400_000)  # The fewest and the most.
 
 
-def _has_attributes(records: Records, base: Pretrained) -> bool:
-    """Whether a text can have several codes, or a number."""
-    return bool(records.columns or base.codes.columns)
+def _defaults(records: Records, base: Pretrained) -> _Defaults:
+    return _ATTRIBUTES if records.columns or base.codes.columns else _ONE_CODE
+
+
+def _subtlety(guidance: float) -> float:
+    """How subtle codes with this default guidance are, from 0 to 1."""
+    return float(np.interp(guidance, _SUBTLE_GUIDANCE, (0, 1)))
 
 
 def _evidence(records: Records, frequencies: Frequencies, name: str) -> float:
@@ -113,25 +161,20 @@ def _default_guidance(records: Records, base: Pretrained, frequencies: Frequenci
 
 def work_out(records: Records, base: Pretrained, frequencies: Frequencies) -> Recipe:
     """The recipe of a new run: its default guidance, how that is distilled, and other values that no option sets."""
+    defaults = _defaults(records, base)
     guidance = _default_guidance(records, base, frequencies)
-    teachers = tuple(1 + overshoot * (guidance - 1) for overshoot in _OVERSHOOTS)
-    usual = Recipe(guidance=guidance, teacher_guidances=teachers, shares_codes=not base.architecture.has_running_state)
-    if _has_attributes(records, base):
-        # Guided harder, or on another code's text, a model repeats one of multiple attributes and leaves out another.
-        return replace(
-            usual,
-            ending_weight=_ending_weight(records),
-            distill_rate=0.15,
-            distills_on_own_text=True,
-            teacher_guidances=tuple(each for each in teachers if each <= guidance),
-            teacher_floor=0.1,
-        )
-    # Each of many codes is in few steps, and a high rate would leave it generating noise.
-    pairs = max(len({*records.codes, *base.tuned_codes}) / 2, 1)
-    usual = replace(usual, distill_rate=max(usual.distill_rate / pairs, _LEAST_DISTILL_RATE))
-    if guidance > _SUBTLE:  # Subtle codes have further to go.
-        return replace(usual, distill_steps_share=4 / 3)
-    return usual
+    pairs_of_codes = max(len({*records.codes, *base.tuned_codes}) / 2, 1)
+    steps_shares = Recipe.distill_steps_share, defaults.subtle_distill_steps_share
+    return Recipe(
+        guidance=guidance,
+        ending_weight=_ending_weight(records),
+        shares_codes=not base.architecture.has_running_state,
+        distill_steps_share=float(np.interp(_subtlety(guidance), (0, 1), steps_shares)),
+        distill_rate=max(defaults.distill_rate / pairs_of_codes, defaults.least_distill_rate),
+        distills_on_own_text=defaults.distills_on_own_text,
+        teacher_guidances=tuple(1 + overshoot * (guidance - 1) for overshoot in defaults.overshoots),
+        teacher_floor=defaults.teacher_floor,
+    )
 
 
 def code_tokens(records: Records, length: int) -> int:
@@ -144,25 +187,23 @@ def code_tokens(records: Records, length: int) -> int:
 def crossover(records: Records, base: Pretrained, recipe: Recipe, length: int) -> float:
     """The default share of texts that are trained on after a sentence of a competing code.
 
-    Crossover teaches a model to keep going, which is a fault in a short row. So rows get it only where a prompt would
-    outweigh their codes. Multiple attributes never do: it would teach a new combination to turn into a seen one, and
-    add to a length that was asked for.
+    Crossover teaches a model to keep going, which is a fault in a short row. So rows get it only as far as a prompt
+    would outweigh their codes.
     """
-    if _has_attributes(records, base):
-        return 0.0
+    defaults = _defaults(records, base)
     tokens = records.manifest["train_tokens"]
     documents = sum(counts.documents for counts in records.codes.values())
     if tokens > length * documents:
-        return _CROSSOVER_IN_DOCUMENTS
-    has_enough = tokens >= _TOKENS_FOR_CROSSOVER * len(records.codes)
-    return _CROSSOVER_IN_ROWS if recipe.guidance > _SUBTLE and has_enough else 0.0
+        return defaults.crossover_in_documents
+    sufficiency = np.interp(tokens / len(records.codes), _TOKENS_FOR_CROSSOVER, (0, 1))
+    return round(float(defaults.crossover_in_rows * _subtlety(recipe.guidance) * sufficiency), 2)
 
 
 def replay(records: Records) -> float:
     """The default share of the windows that hold replayed text."""
     if not records.replayed:
         return 0.0
-    return _REPLAY_OF_CODES if records.replayed & records.codes.keys() else _REPLAY_OF_ANSWERS
+    return REPLAY_OF_CODES if records.replayed & records.codes.keys() else REPLAY_OF_ANSWERS
 
 
 def _few_steps(records: Records) -> int:
@@ -179,10 +220,10 @@ def batch_size(settings: config.Train, records: Records, own_length: int, length
         return settings.batch_size
     share = min(max(own_length, WINDOW) / length, 1)
     size = math.ceil(settings.global_batch_size * share)
-    is_small = _PASSES * records.manifest["train_tokens"] <= _few_steps(records) * _SMALL_BATCH * length
-    if is_small and len(records.competing) > 1:
-        return min(size, _SMALL_BATCH)
-    return size
+    if len(records.competing) == 1:
+        return size
+    for_enough_steps = math.ceil(_PASSES * records.manifest["train_tokens"] / length / _few_steps(records))
+    return min(size, max(for_enough_steps, _SMALLEST_BATCH))
 
 
 def steps(settings: config.Train, records: Records, rows_in_an_epoch: int) -> int:
@@ -198,14 +239,25 @@ def steps(settings: config.Train, records: Records, rows_in_an_epoch: int) -> in
     return min(math.ceil(wanted), _MOST_STEPS)
 
 
-def rates(settings: config.Train, records: Records, start: Pretrained, steps: int, optimizer: str) -> dict[str, Any]:
-    """The defaults of `learning_rate`, `code_learning_rate` and `warmup_steps`.
+def validation_interval(settings: config.Train, steps: int) -> int:
+    """The number of steps between the validations of a phase.
 
-    Multiple attributes and numbers are slow to learn, so in a short run their tokens get a higher rate.
+    A short run has fewer validations, since one that finds a new best also saves, which takes as long as several steps.
     """
+    if settings.validate_every:
+        return settings.validate_every
+    count = _VALIDATIONS
+    if not settings.keeps_best:
+        count = min(max(steps // _STEPS_FOR_A_VALIDATION, 1), _VALIDATIONS)
+    return min(_LONGEST_INTERVAL, math.ceil(steps / count))
+
+
+def rates(settings: config.Train, records: Records, start: Pretrained, steps: int, optimizer: str) -> dict[str, Any]:
+    """The defaults of `learning_rate`, `code_learning_rate` and `warmup_steps`."""
     code_rate = _CODE_RATE
-    if settings.code_learning_rate is None and steps <= _SHORT_RUN and _has_attributes(records, start):
-        fast_rate = _FAST_CODE_RATE * start.weights["code_embedding"].std()
+    fast_share = _defaults(records, start).fast_code_rate * (_SHORT_RUN / max(steps, _SHORT_RUN)) ** 2
+    if settings.code_learning_rate is None and fast_share:
+        fast_rate = fast_share * start.weights["code_embedding"].std()
         code_rate = max(code_rate, float(f"{fast_rate:.1g}"))  # To one significant digit.
     method = config.SCRATCH if start.name == config.SCRATCH else settings.method
     return {
@@ -213,3 +265,26 @@ def rates(settings: config.Train, records: Records, start: Pretrained, steps: in
         "code_learning_rate": code_rate,
         "warmup_steps": min(steps // 12, 200),
     }
+
+
+def codes_to_distil(start: Pretrained, records: Records) -> list[str]:
+    """The tuned codes that have tokens of their own, except for `rejected`."""
+    codes = start.codes
+    tuned = {*start.tuned_codes, *records.codes}.difference(codes.opposites.values())
+    return [name for name in codes.prefixes if name in tuned and codes.own_ids(name)]
+
+
+def distill_steps(settings: config.Train, recipe: Recipe, start: Pretrained, records: Records, tuned_for: int) -> int:
+    """The number of distillation steps for a model tuned for so many. It is 0 for one that uses no guidance."""
+    names = codes_to_distil(start, records)
+    if start.codes.default_guidance <= 1 or not names:
+        return 0
+    if settings.distill_steps is not None:
+        return settings.distill_steps
+    most = recipe.distill_steps_for_a_code * len(names)
+    return min(math.ceil(recipe.distill_steps_share * (tuned_for or most)), most)
+
+
+def labeller_tokens(tuned_tokens: int) -> int:
+    """The tokens that the labeller may read through the model: about as many as the tuning did, at a sixth the cost."""
+    return int(np.clip(tuned_tokens, *_LABELLER_TOKENS))

@@ -52,16 +52,17 @@ def test_subtle_codes_keep_their_guidance_when_distinct_ones_are_added(tmp_path)
     assert with_codes(base, records, 2).codes.default_guidance == 3
 
 
-def test_only_a_short_run_of_joined_codes_has_a_rate_that_follows_the_size_of_their_embeddings(tmp_path):
+def test_several_attributes_get_a_rate_that_follows_the_size_of_their_embeddings_and_fades_in_a_long_run(tmp_path):
     table, base = write_attributes(tmp_path / "rows.jsonl"), random_model(with_codes=False)
 
     def rate(columns, steps):
         api.build_records(input=table, model="scratch", code_column=columns, output=(folder := tmp_path / f"{steps}"))
         start = with_codes(base, Records(folder), 2)
-        return recipe.rates(config.Train(), Records(folder), start, steps, "adamw")["code_learning_rate"]
+        return recipe.rates(config.Train(method="full"), Records(folder), start, steps, "adamw")["code_learning_rate"]
 
     columns = list(ATTRIBUTES)
-    assert [rate(columns, 240), rate(columns, 241), rate(columns[:1], 100)] == [0.04, 0.003, 0.003]  # 0.15 x 0.25
+    assert [rate(columns, steps) for steps in (240, 241, 480, 1000)] == [0.04, 0.04, 0.009, 0.003]  # From 0.15 x 0.25.
+    assert rate(columns[:1], 100) == 0.003
 
 
 def test_only_a_small_table_of_several_columns_gets_smaller_steps_and_more_of_them(tmp_path):
