@@ -23,17 +23,17 @@ from ctrl_ft.messages.errors import DiskError, Diverged, Error, InputError, Inte
 from ctrl_ft.messages.flags import flag
 from ctrl_ft.recovery import identity, lineage, signals, supervisor
 from ctrl_ft.recovery.progress import Callback
+from ctrl_ft.recovery.run import Run
 from ctrl_ft.rewriting.table import Rewriting
 from ctrl_ft.runtime import gpus, machine, placement
 from ctrl_ft.settings import config
 from ctrl_ft.settings.inputs import Texts
 from ctrl_ft.settings.keywords import PathLike, takes
-from ctrl_ft.settings.spec import ScratchSpec
 from ctrl_ft.storage import files
 from ctrl_ft.tables import extending
 from ctrl_ft.tables.filling import Filling
 from ctrl_ft.tables.task import Task
-from ctrl_ft.training import fit
+from ctrl_ft.training import fit, forecast
 from ctrl_ft.training.showing import show_samples
 from ctrl_ft.weights.opening import open_model, open_tokenizer
 from ctrl_ft.weights.pretrained import Pretrained
@@ -125,7 +125,7 @@ def _with_the_models_own_records(settings: _Train) -> _Train:
     """
     if settings.input or settings.records:
         return settings
-    if not settings.model or not Path(settings.model).is_dir():
+    if settings.model == config.AUTO or not Path(settings.model).is_dir():
         return settings
     model = open_model(settings.model)
     if not model.tuned_codes:
@@ -150,7 +150,7 @@ def _with_the_tunings_quantization(settings: _Train) -> _Train:
     is_precision_chosen = settings.quantize != "none" or settings.half_weights
     if settings.steps != 0 or is_precision_chosen:
         return settings
-    if not settings.model or not Path(settings.model).is_dir():
+    if settings.model == config.AUTO or not Path(settings.model).is_dir():
         return settings
     tuning = open_model(settings.model).history.get("settings", {})
     if tuning.get("method") != "lora":
@@ -173,13 +173,14 @@ def _with_defaults(settings: config.Train) -> Iterator[config.Train]:
     settings = _with_the_models_own_records(settings)
     settings = _with_the_tunings_quantization(settings)
     is_demo = not settings.input and not settings.records
-    name = "demo" if is_demo and not settings.model else _folder_name(identity.model_for(settings))
+    name = "demo" if is_demo and settings.model == config.AUTO else _folder_name(identity.with_model(settings).model)
     settings = dataclasses.replace(settings, output=settings.output or str(Path("runs", name)))
-    settings = dataclasses.replace(settings, model=identity.model_for(settings))
+    settings = identity.with_model(settings)
     if not is_demo:
         yield settings
         return
     with demo.inputs() as inputs:
+        identity.require_no_other_text(Run(Path(settings.output or "")), inputs)
         steps = _DEMO_STEPS if settings.steps is None and not settings.epochs else settings.steps
         length = settings.sequence_len or _DEMO_SEQUENCE_LEN
         yield dataclasses.replace(settings, input=tuple(inputs), steps=steps, sequence_len=length)
@@ -231,26 +232,9 @@ def train(*, callbacks: Sequence[Callback] = (), **options: Any) -> Path:
 
 @takes(config.Plan)
 def plan(**options: Any) -> dict[str, Any]:
-    """Estimate the memory and disk that `train` would need with these options, from the model's config alone."""
+    """Estimate the memory, the disk and the time that `train` would need with these options. It reads no weights."""
     settings = _with_the_tunings_quantization(config.Plan.of(**options))
-    base = open_model(identity.model_for(settings), ScratchSpec.of(vars(settings)))
-    base = base.with_context(settings.sequence_len)
-    if settings.cards > 1 and settings.strategy == "single":
-        planner = fit.planner_for(dataclasses.replace(settings, strategy="mirrored"), base).or_sharded()
-    else:
-        planner = fit.planner_for(settings, base)
-    fitting = planner.fitting()
-    footprint = planner.footprint
-    chosen = fitting or planner.smallest()
-    return {
-        "fits": fitting is not None,
-        "peak_bytes": footprint.peak(chosen),
-        "parts": footprint.parts(chosen),
-        "available_bytes": planner.placement.memory,
-        "disk_bytes": footprint.disk(chosen),
-        "settings": {"strategy": planner.settings.strategy, "sequence_len": planner.sequence_len, **chosen.summary()},
-        "advice": None if fitting else planner.advice(),
-    }
+    return forecast.forecast(identity.with_model(settings))
 
 
 def _export_precision(settings: config.Export) -> str:

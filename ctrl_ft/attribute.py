@@ -22,6 +22,8 @@ def _show_labelled(summary: Mapping[str, Any]) -> None:
         print(f"Rows with no text, and so no prediction: {summary['without_text']:,}.")
     if summary["unlike"]:
         print(f"{summary['unlike']:,} rows are unlike the training text, and have no code. --label_all gives them one.")
+        if 2 * summary["unlike"] > summary["rows"]:
+            print("If they are in another language, add a multilingual --encoder to the model's train command.")
     if summary["labels"]:
         print(f"The predictions agree with {summary['agreement']:.1%} of the {summary['labels']:,} labels that it had.")
     if summary["suspects"]:

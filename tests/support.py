@@ -42,6 +42,7 @@ ROOT = Path(__file__).parents[1]
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT)}
 TINY = {"model": "scratch", "layers": 1, "width": 32, "heads": 2, "context": 64, "sequence_len": 32, "code_tokens": 2}
 TINY |= {"precision": "float32", "device": "cpu", "show_samples": False, "distill_steps": 0, "labeller": False}
+TINY |= {"keep_checkpoints": 2}
 OTHER_TRAITS = {"positions": "rotary", "head_width": 6, "kv_heads": 2, "qk_norm": "head"}
 OTHER_TRAITS |= {"norm": "rms", "mlp": "gated_silu", "biases": ("qkv",), "tied": False}
 HOSTILE = "<script>window.hacked=1</script>"

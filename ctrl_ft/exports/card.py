@@ -54,6 +54,7 @@ def _base_fields(model: Pretrained, base_folder: str) -> dict[str, Any]:
         "base_folder": base_folder if reads_images or not is_on_hub else None,
         "base_class": "AutoModelForImageTextToText" if reads_images and base_folder else "AutoModelForCausalLM",
         "nested_in": model.architecture.nested_in,
+        "has_labeller": model.open_labeller() is not None,
         "commit": commit,
         "licence": _licence(model),
     }

@@ -57,7 +57,8 @@ class MiddleLayer:
         self._engine: Engine | None = None
         self._loading = threading.Lock()
 
-    def _loaded(self) -> "Engine":
+    def load(self) -> "Engine":
+        """Load the first half of the model, unless that is done."""
         with self._loading:
             if self._engine is None:
                 self._engine = load_engine(first_half(self._model), self._hardware, Use.READING)
@@ -69,4 +70,4 @@ class MiddleLayer:
 
     def __call__(self, texts: Sequence[str]) -> np.ndarray:
         """Return the `[texts, width]` mean states."""
-        return self._loaded().mean_states(list(map(self.ids, texts)))
+        return self.load().mean_states(list(map(self.ids, texts)))

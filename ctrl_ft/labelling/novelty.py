@@ -12,7 +12,7 @@ from ctrl_ft.control.conditions import Condition
 _FEWEST_ROWS = 30  # With fewer, the limit would be a guess.
 _FEWEST_IN_A_GROUP = 4  # The centroid of fewer rows would be nearly the embedding of one, which can be inverted.
 _MOST_MEASURED = 2000  # Rows.
-_SPARED = 0.975  # The share of the training rows that is within the limit, each measured as if it were left out.
+_SPARED = 0.985  # The share of the training rows that is within the limit, each measured as if it were left out.
 
 
 def _groups(conditions: Sequence[Condition]) -> np.ndarray:

@@ -15,14 +15,11 @@ from ctrl_ft.labelling.questions import questions_of
 from ctrl_ft.messages import console
 from ctrl_ft.recovery import lineage
 from ctrl_ft.settings import config
+from ctrl_ft.training import recipe
 from ctrl_ft.weights.pretrained import Pretrained
 
 if TYPE_CHECKING:  # Labelling starts sooner without SciPy and ONNX, which only fitting needs.
     from ctrl_ft.labelling.fitting import Fit
-
-# The middle layer reads as many tokens as the tuning did, within these bounds. That adds a sixth to its time at most.
-_FEWEST_TOKENS = 30_000
-_MOST_TOKENS = 400_000
 
 
 def stored(model: Pretrained, hardware: config.Hardware) -> LinearLabeller | None:
@@ -68,7 +65,7 @@ def fit_to(
         return None
     tuning = model.history.get("settings", {})
     tuned_tokens = model.history.get("steps", 0) * tuning.get("batch_size", 0) * tuning.get("sequence_len", 0)
-    views = fitting.Views(encoder, middle_layer, min(max(tuned_tokens, _FEWEST_TOKENS), _MOST_TOKENS))
+    views = fitting.Views(encoder, middle_layer, recipe.labeller_tokens(tuned_tokens))
     questions = questions_of(model, list(by_code))
     return fitting.fit(training_rows, questions, views, rows.training_odds(by_code, questions))
 

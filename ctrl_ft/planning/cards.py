@@ -73,4 +73,13 @@ def placement(settings: config.Plan) -> Placement:
     precision = fast[0] if settings.precision == "auto" else settings.precision
     memory = parse_bytes(settings.memory_limit) if settings.memory_limit else round(CARDS[name].gigabytes * _USABLE)
     devices = tuple(f"/GPU:{index}" for index in range(settings.cards))
-    return Placement("GPU", devices, f"GPU ({name})", precision, memory, gpus.has_flash_attention(fast, precision))
+    return Placement(
+        kind="GPU",
+        devices=devices,
+        label=f"GPU ({name})",
+        precision=precision,
+        memory=memory,
+        has_flash_attention=gpus.has_flash_attention(fast, precision),
+        usual_memory=memory,
+        speed=gpus.speed(CARDS[name].capability, precision),
+    )

@@ -23,6 +23,7 @@ _BFLOAT16 = 2  # Bytes.
 _FEED_BYTES = 160  # For a token: five numbers of eight bytes, in four steps.
 _LOADING_BYTES = 5  # For each parameter of the embedding: all of it in float32, and what converting it needs.
 _BYTES_LEFT_BY_TUNING = 0.3  # For each parameter: compiled programs, and holes in the heap.
+_ENCODER_BYTES = 300_000_000  # The default sentence encoder, with its libraries and the labeller's fit.
 _RUNTIME_BYTES = {
     "CPU": 10**9,  # Python, TensorFlow, the tokenizer and compiled programs, as tools/benchmark_memory.py finds them.
     "GPU": CUDA_BYTES + 250_000_000,  # With room for the libraries' workspaces, and for gaps between tensors.
@@ -66,12 +67,26 @@ class Footprint:
         weights = state["weights"] if self._is_full else _FLOAT32 * _elements(adapters)
         checkpoint = weights + state["optimizer"]
 
-        checkpoints = self.settings.keep_checkpoints + 2  # With the best one, and one that is being written.
+        checkpoints = self.settings.recent_checkpoints + 2  # With the best one, and one that is being written.
         if self.settings.steps is not None:
             checkpoints = min(checkpoints, self.settings.steps)
         if self.settings.rewrite:
             checkpoints += 2
         return round(checkpoints * checkpoint) + _FLOAT32 * self.architecture.parameters
+
+    def middle_layer(self, plan: Plan) -> int:
+        """The most bytes on one device while the labeller reads through the first half of the tuned model."""
+        quantization = Quantization(self.settings.quantize)
+        is_quantized = quantization is not Quantization.NONE
+        kernels = (
+            (quantization.kernel_bytes if is_quantized else plan.bytes_per_element) * _elements(self._kernel_shapes) / 2
+        )
+        table = (quantization.vocabulary_bytes if is_quantized else plan.bytes_per_element) * self._embedding_size
+        runtime = _RUNTIME_BYTES[plan.placement.kind]
+        if plan.placement.kind != "CPU":
+            return round(runtime + table + kernels)
+        left = _BYTES_LEFT_BY_TUNING * self.architecture.parameters
+        return round(runtime + left + _ENCODER_BYTES + table + max(kernels, _LOADING_BYTES * self._embedding_size))
 
     def feed(self, plan: Plan) -> int:
         """The bytes on one device of the input batches of the steps that are under way."""
@@ -214,7 +229,7 @@ class Footprint:
     @property
     def _is_full(self) -> bool:
         """Whether this is full fine-tuning, and not LoRA."""
-        return self.settings.method == "full"
+        return self.settings.method != "lora"
 
     @functools.cached_property
     def _kernel_shapes(self) -> list[tuple[int, int]]:

@@ -122,7 +122,7 @@ class Planner:
         """
         settings = self.settings
         is_flash = self._uses_flash_attention()
-        may_be_half = settings.half_weights is None and settings.method == "full"
+        may_be_half = settings.half_weights is None and settings.method != "lora"
         for half_weights, optimizer, half_gradients, schedule, size, (tokens, entries) in itertools.product(
             [False, True] if may_be_half else [bool(settings.half_weights)],
             [settings.optimizer] if settings.optimizer else ["adamw", "adafactor"],

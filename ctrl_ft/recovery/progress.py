@@ -1,7 +1,7 @@
 """The state of a run besides its tensors, and the rules that move it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -35,7 +35,10 @@ class Progress:
     @classmethod
     def at(cls, path: Path | None) -> Self:
         """The progress that is stored in the checkpoint at `path`, or with None, that before the first step."""
-        stored = formats.CHECKPOINT.read(path)["progress"] if path else {}
+        return cls.from_json(formats.CHECKPOINT.read(path)["progress"] if path else {})
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
         return cls(**{name: stored[name] for name in stored.keys() & cls.__annotations__})
 
     def count_skip(self) -> None:

@@ -32,6 +32,7 @@ class Run:
         self.records = path / "records"
         self.replay = path / "replay"
         self.metrics = path / "metrics.jsonl"
+        self.discarded_progress = path / "discarded_progress.json"  # Of the last step, once its checkpoint is deleted.
         self.rewriting = path / "rewriting"
         self.distilling = path / "distilling"
         self.model = path / "model"
@@ -128,6 +129,7 @@ class Run:
 
     def rewind(self, step: int) -> None:
         """Forget the metrics after `step`, and set aside the checkpoints after it, which were found damaged."""
+        self.discarded_progress.unlink(missing_ok=True)
         kept = [line for line in self.read_metrics() if line["step"] <= step]
         files.write_text(self.metrics, "".join(json.dumps(line) + "\n" for line in kept))
         for saved_step in checkpoint.steps_in(self.path):

@@ -1,10 +1,12 @@
 """The records of a run: built at its start, and compared with the input whenever it resumes."""
 
+import functools
 import shutil
 import tempfile
 from pathlib import Path
 
-from ctrl_ft.data.reading import sources
+from ctrl_ft.data.reading import passages, sources
+from ctrl_ft.data.reading.labels import Labels
 from ctrl_ft.data.reading.sources import Source
 from ctrl_ft.data.records import builder, importing
 from ctrl_ft.data.records.store import Records
@@ -16,6 +18,7 @@ from ctrl_ft.recovery.run import Run
 from ctrl_ft.settings import config
 from ctrl_ft.settings.spec import ReadingSpec
 from ctrl_ft.storage import files, formats
+from ctrl_ft.weights import default_bases
 from ctrl_ft.weights.pretrained import Pretrained
 
 
@@ -48,6 +51,21 @@ class RunData:
         training = [*self._inputs, *(Source(path, None, False) for path in record_files)]
         parts = [sources.signature(group) for group in (training, self._held_out) if group]
         return None if None in parts else "+".join(map(str, parts))
+
+    def is_for_chat(self) -> bool:
+        """Whether the text needs a chat model: records that were built for one, or input that begins with a chat."""
+        for path in filter(Path.is_dir, self._paths):
+            return default_bases.is_for_chat(Records(path).manifest["model"] or "")
+        self._inputs = [sources.rereadable(source, Path(self._copies.name)) for source in self._inputs]
+        tables = [source for source in self._inputs if source.is_table is not False]
+        with console.silenced():
+            first = next(passages.read(tables, self._settings, Labels(self._settings)), None)
+        return first is not None and first.conversation is not None
+
+    @functools.cached_property
+    def _copies(self) -> tempfile.TemporaryDirectory[str]:
+        """A folder for copies of input that can be read only once. It is removed with this object."""
+        return tempfile.TemporaryDirectory()
 
     def _build(self, base: Pretrained, output: Path) -> Records:
         """Write one folder of records at `output`, from the input text and any records that were given."""

@@ -63,6 +63,8 @@ def _sentences_of(prepared: Prepared) -> Sentences:
 class _OnPairs(Tuning):
     """A phase that trains on pairs of texts. It goes on from the latest weights or adapters, with a new optimizer."""
 
+    estimated_as = "rewriting"
+
     before: Pretrained
 
     @classmethod
@@ -101,6 +103,9 @@ class _OnPairs(Tuning):
 
     def is_over(self, progress: Progress) -> bool:
         return progress.step == self.resolved.steps
+
+    def steps_to_keep(self) -> set[int]:
+        return {self.resolved.steps}
 
     def result(self) -> Pretrained:
         path = checkpoint.path_of(self.run.path, self.resolved.steps)

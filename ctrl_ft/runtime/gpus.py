@@ -38,6 +38,13 @@ def precisions(capability: float) -> list[str]:
     return ["float16", "float32"] if capability >= 7 else ["float32"]
 
 
+def speed(capability: float, precision: str) -> float:
+    """Multiply-adds a second to expect of a GPU: a third of the stated peak of a modest one of its generation."""
+    if precision == "float32" or capability < 7:
+        return 1.5e12
+    return 1e14 if int(capability) == 9 else 8e12
+
+
 def has_flash_attention(fast_precisions: list[str], precision: str) -> bool:
     """Whether cuDNN's flash attention can run. It needs half precision, and Ampere or later, as bfloat16 does."""
     return "bfloat16" in fast_precisions and precision != "float32"

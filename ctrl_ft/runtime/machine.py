@@ -18,6 +18,13 @@ _OWN_CGROUPS = Path("/proc/self/cgroup")
 _NVIDIA = "0x10de"  # Its PCI vendor id.
 _DISPLAY_CLASS = "0x03"  # The PCI class of GPUs.
 
+# Multiply-adds a second, of one core in float32.
+_CORE_SPEED = 3.5e10
+_AVX512_CORE_SPEED = 5.5e10
+_ZEN_5_CORE_SPEED = 1.25e11  # AMD's first whose AVX-512 is at full width.
+_BFLOAT16_GAIN = 1.75
+_SCALING = 0.85  # Speed grows as this power of the number of logical cores.
+
 _FIXES = {
     "native_windows": "TensorFlow has no GPU support on native Windows. Install ctrl-ft inside WSL2.",
     "mac": "A Mac has no CUDA, and tensorflow-metal cannot run XLA, which training needs. Use the CPU.",
@@ -33,11 +40,27 @@ _FIXES = {
 }
 
 
+def _cpu_flags() -> set[str]:
+    cpuinfo = Path("/proc/cpuinfo")
+    return set(cpuinfo.read_text().split()) if cpuinfo.exists() else set()
+
+
 def cpu_precisions() -> list[str]:
     """The float types that this CPU computes natively, fastest first."""
-    cpuinfo = Path("/proc/cpuinfo")
-    flags = cpuinfo.read_text().split() if cpuinfo.exists() else []
-    return ["bfloat16", "float32"] if "avx512_bf16" in flags or "amx_bf16" in flags else ["float32"]
+    return ["bfloat16", "float32"] if _cpu_flags() & {"avx512_bf16", "amx_bf16"} else ["float32"]
+
+
+def cpu_speed(precision: str) -> float:
+    """Multiply-adds a second to expect of this CPU in large matrix products, from its instructions and its cores."""
+    flags = _cpu_flags()
+    speed = _CORE_SPEED
+    if "avx512f" in flags:
+        speed = _AVX512_CORE_SPEED
+    if {"AuthenticAMD", "avx512_vp2intersect"} <= flags:
+        speed = _ZEN_5_CORE_SPEED
+    if precision == "bfloat16" and precision in cpu_precisions():
+        speed *= _BFLOAT16_GAIN
+    return float(speed * usable_cores() ** _SCALING)
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
@@ -84,8 +107,13 @@ def free_host_bytes() -> int:
     It heeds the limit of a container or a job, which can be far below what the machine reports.
     """
     free = psutil.virtual_memory().available + psutil.Process().memory_info().rss
+    return int(min(free, total_host_bytes()))
+
+
+def total_host_bytes() -> int:
+    """The bytes of RAM that the machine has, or the limit of this container or job if that is lower."""
     limits = [limit for (limit,) in _limits("memory", "memory.max", "memory.limit_in_bytes")]
-    return int(min([free, *limits]))
+    return int(min([psutil.virtual_memory().total, *limits]))
 
 
 def _is_nvidia_gpu(pci_device: Path) -> bool:

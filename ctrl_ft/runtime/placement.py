@@ -14,6 +14,8 @@ from ctrl_ft.settings.options import parse_bytes
 
 # What the driver counts for a process besides TensorFlow's tensors: CUDA's context, its libraries and compiled code.
 CUDA_BYTES = 750_000_000
+_USUAL_GPU_SHARE = 0.9  # Of a GPU's memory. A display can take the rest.
+_USUAL_HOST_SHARE = 0.6  # Of the host's, which other programs need too.
 # Trying Triton's kernels against cuBLAS's, and cuBLAS's against each other, would be most of the time to start.
 _QUICK_START = {"xla_gpu_enable_triton_gemm": "false", "xla_gpu_autotune_level": "0"}
 _ALREADY_RUNNING = "TensorFlow is already running here with other devices. Use a new process for these settings."
@@ -30,6 +32,8 @@ class Placement:
     precision: str
     memory: int  # Bytes to plan with, on each device.
     has_flash_attention: bool = False
+    usual_memory: int = 0  # Bytes that a device can usually give a run, whatever is free at the moment.
+    speed: float = 1e11  # Multiply-adds a second in large matrix products, by the kind of processor.
     warnings: tuple[str, ...] = ()  # To show when a run is planned on these devices.
 
     def describe(self, count: int = 1) -> str:
@@ -128,6 +132,8 @@ def _on_gpus(settings: config.Hardware, used: list[int], limit: int | None) -> P
         precision=precision,
         memory=limit or min((gpu.free_bytes for gpu in of_known_size), default=machine.free_host_bytes()),
         has_flash_attention=gpus.has_flash_attention(fast, precision),
+        usual_memory=limit or round(_USUAL_GPU_SHARE * min((gpu.total_bytes for gpu in of_known_size), default=0)),
+        speed=gpus.speed(oldest_generation, precision),
         warnings=tuple(warnings),
     )
 
@@ -142,7 +148,15 @@ def _on_cpu(settings: config.Hardware, limit: int | None) -> Placement:
     label = "CPU" if settings.device == "cpu" or count > 1 else "CPU (no GPU: ctrl-ft devices says why)"
     precision = machine.cpu_precisions()[0] if settings.precision == "auto" else settings.precision
     devices = tuple(f"/CPU:{index}" for index in range(count))
-    return Placement("CPU", devices, label, precision, limit or machine.free_host_bytes() // count)
+    return Placement(
+        kind="CPU",
+        devices=devices,
+        label=label,
+        precision=precision,
+        memory=limit or machine.free_host_bytes() // count,
+        usual_memory=limit or round(_USUAL_HOST_SHARE * machine.total_host_bytes() / count),
+        speed=machine.cpu_speed(precision),
+    )
 
 
 def place(settings: config.Hardware) -> Placement:

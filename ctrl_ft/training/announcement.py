@@ -9,6 +9,7 @@ from ctrl_ft.data.records import builder
 from ctrl_ft.data.records.replay import ANSWERS
 from ctrl_ft.data.windows.packing import Windows
 from ctrl_ft.messages import console
+from ctrl_ft.planning.timing import spoken
 from ctrl_ft.training.prepare import Prepared
 
 _TOO_MANY_PASSES = 8
@@ -123,7 +124,12 @@ def announce(prepared: Prepared, windows: Windows, distill_steps: int) -> None:
     if resolved.rewrite_steps:
         console.say("After those steps, the model learns to rewrite.")
     if distill_steps:
-        console.say(f"Last, {distill_steps:,} smaller steps distil guidance into the codes, so that they steer harder.")
+        console.say(
+            f"Last, up to {distill_steps:,} smaller steps distil guidance into the codes, so that they steer harder."
+        )
+    seconds = prepared.seconds_by_phase
+    phases = ", ".join(f"{name} {spoken(time)}" for name, time in seconds.items())
+    console.say(f"Time: about {spoken(sum(seconds.values()))} ({phases}).")
     builder.show(prepared.records.codes, sys.stderr, limit=20)
     _tell_of_names(prepared, windows)
     _tell_of_replay(prepared)

@@ -16,6 +16,7 @@ from ctrl_ft.messages import console
 from ctrl_ft.model.transformer import Transformer
 from ctrl_ft.recovery.progress import Progress
 from ctrl_ft.recovery.run import Run
+from ctrl_ft.training import recipe
 from ctrl_ft.training.objectives import Distillation
 from ctrl_ft.training.phase import Phase
 from ctrl_ft.training.prepare import Prepared
@@ -26,24 +27,11 @@ from ctrl_ft.weights import checkpoint
 from ctrl_ft.weights.pretrained import Pretrained
 
 
-def _codes_to_distil(prepared: Prepared) -> list[str]:
-    """The tuned codes that have tokens of their own, except for `rejected`."""
-    codes = prepared.start.codes
-    tuned = {*prepared.start.tuned_codes, *prepared.records.codes}.difference(codes.opposites.values())
-    return [name for name in codes.prefixes if name in tuned and codes.own_ids(name)]
-
-
 def steps_after(prepared: Prepared, tuning_steps: int) -> int:
-    """The number of distillation steps for a model tuned for `tuning_steps`. It is 0 for one that uses no guidance."""
-    names = _codes_to_distil(prepared)
-    if prepared.start.codes.default_guidance <= 1 or not names:
-        return 0
-    if prepared.resolved.settings.distill_steps is not None:
-        return prepared.resolved.settings.distill_steps
-    recipe = prepared.resolved.recipe
-    most = recipe.distill_steps_for_a_code * len(names)
-    tuned_for = tuning_steps or prepared.base.history.get("steps") or most
-    return min(math.ceil(recipe.distill_steps_share * tuned_for), most)
+    """The number of distillation steps for this run's model, if its weights are those of step `tuning_steps`."""
+    resolved = prepared.resolved
+    tuned_for = tuning_steps or prepared.base.history.get("steps", 0)
+    return recipe.distill_steps(resolved.settings, resolved.recipe, prepared.start, prepared.records, tuned_for)
 
 
 def _with_code_embedding(model: Pretrained, count: int, read_rows: Callable[[], np.ndarray]) -> Pretrained:
@@ -99,6 +87,7 @@ class Distilling(Phase):
     """The phase that trains each code's distilled tokens to match the guided distribution under its plain ones."""
 
     title = "Distilling"
+    estimated_as = "distilling"
     only_codes = True
 
     tuned: Pretrained  # The model without distilled tokens.
@@ -109,7 +98,9 @@ class Distilling(Phase):
         if not steps:
             return None
         tuning = prepared.resolved
-        student = _student(before, _codes_to_distil(prepared), tuning.recipe.teacher_floor)
+        student = _student(
+            before, recipe.codes_to_distil(prepared.start, prepared.records), tuning.recipe.teacher_floor
+        )
         trained = f"step-{before.history['steps']}"
         if tuning.rewrite_steps:
             trained += f"-and-{tuning.rewrite_steps}"

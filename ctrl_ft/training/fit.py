@@ -1,6 +1,7 @@
 """The start of a run: check what is asked, take the folder, and settle what is left to do."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,13 +12,14 @@ from ctrl_ft.messages.errors import InputError
 from ctrl_ft.messages.flags import flag
 from ctrl_ft.planning import cards
 from ctrl_ft.planning.planner import Planner
-from ctrl_ft.recovery import identity
+from ctrl_ft.recovery import identity, tidying
 from ctrl_ft.recovery.progress import Callback, Progress
 from ctrl_ft.recovery.run import Run, require_run_or_unused
 from ctrl_ft.recovery.run_data import RunData
 from ctrl_ft.runtime import placement, process, strategies
 from ctrl_ft.settings import config
-from ctrl_ft.training import prepare, replay
+from ctrl_ft.training import auto, prepare, replay
+from ctrl_ft.weights.opening import open_model
 from ctrl_ft.weights.pretrained import Pretrained
 
 if TYPE_CHECKING:
@@ -55,6 +57,18 @@ def _open_base(run: Run, settings: config.Train) -> tuple[Pretrained, Planner]:
     return base.with_stored_softmax(), outline
 
 
+def _with_chosen_base(
+    run: Run, settings: config.Train, stand_in: Pretrained, records: Records, outline: Planner, is_chief: bool
+) -> config.Train:
+    """The settings with the base and the method that `auto` stands for. Other workers take the chief's choice."""
+    if not is_chief:
+        stored = run.read()["settings"]
+        return dataclasses.replace(settings, model=stored["model"], method=stored["method"])
+    chosen = auto.choose(settings, stand_in, records, outline)
+    auto.download(chosen.model)
+    return chosen
+
+
 def _say_it_is_finished(prepared: prepare.Prepared, progress: Progress) -> None:
     further = "More --steps train it further."
     if progress.is_out_of_patience(prepared.resolved.settings.patience):
@@ -72,7 +86,13 @@ def fit(
     """
     run = Run(output)
     data = RunData(run, settings)
-    base, outline = _open_base(run, settings)
+    is_auto = settings.model == config.AUTO
+    if is_auto:
+        require_run_or_unused(run.path)
+        base = open_model(auto.stand_in(data.is_for_chat()))
+        outline = planner_for(settings, base)
+    else:
+        base, outline = _open_base(run, settings)
     if settings.deterministic:
         process.import_tensorflow().config.experimental.enable_op_determinism()
     strategy = strategies.make_strategy(settings, outline.placement)
@@ -81,13 +101,19 @@ def fit(
 
     with run.locked() if workers.is_chief else contextlib.nullcontext():
         with workers.chief_first():  # It writes the records and the settings, which the others read.
-            if run.has_progress or not workers.is_chief:
+            if run.has_progress:
                 settings = identity.inherit(run, settings, base)
             if workers.is_chief:
                 data.build_or_check(base)
-                if not run.has_progress:
-                    replay.write(run, settings, base, Records(data.folder))
+            if is_auto:
+                settings = _with_chosen_base(run, settings, base, Records(data.folder), outline, workers.is_chief)
+                base, outline = _open_base(run, settings)
+            if not workers.is_chief:
+                settings = identity.inherit(run, settings, base)
+            elif run.has_progress:
                 run.set_damaged_model_aside()
+            else:
+                replay.write(run, settings, base, Records(data.folder))
             latest = run.latest
             prepared = prepare.prepare(run, settings, base, outline, data, latest)
             for phase in later().phases:
@@ -96,7 +122,7 @@ def fit(
             if workers.is_chief and not (is_finished and run.read()["is_finished"]):
                 run.write(prepared.description(is_finished))
         if is_finished:
-            _say_it_is_finished(prepared, Progress.at(latest))
+            _say_it_is_finished(prepared, tidying.furthest(run, Progress.at(latest)))
             return []
         phases.run_all(prepared, later(), latest, strategy, callbacks)
     return list(prepared.records.codes) if workers.is_chief else []

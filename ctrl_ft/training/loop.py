@@ -19,7 +19,7 @@ from ctrl_ft.messages.flags import flag
 from ctrl_ft.recovery import signals
 from ctrl_ft.recovery.progress import Callback, Progress, diverged
 from ctrl_ft.runtime import process, program_cache, strategies
-from ctrl_ft.training import state
+from ctrl_ft.training import recipe, state
 from ctrl_ft.training.feed import read_ahead
 from ctrl_ft.training.metrics import Metrics
 from ctrl_ft.training.phase import Phase
@@ -27,21 +27,6 @@ from ctrl_ft.training.schedule import schedule
 from ctrl_ft.training.step import Step, StepMetrics
 
 _PROGRAM_FILE = "xla_compile_cache"  # In the name of each compiled program that TensorFlow stores.
-_VALIDATIONS = 4  # In a run, by default.
-_STEPS_FOR_A_VALIDATION = 20  # At least, unless the run keeps its best step.
-_LONGEST_INTERVAL = 500  # Steps between validations.
-
-
-def _default_validation_interval(phase: Phase) -> int:
-    """The number of steps between validations, where the user gave none.
-
-    A short run has fewer validations, since one that finds a new best also saves, which takes as long as several steps.
-    """
-    steps = phase.resolved.steps
-    count = _VALIDATIONS
-    if not phase.prepared.resolved.keeps_best:
-        count = min(max(steps // _STEPS_FOR_A_VALIDATION, 1), _VALIDATIONS)
-    return min(_LONGEST_INTERVAL, math.ceil(steps / count))
 
 
 def _fetch(metrics: tf.Tensor) -> tuple[StepMetrics, float]:
@@ -63,7 +48,7 @@ class Trainer:
         self._workers = strategies.Workers(strategy)
         self._metrics = Metrics(phase.run) if self._workers.is_chief else None
         self._validator = phase.validator(step)
-        self._validate_every = self._settings.validate_every or _default_validation_interval(phase)
+        self._validate_every = recipe.validation_interval(self._settings, phase.resolved.steps)
         self._callbacks = callbacks
         self._callback_asked_to_end = False
 
@@ -164,6 +149,15 @@ class Trainer:
             self._phase.run.discard_checkpoints()
         state.save(self._phase, self._step, self._progress, self._workers.is_chief)
 
+    def _later_work(self) -> int:
+        """The rest of the run after this phase, counted in this phase's steps. The time that is left includes it."""
+        seconds = self._phase.prepared.seconds_by_phase
+        name = self._phase.estimated_as
+        if name not in seconds:
+            return 0
+        later = list(seconds.values())[list(seconds).index(name) + 1 :]
+        return round(self._resolved.steps * sum(later) / seconds[name])
+
     def train(self) -> None:
         """Take steps until the phase is over or a callback ends it. On a stop signal, save and raise `Interrupted`."""
         progress = self._progress
@@ -174,7 +168,7 @@ class Trainer:
         in_flight: collections.deque[concurrent.futures.Future[tuple[StepMetrics, float]]] = collections.deque()
         with (
             signals.stop_requests() as stop_requested,
-            console.progress(self._phase.title, steps, progress.step) as show,
+            console.progress(self._phase.title, steps + self._later_work(), progress.step) as show,
             contextlib.closing(read_ahead(self._feed, numbers)) as feeds,
             concurrent.futures.ThreadPoolExecutor(1) as fetcher,
             contextlib.closing(self._metrics) if self._metrics else contextlib.nullcontext(),

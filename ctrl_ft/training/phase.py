@@ -47,6 +47,7 @@ class Phase(abc.ABC):
     """One stage of training, with its own rows, objective, validator and checkpoints."""
 
     title: ClassVar[str]
+    estimated_as: ClassVar[str]  # The phase of `planning/timing.py` that it is, or is a part of.
     only_codes: ClassVar[bool]  # Whether every weight is frozen but the codes' embeddings.
 
     prepared: Prepared
@@ -97,6 +98,10 @@ class Phase(abc.ABC):
 
     def tidy(self) -> None:  # noqa: B027
         """Remove the files that no resumed run will need. Only the chief calls this, once the phase is over."""
+
+    def steps_to_keep(self) -> set[int]:
+        """The steps whose weights a finished run still needs from this phase."""
+        return {self.resolved.steps}
 
     @property
     def first_weights(self) -> Path | None:

@@ -8,7 +8,7 @@ from typing import Any
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.messages.flags import flag
-from ctrl_ft.recovery import signals
+from ctrl_ft.recovery import signals, tidying
 from ctrl_ft.recovery.progress import Callback, Progress
 from ctrl_ft.runtime import process, strategies
 from ctrl_ft.storage import files
@@ -36,7 +36,7 @@ def is_finished(prepared: Prepared, progress: Progress) -> bool:
     run = prepared.run
     steps = prepared.resolved.steps
     model_steps = run.model_history().get("steps", 0)
-    reached = max(progress.step, model_steps)
+    reached = max(tidying.furthest(run, progress).step, model_steps)
     if steps < reached:
         raise InputError(f"{run.path} is at step {reached}, past {flag('steps', steps)}. Pass more steps.")
     may_want_an_earlier_step = prepared.resolved.settings.keep_best and progress.step
@@ -55,13 +55,16 @@ def _finish(phase: Phase, latest: Path | None, strategy: Any, callbacks: Sequenc
     """Train what is left of a phase after its checkpoint `latest`, and return its model."""
     workers = strategies.Workers(strategy)
     progress = Progress.at(latest)
+    is_over = phase.is_over(progress)
+    workers.wait()  # Until every worker knows that. Rewinding would change the answer.
     with workers.chief_first():
         if workers.is_chief:
             phase.run.path.mkdir(parents=True, exist_ok=True)
             files.remove_partials(phase.run.path / "checkpoints")
-            phase.run.rewind(progress.step)
+            if not (is_over and phase.run.discarded_progress.exists()):
+                phase.run.rewind(progress.step)
             phase.get_ready()
-    if not phase.is_over(progress):
+    if not is_over:
         phase.announce()
         if latest:
             console.say(f"Resuming from step {progress.step}.")
@@ -72,6 +75,16 @@ def _finish(phase: Phase, latest: Path | None, strategy: Any, callbacks: Sequenc
     if workers.is_chief:
         phase.tidy()
     return phase.result()
+
+
+def _free_the_disk(prepared: Prepared, taken: Sequence[Phase]) -> None:
+    """Cut down the checkpoints of the phases that trained every weight, unless the user has said how many to keep."""
+    settings = prepared.resolved.settings
+    if settings.keep_checkpoints or settings.method == "lora":
+        return
+    for phase in taken:
+        if not phase.only_codes:
+            tidying.keep_only(phase.run, phase.steps_to_keep())
 
 
 def run_all(
@@ -88,14 +101,18 @@ def run_all(
         for stale in filter(Path.exists, (run.rewriting, run.distilling)):  # They fit the weights of an earlier step.
             files.remove_folder(stale)
     model = _finish(tuning, latest, strategy, callbacks)
+    taken: list[Phase] = [tuning]
     for kind in later.phases:
         phase = kind.after(prepared, model)
         if phase:
             model = _finish(phase, phase.run.latest, strategy, callbacks=())
+            taken.append(phase)
     if is_chief:
         if not _has_model_of(prepared, model.history["steps"]):
             model = later.finish(prepared, model)
             run.set_model_aside()
             folder.write(model, run.model)
         run.write(prepared.description(is_finished=True))
+        if tuning.is_over(Progress.at(tuning.last_checkpoint() if tuning.resolved.steps else None)):
+            _free_the_disk(prepared, taken)  # A run that a callback has ended can still go on exactly.
         signals.beat(prepared.resolved.plan.placement.kind)

@@ -1,10 +1,11 @@
 """Everything before the first step: give the base its new codes, and resolve the options that were left open."""
 
 import dataclasses
+import functools
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from ctrl_ft.data.windows.packing import Windows
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.messages.flags import flag
 from ctrl_ft.model.architecture import Architecture
+from ctrl_ft.planning import timing
 from ctrl_ft.planning.footprint import Footprint
 from ctrl_ft.planning.planner import Planner
 from ctrl_ft.recovery.progress import Progress
@@ -24,7 +26,7 @@ from ctrl_ft.recovery.run_data import RunData
 from ctrl_ft.settings import config
 from ctrl_ft.settings.spec import DataSpec, ReadingSpec, Recipe, defining_options
 from ctrl_ft.storage import files, formats
-from ctrl_ft.training import choosing, new_codes, untrained
+from ctrl_ft.training import choosing, new_codes, replay, untrained, workload
 from ctrl_ft.training import recipe as recipes
 from ctrl_ft.training.resolved import ResolvedRun
 from ctrl_ft.weights.pretrained import Pretrained
@@ -33,6 +35,8 @@ DEFAULT_LENGTH = 128
 _LONGEST_DEFAULT = 2048
 _LENGTH_MULTIPLE = 64
 _HEADROOM = 1.5  # A run spends memory on speed if this many times its peak is free.
+
+_Train = TypeVar("_Train", bound=config.Train)
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,15 @@ class Prepared:
     @property
     def footprint(self) -> Footprint:
         return Footprint(self.start.architecture, self.resolved.settings, self.resolved.data.sequence_len)
+
+    @functools.cached_property
+    def seconds_by_phase(self) -> dict[str, float]:
+        """The estimated time of each phase of the whole run."""
+        resolved = self.resolved
+        plan = resolved.plan
+        work = workload.count(resolved.settings, resolved.recipe, self.records, self.start)
+        method = resolved.settings.method
+        return timing.seconds_by_phase(work, self.start.architecture, method, plan.placement, plan.replicas)
 
     @property
     def has_room(self) -> bool:
@@ -144,22 +157,14 @@ def _as_begun(start: Pretrained, checkpoint: Path | None) -> Pretrained:
     return dataclasses.replace(start, architecture=architecture, stored_codes=Codes.from_json(stored["codes"]))
 
 
-def _with_defaults(settings: config.Train, **defaults: Any) -> config.Train:
+def _with_defaults(settings: _Train, **defaults: Any) -> _Train:
     """The settings with these values for the options that are still open."""
     still_open = {name: value for name, value in defaults.items() if getattr(settings, name) is None}
     return dataclasses.replace(settings, **still_open)
 
 
-def _resolve(
-    run: Run,
-    settings: config.Train,
-    outline: Planner,
-    recipe: Recipe,
-    base: Pretrained,
-    start: Pretrained,
-    records: Records,
-) -> ResolvedRun:
-    """Work out every option that is still open, and choose the plan."""
+def _sized(settings: _Train, recipe: Recipe, base: Pretrained, start: Pretrained, records: Records) -> _Train:
+    """The settings with the options that follow from the text, such as the steps. This reads no weights."""
     if settings.rewrite_steps or (base.taught.rewrites and settings.steps != 0):
         settings = _with_defaults(settings, rewrite=True)  # Tuning alone would undo the base's rewriting.
     length = _window_length(settings, records, start)
@@ -170,17 +175,40 @@ def _resolve(
         batch_size=recipes.batch_size(settings, records, own_length, length),
         replay=recipes.replay(records),
         crossover=recipes.crossover(records, base, recipe, length),
+        keep_best=settings.keeps_best or None,
     )
     steps = settings.steps
     if steps is None:
         windows = Windows(records, start.codes, base.tokenizer, DataSpec.of(vars(settings)), recipe)
         steps = recipes.steps(settings, records, windows.rows_in_an_epoch)
-    settings = dataclasses.replace(settings, steps=steps, epochs=None)
+    return dataclasses.replace(settings, steps=steps, epochs=None)
 
-    planner = Planner(start.architecture, settings, outline.placement, length, outline.replicas)
+
+def _resolve(
+    run: Run, sized: config.Train, outline: Planner, recipe: Recipe, start: Pretrained, records: Records
+) -> ResolvedRun:
+    """Choose the plan, and work out the options that depend on it or on the weights."""
+    planner = Planner(start.architecture, sized, outline.placement, sized.sequence_len or 0, outline.replicas)
     plan = choosing.plan_for(planner, run.read()["plan"] if run.has_progress else None)
-    rates = recipes.rates(settings, records, start, steps, plan.optimizer)
-    return ResolvedRun(_with_defaults(settings, optimizer=plan.optimizer, **rates), recipe, plan)
+    rates = recipes.rates(sized, records, start, sized.steps or 0, plan.optimizer)
+    return ResolvedRun(_with_defaults(sized, optimizer=plan.optimizer, **rates), recipe, plan)
+
+
+def _with_code_tokens(settings: _Train, base: Pretrained, records: Records) -> _Train:
+    return _with_defaults(settings, code_tokens=recipes.code_tokens(records, sequence_len(settings, base)))
+
+
+def foresee(settings: _Train, base: Pretrained, records: Records) -> tuple[_Train, timing.Workload]:
+    """The sizes and the work of a new run, before it has read a weight or gathered what it replays."""
+    frequencies = Frequencies(records)
+    recipe = recipes.work_out(records, base, frequencies)
+    settings = _with_code_tokens(settings, base, records)
+    start = new_codes.with_codes(base, records, frequencies, settings.code_tokens or 0, {}, recipe)
+    sized = _sized(settings, recipe, base, start, records)
+    share, generated = replay.foresee(settings, base, records)
+    if settings.steps is None:
+        sized = dataclasses.replace(sized, steps=math.ceil((sized.steps or 0) / (1 - share)), replay=share)
+    return sized, workload.count(sized, recipe, records, start, generated)
 
 
 def _records(run: Run, settings: config.Train, base: Pretrained, folder: Path) -> Records:
@@ -208,11 +236,11 @@ def prepare(
     frequencies = Frequencies(records)
     recipe = run.recipe or recipes.work_out(records, base, frequencies)
     fresh_rows = untrained.fresh_rows(base, np.flatnonzero(frequencies.mean), settings.seed)
-    code_tokens = settings.code_tokens or recipes.code_tokens(records, sequence_len(settings, base))
-    start = new_codes.with_codes(base, records, frequencies, code_tokens, fresh_rows, recipe)
+    settings = _with_code_tokens(settings, base, records)
+    start = new_codes.with_codes(base, records, frequencies, settings.code_tokens or 0, fresh_rows, recipe)
     start = _as_begun(start, checkpoint).with_rewriting(base.taught.rewrites and settings.steps == 0)
 
-    resolved = _resolve(run, _with_defaults(settings, code_tokens=code_tokens), outline, recipe, base, start, records)
+    resolved = _resolve(run, _sized(settings, recipe, base, start, records), outline, recipe, start, records)
     prepared = Prepared(resolved, run, base, start, records, data.signature, fresh_rows)
     if not run.has_progress:
         files.require_disk(run.path, prepared.footprint.disk(resolved.plan))

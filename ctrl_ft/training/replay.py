@@ -20,6 +20,7 @@ from ctrl_ft.recovery.run import Run
 from ctrl_ft.runtime import process
 from ctrl_ft.settings import config
 from ctrl_ft.tokenizers.layout import Layout
+from ctrl_ft.training import recipe
 from ctrl_ft.weights.pretrained import Pretrained
 
 _SAMPLES = 512  # Over all the codes whose text is gone.
@@ -65,11 +66,14 @@ def _samples_under(
         yield Record((str(request.control_code),), np.array(request.prompt_ids + request.sampled_ids, np.int32), spans)
 
 
+def _answer_count(records: Records) -> int:
+    return int(np.clip(records.manifest["train_tokens"] // _TOKENS_FOR_AN_ANSWER, _FEWEST_ANSWERS, _MOST_ANSWERS))
+
+
 def _general_answers(base: Pretrained, settings: config.Train, records: Records) -> Iterator[Record]:
     """A chat model's answers to general prompts, laid out as the tuned model will see them, and cut to a window."""
-    count = min(max(records.manifest["train_tokens"] // _TOKENS_FOR_AN_ANSWER, _FEWEST_ANSWERS), _MOST_ANSWERS)
     layout = Layout(base.tokenizer, (base.taught | records.taught).form)
-    chats = general_prompts.for_replay(layout, count)
+    chats = general_prompts.for_replay(layout, _answer_count(records))
     prompts = [layout.prompt(chat).ids for chat in chats]
     fitting = max(replay.WINDOW, max(map(len, prompts)) + _ROOM_FOR_CODES + _ROOM_FOR_AN_ANSWER)
     length = settings.sequence_len or min(fitting, base.architecture.context)
@@ -100,6 +104,16 @@ def _pieces(
         yield from ((TRAIN, record) for record in _samples_under(base, settings, gone, records))
     if base.tokenizer.is_for_chat and settings.steps != 0:
         yield from ((TRAIN, record) for record in _general_answers(base, settings, records))
+
+
+def foresee(settings: config.Train, base: Pretrained, records: Records) -> tuple[float, int]:
+    """The share of a new run's windows that will be replayed, and about how many tokens the base generates for them."""
+    has_earlier_codes = any(code not in records.codes for code in base.tuned_codes)
+    has_answers = base.tokenizer.is_for_chat and settings.steps != 0
+    if settings.replay == 0 or not (has_earlier_codes or has_answers):
+        return 0.0, 0
+    share = settings.replay or (recipe.REPLAY_OF_CODES if has_earlier_codes else recipe.REPLAY_OF_ANSWERS)
+    return share, _answer_count(records) * _SAMPLE_TOKENS if has_answers else 0
 
 
 def write(run: Run, settings: config.Train, base: Pretrained, records: Records) -> None:

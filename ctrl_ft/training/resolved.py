@@ -50,10 +50,3 @@ class ResolvedRun:
     def encoder_entry(self) -> dict[str, str]:
         """The entry of a model's history that names the encoder which was asked for, without any path to it."""
         return {"encoder": PurePath(self.settings.encoder).name} if self.settings.encoder else {}
-
-    @property
-    def keeps_best(self) -> bool:
-        """Whether the model is that of the best validation loss, and not that of the last step."""
-        if self.settings.keep_best is None:
-            return self.settings.patience > 0
-        return self.settings.keep_best

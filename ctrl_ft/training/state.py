@@ -163,10 +163,13 @@ def load(phase: Phase, strategy: Any, path: Path | None, progress: Progress) -> 
     """The step, with its model and optimizer as they are at the checkpoint `path`, or at the start."""
     weights_path = path or phase.first_weights
     model = _load_model(phase, strategy, weights_path)
+    has_optimizer = path is not None and checkpoint.has_optimizer(path)
+    if not has_optimizer:
+        progress.updates = 0  # New moments need their bias correction.
     step = step_for(model, phase.objective(model), strategy, phase.resolved, progress)
     if weights_path:
         _restore_adapters_and_centres(step, weights_path)
-    if path:
+    if path and has_optimizer:
         _assign(_optimizer_state(step), path, "optimizer")
     return step
 
@@ -199,4 +202,4 @@ def save(phase: Phase, step: Step, progress: Progress, is_chief: bool) -> None:
     description = {**folder.describe(model), "progress": dataclasses.asdict(progress)}
     path = checkpoint.path_of(phase.run.path, progress.step)
     checkpoint.write(path, itertools.chain(weights, phase.replaced_rows.items()), optimizer, description)
-    phase.run.prune(phase.prepared.resolved.settings.keep_checkpoints, progress.best_step)
+    phase.run.prune(phase.prepared.resolved.settings.recent_checkpoints, progress.best_step)

@@ -11,6 +11,7 @@ from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.messages.flags import flag
 from ctrl_ft.model.transformer import Transformer
+from ctrl_ft.recovery import tidying
 from ctrl_ft.recovery.progress import Progress
 from ctrl_ft.training import distilling
 from ctrl_ft.training.announcement import announce
@@ -27,6 +28,7 @@ class Tuning(Phase):
     """The phase that trains the model on next-token prediction, with each text after its codes."""
 
     title = "Training"
+    estimated_as = "tuning"
     only_codes = False
 
     @classmethod
@@ -52,17 +54,28 @@ class Tuning(Phase):
     def replaced_rows(self) -> dict[str, np.ndarray]:
         return self.prepared.fresh_rows if self.resolved.model.method == "lora" else {}
 
+    def _ending(self, progress: Progress) -> Progress:
+        """The progress that tells whether the tuning is over. A run that kept its best step may have gone further."""
+        return tidying.furthest(self.run, progress) if self.resolved.settings.keeps_best else progress
+
     def is_over(self, progress: Progress) -> bool:
+        progress = self._ending(progress)
         return progress.step == self.resolved.steps or progress.is_out_of_patience(self.resolved.settings.patience)
 
     def kept_step(self, progress: Progress) -> int:
         """The step whose weights become the run's model: the best one if the run keeps that, or else the latest."""
-        return progress.best_step if self.resolved.keeps_best and progress.best_step else progress.step
+        return progress.best_step if self.resolved.settings.keeps_best and progress.best_step else progress.step
+
+    def steps_to_keep(self) -> set[int]:
+        if not self.resolved.steps:
+            return set()
+        progress = Progress.at(self.last_checkpoint())
+        return {self.kept_step(progress), progress.best_step or progress.step}
 
     def result(self) -> Pretrained:
         if not self.resolved.steps:
             return dataclasses.replace(self.start, history=self.prepared.history(Progress()))
-        progress = Progress.at(self.last_checkpoint())
+        progress = self._ending(Progress.at(self.last_checkpoint()))
         step = self.kept_step(progress)
         path = checkpoint.path_of(self.run.path, step)
         if progress.step < self.resolved.steps:

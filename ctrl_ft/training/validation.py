@@ -13,9 +13,9 @@ from ctrl_ft.recovery import lineage
 from ctrl_ft.recovery.progress import Progress
 from ctrl_ft.training.phase import Validator
 from ctrl_ft.training.prepare import Prepared
+from ctrl_ft.training.recipe import VALIDATION_TOKENS
 from ctrl_ft.training.step import Step
 
-_TOKENS = 4096  # Over all codes, but each gets at least one window.
 _FADED = 0.03  # The share by which an earlier code's loss may rise without a warning.
 _LARGEST_LOSS = 700  # `math.exp` overflows a little above this.
 
@@ -43,7 +43,7 @@ class HeldOutLoss(Validator):
 
     def _rows(self, windows: Mapping[str, Windows]) -> list[tuple[str, Batch]]:
         """Some held-out rows of each code, with its name. If the user chose the held-out text, all of it is used."""
-        most = max(1, _TOKENS // self._prepared.resolved.data.sequence_len // max(1, len(windows)))
+        most = max(1, VALIDATION_TOKENS // self._prepared.resolved.data.sequence_len // max(1, len(windows)))
         rows = []
         for name, source in windows.items():
             limit = None if source.records.manifest.get("validates_whole") else most
@@ -74,8 +74,8 @@ class HeldOutLoss(Validator):
         console.say(f"Step {progress.step}: validation loss {loss:.3f} ({each})")
         progress.validation = {name: value for name, value in by_code.items() if math.isfinite(value)}
         progress.count_validation(loss)
-        if progress.overfits(loss) and progress.best_step is not None:
-            _warn_of_overfitting(progress, self._prepared.resolved.keeps_best)
+        if progress.overfits(loss) and not self._prepared.resolved.settings.keeps_best:
+            _warn_of_overfitting(progress)
 
         metrics = {"validation_loss": loss, "validation_loss_by_code": by_code}
         earlier = self._losses(self._earlier)
@@ -86,10 +86,10 @@ class HeldOutLoss(Validator):
         return metrics
 
 
-def _warn_of_overfitting(progress: Progress, keeps_best: bool) -> None:
-    advice = "That step is kept." if keeps_best else "To end with that step, add --keep_best to this command."
+def _warn_of_overfitting(progress: Progress) -> None:
     console.warn(
-        f"The model is overfitting: validation loss was {progress.best_loss:.3f} at step {progress.best_step}. {advice}"
+        f"The model is overfitting: validation loss was {progress.best_loss:.3f} at step {progress.best_step}. "
+        "To end with that step, add --keep_best to this command."
     )
 
 

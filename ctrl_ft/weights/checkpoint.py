@@ -24,6 +24,9 @@ from ctrl_ft.weights.pretrained import Pretrained, Reader
 
 Tensors = Iterable[tuple[str, np.ndarray]]
 
+_WITHOUT_OPTIMIZER = "weights-*.safetensors", formats.CHECKPOINT.file
+_WITH_OPTIMIZER = *_WITHOUT_OPTIMIZER, "optimizer-*.safetensors"
+
 
 def path_of(run: Path, step: int) -> Path:
     """The folder of a run's checkpoint at this step."""
@@ -41,7 +44,7 @@ def write_into(folder: Path, weights: Tensors, optimizer: Tensors, state: dict[s
     shards.write(folder, "weights", weights)
     shards.write(folder, "optimizer", optimizer)
     formats.CHECKPOINT.write(folder, state)
-    checksums.write(folder, formats.CHECKPOINT.file)
+    checksums.write(folder, _WITH_OPTIMIZER)
 
 
 def write(path: Path, weights: Tensors, optimizer: Tensors, state: dict[str, Any]) -> None:
@@ -52,7 +55,19 @@ def write(path: Path, weights: Tensors, optimizer: Tensors, state: dict[str, Any
 
 def is_intact(folder: Path) -> bool:
     """Whether a checkpoint's files match their checksums."""
-    return checksums.match(folder, formats.CHECKPOINT.file)
+    return checksums.match(folder, _WITH_OPTIMIZER if has_optimizer(folder) else _WITHOUT_OPTIMIZER)
+
+
+def has_optimizer(folder: Path) -> bool:
+    """Whether a checkpoint holds the optimizer's state. That of a finished run may not."""
+    return checksums.lists(folder, "optimizer")
+
+
+def drop_optimizer(folder: Path) -> None:
+    """Delete the optimizer's state from a checkpoint. A kill at any moment leaves the checkpoint intact."""
+    checksums.drop(folder, "optimizer")
+    for path in folder.glob("optimizer-*.safetensors"):
+        path.unlink()
 
 
 def intact_checkpoints(run: Path) -> Iterator[Path]:

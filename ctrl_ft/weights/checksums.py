@@ -1,26 +1,44 @@
 """The checksums of a folder's weights, in the form that `sha256sum --check` reads."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from ctrl_ft.storage import files
 
 FILE = "SHA256SUMS"
+_WEIGHTS = ("*.safetensors",)
 
 
-def _listing(folder: Path, others: tuple[str, ...]) -> bytes:
-    """What the checksum file should hold, for the folder's safetensors files and the files named in `others`."""
-    covered = sorted([*folder.glob("*.safetensors"), *(folder / name for name in others)])
-    return "".join(f"{files.checksum(path)}  {path.name}\n" for path in covered).encode()
+def _listing(folder: Path, patterns: Sequence[str]) -> str:
+    """What the checksum file should hold, for the folder's files that match these patterns."""
+    covered = sorted(path for pattern in patterns for path in folder.glob(pattern))
+    return "".join(f"{files.checksum(path)}  {path.name}\n" for path in covered)
 
 
-def write(folder: Path, *others: str) -> None:
-    """Store the checksums of the folder's safetensors files, and of the files named in `others`."""
-    (folder / FILE).write_bytes(_listing(folder, others))
+def _stored(folder: Path) -> str:
+    return (folder / FILE).read_bytes().decode(errors="replace")
 
 
-def match(folder: Path, *others: str) -> bool:
-    """Whether the folder's safetensors files, and those named in `others`, match the stored checksums."""
+def write(folder: Path, patterns: Sequence[str] = _WEIGHTS) -> None:
+    """Store the checksums of the folder's files that match these patterns."""
+    (folder / FILE).write_bytes(_listing(folder, patterns).encode())
+
+
+def match(folder: Path, patterns: Sequence[str] = _WEIGHTS) -> bool:
+    """Whether the folder's files that match these patterns are those that the stored checksums list."""
     try:
-        return (folder / FILE).read_bytes() == _listing(folder, others)
+        return _stored(folder) == _listing(folder, patterns)
     except OSError:
         return False
+
+
+def lists(folder: Path, stem: str) -> bool:
+    """Whether the stored checksums list a file whose name starts with `stem`."""
+    return (folder / FILE).is_file() and f"  {stem}" in _stored(folder)
+
+
+def drop(folder: Path, stem: str) -> None:
+    """Take the files whose names start with `stem` out of the stored checksums, in one atomic write."""
+    kept = [line for line in _stored(folder).splitlines(keepends=True) if f"  {stem}" not in line]
+    with files.replacing(folder / FILE) as temporary:
+        temporary.write_bytes("".join(kept).encode())

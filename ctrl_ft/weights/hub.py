@@ -188,6 +188,11 @@ class _Repository:
         return snapshot
 
 
+def is_cached(name: str) -> bool:
+    """Whether the cache holds the weights of a model that has them in one safetensors file."""
+    return isinstance(huggingface_hub.try_to_load_from_cache(name, _WEIGHTS[0]), str)
+
+
 def download(name: str, file: str) -> Path | None:
     """Download one file of `owner/name` or `owner/name@revision`, unless it is cached. None if it has no such file."""
     repository, _, revision = name.partition("@")

@@ -189,3 +189,18 @@ def test_a_row_with_an_address_is_labelled_though_training_saw_only_surrogates(e
     run = api.train(**TINY | {"steps": 1, "labeller": True}, encoder=encoder, input=table, output=tmp_path / "run")
     found = by_table(run, [row["text"] for row in table])
     assert np.mean([code is None for code, _ in found]) <= 0.05
+
+
+def test_a_run_with_no_memory_for_the_middle_layer_does_without_it(options, tmp_path, capsys):
+    tight = {"steps": 1, "memory_limit": "1.1GB", "encoder": "none"}
+    run = api.train(**options | tight, output=tmp_path / "run")
+    assert "does without the model's middle layer" in capsys.readouterr().err
+    assert not (run / "model" / "labeller.npz").exists()
+
+
+def test_a_held_out_row_with_a_wrong_label_is_doubted_too(options, tmp_path):
+    held_out = [{"text": "router laptop was the cable", "code": "food"}, *rows(4, 1)]
+    run = api.train(**options | {"steps": 1}, validation_input=held_out, output=tmp_path / "run")
+    assert held_out[0]["text"] in (run / "doubtful_labels.jsonl").read_text()
+    with pytest.raises(InputError, match="Repeat that run's whole command"):
+        api.train(output=run, encoder="none")

@@ -38,7 +38,7 @@ def run(tmp_path_factory):
     output = api.train(**OPTIONS, output=tmp_path_factory.mktemp("rewriting") / "run")
     with pytest.raises(api.InputError, match="has not learned to rewrite"):
         api.load(output).rewrite("jam good XL.", "sad")
-    return api.train(**OPTIONS | {"distill_steps": 2}, output=output, rewrite=True, rewrite_steps=300)
+    return api.train(**OPTIONS | {"distill_steps": 2, "labeller": True}, output=output, rewrite=True, rewrite_steps=300)
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +61,13 @@ def test_a_long_text_keeps_its_paragraphs_and_a_lost_number_is_marked(model):
     long, lost = model.rewrite([" jam vile XL.  pie vile NS.\n\n---\ncod good XL.\n", "ale vile 86400 XL."], "glad")
     assert (long.text, long.is_valid) == (" jam good XL.  pie good NS.\n\n---\ncod good XL.\n", True)
     assert (lost.is_valid, lost.fault, lost.finish_reason) == (False, "it drops 86400", "content_filter")
+
+
+def test_a_copy_of_the_model_folder_generates_and_rewrites_as_the_run_does(run, model, tmp_path):
+    copy = api.load(shutil.copytree(run / "model", tmp_path / "copy"), precision="float32")
+    texts = [*(row["text"] for row in ROWS[::3]), "ale vile 86400 XL.", "gin fine XS."]
+    assert copy.rewrite(texts, "glad", seed=0) == model.rewrite(texts, "glad", seed=0)
+    assert copy.generate("", "sad", samples=4, seed=0) == model.generate("", "sad", samples=4, seed=0)
 
 
 def test_it_still_writes_from_nothing(model):

@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 from ctrl_ft import generate
 from ctrl_ft.control.conditions import Column
 from ctrl_ft.rewriting import rewriter
-from ctrl_ft.serving.rewrites import Rewrites
+from ctrl_ft.serving import rewrites
 from ctrl_ft.weights import folder
 from ctrl_ft.weights.opening import open_model
 from tests.serving.servers import serving_here
@@ -184,7 +184,7 @@ def test_a_failed_rewrite_keeps_its_faults_in_view_until_its_text_goes(page, rev
     async def failing(*_):
         return rewriter.Rewrite(text, [("It is 86400.", "it drops 86400"), (None, "it is not Poe")])
 
-    monkeypatch.setattr(Rewrites, "of", failing)
+    monkeypatch.setattr(rewrites, "rewrite", failing)
     monkeypatch.setattr(rewriter, "condition_for", lambda *_: ("Poe",))
     described_as(page, reviews, rewrites=True)
     page.goto(reviews)

@@ -4,7 +4,7 @@ from ctrl_ft.settings.config.attribute import Attribute
 from ctrl_ft.settings.config.evaluate import Evaluate
 from ctrl_ft.settings.config.export import Export
 from ctrl_ft.settings.config.generate import Generate
-from ctrl_ft.settings.config.loading import DEFAULT_ENCODER, DEFAULT_MODEL, NO_ENCODER, SCRATCH, Hardware, Loading
+from ctrl_ft.settings.config.loading import AUTO, DEFAULT_ENCODER, DEFAULT_MODEL, NO_ENCODER, SCRATCH, Hardware, Loading
 from ctrl_ft.settings.config.rewrite import Rewording, Rewrite
 from ctrl_ft.settings.config.sampling import Sampling
 from ctrl_ft.settings.config.serve import Serve
@@ -14,6 +14,7 @@ from ctrl_ft.settings.config.text import BuildRecords, Encoding, Reading, Text
 from ctrl_ft.settings.config.train import Plan, Train
 
 __all__ = [
+    "AUTO",
     "DEFAULT_ENCODER",
     "DEFAULT_MODEL",
     "NO_ENCODER",

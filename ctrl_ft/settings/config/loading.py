@@ -8,7 +8,8 @@ from ctrl_ft.messages.flags import flag
 from ctrl_ft.settings.options import Options, option, parse_bytes
 from ctrl_ft.settings.quantization import Quantization
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"  # Of the demo, and whose tokenizer build_records takes.
+AUTO = "auto"
 SCRATCH = "scratch"
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 NO_ENCODER = "none"

@@ -4,19 +4,27 @@ from dataclasses import dataclass
 
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.messages.flags import flag
-from ctrl_ft.settings.config.loading import DEFAULT_ENCODER, DEFAULT_MODEL, MODEL_HELP, Hardware
+from ctrl_ft.settings.config.loading import AUTO, DEFAULT_ENCODER, MODEL_HELP, Hardware
 from ctrl_ft.settings.config.text import Text
 from ctrl_ft.settings.options import option
 
 _DEFAULT_BATCH_SIZE = 8
+_DEFAULT_CHECKPOINTS = 2
+_DEFAULT_MINUTES = 20
+_DEFAULT_MINUTES_TO_REWRITE = 60
 
 
 @dataclass(frozen=True, kw_only=True)
 class Train(Text, Hardware):
-    model: str | None = option(
-        None,
+    model: str = option(
+        AUTO,
         f"The model to start from. {MODEL_HELP} Or scratch, for random weights. "
-        f"Default: that of the stored run or of the records, or else {DEFAULT_MODEL}.",
+        "auto takes that of the stored run or of the records, or else the largest SmolLM2 that fits --time_budget.",
+    )
+    time_budget: float | None = option(
+        None,
+        "The minutes that the whole run may take, by which auto chooses. Default: 20, or 60 with --rewrite.",
+        low=0.1,
     )
     records: tuple[str, ...] = option((), "A folder from build_records, or an original .tfrecords file. Repeatable.")
     output: str | None = option(None, "The run folder. Default: a folder under runs/.")
@@ -42,7 +50,11 @@ class Train(Text, Hardware):
         None, "Tokens in a window, its code included. Default: 128, or what holds prompts and answers.", low=2
     )
     seed: int = option(0, "Fixes the order of the data, the dropout masks and new weights.", low=0)
-    method: str = option("full", "Tune every weight, or low-rank adapters.", choices=("full", "lora"))
+    method: str = option(
+        AUTO,
+        "Tune every weight, or low-rank adapters. auto is full, unless --model auto chooses otherwise.",
+        choices=(AUTO, "full", "lora"),
+    )
     lora_rank: int = option(16, "The rank of the adapters.", low=1, high=1024)
     lora_alpha: float | None = option(None, "An adapter counts for this over its rank. Default: the rank.", low=1e-3)
     optimizer: str | None = option(
@@ -105,13 +117,23 @@ class Train(Text, Hardware):
     loss_chunk: int | None = option(None, "Tokens whose logits exist at once. Default: what fits.", low=1)
     deterministic: bool = option(False, "Make equal runs equal bit for bit on a GPU too, at a cost in speed.")
     validate_every: int | None = option(
-        None, "Steps between validations. Default: a quarter, at most 500. A run of under 80 steps has fewer.", low=1
+        None,
+        "Steps between validations. Default: a quarter, at most 500. Fewer in a short run that keeps its last step.",
+        low=1,
     )
     patience: int = option(0, "Stop after this many validations without a new best. 0 is off.", low=0)
-    keep_best: bool | None = option(None, "End with the step of the best validation loss. Default: with --patience.")
+    keep_best: bool | None = option(
+        None,
+        "End with the step of the best validation loss. Default: with --patience, or with no --steps or --epochs.",
+    )
     checkpoint_every: int = option(500, "Steps between checkpoints.", low=1)
     checkpoint_minutes: float = option(15.0, "Minutes between checkpoints.", low=0)
-    keep_checkpoints: int = option(2, "Recent checkpoints to keep, beside the best.", low=1)
+    keep_checkpoints: int | None = option(
+        None,
+        "Recent checkpoints to keep, beside the best. Default: 2 during a run. A finished one that tuned every weight "
+        "keeps only the weights of its model's step and of its best.",
+        low=1,
+    )
     show_samples: bool = option(True, "End with a sample for each code.")
     max_restarts: int = option(0, "Train in a child process, and restart it this many times.", low=0)
     hang_seconds: float = option(1800.0, "With --max_restarts, how long without progress is a hang.", low=1)
@@ -155,6 +177,25 @@ class Train(Text, Hardware):
         `batch_size` itself is None until it is given, so that a stored run can bring its own.
         """
         return self.batch_size or _DEFAULT_BATCH_SIZE
+
+    @property
+    def budget_minutes(self) -> float:
+        """`time_budget`, or else its default."""
+        return self.time_budget or (
+            _DEFAULT_MINUTES_TO_REWRITE if self.rewrite or self.rewrite_steps else _DEFAULT_MINUTES
+        )
+
+    @property
+    def recent_checkpoints(self) -> int:
+        """The number of recent checkpoints that are kept while the run is under way."""
+        return self.keep_checkpoints or _DEFAULT_CHECKPOINTS
+
+    @property
+    def keeps_best(self) -> bool:
+        """Whether the model is that of the best validation loss. A run of a given length keeps its last step."""
+        if self.keep_best is not None:
+            return self.keep_best
+        return self.patience > 0 or (self.steps is None and not self.epochs)
 
 
 @dataclass(frozen=True, kw_only=True)
