@@ -15,6 +15,7 @@ from ctrl_ft.data.records.store import Records
 from ctrl_ft.synthesis.samples import Samples
 from ctrl_ft.tokenizers.huggingface import encode_and_decode
 from tests.chat import write_rows
+from tests.labelling.encoders import write_encoder
 from tests.support import ATTRIBUTES, TINY, UNSEEN, attributes_of, write_attributes
 
 CELLS = list(itertools.product(*ATTRIBUTES.values()))
@@ -33,6 +34,8 @@ def run(tmp_path_factory):
         "learning_rate": 1e-2,
         "code_column": list(ATTRIBUTES),
         "keep_names": True,  # Its words of chance look like references.
+        "labeller": True,
+        "encoder": write_encoder(folder / "encoder", ["cat", "cub", "calf", "dog", "dingo", "doe"]),
     }
     return api.train(**options, input=write_attributes(folder / "rows.jsonl"), output=folder / "run")
 
@@ -124,28 +127,34 @@ def test_twenty_columns_cost_a_row_for_each_value_and_two_that_agree_get_a_warni
 @pytest.mark.parametrize("read", [pandas.read_csv, pandas.read_parquet], ids=["csv", "parquet"])
 def test_synthesize_writes_even_new_rows_that_read_back(run, read, tmp_path):
     path = tmp_path / f"made.{read.__name__.removeprefix('read_')}"
-    summary = api.synthesize(model=run, rows=48, output=path, **EXACT)
+    summary = api.synthesize(model=run, rows=42, output=path, **EXACT)
     table = read(path)
     assert list(table) == ["text", *ATTRIBUTES, "labelled_by"]
     cells = list(table[list(ATTRIBUTES)].itertuples(index=False, name=None))
-    assert collections.Counter(cells) == dict.fromkeys(CELLS, 6)
+    assert collections.Counter(cells) == {cell: 6 for cell in CELLS if cell != UNSEEN}
     assert np.mean([attributes_of(text) == cell for text, cell in zip(table.text, cells, strict=True)]) > 0.9
-    assert len(set(table.text) - set(pandas.read_json(run.parent / "rows.jsonl", lines=True).text)) == 48
-    assert summary["drawn"] >= 48 + sum(summary["rejected"].values())
+    assert len(set(table.text) - set(pandas.read_json(run.parent / "rows.jsonl", lines=True).text)) == 42
+    assert summary["drawn"] >= 42 + sum(summary["rejected"].values())
     assert list(summary["classifier"]) == list(ATTRIBUTES)
     if path.suffix == ".csv":
         codes = api.build_records(input=path, code_column=list(ATTRIBUTES), model="scratch", output=tmp_path / "r")[
             "codes"
         ]
-        assert {own["documents"] for own in codes.values()} == {24}
+        assert {own["documents"] for own in codes.values()} == {18, 24}
+
+
+@pytest.mark.slow
+def test_synthesize_makes_a_combination_that_training_lacked_if_it_is_named(run):
+    rows = api.synthesize(model=run, rows=6, control_code="+".join(UNSEEN), **EXACT)
+    assert [attributes_of(row["text"]) for row in rows] == [UNSEEN] * 6
 
 
 @pytest.mark.slow
 def test_synthesize_resumes_to_the_same_rows_and_overwrites_nothing(run, tmp_path, monkeypatch, capsys):
-    options = EXACT | {"model": run, "rows": 120, "control_code": "cat:3,dog+loud:1"}
+    options = EXACT | {"model": run, "rows": 240, "control_code": "cat:3,dog+loud:1"}
     whole, resumed = tmp_path / "whole.jsonl", tmp_path / "resumed.jsonl"
     summary = api.synthesize(**options, output=whole)
-    assert sum(count for name, count in summary["rows_by_code"].items() if name.startswith("cat+")) == 90
+    assert sum(count for name, count in summary["rows_by_code"].items() if name.startswith("cat+")) == 180
 
     def add_once(journal, samples, add=Samples.add):
         if journal.rows:
@@ -174,7 +183,7 @@ def test_synthesize_resumes_to_the_same_rows_and_overwrites_nothing(run, tmp_pat
 
 @pytest.mark.slow
 def test_synthesize_says_why_it_cannot_make_enough(run, tuned, tmp_path):
-    with pytest.raises(api.Error, match=r"Stopped with 1 of 5 rows.* 119 a duplicate"):
+    with pytest.raises(api.Error, match=r"Stopped with 1 of 5 rows.* 220 a duplicate"):
         api.synthesize(
             model=run, rows=5, control_code="+".join(UNSEEN), temperature=0, output=tmp_path / "a.csv", **EXACT
         )

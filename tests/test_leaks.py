@@ -98,9 +98,10 @@ def test_unchecked_rows_are_refused_and_a_rerun_with_records_takes_the_copies_ou
     with pytest.raises(api.InputError, match="pass allow_unchecked"):
         api.synthesize(model=model, rows=30, output=path, **EXACT)
     assert not path.exists()
-    api.synthesize(model=model, rows=30, output=path, allow_unchecked=True, **EXACT)
+    options = EXACT | {"temperature": 1.5}  # This model recites nearly every sum.
+    api.synthesize(model=model, rows=30, output=path, allow_unchecked=True, **options)
     assert set(texts_in(path)) & {*SEA, *SUMS}
-    api.synthesize(model=model, rows=30, output=path, records=run / "records", **EXACT)
+    api.synthesize(model=model, rows=30, output=path, records=run / "records", **options)
     assert_nothing_leaks(texts_in(path))
     assert len(texts_in(path)) == 30
 

@@ -27,6 +27,7 @@ from ctrl_ft.settings.quantization import Quantization
 from ctrl_ft.weights.pretrained import Pretrained
 
 _RUNTIME_BYTES = 10**9  # Set aside for TensorFlow itself.
+_BATCHED_DECODE_STEPS = 8  # A sample that has ended takes up its row until the call of the decoder returns.
 _POOL_SHARE = 0.5  # Of the memory that the weights leave. Prompts, logits and a pool that is growing need the rest.
 
 
@@ -117,7 +118,8 @@ class Engine:
 
     def finish(self, requests: Sequence[Request], title: str | None = None) -> None:
         """Generate every request to its end, in place. With a `title`, show a progress bar."""
-        finished = (request for request in self.generate(requests) if request.finish_reason)
+        steps = MAX_DECODE_STEPS if len(requests) == 1 else _BATCHED_DECODE_STEPS
+        finished = (request for request in self.generate(requests, steps) if request.finish_reason)
         progress = console.progress(title, len(requests)) if title else contextlib.nullcontext(lambda *_: None)
         with progress as show:
             for done, _ in enumerate(finished, 1):

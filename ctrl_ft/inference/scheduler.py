@@ -218,11 +218,25 @@ class Scheduler:
     def _hand_out(self, decoded: Decoded, active: Sequence[Request], steps: Sequence[int]) -> None:
         """Give each request its new tokens, and their log-probabilities if it keeps those."""
         tokens = decoded.tokens.numpy().tolist()
-        for index, request in enumerate(active):
-            if request.finish_reason:  # Another thread has cancelled it.
+        new = {
+            index: [token for token in tokens[index][: steps[index]] if token >= 0]
+            for index, request in enumerate(active)
+            if not request.finish_reason  # Another thread may have cancelled it.
+        }
+        self._add_logprobs(decoded, active, new)
+        for index, sampled in new.items():
+            active[index].extend(sampled, self._model.tokenizer)
+
+    def _add_logprobs(self, decoded: Decoded, active: Sequence[Request], new: Mapping[int, list[int]]) -> None:
+        """Score the new tokens of the requests that keep log-probabilities. Those that ask alike share one product."""
+        for count in {active[index].top_logprobs for index in new}:
+            if count is None:
                 continue
-            new = [token for token in tokens[index][: steps[index]] if token >= 0]
-            if request.top_logprobs is not None:
-                hidden = decoded.hidden[index, : len(new)]
-                request.logprobs += self._scorer.token_logprobs(hidden, new, request.top_logprobs)
-            request.extend(new, self._model.tokenizer)
+            asking = [index for index in new if active[index].top_logprobs == count]
+            states = decoded.hidden.numpy()
+            hidden = np.concatenate([states[index, : len(new[index])] for index in asking])
+            found = iter(
+                self._scorer.token_logprobs(hidden, [token for index in asking for token in new[index]], count)
+            )
+            for index in asking:
+                active[index].logprobs += itertools.islice(found, len(new[index]))

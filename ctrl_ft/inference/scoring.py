@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from ctrl_ft.control.codes import Asked
+from ctrl_ft.inference import sizes
 from ctrl_ft.inference.language_model import LanguageModel
 from ctrl_ft.inference.padding import lengths, padded
 from ctrl_ft.inference.requests import Logprob, Request
@@ -17,6 +18,7 @@ _BATCH_TOKENS = 1024
 _MAX_ROTARY_WINDOW = 2048  # Attention's scores over a context of 128k would not fit anywhere.
 _MAX_LOGITS = 2**25  # That exist at once.
 _MAX_RANKED_TOKENS = 128  # Positions whose likeliest tokens are found in one call.
+_ROW_MULTIPLE = 2  # A batch of mean states is padded to few shapes, for the reason below.
 _PROMPT_MULTIPLE = 32  # Prompts are padded to this, since every new shape costs memory in a library's pools.
 
 
@@ -36,7 +38,7 @@ def _batches(windows: Sequence[_Window]) -> Iterator[list[_Window]]:
     """Yield the windows in batches of like lengths, so that little is padded."""
     left = sorted(windows, key=lambda window: window.length, reverse=True)
     while left:
-        count = max(1, _BATCH_TOKENS // left[0].length)
+        count = max(1, _BATCH_TOKENS // sizes.PLAIN.prefill_width(left[0].length))
         yield left[:count]
         del left[:count]
 
@@ -155,7 +157,10 @@ class Scorer:
         ]
         means = np.zeros((len(texts), self._model.architecture.width), np.float32)
         for batch in _batches(windows):
-            states = self._batch_hidden(padded([window.prefix + window.text for window in batch])).numpy()
-            for window, of_window in zip(batch, states, strict=True):
+            rows = [window.prefix + window.text for window in batch]
+            rows += [[]] * (-len(rows) % _ROW_MULTIPLE)
+            width = min(sizes.PLAIN.prefill_width(batch[0].length), self.room + 1)
+            states = self._batch_hidden(padded(rows, width=width)).numpy()
+            for window, of_window in zip(batch, states, strict=False):
                 means[window.owner] += of_window[1 : window.length].sum(axis=0) / len(texts[window.owner])
         return means

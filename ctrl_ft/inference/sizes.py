@@ -40,7 +40,7 @@ class Sizes:
 COMPILED = Sizes(
     least_rows=8, most_rows=128, least_capacity=256, factor=4, prefill_tokens=2048, prefill_chunk=1024, compiled=True
 )
-# On a CPU, only the rows in use are computed.
+# On a CPU, only the rows in use are computed. More of them at once are no faster, since the cache must be copied.
 PLAIN = Sizes(
-    least_rows=1, most_rows=64, least_capacity=32, factor=2, prefill_tokens=512, prefill_chunk=128, compiled=False
+    least_rows=1, most_rows=32, least_capacity=32, factor=2, prefill_tokens=512, prefill_chunk=128, compiled=False
 )

@@ -2,7 +2,8 @@
 
 import collections
 import itertools
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from ctrl_ft.control.codes import Blend, Codes
 from ctrl_ft.control.conditions import Condition, combinations
@@ -30,10 +31,29 @@ def _open_columns(codes: Codes, condition: Condition) -> list[tuple[str, ...]]:
     return [column.codes for name, column in codes.columns.items() if name not in given and column.codes]
 
 
-def quotas(codes: Codes, asked: Blend, rows: int, tuned: Sequence[str]) -> Quotas:
+def _fillings(codes: Codes, condition: Condition, trained: Collection[Condition]) -> Iterable[Condition]:
+    """The ways to fill a condition's open columns that training had, or all the ways if it had none with these codes.
+
+    Any first few of them use each code about equally often.
+    """
+    columns = _open_columns(codes, condition)
+    existing: set[Condition] = set()
+    if len(condition) + len(columns) > 1:
+        column_sets = list(map(set, columns))
+        for together in trained:
+            if set(condition) <= set(together):
+                existing.update(itertools.product(*(column.intersection(together) for column in column_sets)))
+    if len(existing) in (0, math.prod(map(len, columns))):
+        return combinations(columns)
+    turns = collections.defaultdict[str, Iterator[int]](itertools.count)
+    return sorted(sorted(existing), key=lambda filling: max(next(turns[code]) for code in filling))
+
+
+def quotas(codes: Codes, asked: Blend, rows: int, tuned: Sequence[str], trained: Collection[Condition]) -> Quotas:
     """Return how many of the `rows` each condition gets, in the shares that were `asked` for.
 
     A column that a condition leaves open is filled evenly with its codes, so that every row has all its labels.
+    `trained` has the combinations of codes in the training text, which are the ones that are used.
     """
     shares = _shares(codes, asked, tuned)
     if min(shares.values()) <= 0:
@@ -47,7 +67,7 @@ def quotas(codes: Codes, asked: Blend, rows: int, tuned: Sequence[str]) -> Quota
 
     wanted = Quotas()
     for condition, count in zip(shares, counts, strict=True):
-        fillings = itertools.cycle(combinations(_open_columns(codes, condition)))
+        fillings = itertools.cycle(_fillings(codes, condition, trained))
         for filling in itertools.islice(fillings, count):
             wanted[codes.ordered([*condition, *filling])] += 1
     return wanted

@@ -14,13 +14,19 @@ from ctrl_ft.labelling import fitting
 from ctrl_ft.labelling.encoder import Encoder
 from ctrl_ft.labelling.fitting import Views
 from ctrl_ft.labelling.labeller import View, outputs_of
-from ctrl_ft.labelling.questions import Question
+from ctrl_ft.labelling.questions import Question, questions_of
+from ctrl_ft.messages import console
+from ctrl_ft.settings import config
 from ctrl_ft.synthesis.samples import Samples
 from ctrl_ft.text import words
 from ctrl_ft.text.variety import distinct_pairs
+from ctrl_ft.weights.pretrained import Pretrained
 
 _MOST_ROWS = 20_000  # A larger set is measured on a random subset.
 _SIGNIFICANCE = 0.05
+_EXAMPLES = 5
+_LARGE = 10**9  # Parameters. Readers keep most rows of such a model, whatever the text.
+_HARD_TEXT = 2.5  # Nats for a held-out token. Past this, readers drop many rows of a smaller model.
 
 
 def _subset(rows: Sequence[Labelled], count: int) -> list[Labelled]:
@@ -98,8 +104,16 @@ def _usefulness(
     }
 
 
+def _is_too_small(model: Pretrained) -> bool:
+    """Whether a model is so small, and finds its held-out text so hard, that many of its rows will make no sense."""
+    if model.architecture.parameters >= _LARGE:
+        return False
+    losses = model.history.get("validation_loss_by_code", {}).values()
+    return model.history.get("base") == config.SCRATCH or (bool(losses) and statistics.fmean(losses) > _HARD_TEXT)
+
+
 def summarize(
-    samples: Samples, questions: Sequence[Question], view: View, real: Sequence[Labelled], held_out: Sequence[Labelled]
+    samples: Samples, model: Pretrained, view: View, real: Sequence[Labelled], held_out: Sequence[Labelled]
 ) -> dict[str, Any]:
     """Return the counts of kept and rejected samples, the variety of the rows, and their effect on a classifier."""
     rejected = collections.Counter[str]()
@@ -113,7 +127,9 @@ def summarize(
         "drawn": samples.sampled.total(),
         "rejected": dict(rejected.most_common()),
         "variety": _variety({"made": samples.rows, "real": real}),
-        "classifier": _usefulness(questions, view, samples.rows, real, held_out),
+        "examples": [{"code": JOIN.join(row.codes), "text": row.text} for row in _subset(samples.rows, _EXAMPLES)],
+        "base_is_too_small": _is_too_small(model),
+        "classifier": _usefulness(questions_of(model), view, samples.rows, real, held_out),
     }
 
 
@@ -125,12 +141,19 @@ def _verdict(scores: Mapping[str, Any]) -> str:
 
 def sentences(summary: Mapping[str, Any]) -> Iterator[str]:
     """Yield the lines in which the command reports a summary of `synthesize`."""
-    yield f"{summary['output']} has {summary['rows']:,} rows. Their text and labels are model-made, so read some first."
+    yield f"{summary['output']} has {summary['rows']:,} rows. Their text and labels are model-made. Some, at random:"
+    for example in summary["examples"]:
+        yield f"  [{example['code']}] {console.excerpt(example['text'], 200)}"
+    if summary["base_is_too_small"]:
+        yield (
+            "The base model is too small for this text, so expect many rows that make no sense. Train a larger one: "
+            "pass train a higher --time_budget, or --model HuggingFaceTB/SmolLM2-1.7B --method lora."
+        )
     rejected = ", ".join(f"{count:,} {rejection}" for rejection, count in summary["rejected"].items())
     yield f"Of {summary['drawn']:,} samples, rejected: {rejected or 'none'}."
     spare = summary["drawn"] - summary["rows"] - sum(summary["rejected"].values())
     if spare:
-        yield f"{spare:,} more passed and were not needed."
+        yield f"{spare:,} more passed, and lost to rows that were more fluent or more varied."
     for name, counts in summary["variety"].items():
         kind = "synthetic" if name == "made" else name
         yield (

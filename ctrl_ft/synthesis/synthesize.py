@@ -3,7 +3,7 @@
 import collections
 import json
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,6 @@ from ctrl_ft.data.records import decoding
 from ctrl_ft.data.records.store import TRAIN, VALIDATION, Records
 from ctrl_ft.labelling import opening
 from ctrl_ft.labelling.middle_layer import MiddleLayer
-from ctrl_ft.labelling.questions import questions_of
 from ctrl_ft.labelling.rows import real_rows
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import Error, InputError
@@ -22,27 +21,28 @@ from ctrl_ft.recovery import lineage
 from ctrl_ft.settings import config
 from ctrl_ft.storage import journal
 from ctrl_ft.synthesis import rounds
+from ctrl_ft.synthesis.choosing import Chooser
 from ctrl_ft.synthesis.filters import Filters, copies
 from ctrl_ft.synthesis.quotas import Quotas, quotas
 from ctrl_ft.synthesis.samples import Samples
 from ctrl_ft.synthesis.summary import summarize
 from ctrl_ft.synthesis.table import Table
 from ctrl_ft.tables.extending import ARITHMETIC_FLAGS
+from ctrl_ft.tables.writing import writer
 from ctrl_ft.weights.pretrained import Pretrained
 
 if TYPE_CHECKING:
     from ctrl_ft.inference.engine import Engine
 
-_MOST_GUIDANCE = 2.0  # More makes the rows alike, and the filters keep the labels right without it.
 
-
-def _quotas(model: Pretrained, settings: config.Synthesize, rows: int) -> Quotas:
+def _quotas(model: Pretrained, settings: config.Synthesize, rows: int, every: Sequence[Records]) -> Quotas:
     tuned = [name for name in model.tuned_codes if name not in model.codes.opposites.values()]
     if not tuned and not settings.control_code:
         raise InputError(
             f"{model.name} has no tuned codes to label rows with. Pass a tuned model, or {flag('control_code')}."
         )
-    return quotas(model.codes, settings.control_code, rows, tuned)
+    trained = {condition for records in every for condition in records.conditions()}
+    return quotas(model.codes, settings.control_code, rows, tuned, trained)
 
 
 def _lineage(model: Pretrained, settings: config.Synthesize) -> lineage.Lineage:
@@ -135,14 +135,14 @@ def _write_table(
     model: Pretrained, settings: config.Synthesize, load: Callable[[], "Engine"], path: Path, rows: int
 ) -> dict[str, Any]:
     """Begin or resume the table at `path` until it has so many `rows`, and return its summary."""
-    wanted = _quotas(model, settings, rows)
-    table = Table(path, model)
+    writer.format_of(path)
+    model.codes.weights(settings.control_code)
     found = _lineage(model, settings)
+    wanted = _quotas(model, settings, rows, found.records)
+    table = Table(path, model, found.records[0].manifest.get("table_form", {}) if found.records else {})
     _require_whole_rows(model, found.by_code, wanted, settings)
 
     sampling = settings.only(config.Sampling)
-    if settings.guidance is None:
-        sampling["guidance"] = min(model.codes.default_guidance, _MOST_GUIDANCE)
     arithmetic = {name: getattr(settings, name) for name in ARITHMETIC_FLAGS}
     asked = {"model": model.fingerprint, "control_code": settings.control_code, **sampling, **arithmetic}
     with (
@@ -156,14 +156,16 @@ def _write_table(
         if rounds.next_round(samples, wanted):
             engine = load()
             labeller = opening.labeller_of(model, settings, engine.score)
-            filters = Filters(engine, labeller, training, real, [row.text for row in samples.rows], held_out)
-            rounds.fill(samples, table, wanted, engine, filters, config.Sampling(**sampling))
+            kept = [row.text for row in samples.rows]
+            filters = Filters(labeller, training, real, kept)
+            chooser = Chooser(kept, [row.text for row in real])
+            rounds.Rounds(engine, config.Sampling(**sampling), filters, chooser, samples).fill(table, wanted)
         table.require_unchanged(samples)
         table.write(samples)
     if wanted - samples.kept:
         raise _shortfall(samples, table, wanted)
     view = opening.encoder_of(model, settings) or MiddleLayer(model, settings)
-    return {"output": str(path), **summarize(samples, questions_of(model), view, real, held_out)}
+    return {"output": str(path), **summarize(samples, model, view, real, held_out)}
 
 
 def synthesize(model: Pretrained, settings: config.Synthesize, load: Callable[[], "Engine"]) -> Any:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,11 +29,15 @@ _ESCAPE = re.compile(rb"'+(?=[=+\-@\t\r])")
 class Table:
     """The file of synthetic rows, which has a column for the text, those of the codes, and one for the origin."""
 
-    def __init__(self, path: Path, model: Pretrained) -> None:
+    def __init__(self, path: Path, model: Pretrained, form: Mapping[str, Any]) -> None:
+        """`form` is that of the table which the model was trained on, as far as its records tell."""
         self.path = path
         self._is_delimited = writer.format_of(path) in (".csv", ".tsv")
         self._codes = model.codes
-        self._columns = list(model.codes.columns or Schema.of_model(model.history, model.codes).code_column)
+        schema = Schema.of_model(model.history, model.codes)
+        self._columns = list(model.codes.columns or form.get("code_column", schema.code_column))
+        self._text_column = form.get("text_column", "text")
+        self._delimiter = form.get("delimiter", ",")
 
     def require_unchanged(self, samples: Samples) -> None:
         """Raise unless the file holds the journal's first rows, and all those that were written to it."""
@@ -73,13 +77,13 @@ class Table:
 
     def _cells(self, row: Labelled) -> Cells:
         """Return a row's cells by title. The origin comes last, unless a code column has its title and overrides it."""
-        cells = {"text": row.text} | {title: self._code_cell(row, title) for title in self._columns}
+        cells = {self._text_column: row.text} | {title: self._code_cell(row, title) for title in self._columns}
         origin = {spreadsheets.ORIGIN_COLUMN: spreadsheets.MARKS[spreadsheets.ORIGIN_COLUMN]}
         return origin | cells if spreadsheets.ORIGIN_COLUMN in cells else cells | origin
 
     def _output(self, rows: Sequence[Labelled]) -> Output:
         titles = {title: title for title in self._cells(Labelled((), ""))}
-        return Output(titles, lambda: map(self._cells, rows))
+        return Output(titles, lambda: map(self._cells, rows), delimiter=self._delimiter)
 
     def _rows_held(self, rows: Sequence[Labelled]) -> int | None:
         """Return how many of these rows the file starts with, or None if it holds anything else."""

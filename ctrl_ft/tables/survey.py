@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ctrl_ft.data.reading.sources import Source
+from ctrl_ft.data.reading.tables.dialects import CSV_DELIMITERS
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.messages.flags import flag
@@ -17,7 +18,6 @@ from ctrl_ft.tables.task import Task
 from ctrl_ft.tables.writing import writer, xlsx
 
 BATCH_ROWS = 128  # The most work that an interruption loses.
-_CSV_DELIMITERS = frozenset(",;|")
 
 
 def _what_the_model_reads(line: Line) -> bytes:
@@ -78,7 +78,7 @@ class Survey:
     @property
     def delimiter(self) -> str:
         """The delimiter for an output in CSV: the input's own, if that is a usual one."""
-        return min(self._delimiters & _CSV_DELIMITERS, default=",")
+        return min(self._delimiters & CSV_DELIMITERS, default=",")
 
     @property
     def is_unescaped_csv(self) -> bool:

@@ -2,6 +2,7 @@ import gzip
 import json
 import os
 import re
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -82,7 +83,7 @@ def test_cutting_a_document_changes_no_token(distilgpt2, ctrl_tokenizer, text):
 
 
 def test_every_way_of_naming_the_same_text_gives_the_same_records(build, tmp_path, capsys, monkeypatch):
-    expected = build({"Café": write(tmp_path / "clean.txt", TEXT)}).manifest
+    expected = build({"Café": write(tmp_path / "clean.txt", TEXT)}).manifest | {"table_form": ANY}
     folder = tmp_path / "my texts, é=1"
     write(folder / "deep" / "[1].TXT.GZ", gzip.compress(TEXT.replace("\n", "\r\n").encode("utf-16")))
     write(folder / ".hidden", "no")

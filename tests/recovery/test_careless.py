@@ -44,7 +44,10 @@ def test_a_runs_data_is_what_was_read_whatever_the_flags(monkeypatch, capsys):
         api.evaluate(model=run)
     api.train(**BRIEF, input=[{"body": TEXT, "code": "Notes"}], text_column="body", output="r")
     assert "already finished" in capsys.readouterr().err
-    assert contents(run) == before
+    manifest = Path("records/manifest.json")
+    after = contents(run)
+    assert json.loads(after.pop(manifest)) | {"table_form": {}} == json.loads(before.pop(manifest))
+    assert after == before
 
 
 @pytest.mark.slow

@@ -5,13 +5,13 @@ from ctrl_ft import api
 from ctrl_ft.control.conditions import Labelled
 from ctrl_ft.data.records.decoding import training_text
 from ctrl_ft.data.records.store import Records
-from ctrl_ft.inference.engine import Engine
 from ctrl_ft.inference.requests import make_requests
 from ctrl_ft.labelling.opening import stored
 from ctrl_ft.settings import config
 from ctrl_ft.synthesis.filters import Filters
+from ctrl_ft.synthesis.form import Form
 from ctrl_ft.weights.opening import open_model
-from tests.support import WORDS
+from tests.support import WORDS, random_model
 
 
 def test_each_kind_of_bad_row_is_named(tuned, tmp_path):
@@ -45,7 +45,6 @@ def test_each_kind_of_bad_row_is_named(tuned, tmp_path):
         request.text, request.finish_reason = text, "length" if rejection == "cut off" else "stop"
     with training_text([Records(tmp_path / "r")], model.tokenizer) as training:
         filters = Filters(
-            Engine(model),
             stored(model, config.Hardware()),
             training,
             [Labelled(("Sums",), text) for text in real],
@@ -54,24 +53,37 @@ def test_each_kind_of_bad_row_is_named(tuned, tmp_path):
         assert filters.rejections([(("Sums",), request) for request in requests]) == list(expected.values())
 
 
-def test_a_row_that_is_unlike_any_real_one_in_length_or_fluency_is_rejected(tuned):
+def finished(model, asked, **settings):
+    """A condition and a finished request for each pair of a code and a text."""
+    requests = make_requests(model, [("", code) for code, _ in asked], config.Sampling(**settings))
+    for request, (_, text) in zip(requests, asked, strict=True):
+        request.text, request.finish_reason = text, "stop"
+    return [((code,), request) for (code, _), request in zip(asked, requests, strict=True)]
+
+
+def test_a_row_that_is_unlike_any_real_one_in_length_is_rejected(tuned):
     rng, model = random.Random(0), open_model(str(tuned))
     real = [Labelled(("Sea",), " ".join(rng.choices(WORDS["Sea"], k=rng.randint(3, 5)))) for _ in range(100)]
-    expected = {
-        "lash": "longer or shorter than any real row",
-        "ship sail " * 5: "longer or shorter than any real row",
-        "ship lwsa ahpl ewv": "less fluent than any real row",
-    }
-
-    def rejections(**settings):
-        requests = make_requests(model, [("", "Sea")] * len(expected), config.Sampling(**settings))
-        for request, text in zip(requests, expected, strict=True):
-            request.text, request.finish_reason = text, "stop"
-        return filters.rejections([(("Sea",), request) for request in requests])
-
+    asked = [("Sea", "lash"), ("Sea", "ship sail " * 5)]
     with training_text([], model.tokenizer) as training:
-        filters = Filters(
-            Engine(model), stored(model, config.Hardware()), training, real[:60], kept=[], held_out=real[60:]
-        )
-        assert rejections() == list(expected.values())
-        assert not set(rejections(stop=["\n"])) & set(expected.values())
+        filters = Filters(stored(model, config.Hardware()), training, real, kept=[])
+        assert filters.rejections(finished(model, asked)) == ["longer or shorter than any real row"] * 2
+        assert "longer or shorter than any real row" not in filters.rejections(finished(model, asked, stop=["\n"]))
+
+
+def test_what_is_asked_for_or_usual_under_a_rare_code_is_no_fault():
+    model = random_model(names=("usual", "amounts"))
+    real = [Labelled(("usual",), f"My card number {at} is lost") for at in range(197)]
+    real += [Labelled(("amounts",), "20 pounds are gone")] * 3 + [
+        Labelled(("usual",), "It is on my iPhone and YouTube")
+    ]
+
+    def fault(code, text, **settings):
+        return Form(real).fault(*finished(model, [(code, text)], **settings)[0])
+
+    assert fault("usual", "I paid by PayPal") == "garbled"
+    assert fault("usual", "I paid by PayPal", must_include=["PayPal"]) is None
+    assert fault("usual", "I saw it on YouTube") is None
+    assert fault("usual", "35 pounds are gone") == "with an unusual first character"
+    assert fault("amounts", "35 pounds are gone") is None
+    assert [fault("usual", text) for text in ('It is lost."', "Ann said:\nIt is lost")] == ["garbled"] * 2

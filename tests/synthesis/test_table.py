@@ -13,7 +13,7 @@ from tests.tables.shouting import MODEL
 def begun(path, *texts):
     samples = Samples(Journal(path, {"seed": 0}))
     samples.add([(("A",), text, None) for text in texts])
-    return Table(path, MODEL), samples
+    return Table(path, MODEL, {}), samples
 
 
 @pytest.mark.parametrize("suffix", ["csv", "tsv", "jsonl", "parquet", "xlsx"])
@@ -41,5 +41,5 @@ def test_a_torn_table_and_a_journal_of_an_earlier_release_go_on(tmp_path):
     path.write_bytes(b"text,code,labelled_by\r\n'-5,A,model\r\nsec")
     precision = {"precision": "auto"}
     samples = Samples(Journal(path, {"seed": 0} | precision, assumed=precision))
-    Table(path, MODEL).catch_up(samples)
+    Table(path, MODEL, {}).catch_up(samples)
     assert documents(path) == {"A": ["-5", "second"]}

@@ -4,7 +4,7 @@ import collections
 import contextlib
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from ctrl_ft.control.conditions import Condition
 from ctrl_ft.data.reading import labels, passages
 from ctrl_ft.data.reading.schema import Schema
 from ctrl_ft.data.reading.sources import Source
+from ctrl_ft.data.reading.tables.dialects import CSV_DELIMITERS
+from ctrl_ft.data.reading.tables.opening import read_rows
 from ctrl_ft.data.records import counting, store, tokenizing
 from ctrl_ft.data.records.encoder import Encoded
 from ctrl_ft.data.records.privacy import Anonymizer
@@ -92,6 +94,22 @@ def _with_progress(encoded: Iterable[tuple[Encoded, bool]], total: int) -> Gener
                 show(characters, f"{characters / 1e6:,.0f} million characters")
 
 
+def _table_form(sources: Sequence[Source], settings: config.Text) -> dict[str, Any]:
+    """The titles and the delimiter of the first table, so that synthetic rows can be written as its rows are."""
+    table = next((source for source in sources if source.is_table and not source.code), None)
+    if table is None:
+        return {}
+    form: dict[str, Any] = {"code_column": table.schema.code_column}
+    if not table.schema.template:
+        form["text_column"] = table.schema.text_column
+    if table.is_file and not table.is_typed:
+        with console.silenced():
+            first = next(read_rows(table, settings), None)
+        if first and first.delimiter in CSV_DELIMITERS - {","}:
+            form["delimiter"] = first.delimiter
+    return form
+
+
 def build(
     sources: Sequence[Source],
     held_out: Sequence[Source],
@@ -123,7 +141,12 @@ def build(
             for passage in tokenizing.encode(rounding(found), tokenizer, settings):
                 yield passage, is_held_out
 
-    notes = {"model": model, "validates_whole": bool(held_out), "has_stand_ins": not settings.keep_identifiers}
+    notes: dict[str, Any] = {
+        "model": model,
+        "validates_whole": bool(held_out),
+        "has_stand_ins": not settings.keep_identifiers,
+    }
+    notes["table_form"] = _table_form(sources, settings)
     with (
         writing(output, tokenizer, Schema.of(vars(settings)).attributes, **notes) as writer,
         contextlib.closing(Splitter(0 if held_out else settings.validation_fraction)) as splitter,

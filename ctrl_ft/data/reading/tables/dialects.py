@@ -9,6 +9,7 @@ from ctrl_ft.data.reading.tables import headers
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.messages.flags import flag
 
+CSV_DELIMITERS = frozenset(",;|")  # Those that an output in CSV takes over from its input.
 PLACEHOLDER = "\x1f"  # Stands for a delimiter of several characters, which `csv` cannot take, and for none at all.
 _DELIMITERS = "\t,;|"
 _ODD_DELIMITER = re.compile(r"[#@$%^&*+=~|:;]{2,}|<[A-Za-z]{3}>|\[SEP\]|[\x01\x1f]")
