@@ -1,9 +1,9 @@
 """Control by codes, from default settings, judged by models and rules that know nothing of ours.
 
-    python tools/benchmark_control.py --reviews FOLDER --intents FOLDER --work FOLDER [--model NAME] [PART ...]
+    python tools/benchmark_control.py --reviews FOLDER --work FOLDER [--model NAME] [PART ...]
 
-The reviews are the Sentiment Labelled Sentences of Kotzias, Denil, de Freitas and Smyth. The intents are BANKING77's,
-as train.csv and test.csv. It needs transformers, jsonschema, and llama-server for the figures of llama.cpp. A run that
+The reviews are the Sentiment Labelled Sentences of Kotzias, Denil, de Freitas and Smyth. It needs
+transformers, jsonschema, and llama-server for the figures of llama.cpp. A run that
 is already in the work folder is used again.
 """
 
@@ -35,8 +35,6 @@ from ctrl_ft import api
 from ctrl_ft.evaluation.rates import wilson_interval
 from ctrl_ft.runtime import process
 from ctrl_ft.settings import config
-from ctrl_ft.synthesis.summary import sentences
-from ctrl_ft.text.separability import separability
 from ctrl_ft.text.variety import distinct_pairs
 
 CELL = 96
@@ -63,12 +61,8 @@ def tfidf_is_right(trained: Rows, tested: Rows, name: str) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Benchmark:
-    parts: ClassVar[tuple[str, ...]] = (
-        *("sentiment", "combinations", "made_reviews", "made_intents", "made_bare_intents"),
-        *("facts", "feedback", "numbers", "constraints"),
-    )
+    parts: ClassVar[tuple[str, ...]] = ("sentiment", "combinations", "facts", "feedback", "numbers", "constraints")
     reviews: Path
-    intents: Path
     work: Path
     model: str
     seed: int
@@ -189,39 +183,8 @@ class Benchmark:
             print(f"{title}: {share(rights)}", flush=True)
 
     def small_run(self) -> Path:
-        """Making rows and labelling use only the plain codes."""
+        """Constraints need no distilled codes."""
         return self.train("few-films", self.films[:300], "--code_column=sentiment", "--distill_steps=0")
-
-    def _made_rows(self, run: Path, rows: Rows, tested: Rows, name: str, judge: Callable[..., np.ndarray]) -> None:
-        """The run has the first 300 `rows`. 300 made ones are set against the next 300."""
-        table = self.fresh(f"made-{name}.jsonl")
-        print(*sentences(api.synthesize(model=run, rows=300, seed=self.seed, output=table)), sep="\n")
-        made = list(map(json.loads, table.read_bytes().splitlines()))
-        texts, real = column(made, "text"), column(tested, "text")
-        lengths, real_lengths = (np.array([len(text.split()) for text in some]) for some in (texts, real))
-        print(*texts[::15], sep="\n")
-        print(f"length against real rows {lengths.mean() / real_lengths.mean():.2f}", end=", ")
-        print(f"over their 95th percentile {np.mean(lengths > np.quantile(real_lengths, 0.95)):.1%}", end=", ")
-        print(f"AUC {separability(texts, real[: len(texts)]):.2f}")
-        print(f"the judge agrees with {share(judge(column(made, 'text')) == column(made, name))}")
-        for title, own in {
-            "300 real": rows[:300],
-            "and 300 made": rows[:300] + made,
-            "and 300 real": rows[:600],
-        }.items():
-            print(f"{title}: {share(tfidf_is_right(own, tested, name))}", flush=True)
-
-    def made_reviews(self) -> None:
-        self._made_rows(self.small_run(), self.films, self.films[600:], "sentiment", sentiments_of)
-
-    def made_bare_intents(self) -> None:
-        self.made_intents("bare-intents", sets.bare)
-
-    def made_intents(self, name: str = "few-intents", typed: Callable[[Rows], Rows] = list) -> None:
-        rows, tested = (typed(sets.intents(self.intents / f"{split}.csv")) for split in ("train", "test"))
-        judge = LogisticRegression(C=10, max_iter=500).fit(sets.embedded(column(rows, "text")), column(rows, "code"))
-        run = self.train(name, rows[:300], "--distill_steps=0")
-        self._made_rows(run, rows, tested, "code", lambda texts: judge.predict(sets.embedded(texts)))
 
     def feedback(self) -> None:
         bad, good = ([row["text"] for row in self.films if row["sentiment"] == code] for code in SENTIMENTS)
@@ -263,7 +226,7 @@ class Benchmark:
 def main(kind: type[Benchmark], description: str | None) -> None:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=kind.parts, help=", ".join(kind.parts))
-    for name in ("reviews", "intents", "work"):
+    for name in ("reviews", "work"):
         parser.add_argument(f"--{name}", type=Path, required=True)
     parser.add_argument("--model", default=config.DEFAULT_MODEL)
     parser.add_argument("--seed", type=int, default=0)
@@ -273,7 +236,7 @@ def main(kind: type[Benchmark], description: str | None) -> None:
     process.own()
     for part in given.parts:
         print(f"\n{part}: {given.model}, seed {given.seed}", flush=True)
-        getattr(kind(given.reviews, given.intents, work, given.model, given.seed), part)()
+        getattr(kind(given.reviews, work, given.model, given.seed), part)()
 
 
 if __name__ == "__main__":

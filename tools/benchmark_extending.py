@@ -1,4 +1,4 @@
-"""Rewriting, labelling and filling a table, from default settings. It takes the flags of benchmark_control.py.
+"""Rewriting, and the table commands at scale, from default settings. It takes the flags of benchmark_control.py.
 
 It also needs sacrebleu.
 """
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import control_sets as sets
 import numpy as np
-from benchmark_control import Benchmark, column, main, share, tfidf_is_right
+from benchmark_control import Benchmark, column, main, share
 from control_sets import SENTIMENTS, Rows, sentiments_of
 from measuring import ctrl_ft
 
@@ -18,12 +18,6 @@ from ctrl_ft import api
 HELD_OUT = 300
 OTHER = dict(zip(SENTIMENTS, SENTIMENTS[::-1], strict=True))
 TINY = f"--config={Path(__file__).parents[1] / 'configs/tiny.toml'}"
-
-
-def calibration_error(probabilities: np.ndarray, rights: np.ndarray) -> float:
-    """Expected, over ten bins of equal width."""
-    bins = np.minimum(probabilities * 10, 9).astype(int)
-    return sum(abs((probabilities - rights)[bins == each].sum()) for each in range(10)) / len(rights)
 
 
 def tickets(count: int, seed: int) -> Rows:
@@ -48,7 +42,7 @@ def judge_rewrites(title: str, rows: Rows, rewrites: Sequence[str]) -> None:
 
 
 class Extending(Benchmark):
-    parts = "rewriting", "labelling", "rare_class", "scaling"
+    parts = "rewriting", "rare_class", "scaling"
 
     def _rewritten_in_transformers(self, run: Path, rows: Rows) -> list[str]:
         folder = api.export(model=run, format="huggingface", output=self.fresh("exported"))
@@ -90,23 +84,6 @@ class Extending(Benchmark):
         print(
             *(f"{row['text']}\n  {row['rewritten']} {row['rewritten_fault'] or ''}" for row in turned[::10]), sep="\n"
         )
-
-    def labelling(self) -> None:
-        """Each set is the other's rows of another kind."""
-        rows, asked = (sets.intents(self.intents / f"{split}.csv") for split in ("train", "test"))
-        few = self.train("few-intents", rows[:300], "--distill_steps=0")
-        for run, trained, held, name, others in (
-            (self.small_run(), self.films[:300], self.films[300:], "sentiment", asked),
-            (few, rows[:300], asked, "code", self.films),
-        ):
-            found = api.attribute(model=run, input=held, label_all=True)
-            rights = np.array([row["predicted_code"] == row[name] for row in found])
-            error = calibration_error(np.array(column(found, "probability")), rights)
-            print(f"{name}: {share(rights)}, calibration error {error:.3f}", end=", ")
-            print(f"TF-IDF {share(tfidf_is_right(trained, held, name))}")
-            texts = [{"text": row["text"]} for row in held[:400] + others[:200]]
-            has_none = [not row["predicted_code"] for row in api.attribute(model=run, input=texts)]
-            print(f"no label: known kinds {share(has_none[:400])}, others {share(has_none[400:])}", flush=True)
 
     def _tiny_run(self) -> Path:
         flags = "--distill_steps=0", "--rewrite", "--rewrite_steps=200"

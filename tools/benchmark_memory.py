@@ -25,7 +25,8 @@ CASES = {
     "lora": f"{CTRL} --method lora --memory_limit 5.5GB",
     "lora-float32": f"{CTRL} --method lora --memory_limit 5.5GB --precision float32",
     "int8": f"{CTRL} --method lora --quantize int8 --memory_limit 4GB",
-    "int4": f"{CTRL} --method lora --quantize int4 --memory_limit 3GB --distill_steps 0",
+    "int4": f"{CTRL} --method lora --quantize int4 --memory_limit 3.5GB",
+    "int4-tuning-alone": f"{CTRL} --method lora --quantize int4 --memory_limit 3GB --distill_steps 0 --nolabeller",
     "int8-float32": f"{CTRL} --method lora --quantize int8 --memory_limit 4GB --precision float32",
     **{
         f"{model.split('/')[1]}-{batch}x{length}": f"--model {model} --batch_size {batch} --sequence_len {length}"
@@ -104,13 +105,16 @@ def main() -> None:
     parser.add_argument("--peers", default=sys.executable)
     arguments = parser.parse_args()
     arguments.work.mkdir(exist_ok=True)
-    ctrl, text = arguments.work / "ctrl", arguments.work / "text.txt"
+    ctrl = arguments.work / "ctrl"
     if not ctrl.exists() and any(
         "--model" not in CASES.get(name, SHARDED * (name == "sharded")) for name in arguments.cases
     ):
         measure(sys.executable, "-c", MAKE_CTRL, arguments.vocabulary, ctrl)
-    text.write_text(Path(argparse.__file__).read_text()[:8000])
-    flags = ["--input", f"Text={text}", "--device=cpu", "--steps=2", "--validate_every=9"]
+    flags = ["--device=cpu", "--steps=2", "--validate_every=9"]
+    for code, module in {"Parser": argparse, "Files": shutil}.items():  # Two codes are distilled, and get a labeller.
+        text = arguments.work / f"{code}.txt"
+        text.write_text(Path(module.__file__).read_text()[:4000])
+        flags += ["--input", f"{code}={text}"]
 
     for name in arguments.cases:
         if name in ("peft", "peft-float32"):

@@ -173,11 +173,6 @@ def restaurants(count: int, seed: int) -> Rows:
     return rows
 
 
-def bare(rows: Rows) -> Rows:
-    """In small letters and without punctuation, as people type messages."""
-    return [row | {"text": " ".join(re.sub(r"[^\w\s]", "", row["text"].lower()).split())} for row in rows]
-
-
 def stated(text: str) -> set[str]:
     """The values of a lodging that a text states."""
     return {value for value, cue in CUES.items() if re.search(cue, text, re.IGNORECASE)}
@@ -201,13 +196,6 @@ def sentiments_of(texts: Sequence[str]) -> np.ndarray:
     tokenizer, model = pretrained("ForSequenceClassification", name)
     logits = np.concatenate([model(**batch).logits.numpy() for batch in _batches(tokenizer, texts)])
     return np.array(SENTIMENTS)[logits.argmax(1)]
-
-
-def embedded(texts: Sequence[str]) -> np.ndarray:
-    tokenizer, model = pretrained("", "sentence-transformers/all-MiniLM-L6-v2")
-    batches = _batches(tokenizer, texts)
-    sums = np.concatenate([(model(**b).last_hidden_state * b.attention_mask[..., None]).sum(1) for b in batches])
-    return sums / np.linalg.norm(sums, axis=1, keepdims=True)
 
 
 def perplexity(prompts: Sequence[str], texts: Sequence[str]) -> float:
