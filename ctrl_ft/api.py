@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from ctrl_ft.api_model import Model, Sample
 from ctrl_ft.data.reading import demo, sources
 from ctrl_ft.data.records import builder
-from ctrl_ft.inference.loading import Use, load_engine
+from ctrl_ft.inference.loading import Use, load_engine, load_for_short_texts
 from ctrl_ft.labelling import opening as labellers
 from ctrl_ft.labelling.attribution import Attribution
 from ctrl_ft.labelling.table import Labelling
@@ -316,7 +316,7 @@ def synthesize(**options: Any) -> Any:
 
     settings = config.Synthesize.of(**options)
     source = _open(settings)
-    return synthesize(source, settings, lambda: load_engine(source, settings, Use.GENERATING))
+    return synthesize(source, settings, lambda: load_for_short_texts(source, settings))
 
 
 def _extend(settings: Any, make_task: Callable[..., Task], use: Use) -> Any:

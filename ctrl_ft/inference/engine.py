@@ -28,6 +28,7 @@ from ctrl_ft.weights.pretrained import Pretrained
 
 _RUNTIME_BYTES = 10**9  # Set aside for TensorFlow itself.
 _BATCHED_DECODE_STEPS = 8  # A sample that has ended takes up its row until the call of the decoder returns.
+_LITERT_CACHE_COPIES = 4  # The pool, the program's input, that input with the new token, and one while resizing.
 _POOL_SHARE = 0.5  # Of the memory that the weights leave. Prompts, logits and a pool that is growing need the rest.
 
 
@@ -79,6 +80,8 @@ class Engine:
         self.decoder = Decoder(self.model, source.tokenizer, pool, answers_prompts=source.taught.form != "text")
         self.scorer = Scorer(source, self.model)
         self._pool_tokens = pool_tokens(source.architecture, precision, memory - self.model.bytes_held)
+        if in_litert:
+            self._pool_tokens //= _LITERT_CACHE_COPIES
         self._scheduler = self.scheduler()
         self._lock = threading.Lock()
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _WORTH_ROUNDING = 20_000_000  # A model with fewer weights is fast as it is.
 _LITERT_BYTES_PER_WEIGHT = 3  # With the copies that it makes.
 _FLOAT32_BYTES_PER_WEIGHT = 4
+_SHORT_TEXT_BYTES_PER_WEIGHT = 6  # For the weights and the KV cache together.
 _RUNTIME_BYTES = 10**9  # Set aside for TensorFlow itself.
 
 
@@ -95,6 +96,18 @@ def load_engine(source: Pretrained, hardware: config.Hardware, use: Use, place: 
     process.return_freed_memory()
     process.keep_freed_memory(True)
     return engine
+
+
+def load_for_short_texts(source: Pretrained, hardware: config.Hardware) -> "Engine":
+    """Load a model to generate many short texts. On a CPU, its KV cache is kept small beside its weights.
+
+    Every row of the cache is as long as the longest sample, so one long sample would otherwise take gigabytes.
+    """
+    place = placement.place(hardware)
+    if place.kind == "CPU":
+        enough = 2 * _RUNTIME_BYTES + _SHORT_TEXT_BYTES_PER_WEIGHT * source.architecture.parameters
+        place = dataclasses.replace(place, memory=min(place.memory, enough))
+    return load_engine(source, hardware, Use.GENERATING, place)
 
 
 def _warn_that_litert_failed(error: Exception, fallback: str) -> None:

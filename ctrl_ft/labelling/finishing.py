@@ -54,7 +54,7 @@ def _middle_layer(prepared: Prepared, model: Pretrained) -> MiddleLayer | None:
         return None
     middle_layer = MiddleLayer(model, prepared.resolved.settings)
     middle_layer.load()
-    process.keep_freed_memory(prepared.has_room)
+    process.keep_freed_memory(False)
     return middle_layer
 
 

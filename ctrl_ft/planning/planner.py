@@ -20,6 +20,7 @@ _CHUNK_LOGITS = {"CPU": 2**26, "GPU": 2**28}  # A chunk of the loss has about th
 _VOCABULARY_SLICE = 8192
 _MICRO_BATCH_TOKENS = {"CPU": 2**10, "GPU": 2**20}  # Larger ones are no faster.
 _MOST_LAYERS_ON_A_CPU = 24  # In one program. There, deeper models compile for minutes, so they go block by block.
+_MOST_PARAMETERS_ON_A_CPU = 10**9  # In one program. With more, it holds gigabytes beyond the estimate.
 _FLASH_HEAD_WIDTHS = range(8, 129, 8)  # Those that cuDNN takes.
 
 _SHORTEST_ADVISED_LENGTH = 128
@@ -68,10 +69,11 @@ class Planner:
     def is_sharded(self) -> bool:
         return self.settings.strategy == "sharded" and self.replicas > 1
 
-    def _is_too_deep_for_one_program(self) -> bool:
+    def _is_too_large_for_one_program(self) -> bool:
         # A delta-rule block counts twice, since its loop compiles slowly.
         depth = sum(2 if block.mixer == "delta" else 1 for block in self.architecture.blocks)
-        return self.placement.kind == "CPU" and depth > _MOST_LAYERS_ON_A_CPU
+        is_too_large = self.architecture.parameters > _MOST_PARAMETERS_ON_A_CPU
+        return self.placement.kind == "CPU" and (depth > _MOST_LAYERS_ON_A_CPU or is_too_large)
 
     def _schedules(self) -> list[_Schedule]:
         """The allowed ways to keep or recompute activations, fastest first."""
@@ -83,7 +85,7 @@ class Planner:
         if self.placement.kind == "GPU":  # On a CPU, XLA's order of work within one program would undo the saving.
             recomputed = [_Schedule(_Activations.PRODUCTS), _Schedule(_Activations.BLOCK_INPUTS), leanest]
         if self.settings.recompute is None:
-            return recomputed if self._is_too_deep_for_one_program() else whole + recomputed
+            return recomputed if self._is_too_large_for_one_program() else whole + recomputed
         return recomputed if self.settings.recompute else whole
 
     def _micro_batch_sizes(self) -> list[int]:

@@ -105,3 +105,11 @@ def test_the_configs_fit_their_cards(ctrl, name, gibibytes):
     options = {"config": ROOT / f"configs/{name}.toml", "model": ctrl["model"]}
     assert api.plan(**options)["peak_bytes"] < gibibytes * 2**30
     assert not api.plan(**options, memory_limit=f"{gibibytes / 3:.1f}GB")["fits"]
+
+
+def test_a_cpu_takes_a_model_of_over_a_billion_weights_block_by_block():
+    def by_block(width):
+        options = {"model": "scratch", "family": "llama", "layers": 24, "width": width, "method": "lora"}
+        return api.plan(**options, device="cpu", memory_limit="64GB")["settings"]["by_block"]
+
+    assert [by_block(width) for width in (1024, 2048)] == [False, True]

@@ -108,7 +108,7 @@ class Train(Text, Hardware):
     )
     micro_batch_size: int | None = option(None, "Windows on a device at once. Default: what fits.", low=1)
     recompute: bool | None = option(
-        None, "Recompute activations. Default: if memory is short, or on a CPU past 24 layers."
+        None, "Recompute activations. Default: if memory is short, or on a CPU past 24 layers or a billion weights."
     )
     half_gradients: bool | None = option(None, "Sum gradients in bfloat16. Default: if memory is short.")
     half_weights: bool | None = option(
