@@ -189,11 +189,11 @@ def _with_defaults(settings: config.Train) -> Iterator[config.Train]:
 def _after_the_tuning() -> "Later":
     """Return the phases that follow the tuning, and the fitting of the labeller, with which a run ends."""
     from ctrl_ft.labelling.finishing import with_labeller
-    from ctrl_ft.rewriting.phases import FillingBlanks, LearningPairs
+    from ctrl_ft.rewriting.phases import LearningChoices, LearningDrafts
     from ctrl_ft.training.distilling import Distilling
     from ctrl_ft.training.phase import Later
 
-    return Later(phases=(FillingBlanks, LearningPairs, Distilling), finish=with_labeller)
+    return Later(phases=(LearningDrafts, LearningChoices, Distilling), finish=with_labeller)
 
 
 def _require_a_usable_encoder(settings: config.Train) -> None:

@@ -179,7 +179,7 @@ class Model:
 
     @functools.cached_property
     def _rewriter(self) -> rewriter.Rewriter:
-        return rewriter.Rewriter(self._source, self._labeller, self._engine.finish, self._engine.score)
+        return rewriter.Rewriter(self._source, self._labeller, self._engine.finish)
 
     @takes(config.Rewording)
     def rewrite(self, texts: str | Iterable[str], control_code: str | Sequence[str], **sampling: Any) -> list[Sample]:

@@ -15,6 +15,7 @@ from ctrl_ft.settings import config
 from ctrl_ft.tokenizers import loading
 from ctrl_ft.weights.opening import open_model
 from tests import support
+from tests.rewriting import dishes
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
@@ -77,6 +78,14 @@ def tuned(corpus, for_all_workers):
     with filelock.FileLock(for_all_workers / "tuned.lock"):
         run = for_all_workers / "tuned"
         return run if (run / "model").exists() else api.train(input=corpus, output=run, **options)
+
+
+@pytest.fixture(scope="session")
+def teacher(for_all_workers):
+    """A tiny chat model that rewrites the rows of `dishes`."""
+    with filelock.FileLock(for_all_workers / "teacher.lock"):
+        folder = for_all_workers / "teacher"
+        return folder / "run" if (folder / "run/model").exists() else dishes.train_teacher(folder)
 
 
 @pytest.fixture(scope="session")

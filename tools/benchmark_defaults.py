@@ -3,9 +3,14 @@
     python tools/benchmark_defaults.py TABLE.csv --work FOLDER [--plant] [PART ...]
 
 The table has the columns `text` and `code`. Its first 400 rows are trained on, the next 400 are the real rows to
-compare with, and the rest test a classifier. The parts are `train`, `synthesize` and `sentiment`. The last is for
-reviews of films whose codes are `negative` and `positive`, and needs transformers and llama-server.
-`synthesize` also writes sheet.jsonl, with 50 rows of each kind for a blind reader.
+compare with, and the rest test a classifier. The parts are:
+
+    train       the run's time, memory and disk, beside its plan
+    synthesize  400 synthetic rows, and sheet.jsonl with 50 of them and 50 real ones for a blind reader
+    race        samples a second, against llama-server
+    lengths     a run of its own with the rows' lengths as a column of numbers, and how well it follows them
+    sentiment   for reviews whose codes are `negative` and `positive`. It needs transformers and llama-server
+    rewrite     for the same reviews: add rewriting to the run, and turn 100 others round. It also needs sacrebleu
 """
 
 import argparse
@@ -22,12 +27,15 @@ import planting
 from benchmark_control import PROMPTS, column, share, tfidf_is_right
 from control_sets import SENTIMENTS, Rows, sentiments_of
 from measuring import ctrl_ft, llama_server
+from scipy.stats import spearmanr
 
 from ctrl_ft import api
 from ctrl_ft.text.variety import distinct_pairs
 
 ROWS = 400
 READ = 50
+RACED = 96
+TURNED = 100
 CELL = 48  # Samples for each sentiment and kind of prompt.
 
 
@@ -40,25 +48,94 @@ def size_of(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
+def train(rows: Rows, run: Path, *flags: str) -> None:
+    """Train on the rows, and print the run's time, memory and disk beside its plan."""
+    table = run.with_suffix(".jsonl")
+    table.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    plan = json.loads(ctrl_ft("plan", "--input", table, *flags, "--json").output)
+    used = ctrl_ft("train", "--input", table, *flags, "--output", run)
+    print(plan["settings"], plan["seconds_by_phase"], sep="\n")
+    print(f"{used.seconds:.0f} s, estimated {plan['seconds']:.0f}")
+    print(f"{used.peak_bytes / 1e9:.1f} GB of memory, planned {plan['peak_bytes'] / 1e9:.1f}")
+    print(f"{size_of(run) / 1e9:.2f} GB on disk, of which the model {size_of(run / 'model') / 1e9:.2f}", flush=True)
+
+
+def completions(url: str, prompts: list[str], **settings: float) -> Rows:
+    """What llama-server answers to each prompt."""
+    body = json.dumps({"prompt": prompts, "seed": -1, **settings}).encode()
+    with urllib.request.urlopen(f"{url}/completion", body) as answer:
+        return sorted(json.load(answer), key=lambda each: each["index"])
+
+
+def tell_speed(title: str, lengths: list[int], began: float) -> None:
+    seconds = time.perf_counter() - began
+    print(f"{title}: {len(lengths) / seconds:.2f} samples and {sum(lengths) / seconds:.0f} tokens a second", flush=True)
+
+
 @dataclass(frozen=True)
 class Benchmark:
     rows: Rows
     details: set[str]  # Those that were planted in the training rows.
     work: Path
+    trained: int  # How many of the rows are trained on.
 
     @property
     def run(self) -> Path:
         return self.work / "run"
 
     def train(self) -> None:
-        table = self.work / "train.jsonl"
-        table.write_text("".join(json.dumps(row) + "\n" for row in self.rows[:ROWS]))
-        plan = json.loads(ctrl_ft("plan", "--input", table, "--json").output)
-        used = ctrl_ft("train", "--input", table, "--output", self.run)
-        print(plan["settings"], plan["seconds_by_phase"], sep="\n")
-        print(f"{used.seconds:.0f} s, estimated {plan['seconds']:.0f}")
-        print(f"{used.peak_bytes / 1e9:.1f} GB of memory, planned {plan['peak_bytes'] / 1e9:.1f}")
-        print(f"{size_of(self.run) / 1e9:.2f} GB on disk, of which the model {size_of(self.run / 'model') / 1e9:.2f}")
+        train(self.rows[: self.trained], self.run)
+
+    def _gguf(self) -> tuple[Path, dict[str, str]]:
+        """The run's export in Q8_0, and the text of each code in it."""
+        export = self.work / "gguf"
+        if not export.exists():
+            ctrl_ft("export", "--model", self.run, "--format=gguf", "--quantize=int8", "--output", export)
+        return export / "model.gguf", json.loads((export / "control_codes.json").read_text())
+
+    def race(self) -> None:
+        """Each runtime generates whole rows from nothing, once its model is loaded."""
+        file, text_of = self._gguf()
+        codes = (sorted(set(column(self.rows, "code"))) * RACED)[:RACED]
+        model = api.load(self.run)
+        model.generate("", codes[0], max_tokens=1)
+        began = time.perf_counter()
+        samples = model.generate([""] * RACED, codes, max_tokens=64, temperature=0.9, seed=0)
+        tell_speed("ctrl-ft", [len(sample.token_ids) for sample in samples], began)
+        del model
+        for slots in (16, 32):
+            with llama_server(file, slots) as url:
+                began = time.perf_counter()
+                answers = completions(url, [text_of[code] for code in codes], n_predict=64, temperature=0.9)
+                tell_speed(f"llama.cpp, {slots} slots", column(answers, "tokens_predicted"), began)
+
+    def lengths(self) -> None:
+        rows = [{"text": row["text"], "words": len(row["text"].split())} for row in self.rows[: self.trained]]
+        train(rows, self.work / "lengths", "--number_column=words")
+        low, high = np.quantile(column(rows, "words"), [0.025, 0.975]).astype(int)
+        asked = np.repeat(np.linspace(low, high - 1, 16).round() + 0.5, 6)
+        codes = [f"words={value}" for value in asked]
+        samples = api.load(self.work / "lengths").generate([""] * len(codes), codes, max_tokens=80, seed=0)
+        written = [len(sample.text.split()) for sample in samples]
+        print(f"Spearman {spearmanr(asked, written).statistic:.2f}", *zip(asked, written, strict=True), flush=True)
+
+    def rewrite(self) -> None:
+        import sacrebleu
+
+        train(self.rows[: self.trained], self.run, "--rewrite")
+        rows = self.rows[self.trained :][:TURNED]
+        texts = column(rows, "text")
+        codes = [SENTIMENTS[1 - SENTIMENTS.index(row["code"])] for row in rows]
+        model = api.load(self.run)
+        samples = model.rewrite(texts, codes)
+        chats = [[{"role": "user", "content": text}] for text in texts]
+        kinds = {"the command": samples, "one greedy pass": model.generate(chats, codes, temperature=0)}
+        for kind, rewrites in kinds.items():
+            written = [each.text for each in rewrites]
+            bleu = sacrebleu.corpus_bleu(written, [texts]).score
+            print(f"{kind}: {share(sentiments_of(written) == codes)}, BLEU {bleu:.1f}", flush=True)
+        print(f"marked as failed: {share([not each.is_valid for each in samples])}")
+        print(*(f"{each.prompt}\n  {each.text} [{each.fault}]" for each in samples), sep="\n")
 
     def synthesize(self) -> None:
         table = self.work / "synthetic.csv"
@@ -104,16 +181,11 @@ class Benchmark:
         judge("ctrl-ft", [sample.text for sample in samples], began)
         del model
 
-        export = self.work / "gguf"
-        if not export.exists():
-            ctrl_ft("export", "--model", self.run, "--format=gguf", "--quantize=int8", "--output", export)
-        text_of = json.loads((export / "control_codes.json").read_text())
-        body = {"prompt": [text_of[code] + prompt for code, prompt in zip(codes, prompts, strict=True)]}
-        body |= {"n_predict": 20, "top_p": 0.9, "top_k": 0, "temperature": 1, "seed": -1}
-        with llama_server(export / "model.gguf", slots=16) as url:
+        file, text_of = self._gguf()
+        coded = [text_of[code] + prompt for code, prompt in zip(codes, prompts, strict=True)]
+        with llama_server(file, slots=16) as url:
             began = time.perf_counter()
-            with urllib.request.urlopen(f"{url}/completion", json.dumps(body).encode()) as answer:
-                answers = sorted(json.load(answer), key=lambda each: each["index"])
+            answers = completions(url, coded, n_predict=20, top_p=0.9, top_k=0, temperature=1)
             judge("llama.cpp, Q8_0, 16 slots", [each["content"] for each in answers], began)
 
 
@@ -123,6 +195,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", default=["train", "synthesize"])
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--plant", action="store_true", help="Plant made-up names in a quarter of the first 800 rows.")
+    parser.add_argument("--rows", type=int, default=ROWS, help="Rows to train on, for the parts but synthesize.")
     given = parser.parse_intermixed_args()
     given.work.mkdir(parents=True, exist_ok=True)
     rows = [{"text": row["text"], "code": row["code"]} for row in read(given.table)]
@@ -134,7 +207,7 @@ def main() -> None:
         rows[: 2 * ROWS] = [{"text": row.text, "code": row.code} for row in trained + compared]
         details = {row.detail for row in trained if row.detail}
     for part in given.parts:
-        getattr(Benchmark(rows, details, given.work), part)()
+        getattr(Benchmark(rows, details, given.work, given.rows), part)()
 
 
 if __name__ == "__main__":

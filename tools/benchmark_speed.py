@@ -4,7 +4,7 @@
 
 On a CPU it runs the races against llama.cpp, which needs llama-server, the server's, and those of training.
 On a GPU it runs gpt2's and SmolLM2's, of which a CPU that is asked for them gets an eighth of each batch. CTRL's need
---ctrl, such as the folder that benchmark_memory.py makes. qwen3.5-lora and qwen3.5-sample run only if they are named.
+--ctrl, such as the folder that benchmark_memory.py makes. lora-rows and Qwen3.5's run only if they are named.
 """
 
 import argparse
@@ -35,9 +35,14 @@ def cpu_races(tables: Path) -> dict[str, tuple[str, Race]]:
         size = " ".join(["batch=8 length=128", *(f'table="{tables / name}.jsonl"' for name in table)])
         return SMOLLM2, ([f"train_ctrl_ft {size}"], [f"train_transformers {size} compiled=true"])
 
+    short_rows = f'batch=8 length=128 table="{tables / "intents.jsonl"}"'
     return {
         "long-text": training(),
         **{f"{name}-rows": training(name) for name in ("lodgings", "intents") if (tables / f"{name}.jsonl").exists()},
+        "lora-rows": (
+            "HuggingFaceTB/SmolLM2-1.7B",
+            ([f'train_ctrl_ft {short_rows} method="lora"'], [f"train_transformers {short_rows} lora=true"]),
+        ),
         "one-sample": against_llama_cpp("batch=1", 'sample_ctrl_ft precision="float32"'),
         "bans": (
             SMOLLM2,
@@ -125,7 +130,9 @@ def main() -> None:
     races = {title: pair for title, (_, pair) in on_a_cpu.items()} | gpu_races(device == "GPU") | QWEN_RACES
     models = {title: model for title, (model, _) in on_a_cpu.items()}
     models |= {title: getattr(arguments, title.split("-")[0]) for title in gpu_races(True)}
-    usual = gpu_races(True) if device == "GPU" else [title for title in on_a_cpu if not title.startswith("exact")]
+    usual = (
+        gpu_races(True) if device == "GPU" else [title for title in on_a_cpu if not title.startswith(("exact", "lora"))]
+    )
     titles = arguments.races or [title for title in usual if models[title]]
     print(f"On the {device}, in {precision}. Rates are tokens a second, or the machine's operations.")
 

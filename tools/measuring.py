@@ -136,7 +136,19 @@ def llama_server(model: Path, slots: int = 8) -> Iterator[str]:
     """Yield the address of llama.cpp's server, on this machine alone."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = ["llama-server", "-m", model, "--host", "127.0.0.1", "--port", port, "-np", slots, "-c", 1024 * slots]
+    command = [
+        "llama-server",
+        "-m",
+        model,
+        "--host",
+        "127.0.0.1",
+        "--port",
+        port,
+        "-np",
+        slots,
+        "-c",
+        min(1024 * slots, 8192),
+    ]
     command += ["--threads", os.cpu_count(), "--cache-ram", 0]
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:

@@ -13,7 +13,7 @@ class Remedy(enum.Enum):
     NO_GUIDANCE = "Generate with --guidance 1. If that helps, train with --distill_steps 0."
     LARGER_BASE = "Train from a larger --model, or from one that knows the language better."
     MORE_REPLAY = "Train again with more --replay, such as 0.6."
-    MORE_REWRITE_STEPS = "Train with more --rewrite_steps."
+    BETTER_REWRITES = "Train again with a larger --teacher and --model, or on pairs."
     READ_REWRITES = "Read the rewrites before you use them."
     CHECK_LABELS = "Check the labels, and drop or merge codes whose texts do not differ."
     ADD_COMBINATIONS = "Add some rows of those combinations."

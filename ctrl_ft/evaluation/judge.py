@@ -93,19 +93,24 @@ class Judge:
         self._codes = list(real)
         self._values = values
         self._views = views
+        self._competing = competing
         questions = [_question(names, values) for names in competing]
         self._question_of = {code: question for question in questions for code in question.options}
-        self._labeller = fitting.fit(_rows(real), questions, views).labeller
+        self.labeller = fitting.fit(_rows(real), questions, views).labeller
         self._beliefs: dict[str, Belief] = {}
 
     def refitted(self, real: TextsByCode) -> "Judge":
         """A judge of one column, with the same views, that is fitted to these texts."""
         return Judge(real, [list(real)], self._values, self._views)
 
+    def of_the_same_columns(self, real: TextsByCode) -> "Judge":
+        """A judge of the same columns, with the same views, that is fitted to these texts."""
+        return Judge(real, self._competing, self._values, self._views)
+
     def _believed(self, texts: Sequence[str]) -> list[Belief]:
         """The belief about each text, with every code as likely as any other beforehand."""
         new = [text for text in dict.fromkeys(texts) if text not in self._beliefs]
-        self._beliefs.update(zip(new, self._labeller.beliefs([text.strip() for text in new], EVEN), strict=True))
+        self._beliefs.update(zip(new, self.labeller.beliefs([text.strip() for text in new], EVEN), strict=True))
         return [self._beliefs[text] for text in texts]
 
     def estimates(self, code: str, texts: Sequence[str]) -> list[float]:

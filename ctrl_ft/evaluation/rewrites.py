@@ -1,23 +1,27 @@
-"""Does it rewrite? Held-out texts are given a competing code, in one plain pass as an export would do it."""
+"""Does it rewrite? Held-out sentences are given a competing code, in one greedy pass as an export would do it."""
 
+import random
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from ctrl_ft.evaluation.advice import Advice, Remedy
 from ctrl_ft.evaluation.answers import Answer
-from ctrl_ft.evaluation.judge import Judge
+from ctrl_ft.evaluation.judge import Judge, TextsByCode
 from ctrl_ft.evaluation.rates import wilson_interval, with_interval
 from ctrl_ft.evaluation.trial import Trial
 from ctrl_ft.inference.engine import Engine
-from ctrl_ft.rewriting import edits, rewriter
+from ctrl_ft.rewriting import edits, judging, rewriter, segments
+from ctrl_ft.rewriting.sentences import is_for_the_report
 from ctrl_ft.settings import config
 
 QUESTION = "Does it rewrite?"
 
 _EXAMPLES = 6
-_TAKEN = 0.6  # The share of rewrites that must take the code.
-_KEPT = 0.5  # The share of their words that rewrites must keep.
+_FEWEST_SENTENCES = 20  # Of a code, for the judge to learn from. With fewer in its half, it takes them all.
+# The shares of the rewrites that must take the code and keep the content.
+_GOOD = 0.6
+_PARTLY = 0.35
 
 
 @dataclass(frozen=True)
@@ -27,47 +31,68 @@ class Rewrites:
     had_it_before: float  # What the judge finds in the same texts, unchanged.
     kept: float  # The mean share of the words.
     lost_content: float
-    examples: list[tuple[str, list[tuple[str, str]]]]  # A code, and the changes that it made.
+    usable: float  # The share that changed, took the code and kept the content.
+    examples: list[tuple[str, edits.Changes]]  # A code, and the changes that it made.
+
+
+def _unused_sentences(real: TextsByCode) -> TextsByCode:
+    """Of each code, the real sentences that the judge of the training pairs was not fitted on."""
+    found = {}
+    for code, texts in real.items():
+        sentences = [sentence for text in texts for sentence in segments.sentences(text)]
+        unused = list(filter(is_for_the_report, sentences))
+        found[code] = unused if len(unused) >= _FEWEST_SENTENCES else sentences
+    return found
+
+
+def _asked(engine: Engine, trial: Trial) -> list[rewriter.Asked]:
+    """The longest sentence of each held-out text, since one pass takes one sentence, with a competing code."""
+    asked: list[rewriter.Asked] = []
+    for column, names in trial.competing.items():
+        if column in engine.source.codes.numbers or len(names) == 1:
+            continue
+        for name in names:
+            others = trial.others(name)
+            for at, sentences in enumerate(filter(None, map(segments.sentences, trial.held_texts[name]))):
+                asked.append((max(sentences, key=len), (others[at % len(others)],)))
+    return asked
 
 
 def measure(engine: Engine, judge: Judge, trial: Trial, mask: Callable[[str], str]) -> Rewrites | None:
-    """Rewrite the longest sentence of each held-out text, since one pass takes one sentence."""
-    asked = [
-        (max(edits.sentences(text.strip()), key=len), (rivals[at % len(rivals)],))
-        for column, names in trial.competing.items()
-        for name in (names if column not in engine.source.codes.numbers else ())
-        if (rivals := [other for other in names if other != name])
-        for at, text in enumerate(filter(str.strip, trial.held_texts[name]))
-    ]
+    """Rewrite held-out sentences, and judge them by a labeller that had no part in choosing the training pairs."""
+    asked = _asked(engine, trial)
     if not asked:
         return None
-    written = [
-        each.text.strip()
-        for each in rewriter.generate_rewrites(engine.source, engine.finish, asked, config.Rewording())
-    ]
-    rows = [(source, code, text) for (source, (code,)), text in zip(asked, written, strict=True)]
-    shown = rows[:: max(1, len(rows) // _EXAMPLES)][:_EXAMPLES]
+    requests = rewriter.generate_rewrites(engine.source, engine.finish, asked, config.Rewording())
+    candidates = [judging.Candidate(*each, request.text.strip()) for each, request in zip(asked, requests, strict=True)]
+    labeller = judge.of_the_same_columns(_unused_sentences(trial.for_the_judge)).labeller
+    of_rewrites = judging.Judge(labeller, engine.source.taught.style_codes)
+    verdicts = of_rewrites(candidates)
+    kept = [edits.share_kept(each.source, each.text) for each in candidates]
+    shown = random.Random(0).sample(candidates, min(_EXAMPLES, len(candidates)))
     return Rewrites(
-        len(rows),
-        statistics.fmean(judge.seen_as(code, [text]) == [code] for _, code, text in rows),
-        statistics.fmean(judge.seen_as(code, [source]) == [code] for source, code, _ in rows),
-        statistics.fmean(edits.share_kept(source, text) for source, _, text in rows),
-        statistics.fmean(bool(edits.lost(source, text)) for source, _, text in rows),
-        [(code, edits.changes(mask(source), mask(text))) for source, code, text in shown],
+        texts=len(candidates),
+        took_the_code=statistics.fmean(verdict.probability >= judging.TAKEN for verdict in verdicts),
+        had_it_before=statistics.fmean(before >= judging.TAKEN for before in of_rewrites.probabilities(asked)),
+        kept=statistics.fmean(kept),
+        lost_content=statistics.fmean(bool(verdict.fault) for verdict in verdicts),
+        usable=statistics.fmean(verdict.is_good and share < 1 for verdict, share in zip(verdicts, kept, strict=True)),
+        examples=[(code, edits.changes(mask(source), mask(text))) for source, (code,), text in shown],
     )
 
 
 def answer(found: Rewrites) -> Answer:
-    """The answer is never "Yes", since nothing here tests whether a rewrite still means what its source did."""
-    low, high = wilson_interval(found.took_the_code * found.texts, found.texts)
+    low, high = wilson_interval(found.usable * found.texts, found.texts)
     text = (
-        f"Of {found.texts:,} held-out sentences, {with_interval(found.took_the_code, low, high)} took another code in "
-        f"one pass, and {found.had_it_before:.0%} seemed to have it before. They kept {found.kept:.0%} of their words, "
-        f"and {found.lost_content:.0%} lost a name, a number or most of the text. Their meaning was not checked, and "
-        "a classifier like this judge chose the training pairs, so read the rewrites yourself."
+        f"Of {found.texts:,} held-out sentences, {with_interval(found.usable, low, high)} took another code in one "
+        f"pass and kept their content. {found.took_the_code:.0%} took the code, where {found.had_it_before:.0%} seemed "
+        f"to have it before, and {found.lost_content:.0%} lost a detail or the meaning. These checks miss some changes "
+        "of meaning, so read the examples."
     )
-    if high < _TAKEN or found.kept < _KEPT:
-        gist = "Many rewrites miss the code or lose the text."
-        return Answer(QUESTION, "No", "bad", text, gist, (Advice(gist, Remedy.MORE_REWRITE_STEPS),))
-    gist = "The meaning of rewrites was not checked."
-    return Answer(QUESTION, "Cannot tell", "unknown", text, gist, (Advice(gist, Remedy.READ_REWRITES),))
+    if found.usable >= _GOOD and low >= _PARTLY:
+        return Answer(QUESTION, "Yes", "good", text, "Most rewrites take the code and keep the content.")
+    if found.usable >= _PARTLY:
+        gist = "Many rewrites miss the code or lose content."
+        return Answer(QUESTION, "Partly", "mixed", text, gist, (Advice(gist, Remedy.READ_REWRITES),))
+    gist = "Most rewrites miss the code or lose content."
+    return Answer(QUESTION, "No", "bad", text, gist, (Advice(gist, Remedy.BETTER_REWRITES),))

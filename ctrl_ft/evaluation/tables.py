@@ -109,6 +109,7 @@ def _column(figures: Figures, findings: Findings) -> dict[str, str]:
         cells["loss on general answers, against the base"] = f"{retained.loss / retained.base_loss:.2f}"
     if rewriting := figures.rewriting:
         cells["rewrites that take the code (95%)"] = _share(rewriting.took_the_code, rewriting.texts)
+        cells["rewrites that also keep the content (95%)"] = _share(rewriting.usable, rewriting.texts)
         cells["words that they keep"] = f"{rewriting.kept:.0%}"
     for name, code in figures.codes.items():
         cells[f"{name}: perplexity"] = _shown(code.perplexity, ",.1f")

@@ -142,7 +142,7 @@ class Decoder:
         self._is_end = np.isin(ids, tokenizer.ends)
 
         self.seeds = traced(sampling.sample_seeds, input_signature=[_INTS, _IDS, _INTS])
-        self.prefill = traced(self._prefill, input_signature=[_IDS, _INTS, _SCALAR, _SCALAR])
+        self.prefill = traced(self._prefill, input_signature=[_IDS, _INTS, _SCALAR, _SCALAR, _SCALAR])
         self.decode = traced(self._decode, input_signature=_DECODE_SIGNATURE)
         self.programs: dict[tuple[int, ...], Callable[..., Decoded]] = {}
         self._no_mask = functools.cache(lambda count: tf.zeros([count, len(tokenizer)], tf.bool))
@@ -166,10 +166,12 @@ class Decoder:
         for variable, tensor in zip(self.pool.variables, tensors, strict=True):
             variable.assign(tensor, read_value=False)
 
-    def _prefill(self, ids: tf.Tensor, lengths: tf.Tensor, first: tf.Tensor, chunk: tf.Tensor) -> None:
-        """Prefill `[rows, length]` ids into the rows of the pool from row `first` on."""
+    def _prefill(
+        self, ids: tf.Tensor, lengths: tf.Tensor, first: tf.Tensor, chunk: tf.Tensor, start: tf.Tensor
+    ) -> None:
+        """Prefill `[rows, length]` ids into the rows of the pool from row `first` on, which hold `start` of them."""
         cache = KVCache(self._pool_tensors(), tf.shape(ids)[1], first)
-        self._store_in_pool(self.read(cache, ids, lengths, chunk))
+        self._store_in_pool(self.read(cache, ids, lengths, chunk, start))
 
     def _decode(self, rows: Rows, samples: Samples, offsets: Offsets) -> Decoded:
         """Generate the next tokens of each sample from the cache in the pool, and update the pool."""
@@ -182,8 +184,11 @@ class Decoder:
         self._store_in_pool(tensors)
         return decoded
 
-    def read(self, cache: KVCache, ids: tf.Tensor, lengths: tf.Tensor, chunk: tf.Tensor) -> Tensors:
-        """Prefill the cache with the first `lengths` of `[rows, length]` ids, `chunk` at a time. Return its tensors."""
+    def read(self, cache: KVCache, ids: tf.Tensor, lengths: tf.Tensor, chunk: tf.Tensor, start: Any = 0) -> Tensors:
+        """Prefill the cache with the first `lengths` of `[rows, length]` ids, `chunk` at a time. Return its tensors.
+
+        The cache must hold the first `start` tokens of each row already.
+        """
 
         def has_more(at: tf.Tensor, tensors: Tensors) -> tf.Tensor:
             return at < tf.shape(ids)[1]
@@ -195,7 +200,7 @@ class Decoder:
             self._model.hidden(part, positions, cache=so_far)
             return at + chunk, so_far.tensors
 
-        _, tensors = tf.while_loop(has_more, read_chunk, (0, cache.tensors), parallel_iterations=1)
+        _, tensors = tf.while_loop(has_more, read_chunk, (start, cache.tensors), parallel_iterations=1)
         return list(tensors)
 
     def write(self, cache: KVCache, rows: Rows, samples: Samples, offsets: Offsets) -> tuple[Decoded, Tensors]:

@@ -7,8 +7,11 @@ import numpy as np
 
 from ctrl_ft.inference.decoder import Decoder
 from ctrl_ft.inference.padding import lengths, padded
+from ctrl_ft.inference.prefixes import Ids, Prefixes, shared_length
 from ctrl_ft.inference.sizes import Sizes
 from ctrl_ft.model.architecture import Architecture
+
+_PREFIX_SHARE = 1 / 4  # Of the tokens that the pool may hold.
 
 
 def cache_elements(architecture: Architecture) -> tuple[int, int]:
@@ -33,6 +36,9 @@ class Slots:
         per_token, per_row = cache_elements(architecture)
         # A row's running states take the memory of so many tokens. They count twice, being in float32.
         self._state_tokens = math.ceil(2 * per_row / per_token)
+        # A running state cannot be cut back to the tokens that two prompts share.
+        prefix_tokens = 0 if architecture.has_running_state else int(_PREFIX_SHARE * most_tokens)
+        self._prefixes = Prefixes(decoder.pool, prefix_tokens)
         self.keys: list[Hashable] = []  # Of the rows in use, in order.
         self.rows = 0
         self.capacity = 0
@@ -88,13 +94,18 @@ class Slots:
     def _add_new_rows(self, windows: Mapping[Hashable, Sequence[int]]) -> None:
         """Fill a row for each key that has none yet. Equal texts, as of one prompt's samples, share a prefill."""
         known = set(self.keys)
-        keys_by_text: dict[tuple[int, ...], list[Hashable]] = {}
+        keys_by_text: dict[Ids, list[Hashable]] = {}
         for key, window in windows.items():
             if key not in known:
                 keys_by_text.setdefault(tuple(window[:-1]), []).append(key)
-        texts = sorted(keys_by_text, key=len, reverse=True)
         first_row = len(self.keys)
-        self._prefill(texts, first_row)
+        texts: list[Ids] = []  # In the order of their rows.
+        waiting = sorted(keys_by_text, key=len, reverse=True)
+        while waiting:
+            batch = self._next_batch(waiting)
+            self._prefill(batch, first_row + len(texts))
+            texts += batch
+            waiting = [text for text in waiting if text not in batch]
 
         prefilled_keys = []
         copied_keys = []
@@ -111,12 +122,37 @@ class Slots:
         if sources:
             self._decoder.pool.copy(np.array(sources, np.int32), np.array(targets, np.int32))
 
-    def _prefill(self, texts: Sequence[Sequence[int]], first: int) -> None:
-        """Prefill texts, sorted longest first, into the rows from `first` on, in batches of bounded size."""
-        at = 0
-        while at < len(texts) and texts[at]:
-            width = min(self._sizes.prefill_width(len(texts[at])), self.capacity)
-            count = max(1, self._sizes.prefill_tokens // width)
-            batch = texts[at : at + count]
-            self._decoder.prefill(padded(batch, width=width), lengths(batch), first + at, self._sizes.prefill_chunk)
-            at += len(batch)
+    def _width(self, longest: Ids, start: int) -> int:
+        """The length to which a batch is padded, if its first `start` tokens need no prefill."""
+        return min(start + self._sizes.prefill_width(len(longest) - start), self.capacity)
+
+    def _next_batch(self, waiting: Sequence[Ids]) -> list[Ids]:
+        """Choose the longest of some texts, which are sorted so, and others that can be prefilled with it.
+
+        A text that starts as one of the batch does is left for a later batch, which finds that start in the cache.
+        """
+        prefixes = self._prefixes
+        longest, *others = waiting
+        start = prefixes.known_length(longest)
+        most = self._sizes.prefill_tokens // max(1, self._width(longest, start) - start)
+        batch = [longest]
+        for text in others:
+            if len(batch) >= most:
+                break
+            shared = max(shared_length(text, other) for other in batch)
+            is_alike = bool(text) and prefixes.known_length(text) == start
+            if is_alike and not prefixes.is_worth_keeping(text[:shared], start):
+                batch.append(text)
+        return batch
+
+    def _prefill(self, batch: Sequence[Ids], first: int) -> None:
+        """Prefill a batch of texts, the longest first, into the rows from `first` on."""
+        start = self._prefixes.known_length(batch[0])
+        if start:
+            for row, text in enumerate(batch, first):
+                self._prefixes.restore(text, row)
+        if start < len(batch[0]):
+            ids = padded(batch, width=self._width(batch[0], start))
+            self._decoder.prefill(ids, lengths(batch), first, self._sizes.prefill_chunk, start)
+        for row, text in enumerate(batch, first):
+            self._prefixes.keep(text, row)

@@ -73,6 +73,11 @@ class Labeller(abc.ABC):
     training_odds: Odds
     typical: Mapping[str, float]  # For each code, the probability that a usual real row gets, under an even prior.
 
+    @property
+    def encoder(self) -> Encoder | None:
+        """The sentence encoder that it reads texts with, if it has one."""
+        return None
+
     @abc.abstractmethod
     def scores(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """Return the `[texts, outputs]` logits or numbers, and whether each text is unlike the training text."""

@@ -19,6 +19,8 @@ _FULL_TUNING_PASSES = 3
 _LORA_PASSES = 2
 _DISTILLING_PASSES = 4  # Two for the teacher, and two for the student.
 _LABELLER_PASSES = 0.5
+_DRAFTING_PASSES = 4  # For a token of a sentence: to read it with its instructions, and to generate its draft.
+_JUDGING_PASSES = 1.5  # The labeller reads the sentence to be fitted, and then the sentence and its draft.
 
 _PHASE_START_SECONDS = 10  # Tracing and compiling.
 _SECONDS_TO_LOAD = 1.2e-8  # For each parameter, in each phase, and again to save the model.
@@ -36,7 +38,9 @@ class Workload:
     validation_tokens: int  # In each.
     replayed_tokens: int  # That the base generates.
     rewriting_steps: int
-    drafted_tokens: int  # Generated to make the pairs that rewriting learns.
+    teacher: Architecture | None  # The model that drafts the pairs which rewriting learns.
+    drafted_tokens: int  # Of the sentences that it drafts.
+    redrafted_tokens: int  # Of the drafts that the model then samples itself.
     distilling_steps: int
     distilling_step_tokens: int
     labeller_tokens: int
@@ -68,6 +72,12 @@ class _Costs:
         return self.start + count * step if count else 0.0
 
 
+def drafting_seconds(sentence_tokens: int, teacher: Architecture, placement: Placement) -> float:
+    """The seconds in which a teacher is loaded, and drafts sentences of so many tokens."""
+    costs = _Costs(teacher, placement, replicas=1)
+    return costs.start + _DRAFTING_PASSES * sentence_tokens * costs.forward
+
+
 def seconds_by_phase(
     work: Workload, architecture: Architecture, method: str, placement: Placement, replicas: int
 ) -> dict[str, float]:
@@ -79,12 +89,19 @@ def seconds_by_phase(
     validation = work.validation_tokens * costs.forward + (costs.checkpoint if is_full else 0)
     tuning = costs.steps(work.steps, work.step_tokens, passes, is_full) + work.validations * validation
     rewriting = costs.steps(work.rewriting_steps, work.step_tokens, passes, is_full)
+    drafting = 0.0
+    if work.teacher:
+        drafting = drafting_seconds(work.drafted_tokens, work.teacher, placement)
+        drafting += costs.start + _JUDGING_PASSES * work.drafted_tokens * costs.forward
+        rewriting += 2 * costs.start + costs.generating(work.redrafted_tokens)
+        rewriting += _JUDGING_PASSES * work.redrafted_tokens * costs.forward
     distilling = costs.steps(work.distilling_steps, work.distilling_step_tokens, _DISTILLING_PASSES, updates_all=False)
     labelling = work.labeller_tokens * (_LABELLER_PASSES * costs.forward + 1 / _ENCODER_TOKENS_A_SECOND)
     seconds = {
         "replay": costs.generating(work.replayed_tokens),
         "tuning": tuning,
-        "rewriting": rewriting + costs.generating(work.drafted_tokens),
+        "drafting": drafting,
+        "rewriting": rewriting,
         "distilling": distilling,
         "labeller": labelling + costs.load / 2 if work.labeller_tokens else 0.0,
         "saving": costs.load + costs.generating(work.shown_tokens),

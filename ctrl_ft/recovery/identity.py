@@ -15,7 +15,8 @@ from ctrl_ft.weights import default_bases
 from ctrl_ft.weights.opening import open_model
 from ctrl_ft.weights.pretrained import Pretrained
 
-_OF_LATER_PHASES = "distill_steps", "rewrite", "rewrite_steps", "encoder"  # These can be added to a run, or changed.
+# These can be added to a run, or changed.
+_OF_LATER_PHASES = "distill_steps", "rewrite", "rewrite_steps", "teacher", "encoder"
 
 _Train = TypeVar("_Train", bound=config.Train)
 

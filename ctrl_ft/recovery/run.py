@@ -76,6 +76,11 @@ class Run:
             if not existed:
                 self.path.rmdir()
 
+    def drop_unfinished_blank_filling(self) -> None:
+        """Migrate a run that stopped while it learned to rewrite by filling blanks. It keeps its tuning."""
+        for blanks in list(self.rewriting.glob("*/blanks")):
+            files.remove_folder(blanks.parent)
+
     @property
     def has_progress(self) -> bool:
         """Whether the folder holds a finished model, or a checkpoint of any phase."""

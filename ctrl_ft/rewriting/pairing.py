@@ -1,82 +1,77 @@
-"""Make the pairs that rewriting is learned from, with a model that has learned to fill in blanks."""
+"""Turn drafts into training pairs, and tell from the drafts which codes are about style."""
 
-import dataclasses
-from collections.abc import Iterator, Sequence
+import statistics
+from collections.abc import Iterable, Sequence
 
-import numpy as np
-
-from ctrl_ft.control.conditions import Condition, Labelled
-from ctrl_ft.inference.engine import Engine
-from ctrl_ft.inference.requests import Request
-from ctrl_ft.labelling.labeller import Labeller
-from ctrl_ft.rewriting import edits
+from ctrl_ft.control.codes import Codes
+from ctrl_ft.labelling.encoder import Encoder
+from ctrl_ft.rewriting import content, edits
+from ctrl_ft.rewriting.judging import SURE, TAKEN, Candidate, Judge, Verdict, similarities
 from ctrl_ft.rewriting.pairs import Pair
-from ctrl_ft.rewriting.rewriter import Asked, Draft, Rewriter, generate_rewrites
-from ctrl_ft.rewriting.sentences import Sentences
-from ctrl_ft.settings import config
+from ctrl_ft.rewriting.sentences import Task
 
-_DRAFTS = 3  # For each sentence.
-_SAMPLING = config.Sampling(temperature=0.7, guidance=1, max_tokens=1024)
-_SURE = 0.9  # The least probability of the new codes in a draft that is kept, unless real rows get less.
-_CANDIDATES = 2  # Of so many sentences, the one whose words are most distinctive for its length is tried.
-_NAMED_TOO = 0.3  # The chance that a pair also names a code that stays.
+_LENGTHS = (0.6, 1.6)  # The least and the most for a draft, as a share of its sentence's.
+_MOST_KEPT = 0.7  # Of the words, unless a draft surely has its codes. A model that learns timid drafts only copies.
+_MOST_NEGATIONS = 0.15  # The share of the rewrites between styles that change a negation. Sentiment changes far more.
+_LEAST_SIMILARITY = 0.65  # The median for rewrites between styles. Between topics it is far less.
+_MOST_MEASURED = 1000  # Rewrites of a column.
 
-
-def _source(
-    sentences: Sentences, random: np.random.Generator, order: np.ndarray, number: int
-) -> tuple[Labelled, Condition]:
-    """The sentence to rewrite as pair `number`, and those of its codes that are to be replaced."""
-
-    def score(candidate: tuple[Labelled, Condition]) -> float:
-        odds = sentences.evidence(*candidate)
-        return float(odds.max() / len(odds) ** 0.5)
-
-    rows = [sentences.rows[order[(number * _CANDIDATES + turn) % len(order)]] for turn in range(_CANDIDATES)]
-    return max([(row, sentences.to_change(row, random)) for row in rows], key=score)
+Drafted = tuple[Task, Sequence[str]]
 
 
-def _best_rewrites(
-    rewriter: Rewriter, labeller: Labeller, wanted: Sequence[Asked], requests: Sequence[Request]
-) -> dict[Asked, str]:
-    """For each sentence and its new codes, the text of its best draft, if any is good enough to learn from."""
-    # Judging takes the model longer than generating did, so drafts that plainly fail are dropped first.
-    hopeful, their_requests = [], []
-    for (source, condition), request in zip(wanted, requests, strict=True):
-        if request.text.strip() != source and not edits.lost(source, request.text) and "_" not in request.text:
-            hopeful.append((source, condition))
-            their_requests.append(request)
-    good: dict[Asked, list[Draft]] = {asked: [] for asked in hopeful}
-    for asked, draft in zip(hopeful, rewriter.judged(hopeful, their_requests), strict=True):
-        usual = min(labeller.typical.get(code, 1) for code in asked[1])
-        if draft.probability >= min(_SURE, usual) and not draft.fault:
-            good[asked].append(draft)
-    return {asked: max(drafts, key=lambda draft: draft.score).text for asked, drafts in good.items() if drafts}
+def style_codes(codes: Codes, rewrites: Sequence[Candidate], encoder: Encoder | None) -> list[str]:
+    """The codes of the columns that are about style: those in which a rewrite keeps the meaning of its source."""
+    found: list[str] = []
+    for names in codes.competing.values():
+        own = [rewrite for rewrite in rewrites if set(rewrite.codes) <= set(names)][:_MOST_MEASURED]
+        if not own:
+            continue
+        negations = statistics.fmean(bool(content.changed_negation(each.source, each.text)) for each in own)
+        similarity = statistics.median(1 if each is None else each for each in similarities(encoder, own))
+        if negations <= _MOST_NEGATIONS and similarity >= _LEAST_SIMILARITY:
+            found += names
+    return found
 
 
-def pairs(
-    engine: Engine, labeller: Labeller, sentences: Sentences, rounds: Sequence[range], seed: int
-) -> Iterator[list[Pair]]:
-    """Yield the pairs of each round: each sentence with its best rewrite, if that is good enough, both ways round."""
-    codes = engine.source.codes
-    rewriter = Rewriter(engine.source, labeller, engine.finish, engine.score)
-    order = np.random.default_rng([seed, 6]).permutation(len(sentences.rows))
-    for numbers in rounds:
-        random = np.random.default_rng([seed, 7, numbers.start])
-        named_codes = {}  # Those that a pair asks for on the way there, and on the way back.
-        blanked, wanted = [], []
-        for number in numbers:
-            row, old = _source(sentences, random, order, number)
-            new = [str(random.choice(sentences.competing[code])) for code in old]
-            staying = [code for code in row.codes if code not in old]
-            named = [code for code in staying if code in sentences.competing and random.random() < _NAMED_TOO]
-            condition = codes.ordered([*new, *staying])
-            named_codes[row.text, condition] = codes.ordered([*new, *named]), codes.ordered([*old, *named])
-            blanked += [(sentences.blanked(row, old, random), condition) for _ in range(_DRAFTS)]
-            wanted += [(row.text, condition)] * _DRAFTS
-        sampling = dataclasses.replace(_SAMPLING, seed=int(random.integers(2**31)))
-        requests = generate_rewrites(engine.source, engine.finish, blanked, sampling)
-        made = []
-        for (source, condition), rewrite in _best_rewrites(rewriter, labeller, wanted, requests).items():
-            there, back = named_codes[source, condition]
-            made += [Pair(source, there, rewrite), Pair(rewrite, back, source)]
-        yield made
+def _candidates(drafted: Iterable[Drafted]) -> list[tuple[Task, Candidate]]:
+    """The distinct drafts that differ from their sentence, and have about its length."""
+    shortest, longest = _LENGTHS
+    return [
+        (task, Candidate(task.sentence, task.new, draft))
+        for task, drafts in drafted
+        for draft in dict.fromkeys(drafts)
+        if shortest <= len(draft) / len(task.sentence) <= longest and edits.share_kept(task.sentence, draft) < 1
+    ]
+
+
+def successful(judge: Judge, drafted: Sequence[Drafted]) -> list[Candidate]:
+    """The drafts that have taken their codes, whatever they have kept."""
+    candidates = [candidate for _, candidate in _candidates(drafted)]
+    probabilities = judge.probabilities([(each.text, each.codes) for each in candidates])
+    return [each for each, probability in zip(candidates, probabilities, strict=True) if probability >= SURE]
+
+
+def pairs_from(judge: Judge, drafted: Sequence[Drafted]) -> list[Pair]:
+    """The pairs that the best draft of each sentence gives, if it keeps the content and has moved towards its codes.
+
+    The draft is the source and the real sentence is the target, so that the model learns the user's own style. A draft
+    that has taken its codes is a target too.
+    """
+    candidates = _candidates(drafted)
+    verdicts = judge([candidate for _, candidate in candidates])
+    best: dict[Task, tuple[str, Verdict]] = {}
+    for (task, candidate), verdict in zip(candidates, verdicts, strict=True):
+        is_bold = verdict.probability >= SURE or edits.share_kept(task.sentence, candidate.text) <= _MOST_KEPT
+        is_the_best = task not in best or verdict.rank > best[task][1].rank
+        if is_bold and is_the_best and not verdict.fault:
+            best[task] = candidate.text, verdict
+
+    pairs = []
+    before = judge.probabilities([(task.sentence, task.new) for task in best])
+    for (task, (draft, verdict)), probability in zip(best.items(), before, strict=True):
+        if verdict.probability <= probability:
+            continue
+        pairs.append(Pair(draft, task.old, task.sentence))
+        if verdict.probability >= TAKEN:
+            pairs.append(Pair(task.sentence, task.new, draft))
+    return pairs

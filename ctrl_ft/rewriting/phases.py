@@ -1,43 +1,35 @@
 """Two phases that teach a model to rewrite a text under another code, from labelled texts and no pairs.
 
-First it learns to fill the blanks in a sentence under the sentence's own codes. Filling them under other codes then
-gives pairs, and it learns the best of those, both ways round.
+A teacher drafts real sentences under other codes, and the model learns to turn each draft back into its sentence. The
+model then samples drafts of its own, and learns the best. If the text has pairs, it learns those alone.
 """
 
 import abc
 import collections
 import dataclasses
 import functools
-import gc
-import itertools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 
 from ctrl_ft.control.conditions import Condition
 from ctrl_ft.data.windows.window import Batch
-from ctrl_ft.inference.loading import Use, load_engine
-from ctrl_ft.labelling import fitting
-from ctrl_ft.labelling.encoder_files import open_encoder
-from ctrl_ft.labelling.labeller import Labeller
-from ctrl_ft.labelling.middle_layer import MiddleLayer
-from ctrl_ft.labelling.questions import questions_of
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.messages.flags import flag
-from ctrl_ft.recovery import signals
 from ctrl_ft.recovery.progress import Progress
 from ctrl_ft.recovery.run import Run
-from ctrl_ft.rewriting import pairing
+from ctrl_ft.rewriting import lessons
+from ctrl_ft.rewriting.lessons import Lesson
 from ctrl_ft.rewriting.pairs import Pair, window_of
-from ctrl_ft.rewriting.sentences import Sentences
-from ctrl_ft.runtime import process
-from ctrl_ft.settings import config
-from ctrl_ft.storage import files, journal
+from ctrl_ft.rewriting.sentences import Sentences, Task, given_pairs
+from ctrl_ft.storage import files
+from ctrl_ft.storage.journal import Journal
+from ctrl_ft.training import recipe as recipes
+from ctrl_ft.training import teachers
 from ctrl_ft.training.phase import Validator
 from ctrl_ft.training.prepare import Prepared
 from ctrl_ft.training.step import Step
@@ -45,8 +37,8 @@ from ctrl_ft.training.tuning import Tuning
 from ctrl_ft.weights import checkpoint
 from ctrl_ft.weights.pretrained import Pretrained
 
-_MOST_TRIES = 4  # Of one sentence.
-_ROUND = 64  # Sentences, after which the pairs so far are saved.
+_CHOICE_STEPS_SHARE = 1 / 4  # Of the steps on pairs.
+_CHOICE_RATE_SHARE = 1 / 2  # Of the learning rate. That phase only refines.
 
 
 def _folder(prepared: Prepared, model: Pretrained) -> Path:
@@ -55,8 +47,25 @@ def _folder(prepared: Prepared, model: Pretrained) -> Path:
 
 def _sentences_of(prepared: Prepared) -> Sentences:
     start = prepared.start
-    length = prepared.resolved.data.sequence_len
-    return Sentences(prepared.records, start.codes, start.tokenizer, length, lambda: start.weights["embedding"])
+    return Sentences(prepared.records, start.codes, start.tokenizer, prepared.resolved.data.sequence_len)
+
+
+def _choice_steps(prepared: Prepared) -> int:
+    """The steps of the second phase, which a run on given pairs does not have."""
+    if teachers.has_pairs(prepared.records):
+        return 0
+    return int(_CHOICE_STEPS_SHARE * prepared.resolved.rewrite_steps)
+
+
+def _require_the_same_teacher(prepared: Prepared) -> None:
+    """Raise if a run that has learned to rewrite is given another teacher, which it would never use."""
+    run = prepared.run
+    stored = run.read()["settings"].get("teacher")
+    if stored and stored != prepared.resolved.settings.teacher:
+        raise InputError(
+            f"{run.path} has learned to rewrite from {stored}. For another teacher, start a new run with "
+            f"{flag('model', str(run.path))}, {flag('steps', 0)} and another {flag('output')}."
+        )
 
 
 @dataclass(frozen=True)
@@ -64,13 +73,16 @@ class _OnPairs(Tuning):
     """A phase that trains on pairs of texts. It goes on from the latest weights or adapters, with a new optimizer."""
 
     estimated_as = "rewriting"
+    folder_name: ClassVar[str]
 
     before: Pretrained
 
     @classmethod
-    def _of(cls, prepared: Prepared, before: Pretrained, name: str, steps: int) -> Self:
-        resolved = prepared.resolved.with_options(steps=steps, warmup_steps=steps // 12, schedule="linear")
-        return cls(prepared, Run(_folder(prepared, before) / name), resolved, prepared.start.with_rewriting(), before)
+    def _of(cls, prepared: Prepared, before: Pretrained, steps: int, rate_share: float = 1) -> Self:
+        rate = rate_share * prepared.resolved.optimization.learning_rate
+        options = {"steps": steps, "warmup_steps": steps // 12, "schedule": "linear", "learning_rate": rate}
+        run = Run(_folder(prepared, before) / cls.folder_name)
+        return cls(prepared, run, prepared.resolved.with_options(**options), prepared.start.with_rewriting(), before)
 
     @functools.cached_property
     def _sentences(self) -> Sentences:
@@ -81,9 +93,41 @@ class _OnPairs(Tuning):
         is_own = Path(self.before.name).is_relative_to(self.prepared.run.path.resolve())
         return Path(self.before.name) if is_own else None
 
+    @property
+    def _lesson_file(self) -> Path:
+        return self.run.path.with_suffix(".json")
+
+    @functools.cached_property
+    def _lesson(self) -> Lesson:
+        return Lesson.read(self._lesson_file)
+
+    def _tasks(self, tokens: int) -> list[Task]:
+        return self._sentences.tasks(tokens, np.random.default_rng([self.resolved.data.seed, 6, tokens]))
+
     @abc.abstractmethod
+    def _make_lesson(self) -> Lesson: ...
+
+    def get_ready(self) -> None:
+        if not self._lesson_file.exists() and not self.run.latest:
+            self._make_lesson().write(self._lesson_file)
+            lessons.free_memory()
+
+    @functools.cached_property
+    def _by_condition(self) -> list[list[Pair]]:
+        groups = collections.defaultdict[Condition, list[Pair]](list)
+        for pair in self._lesson.pairs:
+            groups[pair.codes].append(pair)
+        return list(groups.values())
+
     def _pairs(self, random: np.random.Generator) -> Iterator[Pair]:
         """Endless random pairs for one window. They have one condition, so that they share its tokens."""
+        sizes = np.array(list(map(len, self._by_condition)))
+        group = self._by_condition[random.choice(len(sizes), p=sizes / sizes.sum())]
+        while True:
+            pair = group[random.integers(len(group))]
+            if random.random() < self.resolved.recipe.unchanged_share:
+                pair = pair._replace(source=pair.rewrite)
+            yield pair
 
     def rows(self, numbers: range, progress: Progress) -> list[Batch]:
         """Windows of pairs, with a plain one at regular intervals, so that the codes alone are not forgotten."""
@@ -102,126 +146,113 @@ class _OnPairs(Tuning):
         return Validator()
 
     def is_over(self, progress: Progress) -> bool:
-        return progress.step == self.resolved.steps
+        return progress.step >= self.resolved.steps
 
     def steps_to_keep(self) -> set[int]:
-        return {self.resolved.steps}
+        return set(checkpoint.steps_in(self.run.path)[-1:])
 
     def result(self) -> Pretrained:
-        path = checkpoint.path_of(self.run.path, self.resolved.steps)
-        made = {"rewrite_steps": self.resolved.steps, "checkpoint": path.relative_to(self.prepared.run.path).as_posix()}
+        path = self.last_checkpoint()
         model = checkpoint.read(path, lambda _: self.prepared.base)
-        return dataclasses.replace(model, history={**self.before.history, **made})
+        history = {
+            **self.before.history,
+            "rewrite_steps": self.prepared.resolved.rewrite_steps,
+            "checkpoint": path.relative_to(self.prepared.run.path).as_posix(),
+        }
+        style_codes = self._lesson.style_codes if self._lesson_file.exists() else ()
+        taught = dataclasses.replace(model.taught, style_codes=tuple(style_codes))
+        return dataclasses.replace(model, history=history, taught=taught)
 
 
-class FillingBlanks(_OnPairs):
-    """The phase that trains the model to restore a sentence's distinctive words under the sentence's own codes."""
+class LearningDrafts(_OnPairs):
+    """The phase that trains on the teacher's drafts, or on the pairs that the text has."""
 
-    title = "Filling blanks"
+    title = "Learning to rewrite"
+    folder_name = "drafts"
 
     @classmethod
     def check(cls, prepared: Prepared) -> None:
-        if prepared.resolved.rewrite_steps:
-            console.say(f"{len(_sentences_of(prepared).rows):,} sentences will teach rewriting.")
-
-    @classmethod
-    def after(cls, prepared: Prepared, before: Pretrained) -> Self | None:
-        if not prepared.resolved.rewrite_steps or Run(_folder(prepared, before) / "pairs").latest:
-            return None
-        steps = math.ceil(prepared.resolved.rewrite_steps * prepared.resolved.recipe.blank_steps_share)
-        return cls._of(prepared, before, "blanks", steps)
-
-    def announce(self) -> None:
-        console.say(f"Learning to rewrite, part 1 of 3: {self.resolved.steps:,} steps of filling blanks.")
-
-    def _pairs(self, random: np.random.Generator) -> Iterator[Pair]:
-        sentences = self._sentences
-        codes = sentences.rows[random.integers(len(sentences.rows))].codes
-        alike = [row for row in sentences.rows if row.codes == codes]
-        while True:
-            row = alike[random.integers(len(alike))]
-            yield Pair(sentences.blanked(row, sentences.to_change(row, random), random), codes, row.text)
-
-
-class LearningPairs(_OnPairs):
-    """The phase that generates pairs, by filling blanks under other codes, and then trains on the best of them."""
-
-    title = "Learning pairs"
+        if not prepared.resolved.rewrite_steps:
+            return
+        if not prepared.start.tokenizer.ends or prepared.records.taught.form == "conversations":
+            raise InputError(
+                f"{flag('rewrite')} needs a model with an end token, and texts that are no conversations. Drop it."
+            )
+        if prepared.run.model_history().get("rewrite_steps") == prepared.resolved.rewrite_steps:
+            _require_the_same_teacher(prepared)
+        elif not teachers.has_pairs(prepared.records):
+            count = len(_sentences_of(prepared).rows)
+            teacher = teachers.open_teacher(prepared.resolved.settings)
+            console.say(f"{count:,} sentences will teach rewriting, as {teacher.name} drafts them under other codes.")
 
     @classmethod
     def after(cls, prepared: Prepared, before: Pretrained) -> Self | None:
         steps = prepared.resolved.rewrite_steps
-        return cls._of(prepared, before, "pairs", steps) if steps else None
+        if not steps or Run(_folder(prepared, before) / LearningChoices.folder_name).latest:
+            return None
+        return cls._of(prepared, before, steps - _choice_steps(prepared))
 
-    @property
-    def _made(self) -> journal.Journal:
-        """The pairs that are saved so far, with one entry for each round."""
-        return journal.Journal(self.run.path / "made", {"seed": self.resolved.data.seed})
-
-    def _labeller(self) -> Labeller:
-        """Fit a labeller to the sentences, to choose among their drafts."""
-        settings = self.resolved.settings
-        encoder = open_encoder(settings.encoder, base_is_pretrained=self.prepared.base.name != config.SCRATCH)
-        views = fitting.Views(encoder, MiddleLayer(self.before, settings))
-        return fitting.fit(self._sentences.rows, questions_of(self.before), views).labeller
-
-    def _make_pairs(self, rounds: Sequence[range], total: int) -> None:
-        """Generate the pairs of these rounds. It uses floats, because int8 prefill on a CPU is not batched."""
-        console.say(f"Learning to rewrite, part 2 of 3: filling the blanks of {total:,} sentences under other codes.")
-        made = self._made
-        with console.progress("Making pairs", total, rounds[0].start) as show:
-            labeller = self._labeller()
-            engine = load_engine(self.before, self.resolved.settings, Use.SCORING)
-            each_round = pairing.pairs(engine, labeller, self._sentences, rounds, self.resolved.data.seed)
-            for numbers, pairs in zip(rounds, each_round, strict=True):
-                made.append(pairs)
-                show(numbers.stop, f"{numbers.stop:,} of {total:,} sentences")
-                signals.beat(self.plan.placement.kind)
-
-    def get_ready(self) -> None:
-        resolved = self.resolved
-        made = self._made
-        tried = math.ceil(resolved.steps * resolved.data.batch_size * resolved.recipe.sentences_for_a_window)
-        tried = min(tried, _MOST_TRIES * len(self._sentences.rows))
-        rounds = [range(first, min(first + _ROUND, tried)) for first in range(0, tried, _ROUND)]
-        left = rounds[len(list(made)) :]
-        if left:
-            self._make_pairs(left, tried)
-            gc.collect()  # Training needs the memory that the model took.
-            process.keep_freed_memory(False)
-        if not any(made):
+    def _make_lesson(self) -> Lesson:
+        prepared = self.prepared
+        if teachers.has_pairs(prepared.records):
+            pairs = given_pairs(prepared.records, self.start.codes, self.start.tokenizer)
+            return lessons.from_pairs(prepared, self.before, pairs)
+        settings = prepared.resolved.settings
+        tasks = self._tasks(recipes.drafted_tokens(settings, prepared.resolved.rewrite_steps))
+        journal = Journal(self.run.path / "drafted", {"seed": settings.seed, "teacher": settings.teacher})
+        teacher = teachers.open_teacher(settings)
+        drafts = lessons.drafted(
+            prepared, journal, tasks, lambda: lessons.by_the_teacher(prepared, teacher, self._sentences)
+        )
+        lesson = lessons.from_drafts(prepared, self.before, self._sentences, drafts, earlier=None)
+        if not lesson.pairs:
+            journal.path.unlink()
             raise InputError(
-                f"None of {tried:,} sentences could be given another code and still keep its words. Train for more "
-                f"{flag('steps')} or {flag('rewrite_steps')}, or pass {flag('rewrite', False)} to finish the run "
-                "without rewriting."
+                f"None of the {len(tasks):,} drafts of {teacher.name} took another code and kept its content. Pass a "
+                f"larger {flag('teacher')}, or {flag('rewrite', False)} to finish the run without rewriting."
             )
-
-    @functools.cached_property
-    def _by_condition(self) -> Sequence[list[Pair]]:
-        groups = collections.defaultdict[Condition, list[Pair]](list)
-        for source, codes, rewrite in itertools.chain.from_iterable(self._made):
-            groups[tuple(codes)].append(Pair(source, tuple(codes), rewrite))
-        return list(groups.values())
+        return lesson
 
     def announce(self) -> None:
-        count = sum(map(len, self._by_condition)) // 2
+        lesson = self._lesson
+        console.say(f"Learning to rewrite: {self.resolved.steps:,} steps on {len(lesson.pairs):,} pairs.")
+        if lesson.style_codes:
+            codes = console.listing(lesson.style_codes, 6)
+            console.say(f"These codes are about style, so a rewrite must keep the meaning: {codes}.")
+        else:
+            console.say("The codes are about meaning, so a rewrite must keep the subject and most of the words.")
+
+
+class LearningChoices(_OnPairs):
+    """The phase that trains on the best of the model's own drafts, so that one greedy pass gains what choosing does."""
+
+    title = "Learning its best rewrites"
+    folder_name = "pairs"
+
+    @classmethod
+    def after(cls, prepared: Prepared, before: Pretrained) -> Self | None:
+        steps = _choice_steps(prepared)
+        return cls._of(prepared, before, steps, _CHOICE_RATE_SHARE) if steps else None
+
+    @property
+    def _first_phase(self) -> Path:
+        return self.run.path.with_name(LearningDrafts.folder_name)
+
+    def _make_lesson(self) -> Lesson:
+        prepared = self.prepared
+        settings = prepared.resolved.settings
+        earlier = Lesson.read(self._first_phase.with_suffix(".json"))
+        tasks = self._tasks(recipes.redrafted_tokens(settings, prepared.resolved.rewrite_steps))
+        journal = Journal(self.run.path / "drafted", {"seed": settings.seed})
+        drafts = lessons.drafted(prepared, journal, tasks, lambda: lessons.by_the_student(prepared, self.before))
+        lesson = lessons.from_drafts(prepared, self.before, self._sentences, drafts, earlier)
+        return lesson if lesson.pairs else earlier
+
+    def announce(self) -> None:
         console.say(
-            f"Learning to rewrite, part 3 of 3: {self.resolved.steps:,} steps on the {count:,} pairs that were kept."
+            f"{self.resolved.steps:,} more steps, on {len(self._lesson.pairs):,} pairs from its own best rewrites."
         )
 
-    def _pairs(self, random: np.random.Generator) -> Iterator[Pair]:
-        sizes = np.array(list(map(len, self._by_condition)))
-        group = self._by_condition[random.choice(len(sizes), p=sizes / sizes.sum())]
-        codes = group[0].codes
-        real = [row.text for row in self._sentences.rows if {*codes} <= {*row.codes}]
-        while True:
-            if real and random.random() < self.prepared.resolved.recipe.unchanged_share:
-                text = real[random.integers(len(real))]
-                yield Pair(text, codes, text)
-            else:
-                yield group[random.integers(len(group))]
-
     def tidy(self) -> None:
-        blanks = self.run.path.with_name("blanks")
-        if blanks.exists():
-            files.remove_folder(blanks)
+        if self._first_phase.exists():
+            files.remove_folder(self._first_phase)

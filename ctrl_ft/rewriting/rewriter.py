@@ -1,56 +1,51 @@
-"""Rewrite texts under a code, sentence by sentence, and check that each took the code and kept its content."""
+"""Rewrite texts under a code, sentence by sentence, and choose the best of several candidates for each."""
 
 import dataclasses
-import math
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ctrl_ft.control.conditions import JOIN, Condition
 from ctrl_ft.inference.requests import Request, make_requests
-from ctrl_ft.labelling.labeller import EVEN, Belief, Labeller
-from ctrl_ft.labelling.perplexity import Score
-from ctrl_ft.labelling.questions import ABSENT
+from ctrl_ft.labelling.labeller import Labeller
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.messages.flags import flag
-from ctrl_ft.rewriting import edits
+from ctrl_ft.rewriting import edits, segments
+from ctrl_ft.rewriting.judging import SURE, TAKEN, Candidate, Judge, Verdict
 from ctrl_ft.settings import config
-from ctrl_ft.text import words
 from ctrl_ft.tokenizers import conversation
 from ctrl_ft.weights.pretrained import Pretrained
 
-_TAKEN = 0.5  # The least probability of the code in a rewrite.
-_SURE = 0.8  # The least in a text that is left as it is, and in a rewrite that is not resampled.
-_RETRIES = 4
-_RETRY = {"temperature": 0.8, "guidance": 2.0}  # At least.
-# Weights in a draft's score, beside the log-probability of its code.
-_KEEPING = 2.0
-_FLUENCY = 0.5
+RETRY_TEMPERATURE = 0.7
+_RETRIES = 6
+_CLOSE = 0.75  # A first candidate that is sure of its codes, and this close to its source, is not resampled.
+_NEUTRAL = 0.25  # Among other sentences, one whose probability of the codes is above this shows no competing code.
+_SPARE_TOKENS = 8
 
 Asked = tuple[str, Condition]  # A text, and the codes to rewrite it under.
-Write = Callable[[Sequence[Request]], None]  # Generates the requests to their end.
+Generate = Callable[[Sequence[Request]], None]  # Generates the requests to their end.
 
 
-class Draft(NamedTuple):
-    """One candidate rewrite of a sentence, and how good it is."""
+class Choice(NamedTuple):
+    """A candidate for a sentence, with its verdict."""
 
     text: str
-    probability: float  # Of the codes that were asked for.
-    score: float
-    fault: str | None  # How it fails to keep the content.
-
-    @property
-    def rank(self) -> tuple[float, ...]:
-        """A sort key, under which the better draft is the greater."""
-        return not self.fault, self.probability >= _SURE, self.probability >= _TAKEN, self.score
+    verdict: Verdict
 
 
 class Rewrite(NamedTuple):
     """A rewritten text, and the ways in which it fails."""
 
-    text: str
+    parts: list[tuple[str, str]]  # Each sentence and each gap of the source, with what stands in its place.
     faults: list[tuple[str | None, str]]  # Each after its source sentence, or after None if it is the whole text's.
+
+    @property
+    def text(self) -> str:
+        return "".join(after for _, after in self.parts)
+
+    @property
+    def changes(self) -> edits.Changes:
+        return [change for before, after in self.parts for change in edits.changes(before, after)]
 
     @property
     def fault(self) -> str | None:
@@ -59,12 +54,14 @@ class Rewrite(NamedTuple):
 
 
 def condition_for(model: Pretrained, control_code: Any) -> Condition:
-    """The codes that `control_code` names. Raises if the model cannot rewrite under them."""
+    """The codes that `control_code` names, or else the model's only code. Raises if it cannot rewrite under them."""
     if not model.taught.rewrites:
         raise InputError(
             f"{model.name} has not learned to rewrite. Run its train command again with {flag('rewrite', True)}."
         )
     condition = model.codes.condition(None if control_code == "" else control_code)
+    if not condition and len(model.tuned_codes) == 1:
+        condition = tuple(model.tuned_codes)
     if not condition:
         raise InputError(f"Pass {flag('control_code')}, the code to rewrite under.")
     numbers = model.codes.numbers.keys() & map(model.codes.column_of.get, condition)
@@ -75,123 +72,103 @@ def condition_for(model: Pretrained, control_code: Any) -> Condition:
     return condition
 
 
-def generate_rewrites(
-    model: Pretrained, write: Write, asked: Sequence[Asked], sampling: config.Sampling
-) -> list[Request]:
-    """Generate one unchecked rewrite of each text, and return the finished requests.
+def cut_off(request: Request, source_tokens: int) -> None:
+    """Make a request end at about twice the length of its source, since by then it has lost its way."""
+    settings = request.settings
+    most = max(settings.min_tokens, min(settings.max_tokens, 2 * source_tokens + _SPARE_TOKENS))
+    request.settings = dataclasses.replace(settings, max_tokens=most)
 
-    Each is cut off at about twice the length of its source, since by then it has lost its way.
-    """
+
+def generate_rewrites(
+    model: Pretrained, generate: Generate, asked: Sequence[Asked], sampling: config.Sampling
+) -> list[Request]:
+    """Generate one unchecked rewrite of each sentence, and return the finished requests."""
     chats = [(conversation.of(text), JOIN.join(condition)) for text, condition in asked]
     requests = make_requests(model, chats, sampling)
     for request in requests:
-        most = max(sampling.min_tokens, min(sampling.max_tokens, 2 * len(request.prompt_ids) + 8))
-        request.settings = dataclasses.replace(request.settings, max_tokens=most)
-    write(requests)
+        cut_off(request, len(request.prompt_ids))
+    generate(sorted(requests, key=lambda request: request.length))  # Those of a batch then end together.
     return requests
 
 
-def _changed_column(columns: Mapping[str | None, Sequence[str]], before: Belief, after: Belief) -> str | None:
-    """A fault that names the first of `columns` whose likeliest code a rewrite has lost, if there is one."""
-    for column, names in columns.items():
-        likeliest = max(names, key=before.probabilities.__getitem__)
-        if after.probabilities[likeliest] < before.probabilities[likeliest] - _TAKEN:
-            return f"it changes the {column} too"
-    return None
+def _to_rewrite(sentences: Sequence[Asked], probability_of: Mapping[Asked, float]) -> list[Asked]:
+    """Those sentences of one text that must change: the ones that show a competing code, or else any that may.
 
-
-def _on_one_line(sentence: str) -> str:
-    return " ".join(sentence.split())
-
-
-def _assembled(parts: Sequence[str], codes: Condition, best: Mapping[Asked, Draft]) -> Rewrite:
-    """Put a text together from its `parts`, with each sentence replaced by its best draft.
-
-    Not every sentence of a long text need show the codes, so that is asked of their mean probability.
+    A fragment, such as a greeting, stays as it is unless the text has nothing else.
     """
-    drafts = {at: best[_on_one_line(part), codes] for at, part in enumerate(parts) if words.letters(part)}
-    changed = {at: draft.text for at, draft in drafts.items() if draft.text.split() != parts[at].split()}
-    faults: list[tuple[str | None, str]] = [(parts[at], draft.fault) for at, draft in drafts.items() if draft.fault]
-    if drafts and np.mean([draft.probability for draft in drafts.values()]) < _TAKEN:
+    whole = [each for each in sentences if not segments.is_fragment(each[0])] or sentences
+    competing = [each for each in whole if probability_of[each] < _NEUTRAL]
+    return competing or [each for each in whole if probability_of[each] < SURE]
+
+
+def _assembled(text: str, codes: Condition, chosen: Mapping[str, Choice]) -> Rewrite:
+    """Put a text together, with what was chosen for some of its sentences in their place."""
+    parts = []
+    faults: list[tuple[str | None, str]] = []
+    for part in segments.split(text):
+        sentence = segments.on_one_line(part)
+        choice = chosen.get(sentence)
+        is_changed = choice and choice.text != sentence
+        parts.append((part, segments.wrapped_like(part, choice.text) if choice and is_changed else part))
+        if choice and choice.verdict.fault:
+            faults.append((part, choice.verdict.fault))
+    if chosen and statistics.fmean(choice.verdict.probability for choice in chosen.values()) < TAKEN:
         faults.append((None, f"it does not read as {JOIN.join(codes)}"))
-    text = "".join(changed.get(at, part) for at, part in enumerate(parts))
-    return Rewrite(text, faults)
+    return Rewrite(parts, faults)
 
 
 class Rewriter:
-    """Rewrites texts one sentence at a time, and has a labeller judge each draft."""
+    """Rewrites texts one sentence at a time, and has a labeller judge each candidate."""
 
-    def __init__(self, model: Pretrained, labeller: Labeller, write: Write, score: Score) -> None:
+    def __init__(self, model: Pretrained, labeller: Labeller, generate: Generate) -> None:
         self._model = model
         self._labeller = labeller
-        self._write = write
-        self._score = score
+        self._generate = generate
 
-    def _losses(self, conditions: Sequence[Condition], texts: Sequence[str]) -> dict[Asked, float]:
-        """The model's mean loss for a token of each text, under its condition."""
-        distinct = list(dict.fromkeys(zip(texts, conditions, strict=True)))
-        scored = [(condition, self._model.tokenizer.encode(text)) for text, condition in distinct]
-        losses = -self._score(scored) / [max(1, len(ids)) for _, ids in scored]
-        return dict(zip(distinct, losses.tolist(), strict=True))
+    def _attempts(self, judge: Judge, asked: Sequence[Asked], sampling: config.Sampling) -> list[Choice]:
+        """Generate and judge one candidate for each sentence."""
+        requests = generate_rewrites(self._model, self._generate, asked, sampling)
+        texts = [segments.on_one_line(request.text) for request in requests]
+        verdicts = judge([Candidate(*each, text) for each, text in zip(asked, texts, strict=True)])
+        choices = []
+        for request, text, verdict in zip(requests, texts, verdicts, strict=True):
+            fault = "it does not end" if request.finish_reason == "length" else request.fault or verdict.fault
+            choices.append(Choice(text, verdict._replace(fault=fault)))
+        return choices
 
-    def _open_columns(self, condition: Condition) -> dict[str | None, Sequence[str]]:
-        """The codes of each column, other than one of numbers, that the condition says nothing about."""
-        columns: dict[str | None, list[str]] = {}
-        for question in self._labeller.questions:
-            if not question.values:
-                columns.setdefault(question.column, []).extend(code for code in question.options if code != ABSENT)
-        return {column: names for column, names in columns.items() if set(names).isdisjoint(condition)}
+    def _best(self, judge: Judge, asked: Sequence[Asked], sampling: config.Sampling) -> dict[Asked, Choice]:
+        """The best candidate for each sentence. Where the first fails or is in doubt, more are sampled."""
+        best = dict(zip(asked, self._attempts(judge, asked, sampling), strict=True))
+        again = []
+        for each, (_, verdict) in best.items():
+            if verdict.fault or verdict.probability < SURE or verdict.closeness < _CLOSE:
+                again += [each] * _RETRIES
+        warmer = dataclasses.replace(sampling, temperature=max(sampling.temperature, RETRY_TEMPERATURE))
+        for each, choice in zip(again, self._attempts(judge, again, warmer), strict=True):
+            best[each] = max(best[each], choice, key=lambda candidate: candidate.verdict.rank)
+        return best
 
-    def judged(self, asked: Sequence[Asked], requests: Sequence[Request]) -> list[Draft]:
-        """Score each finished request as a rewrite of what was asked, and find its fault if it has one.
-
-        In each column that its condition leaves open, it must keep the likeliest code of its source.
-        """
-        texts = [request.text.strip() for request in requests]
-        left_open = [self._open_columns(condition) for _, condition in asked]
-        sources = [source for (source, _), columns in zip(asked, left_open, strict=True) if columns]
-        distinct = list(dict.fromkeys([*texts, *sources]))
-        beliefs = dict(zip(distinct, self._labeller.beliefs(distinct, EVEN), strict=True))
-        losses = self._losses([condition for _, condition in asked], texts)
-        drafts = []
-        for (source, condition), request, text, columns in zip(asked, requests, texts, left_open, strict=True):
-            fault: str | None = "it does not end"
-            if request.finish_reason != "length":
-                fault = request.fault or edits.lost(source, text)
-            if columns and not fault:
-                fault = _changed_column(columns, beliefs[source], beliefs[text])
-            probability = self._labeller.probability(beliefs[text], condition)
-            score = math.log(probability + 1e-9) + _KEEPING * math.log(edits.share_kept(source, text) + 1e-9)
-            drafts.append(Draft(text, probability, score - _FLUENCY * losses[text, condition], fault))
-        return drafts
-
-    def _best(self, asked: Sequence[Asked], sampling: config.Sampling) -> list[Draft]:
-        """The best draft of each sentence. One whose first fails, or is in doubt, is resampled with guidance."""
-        drafts = self.judged(asked, generate_rewrites(self._model, self._write, asked, sampling))
-        failed = [at for at, draft in enumerate(drafts) if draft.fault or draft.probability < _SURE] * _RETRIES
-        again = [asked[at] for at in failed]
-        bolder: dict[str, Any] = {name: max(value, getattr(sampling, name) or 0) for name, value in _RETRY.items()}
-        requests = generate_rewrites(self._model, self._write, again, dataclasses.replace(sampling, **bolder))
-        for at, draft in zip(failed, self.judged(again, requests), strict=True):
-            drafts[at] = max(drafts[at], draft, key=lambda each: each.rank)
-        return drafts
-
-    def _already_there(self, asked: Sequence[Asked]) -> dict[Asked, Draft]:
-        """The sentences that surely have their codes already, each as its own draft."""
-        beliefs = self._labeller.beliefs([text for text, _ in asked], EVEN)
-        drafts = {}
-        for (text, codes), belief in zip(asked, beliefs, strict=True):
-            probability = self._labeller.probability(belief, codes)
-            if probability >= _SURE:
-                drafts[text, codes] = Draft(text, probability, 0, None)
-        return drafts
+    def _is_too_long(self, sentence: str, sampling: config.Sampling) -> bool:
+        return len(self._model.tokenizer.encode(sentence)) > sampling.max_tokens
 
     def __call__(self, asked: Sequence[Asked], sampling: config.Sampling) -> list[Rewrite]:
         """Rewrite each text under its codes. A sentence that occurs several times is rewritten once."""
-        split = [(edits.sentences(text), condition) for text, condition in asked]
-        occurrences = [(_on_one_line(part), codes) for parts, codes in split for part in parts if words.letters(part)]
-        sentences = list(dict.fromkeys(occurrences))
-        best = self._already_there(sentences)
-        others = [sentence for sentence in sentences if sentence not in best]
-        best.update(zip(others, self._best(others, sampling), strict=True))
-        return [_assembled(parts, codes, best) for parts, codes in split]
+        judge = Judge(self._labeller, self._model.taught.style_codes)
+        of_texts = [[(sentence, codes) for sentence in segments.sentences(text)] for text, codes in asked]
+        distinct = list(dict.fromkeys(each for sentences in of_texts for each in sentences))
+        probability_of = dict(zip(distinct, judge.probabilities(distinct), strict=True))
+        if len(self._model.tuned_codes) == 1:  # Every text would seem to have the only code.
+            probability_of = dict.fromkeys(distinct, 0.0)
+        to_change = [_to_rewrite(sentences, probability_of) for sentences in of_texts]
+
+        wanted = list(dict.fromkeys(each for sentences in to_change for each in sentences))
+        best = {}
+        for sentence, codes in wanted:
+            if self._is_too_long(sentence, sampling):
+                fault = f"a sentence is longer than {flag('max_tokens', sampling.max_tokens)}"
+                best[sentence, codes] = Choice(sentence, Verdict(probability_of[sentence, codes], 1, fault))
+        best |= self._best(judge, [each for each in wanted if each not in best], sampling)
+        return [
+            _assembled(text, codes, {sentence: best[sentence, codes] for sentence, _ in sentences})
+            for (text, codes), sentences in zip(asked, to_change, strict=True)
+        ]

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from ctrl_ft.data.reading.matching import Needs
 from ctrl_ft.labelling.opening import labeller_of
 from ctrl_ft.rewriting import rewriter
 from ctrl_ft.settings import config
@@ -18,6 +19,7 @@ _FAULT = "rewritten_fault"
 
 class Rewriting(Task):
     title = "Rewriting"
+    needs = Needs(source=True)
 
     def __init__(self, model: Pretrained, settings: config.Rewrite, load: Load) -> None:
         self._model = model
@@ -32,7 +34,7 @@ class Rewriting(Task):
     def _rewriter(self) -> rewriter.Rewriter:
         engine = self._load(self._model)
         labeller = labeller_of(self._model, self._settings, engine.score)
-        return rewriter.Rewriter(self._model, labeller, engine.finish, engine.score)
+        return rewriter.Rewriter(self._model, labeller, engine.finish)
 
     def _cells(self, line: Line, rewrite: rewriter.Rewrite) -> Cells:
         """Return a row's new cells. Its own label can show a failure that the model does not see."""

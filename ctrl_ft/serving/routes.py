@@ -20,7 +20,7 @@ from ctrl_ft.inference.requests import Logprob, Request
 from ctrl_ft.labelling import attribution
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
-from ctrl_ft.rewriting import edits, rewriter
+from ctrl_ft.rewriting import rewriter
 from ctrl_ft.serving import origins, rewrites, schemas, transport
 from ctrl_ft.serving.answers import Answer, ChatAnswer, Json, TextAnswer
 from ctrl_ft.serving.labelling import ServedLabeller
@@ -223,7 +223,7 @@ class Routes:
             "is_valid": not found.fault,
             "fault": found.fault,
             "faults": [{"sentence": sentence, "fault": fault} for sentence, fault in found.faults],
-            "edits": edits.changes(body.text, found.text),
+            "edits": found.changes,
         }
 
     async def attribute(self, http: fastapi.Request) -> Any:

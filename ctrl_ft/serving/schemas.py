@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, StrictFloat, StrictInt, model_validator
 
 from ctrl_ft.inference.requests import Bias, Given, Request, make_requests
-from ctrl_ft.rewriting import edits
+from ctrl_ft.rewriting import segments
 from ctrl_ft.serving.refusals import Refusal, blaming
 from ctrl_ft.serving.tools import ToolFields
 from ctrl_ft.settings import config
@@ -279,8 +279,7 @@ class Rewrite(_Body):
 
     def checked_text(self) -> str:
         """Return the text, or refuse it if it has too many sentences."""
-        sentences_and_gaps = edits.sentences(self.text.strip())
-        if len(sentences_and_gaps) > 2 * MAX_SENTENCES:
+        if len(segments.sentences(self.text)) > MAX_SENTENCES:
             raise Refusal(f"The text has over {MAX_SENTENCES} sentences. Split it, or use the rewrite command.", "text")
         return self.text
 

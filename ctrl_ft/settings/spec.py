@@ -35,18 +35,19 @@ class Recipe:
     teacher_floor: float = 0.02  # The teacher's min-p.
     tolerated_harm: float = 0.03  # The regression allowed in the mean probability of the watched held-out tokens.
 
-    # Rewriting first learns to fill in blanks, then generates pairs by doing so, and then trains on the pairs.
     rewrite_steps: int = 80
-    blank_steps_share: float = 3 / 4
-    sentences_for_a_window: float = 2.0  # How many are tried as the source of a pair, for each window of pairs.
+    student_drafts: int = 4  # Of each sentence that the model drafts itself, once it has learned the teacher's drafts.
     plain_share: float = 1 / 8  # Of the windows, the share that goes on training the codes alone.
-    unchanged_share: float = 0.15  # Of the pairs, the share whose text already has the code.
-    # The weight in the gradient of a token that is no copy. At 1, most texts would come back unchanged.
-    edit_weight: float = 3.0
+    unchanged_share: float = 0.08  # Of the pairs, the share whose text already has the code.
+    # The weight in the gradient of a token that is no copy. Most tokens of a rewrite are copies.
+    edit_weight: float = 2.0
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        return cls(**{**stored, "teacher_guidances": tuple(stored["teacher_guidances"])})
+        """Read a stored recipe. A value that today's has no use for is left out."""
+        values = {field.name: stored[field.name] for field in dataclasses.fields(cls) if field.name in stored}
+        values["teacher_guidances"] = tuple(values["teacher_guidances"])
+        return cls(**values)
 
 
 @dataclass(frozen=True)

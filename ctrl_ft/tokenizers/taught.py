@@ -14,6 +14,7 @@ class Taught:
     form: Form = "text"  # For a mixture of forms, the one that comes last in `Form`.
     special_tokens: tuple[int, ...] = ()  # Those that the model reads and generates like any other token.
     rewrites: bool = False  # Whether its answer in a chat is a rewrite of the user's message.
+    style_codes: tuple[str, ...] = ()  # The codes under which a rewrite must keep the meaning.
 
     def __or__(self, other: "Taught") -> "Taught":
         """The form and the special tokens of a model that was trained on both texts. `rewrites` is not kept."""
@@ -22,4 +23,5 @@ class Taught:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        return cls(stored["form"], tuple(stored["special_tokens"]), stored.get("rewrites", False))
+        rewrites = stored.get("rewrites", False)
+        return cls(stored["form"], tuple(stored["special_tokens"]), rewrites, tuple(stored.get("style_codes", ())))

@@ -63,7 +63,7 @@ def _fits(planner: Planner) -> bool:
 
 def _candidates(settings: config.Train, base: Pretrained, records: Records, outline: Planner) -> Iterator[Candidate]:
     """Yield each base and method, the best first."""
-    sized, work = prepare.foresee(settings, base, records)
+    sized, work = prepare.foresee(settings, base, records, outline.placement)
     placement = dataclasses.replace(outline.placement, memory=outline.placement.usual_memory)
     for size in SIZES:
         for method in _methods(settings, size):

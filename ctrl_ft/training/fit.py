@@ -112,6 +112,7 @@ def fit(
                 settings = identity.inherit(run, settings, base)
             elif run.has_progress:
                 run.set_damaged_model_aside()
+                run.drop_unfinished_blank_filling()
             else:
                 replay.write(run, settings, base, Records(data.folder))
             latest = run.latest

@@ -18,7 +18,7 @@ from ctrl_ft.training.fit import planner_for
 from ctrl_ft.weights.opening import open_model
 from ctrl_ft.weights.pretrained import Pretrained
 
-_SIZES = "steps", "batch_size", "code_tokens", "crossover", "replay"  # The options that follow from the text.
+_SIZES = "steps", "batch_size", "code_tokens", "crossover", "replay", "teacher"  # These follow from the text.
 
 
 def _open(settings: config.Plan, name: str) -> Pretrained:
@@ -61,7 +61,7 @@ def _with_text(settings: config.Plan, folder: Path) -> dict[str, Any]:
     if is_auto:
         settings = auto.choose(settings, base, records, _planner(settings, base))
         base = _open(settings, settings.model)
-    sized, work = prepare.foresee(settings, base, records)
+    sized, work = prepare.foresee(settings, base, records, _planner(settings, base).placement)
     planner = _planner(sized, base)
     seconds = timing.seconds_by_phase(work, base.architecture, sized.method, planner.placement, planner.replicas)
     found = _of_memory(planner)

@@ -23,10 +23,11 @@ from ctrl_ft.planning.planner import Planner
 from ctrl_ft.recovery.progress import Progress
 from ctrl_ft.recovery.run import Run
 from ctrl_ft.recovery.run_data import RunData
+from ctrl_ft.runtime.placement import Placement
 from ctrl_ft.settings import config
 from ctrl_ft.settings.spec import DataSpec, ReadingSpec, Recipe, defining_options
 from ctrl_ft.storage import files, formats
-from ctrl_ft.training import choosing, new_codes, replay, untrained, workload
+from ctrl_ft.training import choosing, new_codes, replay, teachers, untrained, workload
 from ctrl_ft.training import recipe as recipes
 from ctrl_ft.training.resolved import ResolvedRun
 from ctrl_ft.weights.pretrained import Pretrained
@@ -165,7 +166,7 @@ def _with_defaults(settings: _Train, **defaults: Any) -> _Train:
 
 def _sized(settings: _Train, recipe: Recipe, base: Pretrained, start: Pretrained, records: Records) -> _Train:
     """The settings with the options that follow from the text, such as the steps. This reads no weights."""
-    if settings.rewrite_steps or (base.taught.rewrites and settings.steps != 0):
+    if settings.rewrite_steps or settings.teacher or (base.taught.rewrites and settings.steps != 0):
         settings = _with_defaults(settings, rewrite=True)  # Tuning alone would undo the base's rewriting.
     length = _window_length(settings, records, start)
     own_length = _window_length(settings, records.without_replay, start)
@@ -184,6 +185,12 @@ def _sized(settings: _Train, recipe: Recipe, base: Pretrained, start: Pretrained
     return dataclasses.replace(settings, steps=steps, epochs=None)
 
 
+def _with_teacher(sized: _Train, recipe: Recipe, records: Records, placement: Placement) -> _Train:
+    """The settings with the default teacher, if the run needs one and none is named."""
+    tokens = workload.drafted_tokens(sized, recipe, records)
+    return teachers.with_default(sized, tokens, placement) if tokens and not sized.teacher else sized
+
+
 def _resolve(
     run: Run, sized: config.Train, outline: Planner, recipe: Recipe, start: Pretrained, records: Records
 ) -> ResolvedRun:
@@ -198,13 +205,15 @@ def _with_code_tokens(settings: _Train, base: Pretrained, records: Records) -> _
     return _with_defaults(settings, code_tokens=recipes.code_tokens(records, sequence_len(settings, base)))
 
 
-def foresee(settings: _Train, base: Pretrained, records: Records) -> tuple[_Train, timing.Workload]:
+def foresee(
+    settings: _Train, base: Pretrained, records: Records, placement: Placement
+) -> tuple[_Train, timing.Workload]:
     """The sizes and the work of a new run, before it has read a weight or gathered what it replays."""
     frequencies = Frequencies(records)
     recipe = recipes.work_out(records, base, frequencies)
     settings = _with_code_tokens(settings, base, records)
     start = new_codes.with_codes(base, records, frequencies, settings.code_tokens or 0, {}, recipe)
-    sized = _sized(settings, recipe, base, start, records)
+    sized = _with_teacher(_sized(settings, recipe, base, start, records), recipe, records, placement)
     share, generated = replay.foresee(settings, base, records)
     if settings.steps is None:
         sized = dataclasses.replace(sized, steps=math.ceil((sized.steps or 0) / (1 - share)), replay=share)
@@ -240,7 +249,8 @@ def prepare(
     start = new_codes.with_codes(base, records, frequencies, settings.code_tokens or 0, fresh_rows, recipe)
     start = _as_begun(start, checkpoint).with_rewriting(base.taught.rewrites and settings.steps == 0)
 
-    resolved = _resolve(run, _sized(settings, recipe, base, start, records), outline, recipe, start, records)
+    sized = _with_teacher(_sized(settings, recipe, base, start, records), recipe, records, outline.placement)
+    resolved = _resolve(run, sized, outline, recipe, start, records)
     prepared = Prepared(resolved, run, base, start, records, data.signature, fresh_rows)
     if not run.has_progress:
         files.require_disk(run.path, prepared.footprint.disk(resolved.plan))

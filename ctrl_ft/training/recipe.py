@@ -96,6 +96,10 @@ _CODES_TO_MEASURE = 20  # Of each column.
 
 _TOKENS_FOR_CROSSOVER = (2000, 4000)  # For each code. With few, a model cannot tell an opposing row from its own.
 _MOST_ENDING_WEIGHT = 5  # With more, a model ends every text early, whatever was asked.
+_REWRITE_STEPS = (48, 120)  # The fewest and the most.
+_REWRITE_STEPS_FOR_A_TOKEN = 1 / 320  # With the usual batch, that is about two passes over the pairs.
+_DRAFTED_SHARE = 0.4  # Of the tokens that the steps on pairs hold. A pair has two sentences, and many drafts fail.
+_REDRAFTED_SHARE = 0.06  # The same for the sentences that the model then drafts itself, several times each.
 _LABELLER_TOKENS = (30_000, 400_000)  # The fewest and the most.
 
 
@@ -174,6 +178,7 @@ def work_out(records: Records, base: Pretrained, frequencies: Frequencies) -> Re
         distills_on_own_text=defaults.distills_on_own_text,
         teacher_guidances=tuple(1 + overshoot * (guidance - 1) for overshoot in defaults.overshoots),
         teacher_floor=defaults.teacher_floor,
+        rewrite_steps=round(np.clip(_REWRITE_STEPS_FOR_A_TOKEN * records.manifest["train_tokens"], *_REWRITE_STEPS)),
     )
 
 
@@ -283,6 +288,16 @@ def distill_steps(settings: config.Train, recipe: Recipe, start: Pretrained, rec
         return settings.distill_steps
     most = recipe.distill_steps_for_a_code * len(names)
     return min(math.ceil(recipe.distill_steps_share * (tuned_for or most)), most)
+
+
+def drafted_tokens(settings: config.Train, rewrite_steps: int) -> int:
+    """The most tokens of real sentences that the teacher drafts under other codes."""
+    return round(_DRAFTED_SHARE * rewrite_steps * settings.global_batch_size * (settings.sequence_len or 0))
+
+
+def redrafted_tokens(settings: config.Train, rewrite_steps: int) -> int:
+    """The most tokens of real sentences that the model drafts itself, once it has learned the teacher's drafts."""
+    return round(drafted_tokens(settings, rewrite_steps) * _REDRAFTED_SHARE / _DRAFTED_SHARE)
 
 
 def labeller_tokens(tuned_tokens: int) -> int:

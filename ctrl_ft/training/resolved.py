@@ -9,6 +9,7 @@ from typing import Any, Self
 from ctrl_ft.planning.plan import Plan
 from ctrl_ft.settings import config
 from ctrl_ft.settings.spec import DataSpec, ModelSpec, OptimizationSpec, Recipe
+from ctrl_ft.training import workload
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,7 @@ class ResolvedRun:
     @property
     def rewrite_steps(self) -> int:
         """The number of steps on rewriting pairs. It is 0 if the run does not learn to rewrite."""
-        if not self.settings.rewrite:
-            return 0
-        return self.settings.rewrite_steps or self.recipe.rewrite_steps
+        return workload.rewrite_steps(self.settings, self.recipe)
 
     @property
     def encoder_entry(self) -> dict[str, str]:

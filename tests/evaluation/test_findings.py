@@ -56,7 +56,9 @@ def test_answers_that_keep_few_facts_get_a_no_and_one_word_on_steps(wording):
     assert " ".join(findings.sum_up([answer, WEAK, learned(9.0, 30.0)], [FINE]).advice).count("--steps") == 1
 
 
-def test_rewrites_whose_meaning_was_not_checked_get_no_yes():
-    answer = rewrites.answer(rewrites.Rewrites(60, 0.95, 0.05, 0.8, 0.0, []))
-    assert answer.verdict == "Cannot tell"
-    assert "meaning was not checked" in answer.text
+@pytest.mark.parametrize(("lost", "verdict"), [(0.1, "Yes"), (0.5, "Partly"), (0.9, "No")])
+def test_rewrites_that_take_the_code_and_lose_the_meaning_get_no_yes(lost, verdict):
+    found = rewrites.Rewrites(
+        60, took_the_code=1, had_it_before=0, kept=0.8, lost_content=lost, usable=1 - lost, examples=[]
+    )
+    assert rewrites.answer(found).verdict == verdict

@@ -1,6 +1,5 @@
 """A tiny model learns to rewrite from rows alone. Each has a dish, a verdict and a size."""
 
-import itertools
 import json
 import shutil
 
@@ -12,33 +11,24 @@ from ctrl_ft import api, rewrite
 from ctrl_ft.storage.journal import Journal
 from ctrl_ft.tokenizers.template import ChatTemplate
 from ctrl_ft.weights.opening import open_model
+from tests.rewriting.dishes import ROWS, SIZES_OF_A_MODEL
 from tests.serving.servers import serving_here
 from tests.support import TINY, contents
 
 pytestmark = pytest.mark.slow
-DISHES, MOODS, SIZES = "jam pie cod ale tea rum".split(), {"glad": "good", "sad": "vile"}, {"big": "XL", "small": "NS"}
-ROWS = [
-    {"text": f"{dish} {word} {size}.", "mood": mood, "size": name}
-    for dish, (mood, word), (name, size) in itertools.product(DISHES, MOODS.items(), SIZES.items())
-]
-OPTIONS = TINY | {
-    "input": ROWS,
-    "code_column": ["mood", "size"],
-    "layers": 2,
-    "width": 64,
-    "heads": 4,
-    "family": "llama",
-}
+OPTIONS = TINY | SIZES_OF_A_MODEL | {"input": ROWS, "code_column": ["mood", "size"]}
 OPTIONS |= {"sequence_len": 64, "steps": 100, "learning_rate": 3e-3, "validation_input": ROWS[::7]}
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
+def run(tmp_path_factory, teacher):
     """Rewriting is added once the run has finished."""
     output = api.train(**OPTIONS, output=tmp_path_factory.mktemp("rewriting") / "run")
     with pytest.raises(api.InputError, match="has not learned to rewrite"):
         api.load(output).rewrite("jam good XL.", "sad")
-    return api.train(**OPTIONS | {"distill_steps": 2, "labeller": True}, output=output, rewrite=True, rewrite_steps=300)
+    return api.train(
+        **OPTIONS | {"distill_steps": 2, "labeller": True}, output=output, teacher=teacher, rewrite_steps=300
+    )
 
 
 @pytest.fixture(scope="module")
@@ -108,14 +98,33 @@ def test_the_server_the_playground_and_an_exports_template_rewrite(run, browser,
 def test_the_report_has_the_share_that_took_the_code_and_what_was_kept(run, tmp_path):
     figures = api.evaluate(model=run, samples=4, max_tokens=16, precision="float32", output=tmp_path / "report.html")
     found = figures["rewriting"]
-    assert (found["took_the_code"], found["had_it_before"], found["kept"]) == pytest.approx((1, 0, 0.75), abs=0.11)
+    assert (found["took_the_code"], found["had_it_before"], found["kept"]) == pytest.approx((1, 0, 2 / 3), abs=0.11)
     assert "<ins>" in (tmp_path / "report.html").read_text()
-    assert "meaning was not checked" in figures["answers"]["Does it rewrite?"]
+    assert figures["answers"]["Does it rewrite?"].startswith("Yes")
 
 
-def test_with_lora_a_run_that_is_cut_off_ends_with_the_same_adapter(run, tmp_path, monkeypatch):
+def test_a_table_with_pairs_needs_no_teacher(tmp_path):
+    rows = [{"source": row["text"], "target": row["text"].replace("vile", "good")} for row in ROWS]
+    options = (
+        TINY | SIZES_OF_A_MODEL | {"sequence_len": 64, "steps": 20, "learning_rate": 5e-3, "validation_fraction": 0}
+    )
+    run = api.train(
+        **options, input=rows, prompt_column="source", text_column="target", rewrite_steps=200, output=tmp_path / "run"
+    )
+    rewritten = api.rewrite(model=run, input=[{"source": "tea vile NS."}], precision="float32")
+    assert rewritten == [{"source": "tea vile NS.", "rewritten": "tea good NS.", "rewritten_fault": None}]
+
+
+def test_a_teacher_must_be_a_chat_model_and_cannot_be_changed_afterwards(run, tuned, tmp_path):
+    with pytest.raises(api.InputError, match=r"is no chat model\. Rewriting needs a chat model as its teacher"):
+        api.train(**OPTIONS, teacher=tuned, output=tmp_path / "run")
+    with pytest.raises(api.InputError, match="has learned to rewrite from"):
+        api.train(**OPTIONS, teacher=tuned, output=run)
+
+
+def test_with_lora_a_run_that_is_cut_off_ends_with_the_same_adapter(run, teacher, tmp_path, monkeypatch):
     options = OPTIONS | {"model": run, "method": "lora", "lora_rank": 2, "steps": 0, "learning_rate": 2e-3}
-    options |= {"rewrite_steps": 8, "checkpoint_every": 4, "keep_checkpoints": 9}
+    options |= {"teacher": teacher, "rewrite_steps": 16, "checkpoint_every": 2, "keep_checkpoints": 9}
     whole = api.train(**options, output=tmp_path / "whole")
     assert api.load(whole, precision="float32").rewrite("tea vile NS.", "glad")[0].text == "tea good NS."
 
@@ -127,7 +136,7 @@ def test_with_lora_a_run_that_is_cut_off_ends_with_the_same_adapter(run, tmp_pat
         patch.setattr(Journal, "append", append_once)
         api.train(**options, output=tmp_path / "cut")
     cut = api.train(**options, output=tmp_path / "cut")
-    for path in (cut / "model", *cut.glob("rewriting/*/pairs/checkpoints/step-*8")):
+    for path in (cut / "model", *cut.glob("rewriting/*/pairs/checkpoints/step-*4")):
         shutil.rmtree(path)
     api.train(**options, output=cut)
     adapters = [api.export(model=each, format="adapter", output=f"{each}-adapter") for each in (whole, cut)]

@@ -10,7 +10,7 @@ import pytest
 from ctrl_ft import api
 from ctrl_ft.data.records.store import Records
 from ctrl_ft.storage import formats
-from tests.support import ROOT, last_checkpoint, metrics
+from tests.support import ROOT, contents, last_checkpoint, metrics
 
 
 @pytest.fixture(params=sorted(ROOT.glob("tests/fixtures/v[0-9]")), ids=lambda path: path.name)
@@ -81,9 +81,12 @@ def test_a_run_that_was_killed_while_distilling_goes_on_from_that_step(version, 
 
 
 @pytest.mark.slow
-def test_a_run_that_was_killed_while_it_learned_to_rewrite_finishes(tmp_path, monkeypatch, capsys):
-    run = api.train(**unfinished(4, tmp_path, monkeypatch)["runs"]["rewriting"]["options"])
-    assert "Resuming from step 150" in capsys.readouterr().err
+def test_a_run_that_was_killed_while_it_learned_to_rewrite_finishes(teacher, tmp_path, monkeypatch):
+    options = unfinished(4, tmp_path, monkeypatch)["runs"]["rewriting"]["options"]
+    tuning = contents(Path("rewriting/checkpoints"))
+    run = api.train(**options, teacher=teacher)
+    assert contents(run / "checkpoints") == tuning
+    assert not list(run.glob("rewriting/*/blanks"))
     assert api.load(run, precision="float32").rewrite(["jam good."], "sad")[0].text == "jam vile."
 
 

@@ -34,6 +34,7 @@ class Needs:
     text: bool = True  # If not, the command reads prompts.
     codes: bool = False  # In a command that reads prompts, only of a table that has none.
     prompt: bool = False  # Whether the model writes nothing without one.
+    source: bool = False  # Whether the text to read is what was the prompt in training, if there was one.
 
     def layout(self, source: Source, header: Sequence[str]) -> Layout:
         """Return which columns of a table with this `header` hold the text, the prompt and the codes."""
@@ -68,6 +69,10 @@ class Matcher:
 
     def _variants(self, trained: Schema) -> list[Schema]:
         """List the schemas to try in turn: training's names, then also its file's form, then the default names."""
+        if self._needs.source and trained.prompt_column:
+            trained = dataclasses.replace(
+                trained.without(*TEXT_FLAGS, *PROMPT_FLAGS), text_column=trained.prompt_column
+            )
         by_name = trained.without(*FILE_FLAGS)
         variants = [by_name, trained.without("columns"), trained, by_name.without(*TEXT_FLAGS, *PROMPT_FLAGS)]
         if len(trained.code_column) == 1 and not trained.labels:

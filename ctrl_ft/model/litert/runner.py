@@ -74,6 +74,14 @@ class HostPool:
             self.held[:, target] = self.held[:, source]
         self.changes += 1
 
+    def read(self, row: int, length: int) -> Sequence[np.ndarray]:
+        return list(self.held[:, row, :, :length].copy())
+
+    def write(self, row: int, states: Sequence[np.ndarray], length: int) -> None:
+        for held, state in zip(self.held, states, strict=True):
+            held[row, :, :length] = state[:, :length]
+        self.changes += 1
+
 
 class _Softmax:
     def __init__(self, interpreter: Interpreter, vocabulary: int) -> None:

@@ -96,7 +96,14 @@ class Train(Text, Hardware):
         None, "Also learn to rewrite a text under another code. Default: if the stored run or the base does."
     )
     rewrite_steps: int | None = option(
-        None, "With --rewrite, the steps on pairs of texts. The work before them grows in step. Default: 80.", low=1
+        None,
+        "With --rewrite, the steps on pairs of texts. Drafting grows in step. Default: 48 to 120, by the text.",
+        low=1,
+    )
+    teacher: str | None = option(
+        None,
+        "With --rewrite, the chat model that drafts the pairs. Default: the largest SmolLM2-Instruct that drafts them "
+        "in a third of --time_budget.",
     )
     encoder: str | None = option(
         None,
@@ -182,7 +189,7 @@ class Train(Text, Hardware):
     def budget_minutes(self) -> float:
         """`time_budget`, or else its default."""
         return self.time_budget or (
-            _DEFAULT_MINUTES_TO_REWRITE if self.rewrite or self.rewrite_steps else _DEFAULT_MINUTES
+            _DEFAULT_MINUTES_TO_REWRITE if self.rewrite or self.rewrite_steps or self.teacher else _DEFAULT_MINUTES
         )
 
     @property
