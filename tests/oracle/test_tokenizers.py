@@ -1,6 +1,6 @@
 """A GGUF has our ids and our text in llama.cpp: with tokenizers that each hold one trap, and with the published ones.
 
-docs/export.md says how to fill the folder that CTRL_FT_TOKENIZERS names.
+docs/contributing.md says how to fill the folder that CTRL_FT_TOKENIZERS names.
 """
 
 import dataclasses
