@@ -44,8 +44,7 @@ generated: $(VENV)/.lint
 bench: $(VENV)/.test .venv-peers/.installed
 	command -v llama-server || test -d .venv-llama \
 		|| micromamba create --yes --quiet --prefix $(CURDIR)/.venv-llama --channel conda-forge llama.cpp
-	$(BIN)/python tools/benchmark_rows.py --intents $(INTENTS)
-	PATH="$$PATH:$(CURDIR)/.venv-llama/bin" $(BIN)/python tools/benchmark_speed.py --peers .venv-peers/bin/python
+	PATH="$$PATH:$(CURDIR)/.venv-llama/bin" $(BIN)/python tools/benchmark_speed.py --peers .venv-peers/bin/python --intents $(INTENTS)
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

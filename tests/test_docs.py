@@ -1,3 +1,4 @@
+import io
 import itertools
 import json
 import random
@@ -29,7 +30,8 @@ TINY = {
 # These runs must learn their text, or they would give no synthetic row and no pair for rewriting.
 LONGER_RUNS = {
     "runs/complaints": ["--steps=150", "--learning_rate=0.01", "--sequence_len=32"],
-    "runs/reviews": ["--steps=100", "--rewrite_steps=80", "--layers=2", "--distill_steps=0"],
+    "runs/reviews": ["--steps=60", "--rewrite_steps=8", "--sequence_len=64", "--distill_steps=0"],
+    "runs/pairs": ["--rewrite_steps=2"],
 }
 
 
@@ -89,6 +91,8 @@ def write_inputs(folder):
             question = {"role": "user", "content": f"Boat {number}?"}
             answer = {"role": "assistant", "content": f"{code} {number}"}
             print(json.dumps({"code": code, "messages": [question, answer]}), file=file)
+    pairs = (f"Boat {number} is gonna be late,Boat {number} will be late.\n" for number in range(40))
+    (folder / "pairs.csv").write_text("before,after\n" + "".join(pairs))
     (folder / "questions.csv").write_text("prompt\nBoat 3?\n")
 
 
@@ -122,13 +126,16 @@ def serve_and_run_the_client(page, flags):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # openai's completions.create.
 @pytest.mark.parametrize("page", list(filter(our_commands, PAGES)), ids=lambda page: page.name)
-def test_the_commands_of_a_page_run_on_the_tiny_config(page, prepared, tmp_path, monkeypatch, capsys):
+def test_the_commands_of_a_page_run_on_the_tiny_config(page, prepared, tmp_path, monkeypatch, capsys, request):
     shutil.copytree(prepared, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"Wikipedia The sea\n")))
     for name, *flags in our_commands(page):
         if name == "serve":
             serve_and_run_the_client(page, flags)
             continue
+        if "--rewrite" in flags and "--prompt_column" not in flags:
+            flags.append(f"--teacher={request.getfixturevalue('teacher')}")
         status = run(name, *flags)
         printed = capsys.readouterr()
         is_a_poor_rewrite = "That rewrite has failed" in printed.err  # The tiny model knows no English.
@@ -183,5 +190,6 @@ def test_every_flag_of_a_page_exists(page):
     text = re.sub(r"```(console|python).*?```", "", page.read_text(encoding="utf-8"), flags=re.S)
     usages = " ".join(usage for name in __main__.COMMANDS for usage, _ in __main__.command(name).usage())
     known = {*re.findall(r"--\w+", usages.replace("[no]", "")), "--help", "--helpfull", "--logdir"}
+    known.add("--private")  # A flag of `hf upload`.
     if page.name != "benchmarks.md":  # Its flags are those of tools/.
         assert set(re.findall(r"--\w+", text)) <= known

@@ -14,11 +14,23 @@ import sys
 import tempfile
 from pathlib import Path
 
+import control_sets
 from measuring import Contender, ctrl_ft, race, ratio
 
 DISTILGPT2, SMOLLM2 = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"
 MATRIX_WEIGHTS = 81e6  # Of distilgpt2. Training on a token takes six operations for each.
 Race = tuple[list[str], list[str]]  # Each of the first contenders is compared with each of the second.
+
+
+def write_tables(folder: Path, intents: Path | None) -> None:
+    """Write made-up lodgings with three attributes, and the intents if they are at hand."""
+    tables = {"lodgings": control_sets.lodgings(588, 0)[0]}
+    if intents and intents.exists():
+        rows = control_sets.intents(intents / "train.csv")
+        tables["intents"] = [{"text": row["text"], "code": row["code"]} for row in rows]
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, rows in tables.items():
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def cpu_races(tables: Path) -> dict[str, tuple[str, Race]]:
@@ -41,7 +53,10 @@ def cpu_races(tables: Path) -> dict[str, tuple[str, Race]]:
         **{f"{name}-rows": training(name) for name in ("lodgings", "intents") if (tables / f"{name}.jsonl").exists()},
         "lora-rows": (
             "HuggingFaceTB/SmolLM2-1.7B",
-            ([f'train_ctrl_ft {short_rows} method="lora"'], [f"train_transformers {short_rows} lora=true"]),
+            (
+                [f'train_ctrl_ft {short_rows} method="lora"'],
+                [f"train_transformers {short_rows} lora=true compiled={compiled}" for compiled in ("false", "true")],
+            ),
         ),
         "one-sample": against_llama_cpp("batch=1", 'sample_ctrl_ft precision="float32"'),
         "bans": (
@@ -122,8 +137,10 @@ def main() -> None:
     parser.add_argument("--llama", default=SMOLLM2)
     parser.add_argument("--ctrl")
     parser.add_argument("--together", action="store_true", help="start all contenders at once, on a large machine")
-    parser.add_argument("--tables", type=Path, default=Path("runs/bench"), help="as benchmark_rows.py writes them")
+    parser.add_argument("--intents", type=Path, help="a folder with BANKING77's train.csv, for the races on its rows")
+    parser.add_argument("--tables", type=Path, default=Path("runs/bench"), help="where the races' tables are written")
     arguments = parser.parse_args()
+    write_tables(arguments.tables, arguments.intents)
     on_a_cpu = cpu_races(arguments.tables.resolve())
     plan = json.loads(ctrl_ft("plan", "--json", "--model=scratch", "--precision", arguments.precision).output)
     device, precision = plan["settings"]["device"], plan["settings"]["precision"]

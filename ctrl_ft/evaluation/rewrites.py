@@ -33,6 +33,7 @@ class Rewrites:
     lost_content: float
     usable: float  # The share that changed, took the code and kept the content.
     examples: list[tuple[str, edits.Changes]]  # A code, and the changes that it made.
+    is_kind_known: bool = True  # Whether training measured which codes are about style, and must keep the meaning.
 
 
 def _unused_sentences(real: TextsByCode) -> TextsByCode:
@@ -66,7 +67,8 @@ def measure(engine: Engine, judge: Judge, trial: Trial, mask: Callable[[str], st
     requests = rewriter.generate_rewrites(engine.source, engine.finish, asked, config.Rewording())
     candidates = [judging.Candidate(*each, request.text.strip()) for each, request in zip(asked, requests, strict=True)]
     labeller = judge.of_the_same_columns(_unused_sentences(trial.for_the_judge)).labeller
-    of_rewrites = judging.Judge(labeller, engine.source.taught.style_codes)
+    style_codes = engine.source.taught.style_codes
+    of_rewrites = judging.Judge(labeller, style_codes or ())
     verdicts = of_rewrites(candidates)
     kept = [edits.share_kept(each.source, each.text) for each in candidates]
     shown = random.Random(0).sample(candidates, min(_EXAMPLES, len(candidates)))
@@ -78,6 +80,7 @@ def measure(engine: Engine, judge: Judge, trial: Trial, mask: Callable[[str], st
         lost_content=statistics.fmean(bool(verdict.fault) for verdict in verdicts),
         usable=statistics.fmean(verdict.is_good and share < 1 for verdict, share in zip(verdicts, kept, strict=True)),
         examples=[(code, edits.changes(mask(source), mask(text))) for source, (code,), text in shown],
+        is_kind_known=style_codes is not None,
     )
 
 
@@ -89,6 +92,9 @@ def answer(found: Rewrites) -> Answer:
         f"to have it before, and {found.lost_content:.0%} lost a detail or the meaning. These checks miss some changes "
         "of meaning, so read the examples."
     )
+    if found.usable >= _PARTLY and not found.is_kind_known:
+        gist = "The model learned to swap words, which suits a sentiment and loses the meaning in a change of style."
+        return Answer(QUESTION, "Partly", "mixed", f"{text} {gist}", gist, (Advice(gist, Remedy.READ_REWRITES),))
     if found.usable >= _GOOD and low >= _PARTLY:
         return Answer(QUESTION, "Yes", "good", text, "Most rewrites take the code and keep the content.")
     if found.usable >= _PARTLY:

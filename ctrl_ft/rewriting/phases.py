@@ -159,8 +159,8 @@ class _OnPairs(Tuning):
             "rewrite_steps": self.prepared.resolved.rewrite_steps,
             "checkpoint": path.relative_to(self.prepared.run.path).as_posix(),
         }
-        style_codes = self._lesson.style_codes if self._lesson_file.exists() else ()
-        taught = dataclasses.replace(model.taught, style_codes=tuple(style_codes))
+        style_codes = tuple(self._lesson.style_codes) if self._lesson_file.exists() else None
+        taught = dataclasses.replace(model.taught, style_codes=style_codes)
         return dataclasses.replace(model, history=history, taught=taught)
 
 

@@ -14,7 +14,7 @@ class Taught:
     form: Form = "text"  # For a mixture of forms, the one that comes last in `Form`.
     special_tokens: tuple[int, ...] = ()  # Those that the model reads and generates like any other token.
     rewrites: bool = False  # Whether its answer in a chat is a rewrite of the user's message.
-    style_codes: tuple[str, ...] = ()  # The codes under which a rewrite must keep the meaning.
+    style_codes: tuple[str, ...] | None = None  # Under which a rewrite must keep the meaning. None if not measured.
 
     def __or__(self, other: "Taught") -> "Taught":
         """The form and the special tokens of a model that was trained on both texts. `rewrites` is not kept."""
@@ -24,4 +24,6 @@ class Taught:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         rewrites = stored.get("rewrites", False)
-        return cls(stored["form"], tuple(stored["special_tokens"]), rewrites, tuple(stored.get("style_codes", ())))
+        names = stored.get("style_codes")
+        style_codes = None if names is None else tuple(names)
+        return cls(stored["form"], tuple(stored["special_tokens"]), rewrites, style_codes)

@@ -62,3 +62,8 @@ def test_rewrites_that_take_the_code_and_lose_the_meaning_get_no_yes(lost, verdi
         60, took_the_code=1, had_it_before=0, kept=0.8, lost_content=lost, usable=1 - lost, examples=[]
     )
     assert rewrites.answer(found).verdict == verdict
+
+
+def test_a_model_whose_kind_of_codes_was_never_measured_gets_no_yes():
+    figures = {"took_the_code": 1, "had_it_before": 0, "kept": 0.8, "lost_content": 0, "usable": 1}
+    assert rewrites.answer(rewrites.Rewrites(60, **figures, examples=[], is_kind_known=False)).verdict == "Partly"

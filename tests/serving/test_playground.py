@@ -182,7 +182,7 @@ def test_a_failed_rewrite_keeps_its_faults_in_view_until_its_text_goes(page, rev
     text = "and on " * 400
 
     async def failing(*_):
-        return rewriter.Rewrite(text, [("It is 86400.", "it drops 86400"), (None, "it is not Poe")])
+        return rewriter.Rewrite([(text, text)], [("It is 86400.", "it drops 86400"), (None, "it is not Poe")])
 
     monkeypatch.setattr(rewrites, "rewrite", failing)
     monkeypatch.setattr(rewriter, "condition_for", lambda *_: ("Poe",))
