@@ -12,6 +12,8 @@ from ctrl_ft.data.reading import numbers
 from ctrl_ft.data.records.store import TRAIN, Records
 from ctrl_ft.data.windows.augmentation import Augmenter
 from ctrl_ft.data.windows.frequencies import Frequencies
+from ctrl_ft.inference.requests import make_requests
+from ctrl_ft.settings import config
 from ctrl_ft.training import recipe
 from tests.support import TINY, random_model, resolved_run, with_codes
 
@@ -131,6 +133,16 @@ def test_a_column_of_lengths_is_refused_as_codes_and_numbered_classes_are_not(tm
         assert len(built["codes"]) == 25
 
 
+@pytest.mark.parametrize(("column", "least"), [("size", 16), ("stars", 0)])
+def test_a_text_may_not_end_early_only_where_a_number_tells_its_length(tmp_path, column, least):
+    table = [row | {"stars": 20 + at % 5} for at, row in enumerate(rows(1000))]
+    api.build_records(input=table, model="scratch", number_column=column, output=tmp_path / "records")
+    model = with_codes(random_model(context=64, with_codes=False), Records(tmp_path / "records"), 2)
+    asked = [("", f"{column}=20"), ("abab", f"{column}=20"), ("", "")]
+    found = [request.least_tokens for request in make_requests(model, asked, config.Sampling())]
+    assert found == pytest.approx([least, max(least - 4, 0), 0], abs=0.5)
+
+
 @pytest.mark.slow
 def test_a_length_that_no_row_had_is_written_and_the_report_plots_it(tmp_path):
     options = TINY | {"steps": 400, "batch_size": 16, "learning_rate": 1e-2}
@@ -140,6 +152,7 @@ def test_a_length_that_no_row_had_is_written_and_the_report_plots_it(tmp_path):
         np.median([len(s.text) for s in model.generate("", f"size={n}", samples=16, seed=0)]) for n in (5.5, 11.5, 22.5)
     ]
     assert medians == pytest.approx([5.5, 11.5, 22.5], abs=3.5)
+    assert min(len(s.token_ids) for s in model.generate("", "size=20", samples=64, temperature=3, seed=0)) >= 16
     assert api.evaluate(model=run, max_tokens=30)["scales"]["size"]["spearman"] > 0.8
     assert (run / "report.html").read_text().count('r="2.5" fill="#3b82f6"') == 48
     api.attribute(model=run, input=[{"text": "ab" * 10}], output=tmp_path / "sizes.csv")

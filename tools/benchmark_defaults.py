@@ -117,7 +117,11 @@ class Benchmark:
         codes = [f"words={value}" for value in asked]
         samples = api.load(self.work / "lengths").generate([""] * len(codes), codes, max_tokens=80, seed=0)
         written = [len(sample.text.split()) for sample in samples]
-        print(f"Spearman {spearmanr(asked, written).statistic:.2f}", *zip(asked, written, strict=True), flush=True)
+        print(
+            f"Spearman {spearmanr(asked, written).statistic:.2f}",
+            *zip(asked.tolist(), written, strict=True),
+            flush=True,
+        )
 
     def rewrite(self) -> None:
         import sacrebleu

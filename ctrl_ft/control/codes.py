@@ -72,6 +72,7 @@ class Codes:
     opposites: Mapping[str, str] = field(default_factory=dict)  # Guidance leans away from these, not from "no code".
     distilled: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # Prefixes that imitate guidance.
     distilled_min_p: float = 0.0  # The default min-p of the distilled codes.
+    least_tokens: Mapping[str, int] = field(default_factory=dict)  # In a text, for the codes that tell its length.
 
     @functools.cached_property
     def for_generation(self) -> "Codes":

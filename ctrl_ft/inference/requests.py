@@ -50,6 +50,7 @@ class Request:
     min_p: float
     seed: int
     repeat: int  # How many requests for the same prompt and code came before it.
+    least_tokens: int = 0  # To generate before it may end, if its code tells its length.
     top_logprobs: int | None = None  # If set, `logprobs` are kept, each with this many of the likeliest tokens.
     is_healed: bool = False  # The prompt's last space is left out of its ids, for the first new token to begin with.
     bias: Bias = field(default_factory=Bias)
@@ -223,6 +224,17 @@ def _with_stops(settings: config.Sampling, stops: tuple[str, ...]) -> config.Sam
     return dataclasses.replace(settings, stop=settings.stop + stops)
 
 
+def _least_tokens(model: Pretrained, code: Blend, prompt_tokens: int, settings: config.Sampling) -> int:
+    """The tokens that a sample lacks for the length that its code asks for. Constraints decide a length themselves."""
+    least = model.codes.least_tokens
+    if not least or settings.is_constrained:
+        return 0
+    blend = model.codes.weights(code)
+    wanted = sum(weight * least.get(name, 0) for condition, weight in blend.items() for name in condition)
+    written = prompt_tokens if model.taught.form == "text" else 0
+    return min(max(round(wanted) - written, 0), settings.max_tokens)
+
+
 def make_requests(
     model: Pretrained, asked: Sequence[tuple[Given, Blend]], settings: config.Sampling, top_logprobs: int | None = None
 ) -> list[Request]:
@@ -251,6 +263,7 @@ def make_requests(
             min_p=steering.min_p,
             seed=seed,
             repeat=repeats[prompt, str(code)],
+            least_tokens=_least_tokens(model, code, len(ids), settings),
             top_logprobs=top_logprobs,
             is_healed=is_healed,
             constraint=Constraint(model.tokenizer, settings, prompt, is_healed) if settings.is_constrained else None,

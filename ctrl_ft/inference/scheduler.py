@@ -159,7 +159,7 @@ class Scheduler:
             presence_penalty=_column([r.bias.presence_penalty for r in active], np.float32, size),
             seen=padded(texts + [[]] * (size - len(active)), fill=-1, width=self._slots.capacity),
             written=_column([len(r.token_ids) for r in active], np.int32, size),
-            min_tokens=_column([r.settings.min_tokens for r in active], np.int32, size),
+            min_tokens=_column([max(r.settings.min_tokens, r.least_tokens) for r in active], np.int32, size),
             is_healed=_column([r.is_healed for r in active], bool, size),
             forbidden=_forbidden(active, size),
             steps=_column(steps, np.int32, size),

@@ -143,6 +143,10 @@ def _state_the_scale(model: Content) -> Content:
     return model | {"architecture": sizes | {"embedding_scale": scale}}
 
 
+def _tell_no_lengths(model: Content) -> Content:
+    return model | {"codes": model["codes"] | {"least_tokens": {}}}
+
+
 def _name_the_model(records: Content) -> Content:
     """Migrate records from version 2, which do not name their model. With GPT-2's tokenizer, it was the old default."""
     model = "distilbert/distilgpt2" if records["tokenizer"] == _GPT2_FINGERPRINT else None
@@ -156,9 +160,9 @@ def _note_no_constraints(journal: Content) -> Content:
 
 RECORDS = Format("manifest.json", (_count_documents_once, _name_the_model, _withhold_nothing))
 RUN = Format("run.json", (_read_one_column, _only_tune, _keep_identifiers, _keep_names))
-MODEL = Format("model.json", (_spell_out_traits, _list_the_blocks, _state_the_scale))
-CHECKPOINT = Format("checkpoint.json", (_spell_out_traits, _list_the_blocks, _state_the_scale))
-HUGGING_FACE = Format("config.json", (_store_the_guidance, _give_no_default_code))  # Its entry "ctrl_ft".
-PEFT = Format("ctrl_ft.json")  # Beside PEFT's own files.
+MODEL = Format("model.json", (_spell_out_traits, _list_the_blocks, _state_the_scale, _tell_no_lengths))
+CHECKPOINT = Format("checkpoint.json", (_spell_out_traits, _list_the_blocks, _state_the_scale, _tell_no_lengths))
+HUGGING_FACE = Format("config.json", (_store_the_guidance, _give_no_default_code, _tell_no_lengths))  # Its "ctrl_ft".
+PEFT = Format("ctrl_ft.json", (_tell_no_lengths,))  # Beside PEFT's own files.
 LABELLER = Format("labeller.npz")  # Its array "description".
 JOURNAL = Format("*.journal", (_note_no_constraints,))  # Its first line.

@@ -17,6 +17,7 @@ from ctrl_ft.messages.errors import InputError
 from ctrl_ft.settings.spec import Recipe
 from ctrl_ft.text import words
 from ctrl_ft.tokenizers.base import Tokenizer
+from ctrl_ft.training import lengths
 from ctrl_ft.weights import checkpoint
 from ctrl_ft.weights.pretrained import Pretrained, Reader
 
@@ -100,6 +101,7 @@ def _all_codes(base: Pretrained, records: Records, first_id: int, count: int, re
         known = dataclasses.replace(known, prefixes={**known.prefixes, DEFAULT_CODE: known.no_code})
     codes = known.with_new_codes(list(records.codes), base.start, first_id, count).with_columns(records.columns)
     codes = dataclasses.replace(codes, default_guidance=recipe.guidance, default_plausibility=recipe.plausibility)
+    codes = dataclasses.replace(codes, least_tokens={**codes.least_tokens, **lengths.least_tokens(records)})
     if codes.prefixes.keys() >= set(FEEDBACK):
         codes = dataclasses.replace(codes, default=(PREFERRED,), opposites={PREFERRED: REJECTED})
     if list(codes.prefixes) == [REJECTED]:

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from ctrl_ft.control.codes import DEFAULT_CODE
-from ctrl_ft.control.conditions import value_of
 from ctrl_ft.data.records.replay import WINDOW
 from ctrl_ft.data.records.store import TRAIN, VALIDATION, Records
 from ctrl_ft.data.windows.frequencies import Frequencies
 from ctrl_ft.settings import config
 from ctrl_ft.settings.spec import Recipe
+from ctrl_ft.training import lengths
 from ctrl_ft.weights.pretrained import Pretrained
 
 
@@ -137,18 +137,7 @@ def _ending_weight(records: Records) -> float:
 
     It grows with the share of the variance in lengths that the column explains. Length shows only in where a text ends.
     """
-    explained = [0.0]
-    for name, column in records.columns.items():
-        if not column.span:
-            continue
-        values_and_lengths = [
-            (float(value_of(name, code)), record.scored().sum())
-            for code in column.codes
-            for record in records.sample(TRAIN, code, 4, 512)
-        ]
-        if values_and_lengths and np.ptp(values_and_lengths, axis=0).all():
-            explained.append(np.corrcoef(values_and_lengths, rowvar=False)[0, 1] ** 2)
-    return round(1 + (_MOST_ENDING_WEIGHT - 1) * float(max(explained)), 2)
+    return round(1 + (_MOST_ENDING_WEIGHT - 1) * lengths.explained(records), 2)
 
 
 def _default_guidance(records: Records, base: Pretrained, frequencies: Frequencies) -> float:
