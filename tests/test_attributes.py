@@ -187,7 +187,7 @@ def test_synthesize_says_why_it_cannot_make_enough(run, tuned, tmp_path):
         api.synthesize(
             model=run, rows=5, control_code="+".join(UNSEEN), temperature=0, output=tmp_path / "a.csv", **EXACT
         )
-    with pytest.raises(api.Error, match="100 cut off"):
+    with pytest.raises(api.Error, match="200 cut off"):
         api.synthesize(model=run, rows=1, output=tmp_path / "b.csv", **EXACT | {"max_tokens": 9})
     with pytest.raises(api.InputError, match="would not end one"):
         api.synthesize(model=tuned, rows=5, output=tmp_path / "c.csv")

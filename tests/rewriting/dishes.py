@@ -42,4 +42,4 @@ def train_teacher(output):
     architecture = dataclasses.replace(start.architecture, blocks=blocks)
     folder.write(dataclasses.replace(start, architecture=architecture), output / "windowed")
     options |= {"model": output / "windowed", "replay": 0, "batch_size": 8, "learning_rate": 5e-3}
-    return api.train(**options, steps=400, output=output / "run")
+    return api.train(**options, steps=600, output=output / "run")
