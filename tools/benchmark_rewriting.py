@@ -30,7 +30,9 @@ def by_the_teacher(run: Path, rows: list[Labelled], tasks: list[Task]) -> list[s
     model = open_model(Run(run).read()["settings"]["teacher"])
     engine = load_for_short_texts(model, config.Hardware())
     teacher = Teacher(model, engine.finish, open_model(str(run)).codes, rows)
-    return ["".join(drafts) for drafts in teacher.drafts(tasks)]
+    by_code = sorted(tasks, key=lambda task: task.new)  # Those of one code share the start of their prompt.
+    drafts_of = dict(zip(by_code, teacher.drafts(by_code), strict=True))
+    return ["".join(drafts_of[task]) for task in tasks]
 
 
 def by_the_model(run: Path, tasks: list[Task]) -> dict[str, list[str]]:

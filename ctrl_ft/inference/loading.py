@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import Error, InputError
 from ctrl_ft.messages.flags import flag
-from ctrl_ft.runtime import placement, process
+from ctrl_ft.runtime import machine, placement, process
 from ctrl_ft.runtime.placement import Placement
 from ctrl_ft.settings import config
 from ctrl_ft.settings.quantization import Quantization
@@ -30,7 +30,7 @@ class Use(enum.Enum):
 
     GENERATING = enum.auto()  # Generation. A CPU does that in int8, unless a precision is given.
     SCORING = enum.auto()  # In int8 only if that is asked for.
-    READING = enum.auto()  # Batches of texts. A CPU reads them faster in bfloat16 if it has that, and else in int8.
+    READING = enum.auto()  # Batches of texts. A CPU takes the first that it has of bfloat16, int8 and float32.
     BRIEF = enum.auto()  # Work that ends sooner than compiling or converting for it would. It gets the Keras model.
 
 
@@ -45,7 +45,8 @@ def _wants_litert(source: Pretrained, hardware: config.Hardware, place: Placemen
     if _LITERT_BYTES_PER_WEIGHT * parameters + _RUNTIME_BYTES > place.memory:
         return False
     if hardware.quantize == Quantization.NONE:
-        int8_is_faster = use is Use.GENERATING or (use is Use.READING and _precision(hardware, place) == "float32")
+        reads_faster = _precision(hardware, place) == "float32" and machine.cpu_multiplies_int8()
+        int8_is_faster = use is Use.GENERATING or (use is Use.READING and reads_faster)
         return int8_is_faster and hardware.precision == "auto" and parameters >= _WORTH_ROUNDING
     return hardware.quantize == Quantization.INT8 and hardware.precision in ("auto", "float32")
 

@@ -20,6 +20,7 @@ _DISPLAY_CLASS = "0x03"  # The PCI class of GPUs.
 
 # Multiply-adds a second, of one core in float32.
 _CORE_SPEED = 3.5e10
+_ZEN_CORE_SPEED = 5e10
 _AVX512_CORE_SPEED = 5.5e10
 _ZEN_5_CORE_SPEED = 1.25e11  # AMD's first whose AVX-512 is at full width.
 _BFLOAT16_GAIN = 1.75
@@ -50,10 +51,17 @@ def cpu_precisions() -> list[str]:
     return ["bfloat16", "float32"] if _cpu_flags() & {"avx512_bf16", "amx_bf16"} else ["float32"]
 
 
+def cpu_multiplies_int8() -> bool:
+    """Whether this CPU has instructions for dot products in int8. Without them, large products gain nothing by it."""
+    return bool(_cpu_flags() & {"avx512_vnni", "avx_vnni", "asimddp"})
+
+
 def cpu_speed(precision: str) -> float:
     """Multiply-adds a second to expect of this CPU in large matrix products, from its instructions and its cores."""
     flags = _cpu_flags()
     speed = _CORE_SPEED
+    if {"AuthenticAMD", "vaes"} <= flags:  # Zen 3 or later.
+        speed = _ZEN_CORE_SPEED
     if "avx512f" in flags:
         speed = _AVX512_CORE_SPEED
     if {"AuthenticAMD", "avx512_vp2intersect"} <= flags:

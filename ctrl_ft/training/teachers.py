@@ -15,7 +15,7 @@ from ctrl_ft.weights.default_bases import SIZES
 from ctrl_ft.weights.opening import open_model
 from ctrl_ft.weights.pretrained import Pretrained
 
-_BUDGET_SHARE = 1 / 3  # The most of the time budget that drafting may take.
+_BUDGET_SHARE = 1 / 2  # The most of the time budget that drafting may take. A small teacher copies half its sentences.
 _BYTES_PER_WEIGHT = 5  # With its KV cache.
 
 _Train = TypeVar("_Train", bound=config.Train)

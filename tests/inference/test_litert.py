@@ -14,6 +14,7 @@ from ctrl_ft.inference.loading import Use, is_for_litert
 from ctrl_ft.inference.requests import make_requests
 from ctrl_ft.model.architecture import BlockTraits
 from ctrl_ft.model.rope import Rope
+from ctrl_ft.runtime import machine
 from ctrl_ft.settings import config
 from ctrl_ft.weights.opening import open_model
 from tests.support import OTHER_TRAITS, log_softmax, random_model, reference_logits
@@ -57,6 +58,13 @@ def test_a_cpu_writes_in_litert_unless_it_is_told_a_precision_or_lacks_the_memor
     assert [chosen(), chosen(use=Use.SCORING, quantize="int8"), chosen(random_model(), quantize="int8")] == [True] * 3
     assert not any([chosen(precision="float32"), chosen(use=Use.SCORING), chosen(place=GPU), chosen(random_model())])
     assert not chosen(place=dataclasses.replace(CPU, memory=12 * 10**8), quantize="int8")
+
+
+@pytest.mark.parametrize(("flags", "in_int8"), [({"avx2"}, False), ({"avx2", "avx512_vnni"}, True)])
+def test_a_cpu_reads_batches_in_int8_only_if_it_has_instructions_for_that(smollm2, monkeypatch, flags, in_int8):
+    monkeypatch.setattr(machine, "_cpu_flags", lambda: flags)
+    place = dataclasses.replace(CPU, precision="float32")
+    assert is_for_litert(smollm2, config.Hardware(), place, Use.READING) == in_int8
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,18 @@ def test_the_budget_that_is_offered_buys_the_base_that_is_named(processor, capsy
     assert chosen(time_budget=minutes, learning_rate=1e-4)[:2] == (MIDDLE, "full")
 
 
+def test_the_teacher_is_the_largest_that_drafts_in_half_of_the_budget(processor):
+    def planned(minutes):
+        plan = api.plan(input=ROWS, rewrite=True, time_budget=minutes, **processor)
+        return plan["settings"]["teacher"], plan["seconds_by_phase"]["drafting"] / 60
+
+    assert planned(0.1)[0] == f"{SMALL}-Instruct"
+    teacher, minutes = planned(999)
+    assert teacher == f"{LARGE}-Instruct"
+    assert planned(2 * minutes)[0] == f"{LARGE}-Instruct"
+    assert planned(minutes)[0] == f"{MIDDLE}-Instruct"
+
+
 def test_conversations_from_an_iterator_get_a_chat_model(processor):
     turns = ([{"role": "user", "content": "Say"}, {"role": "assistant", "content": row["text"]}] for row in ROWS)
     plan = api.plan(input=({"messages": messages} for messages in turns), time_budget=0.1, **processor)

@@ -103,7 +103,7 @@ class Train(Text, Hardware):
     teacher: str | None = option(
         None,
         "With --rewrite, the chat model that drafts the pairs. Default: the largest SmolLM2-Instruct that drafts them "
-        "in a third of --time_budget.",
+        "in half of --time_budget.",
     )
     encoder: str | None = option(
         None,
