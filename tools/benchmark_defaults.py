@@ -132,8 +132,7 @@ class Benchmark:
         codes = [SENTIMENTS[1 - SENTIMENTS.index(row["code"])] for row in rows]
         model = api.load(self.run)
         samples = model.rewrite(texts, codes)
-        chats = [[{"role": "user", "content": text}] for text in texts]
-        kinds = {"the command": samples, "one greedy pass": model.generate(chats, codes, temperature=0)}
+        kinds = {"the command": samples, "one greedy pass": model.generate(texts, codes, chat=True, temperature=0)}
         for kind, rewrites in kinds.items():
             written = [each.text for each in rewrites]
             bleu = sacrebleu.corpus_bleu(written, [texts]).score

@@ -39,8 +39,7 @@ def by_the_model(run: Path, tasks: list[Task]) -> dict[str, list[str]]:
     texts = [task.sentence for task in tasks]
     codes = [task.new[0] for task in tasks]
     model = api.load(run)
-    chats = [[{"role": "user", "content": text}] for text in texts]
-    one_pass = model.generate(chats, codes, temperature=0)
+    one_pass = model.generate(texts, codes, chat=True, temperature=0)
     began = time.perf_counter()
     chosen = model.rewrite(texts, codes)
     print(f"{len(tasks) / (time.perf_counter() - began):.2f} sentences a second")

@@ -13,7 +13,7 @@ from ctrl_ft.recovery.run import Run
 from ctrl_ft.recovery.run_data import RunData
 from ctrl_ft.settings import config
 from ctrl_ft.settings.spec import ScratchSpec
-from ctrl_ft.training import auto, prepare
+from ctrl_ft.training import auto, prepare, teachers
 from ctrl_ft.training.fit import planner_for
 from ctrl_ft.weights.opening import open_model
 from ctrl_ft.weights.pretrained import Pretrained
@@ -65,6 +65,9 @@ def _with_text(settings: config.Plan, folder: Path) -> dict[str, Any]:
     planner = _planner(sized, base)
     seconds = timing.seconds_by_phase(work, base.architecture, sized.method, planner.placement, planner.replicas)
     found = _of_memory(planner)
+    drafting_bytes = teachers.peak_bytes(work.teacher) if work.teacher else 0
+    if drafting_bytes > found["peak_bytes"]:
+        found |= {"peak_bytes": drafting_bytes, "parts": {"teacher": drafting_bytes}}
     found["settings"] |= {name: getattr(sized, name) for name in _SIZES} | {"distill_steps": work.distilling_steps}
     return found | {"seconds": sum(seconds.values()), "seconds_by_phase": seconds}
 

@@ -26,6 +26,11 @@ def has_pairs(records: Records) -> bool:
     return records.without_replay.taught.form == "prompts"
 
 
+def peak_bytes(teacher: Architecture) -> int:
+    """About the most memory that a run holds while its teacher drafts."""
+    return _BYTES_PER_WEIGHT * teacher.parameters
+
+
 def with_default(settings: _Train, sentence_tokens: int, placement: Placement) -> _Train:
     """The settings with the largest default teacher that can draft so many tokens in its share of time and memory."""
     seconds = _BUDGET_SHARE * 60 * settings.budget_minutes
@@ -33,7 +38,7 @@ def with_default(settings: _Train, sentence_tokens: int, placement: Placement) -
         size
         for size in SIZES
         if timing.drafting_seconds(sentence_tokens, size.architecture, placement) <= seconds
-        and _BYTES_PER_WEIGHT * size.architecture.parameters <= placement.usual_memory
+        and peak_bytes(size.architecture) <= placement.usual_memory
     ]
     chosen = fitting[0] if fitting else SIZES[-1]
     return dataclasses.replace(settings, teacher=chosen.named(is_for_chat=True))

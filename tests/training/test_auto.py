@@ -65,6 +65,13 @@ def test_the_teacher_is_the_largest_that_drafts_in_half_of_the_budget(processor)
     assert planned(minutes)[0] == f"{MIDDLE}-Instruct"
 
 
+def test_the_planned_peak_is_the_teachers_where_that_is_larger_than_the_base(processor):
+    options = {"input": ROWS, "model": SMALL, "time_budget": 999, **processor}
+    weights_in_int8_and_their_copies = 3 * 1_711_376_384
+    assert api.plan(**options)["peak_bytes"] < weights_in_int8_and_their_copies
+    assert api.plan(**options, rewrite=True)["peak_bytes"] > weights_in_int8_and_their_copies
+
+
 def test_conversations_from_an_iterator_get_a_chat_model(processor):
     turns = ([{"role": "user", "content": "Say"}, {"role": "assistant", "content": row["text"]}] for row in ROWS)
     plan = api.plan(input=({"messages": messages} for messages in turns), time_budget=0.1, **processor)
