@@ -44,6 +44,19 @@ def test_a_gap_in_a_file_of_one_column_is_a_row(tmp_path):
     assert [row["loud"] for row in shouted(tmp_path / "in.csv")] == ["A", None, None, None, "B"]
 
 
+def test_a_cell_of_several_lines_in_a_file_of_one_column_is_one_row(tmp_path):
+    texts = ["no bag, no call", 'they said "soon".\nit was not', "late\n\nagain"]
+    with (tmp_path / "in.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([text] for text in ["text", *texts])
+    assert [row["text"] for row in shouted(tmp_path / "in.csv")] == texts
+
+
+def test_a_file_of_one_column_that_quotes_nothing_keeps_its_quote_marks(tmp_path):
+    texts = ['"soon" they said', 'a cracked 12" screen', '"never again"']
+    (tmp_path / "in.csv").write_text("\n".join(["text", *texts]))
+    assert [row["text"] for row in shouted(tmp_path / "in.csv")] == texts
+
+
 @pytest.mark.parametrize("source", ["csv", "memory"])
 def test_no_new_formula_is_written_and_we_read_the_cells_back_as_they_were(source, tmp_path):
     rows = [{"text": "=a1", "n": "-5"}]

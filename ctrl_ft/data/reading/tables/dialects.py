@@ -61,11 +61,23 @@ def is_spaced(header_line: str, delimiter: str, quote: str | None) -> bool:
     return any(title.startswith(" ") for title in titles[1:])
 
 
+def _is_well_quoted(lines: Iterable[str], delimiter: str) -> bool:
+    """Return whether every cell that starts with a quote mark also ends with one, on the same line or a later one."""
+    try:
+        for _ in csv.reader(lines, delimiter=delimiter, strict=True):
+            pass
+    except csv.Error:
+        return False
+    return True
+
+
 def has_literal_quotes(lines: Iterable[str], delimiter: str, width: int) -> bool:
     """Return whether a file's quote marks are part of its text, as in the many TSV files that never quote.
 
-    A quoted cell of several lines leaves stray quotes too, but also short lines.
+    A quoted cell of several lines leaves stray quotes too, but also short lines, unless the table has one column.
     """
+    if width == 1:
+        return not _is_well_quoted(lines, delimiter)
     stray = 0
     ragged = 0
     for line in lines:
