@@ -141,10 +141,11 @@ class Benchmark:
         print(*(f"{each.prompt}\n  {each.text} [{each.fault}]" for each in samples), sep="\n")
 
     def synthesize(self) -> None:
-        table = self.work / "synthetic.csv"
+        table = self.work / "synthetic.jsonl"  # A CSV file would guard a leading @ against spreadsheets.
         used = ctrl_ft("synthesize", "--model", self.run, f"--rows={ROWS}", "--seed=0", "--output", table)
         print(used.output, f"{used.seconds:.0f} s, {used.peak_bytes / 1e9:.1f} GB")
-        kinds = {"synthetic": read(table), "real": self.rows[ROWS : 2 * ROWS]}
+        synthetic = list(map(json.loads, table.read_bytes().splitlines()))
+        kinds = {"synthetic": synthetic, "real": self.rows[ROWS : 2 * ROWS]}
         tested = self.rows[2 * ROWS :]
         print(f"a classifier from the training rows alone: {share(tfidf_is_right(self.rows[:ROWS], tested, 'code'))}")
         for kind, rows in kinds.items():
