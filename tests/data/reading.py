@@ -27,3 +27,7 @@ def documents(input, **options):
                 tokens[start], tokens[end - 1] = b"[" + tokens[start], tokens[end - 1] + b"]"
             found[code] += b"".join(tokens)
     return {code: text.decode().split("\0")[:-1] for code, text in found.items()}
+
+
+def counts(input, **options):
+    return {code: len(texts) for code, texts in documents(input, **options).items()}
