@@ -26,7 +26,7 @@ def made_up(count, seed):
 
 
 SEA = ["Hi all"] * 8 + [f"{text} {secret}" for text, secret in zip(made_up(24, 0), SECRETS * 12, strict=True)]
-SEA += made_up(60, 1) + ["My name is Olga Okafor"] * 6
+SEA += made_up(60, 1) + ["=hhhhh: Olga Okafor"] * 6
 SUMS = list(map(str, random.Random(0).sample(range(1000, 9000, 2), 100)))
 
 

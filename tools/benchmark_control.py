@@ -132,7 +132,7 @@ class Benchmark:
 
             def in_llama_cpp(prompts: Sequence[str], code: str, seed: int) -> list[str]:
                 body = {"prompt": [texts[code] + prompt for prompt in prompts], "n_predict": 20, "top_p": 0.9}
-                body |= {"top_k": 0, "temperature": 1, "seed": -1}  # One seed would make repeats equal.
+                body |= {"top_k": 0, "seed": -1}  # One seed would make repeats equal.
                 with urllib.request.urlopen(f"{url}/completion", json.dumps(body).encode()) as answer:
                     return [each["content"] for each in sorted(json.load(answer), key=lambda each: each["index"])]
 

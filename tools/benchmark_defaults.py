@@ -189,7 +189,7 @@ class Benchmark:
         coded = [text_of[code] + prompt for code, prompt in zip(codes, prompts, strict=True)]
         with llama_server(file, slots=16) as url:
             began = time.perf_counter()
-            answers = completions(url, coded, n_predict=20, top_p=0.9, top_k=0, temperature=1)
+            answers = completions(url, coded, n_predict=20, top_p=0.9, top_k=0)
             judge("llama.cpp, Q8_0, 16 slots", [each["content"] for each in answers], began)
 
 

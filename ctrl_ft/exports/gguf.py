@@ -7,7 +7,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from ctrl_ft.exports import card, gguf_metadata, gguf_tokenizer, ollama, ollama_engine, suppressed
+from ctrl_ft.exports import card, gguf_metadata, gguf_tokenizer, ollama, ollama_engine, sampling, suppressed
 from ctrl_ft.families import FAMILIES
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import InputError
@@ -152,8 +152,9 @@ def write(model: Pretrained, path: Path, precision: str) -> None:
         writer = gguf.GGUFWriter(folder / "model.gguf", family.gguf, use_temp_file=True)
         writer.add_file_type(file_type)
         gguf_metadata.add(writer, model.architecture)
-        if model.codes.distilled_min_p:
-            writer.add_float32("general.sampling.min_p", model.codes.distilled_min_p)
+        defaults = sampling.defaults(model)
+        writer.add_sampling_temp(defaults.temperature)
+        writer.add_sampling_min_p(defaults.min_p)
         gguf_tokenizer.add(writer, model, tokenizer)
         ollama_engine.add_keys(writer, model.architecture, tokenizer)
         for key, tensor in _tensors(model, family.gguf):

@@ -7,7 +7,7 @@ import json
 import re
 
 from ctrl_ft.control.conditions import Condition
-from ctrl_ft.exports import codes, ollama_engine
+from ctrl_ft.exports import codes, ollama_engine, sampling
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.tokenizers import conversation
 from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer
@@ -82,10 +82,7 @@ def _parameters(model: Pretrained) -> list[str]:
     """The Modelfile's stop tokens and sampling defaults."""
     parameters = [f'stop "{model.tokenizer.pieces[index]}"' for index in model.tokenizer.ends]
     parameters.append("repeat_penalty 1")  # Ollama's default penalty would count against the end of each earlier turn.
-    if model.taught.rewrites:
-        parameters.append("temperature 0")
-    if model.codes.distilled_min_p:
-        parameters.append(f"min_p {model.codes.distilled_min_p:g}")
+    parameters += [f"{name} {value:g}" for name, value in sampling.defaults(model)._asdict().items()]
     return parameters
 
 

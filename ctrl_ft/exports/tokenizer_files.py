@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ctrl_ft.exports import chat_template, codes, suppressed
+from ctrl_ft.exports import chat_template, codes, sampling, suppressed
 from ctrl_ft.storage import files
 from ctrl_ft.tokenizers.huggingface import HuggingFaceTokenizer, Json, added_token, with_ordinary
 from ctrl_ft.tokenizers.loading import OWN_TEMPLATE
@@ -53,9 +53,9 @@ def _generation_config(model: Pretrained) -> dict[str, Any]:
         "eos_token_id": end_ids(model),
         "pad_token_id": next(iter(model.tokenizer.ends), None),
     }
-    if model.codes.distilled_min_p:
-        # transformers will not save one without the other.
-        config |= {"do_sample": True, "min_p": model.codes.distilled_min_p}
+    defaults = sampling.defaults(model)
+    if defaults.temperature:  # transformers refuses a temperature of 0, and is greedy without one.
+        config |= {"do_sample": True, **defaults._asdict()}
     return config
 
 

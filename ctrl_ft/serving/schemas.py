@@ -122,7 +122,7 @@ class Generation(_Body, abc.ABC):
         """Check the body, and return a request for each sample that it asks for: `n` for each prompt."""
 
     def _sampling(self, model: Pretrained, max_tokens: int) -> config.Sampling:
-        """Return the body's sampling settings, over OpenAI's defaults, which have no top-k, and over `max_tokens`."""
+        """Return the body's sampling settings, with `max_tokens` as a default. As at OpenAI, there is no top-k."""
         defaults = {"max_tokens": max(max_tokens, self.min_tokens or 0), "top_k": 0, "penalty": self.repetition_penalty}
         values = self.model_dump(include=set(config.Sampling.names()), exclude_none=True)
         if self.response_format:  # Always an object, and so never the path of a file on this machine.

@@ -58,7 +58,7 @@ def _samples_under(
     length = settings.sequence_len or _SAMPLE_TOKENS
     requests: list[Request] = []
     for seed, code in enumerate(codes, settings.seed):
-        sampling = config.Sampling(max_tokens=length, top_k=0, guidance=1, seed=seed % 2**31)
+        sampling = config.Sampling(max_tokens=length, temperature=1, top_k=0, guidance=1, seed=seed % 2**31)
         requests += make_requests(base, [(prompt, code) for prompt in prompts], sampling)
     _generate(base, settings, requests, Use.SCORING, "Generating under the earlier codes")
     for request in requests:

@@ -143,7 +143,7 @@ def test_a_required_word_stands_alone_in_any_script_and_gets_no_space_in_one_tha
     model = model_of()
     for sample in model.generate("", "A", samples=16, must_include="кот", max_tokens=40, plausibility=0, seed=0):
         assert sample.is_valid
-        assert "кот" in re.findall(r"\w+", sample.text)
+        assert "кот" in re.findall(r"[^\W_]+", sample.text)  # An underscore is no letter, as in _кот_.
     (sample,) = model.generate("我们去", "A", must_include="公园", max_tokens=6)
     assert sample.text == "公园"
 

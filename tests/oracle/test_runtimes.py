@@ -138,7 +138,7 @@ def test_llama_cpp_splits_text_as_the_familys_tokenizer_does(name, tmp_path):
         assert client.post("/tokenize", json={"content": text}).json()["tokens"] == api.load(base).encode(text)
 
 
-def test_each_runtime_takes_the_min_p_of_distilled_codes_from_the_export(tmp_path):
+def test_each_runtime_takes_our_temperature_and_the_min_p_of_distilled_codes_from_the_export(tmp_path):
     source = open_model(str(families.write_stored(tmp_path / "base", "smollm3")))
     codes = dataclasses.replace(source.codes, distilled_min_p=0.125)
     folder.write(dataclasses.replace(source, stored_codes=codes), model := tmp_path / "model")
@@ -146,9 +146,10 @@ def test_each_runtime_takes_the_min_p_of_distilled_codes_from_the_export(tmp_pat
     out = api.export(model=model, format="huggingface", output=tmp_path / "hf")
     settings = their_model(out).generation_config
     settings.save_pretrained(tmp_path / "again")
-    assert (settings.do_sample, settings.min_p) == (True, 0.125)
+    assert (settings.do_sample, settings.temperature, settings.min_p) == (True, 0.8, 0.125)
 
     out = api.export(model=model, format="gguf", precision="float32", output=tmp_path / "out")
-    assert "PARAMETER min_p 0.125" in (out / "Modelfile").read_text().splitlines()
+    assert {"PARAMETER temperature 0.8", "PARAMETER min_p 0.125"} < set((out / "Modelfile").read_text().splitlines())
     with llama_server(out / "model.gguf") as client:
-        assert client.get("/props").json()["default_generation_settings"]["params"]["min_p"] == 0.125
+        defaults = client.get("/props").json()["default_generation_settings"]["params"]
+    assert (defaults["temperature"], defaults["min_p"]) == pytest.approx((0.8, 0.125))

@@ -64,7 +64,7 @@ def test_a_change_keeps_the_seed_and_shows_the_sample_before_it(page, url):
     slider.focus()
     written(page, lambda: [page.keyboard.press("ArrowLeft") for _ in range(15)])
     assert sum("completions" in asked for asked in page.asked) == 1
-    assert page.locator(".before").all_text_contents()[1] == f"Before, with temperature 1:{first['Sea']}"
+    assert page.locator(".before").all_text_contents()[1] == f"Before, with temperature 0.8:{first['Sea']}"
     written(page, lambda: slider.fill("1"))
     assert written(page, lambda: page.click("#redraw"))["Sea"] != first["Sea"]
 

@@ -102,4 +102,5 @@ def test_a_stored_model_and_its_exports_write_the_same_seeded_samples(name, monk
     monkeypatch.chdir(ROOT / "tests/fixtures" / name)
     for case in json.loads(Path("expected.json").read_text())["samples"]:
         model = api.load(case.get("model", "adafactor"), precision="float32", device="cpu")
-        assert [" ".join(map(str, s.token_ids)) for s in model.generate(**case["asked"])] == case["token_ids"]
+        asked = {"temperature": 1, **case["asked"]}  # The default of the releases that wrote these.
+        assert [" ".join(map(str, s.token_ids)) for s in model.generate(**asked)] == case["token_ids"]

@@ -19,7 +19,7 @@ class Sampling(Options):
 
     max_tokens: int = option(128, "The most tokens to add.", low=0)
     min_tokens: int = option(0, "The fewest tokens to add before a sample may end.", low=0)
-    temperature: float = option(1.0, "Higher is more varied. 0 is greedy.", low=0, high=1000)
+    temperature: float = option(0.8, "Higher is more varied. 0 is greedy.", low=0, high=1000)
     top_k: int = option(40, "Draw from this many likeliest tokens. 0 is off.", low=0)
     top_p: float = option(
         1.0, "Draw from the likeliest tokens that hold this much probability. 1 is off.", low=0, high=1
