@@ -7,6 +7,7 @@ import hypothesis
 import pytest
 
 from ctrl_ft import api
+from ctrl_ft.labelling.encoder_files import open_entailment
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.messages.streams import native_stderr_silenced
 from ctrl_ft.runtime import placement
@@ -115,6 +116,14 @@ def distilgpt2():
 @pytest.fixture(scope="session")
 def smollm2():
     return _from_the_hub("HuggingFaceTB/SmolLM2-135M")
+
+
+@pytest.fixture(scope="session")
+def entailment():
+    model = open_entailment()
+    if model is None and not os.environ.get("CI"):
+        pytest.skip("needs the entailment model from the hub")
+    return model
 
 
 @pytest.fixture(scope="session")

@@ -34,7 +34,7 @@ from ctrl_ft.evaluation.trial import NO_CUE, Trial
 from ctrl_ft.inference.engine import Engine
 from ctrl_ft.labelling.fitting import Views
 from ctrl_ft.labelling.middle_layer import MiddleLayer
-from ctrl_ft.labelling.opening import encoder_of
+from ctrl_ft.labelling.opening import encoder_of, entailment_of
 from ctrl_ft.messages import console
 from ctrl_ft.settings import config
 from ctrl_ft.text.digests import digest
@@ -122,7 +122,9 @@ def measure(model: Pretrained, bases: Bases, text: RealText, settings: config.Ev
     continued = extraction.ask(engine_of(model), catalogs)
     joints = combinations.measure(engine_of(model), judge, trial, settings.max_codes) if judge else {}
     on_scales = scales.measure(engine_of(model), judge, trial) if judge else {}
-    rewritten = rewrites.measure(engine_of(model), judge, trial, mask) if judge and model.taught.rewrites else None
+    rewritten = None
+    if judge and model.taught.rewrites:
+        rewritten = rewrites.measure(engine_of(model), judge, entailment_of(model, settings), trial, mask)
     console.say("Scoring held-out text.")
     codes = {name: perplexities.of_code(engine_of(model), trial, name) for name in trial.cues}
 

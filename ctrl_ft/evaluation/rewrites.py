@@ -11,6 +11,7 @@ from ctrl_ft.evaluation.judge import Judge, TextsByCode
 from ctrl_ft.evaluation.rates import wilson_interval, with_interval
 from ctrl_ft.evaluation.trial import Trial
 from ctrl_ft.inference.engine import Engine
+from ctrl_ft.labelling.entailment import Entailment
 from ctrl_ft.rewriting import edits, judging, rewriter, segments
 from ctrl_ft.rewriting.sentences import is_for_the_report
 from ctrl_ft.settings import config
@@ -59,7 +60,9 @@ def _asked(engine: Engine, trial: Trial) -> list[rewriter.Asked]:
     return asked
 
 
-def measure(engine: Engine, judge: Judge, trial: Trial, mask: Callable[[str], str]) -> Rewrites | None:
+def measure(
+    engine: Engine, judge: Judge, entailment: Entailment | None, trial: Trial, mask: Callable[[str], str]
+) -> Rewrites | None:
     """Rewrite held-out sentences, and judge them by a labeller that had no part in choosing the training pairs."""
     asked = _asked(engine, trial)
     if not asked:
@@ -67,8 +70,8 @@ def measure(engine: Engine, judge: Judge, trial: Trial, mask: Callable[[str], st
     requests = rewriter.generate_rewrites(engine.source, engine.finish, asked, config.Rewording())
     candidates = [judging.Candidate(*each, request.text.strip()) for each, request in zip(asked, requests, strict=True)]
     labeller = judge.of_the_same_columns(_unused_sentences(trial.for_the_judge)).labeller
-    style_codes = engine.source.taught.style_codes
-    of_rewrites = judging.Judge(labeller, style_codes or ())
+    taught = engine.source.taught
+    of_rewrites = judging.Judge(labeller, taught, entailment)
     verdicts = of_rewrites(candidates)
     kept = [edits.share_kept(each.source, each.text) for each in candidates]
     shown = random.Random(0).sample(candidates, min(_EXAMPLES, len(candidates)))
@@ -80,7 +83,7 @@ def measure(engine: Engine, judge: Judge, trial: Trial, mask: Callable[[str], st
         lost_content=statistics.fmean(bool(verdict.fault) for verdict in verdicts),
         usable=statistics.fmean(verdict.is_good and share < 1 for verdict, share in zip(verdicts, kept, strict=True)),
         examples=[(code, edits.changes(mask(source), mask(text))) for source, (code,), text in shown],
-        is_kind_known=style_codes is not None,
+        is_kind_known=taught.style_codes is not None,
     )
 
 

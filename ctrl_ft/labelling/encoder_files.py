@@ -1,4 +1,4 @@
-"""Open a sentence encoder by name, from a folder or from the Hugging Face hub."""
+"""Open a sentence encoder or the entailment model, from a folder or from the Hugging Face hub."""
 
 import functools
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ctrl_ft.labelling import bert
 from ctrl_ft.labelling.encoder import Encoder
+from ctrl_ft.labelling.entailment import Entailment
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import Error, InputError
 from ctrl_ft.messages.flags import flag
@@ -14,6 +15,7 @@ from ctrl_ft.storage import files
 from ctrl_ft.weights import hub
 from ctrl_ft.weights.shards import Shards
 
+ENTAILMENT_MODEL = "cross-encoder/nli-MiniLM2-L6-H768"
 _ONNX_FILES = "onnx/model_quantized.onnx", "onnx/model.onnx", "model.onnx"  # In order of preference.
 
 _Find = Callable[[str], Path | None]  # The path of one of an encoder's files, or None if it has no such file.
@@ -77,3 +79,17 @@ def open_encoder(option: str | None, base_is_pretrained: bool) -> Encoder | None
     except Error:
         console.say(f"{config.DEFAULT_ENCODER} cannot be downloaded, so the labeller does without a sentence encoder.")
         return None
+
+
+def open_entailment() -> Entailment | None:
+    """Open the entailment model. Return None if it cannot be downloaded, so that training needs no network."""
+    names = "config.json", "model.safetensors", "tokenizer.json"
+    try:
+        settings, weights, tokenizer = (hub.download(ENTAILMENT_MODEL, name) for name in names)
+    except Error:
+        settings = weights = tokenizer = None
+    if not (settings and weights and tokenizer):
+        console.warn(f"{ENTAILMENT_MODEL} cannot be downloaded, so more rewrites that change the meaning will pass.")
+        return None
+    graph = bert.classifier_to_onnx(files.read_json(settings), Shards([weights]), "entailment")
+    return Entailment(ENTAILMENT_MODEL, graph, tokenizer.read_bytes())

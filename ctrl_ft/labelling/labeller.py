@@ -11,6 +11,7 @@ import numpy as np
 
 from ctrl_ft.control.conditions import Condition, neighbours
 from ctrl_ft.labelling.encoder import Encoder
+from ctrl_ft.labelling.entailment import Entailment
 from ctrl_ft.labelling.features import FeatureMap, lengths_of
 from ctrl_ft.labelling.middle_layer import MiddleLayer
 from ctrl_ft.labelling.novelty import Novelty
@@ -72,6 +73,7 @@ class Labeller(abc.ABC):
     questions: Sequence[Question]
     training_odds: Odds
     typical: Mapping[str, float]  # For each code, the probability that a usual real row gets, under an even prior.
+    entailment: Entailment | None = None  # It travels with the labeller of a model that rewrites, to check the meaning.
 
     @property
     def encoder(self) -> Encoder | None:
@@ -125,6 +127,7 @@ class LinearLabeller(Labeller):
     probes: Sequence[Probe]
     bias: np.ndarray  # [outputs]
     novelty: Novelty | None  # In the view of the first probe.
+    entailment: Entailment | None = None
 
     @property
     def encoder(self) -> Encoder | None:

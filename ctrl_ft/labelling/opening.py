@@ -8,6 +8,7 @@ from ctrl_ft.control.codes import DEFAULT_CODE
 from ctrl_ft.data.records.store import Records
 from ctrl_ft.labelling import rows, storing
 from ctrl_ft.labelling.encoder import Encoder
+from ctrl_ft.labelling.entailment import Entailment
 from ctrl_ft.labelling.labeller import Labeller, LinearLabeller
 from ctrl_ft.labelling.middle_layer import MiddleLayer
 from ctrl_ft.labelling.perplexity import PerplexityLabeller, Score
@@ -43,6 +44,19 @@ def encoder_of(model: Pretrained, hardware: config.Hardware) -> Encoder | None:
     return labeller.encoder if labeller else _named_encoder(model)
 
 
+def _needed_entailment(model: Pretrained) -> Entailment | None:
+    """The entailment model, if the rewrites of this model are checked with it."""
+    from ctrl_ft.labelling.encoder_files import open_entailment
+
+    return open_entailment() if model.taught.adds_nothing or model.taught.omits_nothing else None
+
+
+def entailment_of(model: Pretrained, hardware: config.Hardware) -> Entailment | None:
+    """The entailment model that goes with a model, for another labeller than its own."""
+    labeller = stored(model, hardware)
+    return labeller.entailment if labeller else _needed_entailment(model)
+
+
 def can_fit(model: Pretrained, by_code: Mapping[str, Records]) -> bool:
     """Whether these records have the text of all the model's tuned codes, and those codes are worth a labeller.
 
@@ -67,7 +81,9 @@ def fit_to(
     tuned_tokens = model.history.get("steps", 0) * tuning.get("batch_size", 0) * tuning.get("sequence_len", 0)
     views = fitting.Views(encoder, middle_layer, recipe.labeller_tokens(tuned_tokens))
     questions = questions_of(model, list(by_code))
-    return fitting.fit(training_rows, questions, views, rows.training_odds(by_code, questions))
+    fit = fitting.fit(training_rows, questions, views, rows.training_odds(by_code, questions))
+    fit.labeller.entailment = _needed_entailment(model)
+    return fit
 
 
 def _fitted_now(model: Pretrained, hardware: config.Hardware) -> LinearLabeller | None:
@@ -82,7 +98,12 @@ def _fitted_now(model: Pretrained, hardware: config.Hardware) -> LinearLabeller 
 
 def labeller_of(model: Pretrained, hardware: config.Hardware, score: Score) -> Labeller:
     """The labeller of a model. `score` is called only for a model that has neither a stored one nor its records."""
-    return stored(model, hardware) or _fitted_now(model, hardware) or PerplexityLabeller(model, score)
+    linear = stored(model, hardware) or _fitted_now(model, hardware)
+    if linear:
+        return linear
+    by_perplexity = PerplexityLabeller(model, score)
+    by_perplexity.entailment = _needed_entailment(model)
+    return by_perplexity
 
 
 def carrying(model: Pretrained, labeller: LinearLabeller | None) -> Pretrained:

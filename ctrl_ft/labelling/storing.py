@@ -1,7 +1,7 @@
 """A labeller as one file of arrays, which a model folder or an export carries.
 
-The file holds the encoder too, so a copied folder needs no download. It is no safetensors file, since other tools take
-each of those in a folder for a part of the language model.
+The file holds the encoder and the entailment model too, so a copied folder needs no download. It is no safetensors
+file, since other tools take each of those in a folder for a part of the language model.
 """
 
 import dataclasses
@@ -14,10 +14,12 @@ from typing import Any
 import numpy as np
 
 from ctrl_ft.labelling.encoder import Encoder
+from ctrl_ft.labelling.entailment import Entailment
 from ctrl_ft.labelling.features import FeatureMap
 from ctrl_ft.labelling.labeller import LinearLabeller, Probe, View
 from ctrl_ft.labelling.middle_layer import MiddleLayer
 from ctrl_ft.labelling.novelty import Novelty
+from ctrl_ft.labelling.onnx_model import OnnxModel
 from ctrl_ft.labelling.questions import Question
 from ctrl_ft.messages.errors import InputError
 from ctrl_ft.storage import formats
@@ -34,17 +36,18 @@ def _under(prefix: str, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarra
 
 def to_bytes(labeller: LinearLabeller) -> bytes:
     """The content of a labeller's file."""
-    encoder = labeller.encoder
+    models: dict[str, OnnxModel | None] = {"encoder": labeller.encoder, "entailment": labeller.entailment}
     description = {
         "questions": list(map(dataclasses.asdict, labeller.questions)),
         "training_odds": labeller.training_odds,
         "typical": labeller.typical,
         "views": [probe.view.kind for probe in labeller.probes],
-        "encoder": encoder.name if encoder else None,
+        **{kind: model.name if model else None for kind, model in models.items()},
     }
     files = {"description": json.dumps(formats.LABELLER.stamped(description)).encode()}
-    if encoder:
-        files |= {"encoder.graph": encoder.graph, "encoder.tokenizer": encoder.tokenizer}
+    for kind, model in models.items():
+        if model:
+            files |= {f"{kind}.graph": model.graph, f"{kind}.tokenizer": model.tokenizer}
     arrays: dict[str, Any] = {name: np.frombuffer(content, np.uint8) for name, content in files.items()}
     arrays["bias"] = labeller.bias
     for probe in labeller.probes:
@@ -65,10 +68,13 @@ def from_bytes(content: bytes, middle_layer: MiddleLayer, origin: str) -> Linear
         raise InputError(f"{formats.LABELLER.file} in {origin} is damaged. Copy the model again.") from None
     description = formats.LABELLER.migrated(json.loads(arrays["description"].tobytes()), origin)
 
+    def onnx_model(kind: str) -> tuple[str, bytes, bytes]:
+        return description[kind], arrays[f"{kind}.graph"].tobytes(), arrays[f"{kind}.tokenizer"].tobytes()
+
     views: dict[str, View] = {MiddleLayer.kind: middle_layer}
     if description["encoder"]:
-        graph = arrays["encoder.graph"].tobytes()
-        views[Encoder.kind] = Encoder(description["encoder"], graph, arrays["encoder.tokenizer"].tobytes())
+        views[Encoder.kind] = Encoder(*onnx_model("encoder"))
+    entailment = Entailment(*onnx_model("entailment")) if description.get("entailment") else None
     probes = [
         Probe(views[kind], FeatureMap(**_under(f"{kind}.features", arrays)), arrays[f"{kind}.weights"])
         for kind in description["views"]
@@ -79,4 +85,4 @@ def from_bytes(content: bytes, middle_layer: MiddleLayer, origin: str) -> Linear
     ]
     novelty = Novelty(**_under("novelty", arrays)) if "novelty.limit" in arrays else None
     odds = description["training_odds"]
-    return LinearLabeller(questions, odds, description["typical"], probes, arrays["bias"], novelty)
+    return LinearLabeller(questions, odds, description["typical"], probes, arrays["bias"], novelty, entailment)

@@ -37,7 +37,8 @@ class Workload:
     validations: int
     validation_tokens: int  # In each.
     replayed_tokens: int  # That the base generates.
-    rewriting_steps: int
+    rewriting_steps: int  # On given pairs, or on those of a teacher's drafts.
+    refining_steps: int  # On the pairs of the model's own drafts.
     teacher: Architecture | None  # The model that drafts the pairs which rewriting learns.
     drafted_tokens: int  # Of the sentences that it drafts.
     redrafted_tokens: int  # Of the drafts that the model then samples itself.
@@ -89,12 +90,13 @@ def seconds_by_phase(
     validation = work.validation_tokens * costs.forward + (costs.checkpoint if is_full else 0)
     tuning = costs.steps(work.steps, work.step_tokens, passes, is_full) + work.validations * validation
     rewriting = costs.steps(work.rewriting_steps, work.step_tokens, passes, is_full)
+    refining = costs.steps(work.refining_steps, work.step_tokens, passes, is_full)
     drafting = 0.0
     if work.teacher:
         drafting = drafting_seconds(work.drafted_tokens, work.teacher, placement)
         drafting += costs.start + _JUDGING_PASSES * work.drafted_tokens * costs.forward
-        rewriting += 2 * costs.start + costs.generating(work.redrafted_tokens)
-        rewriting += _JUDGING_PASSES * work.redrafted_tokens * costs.forward
+        refining += costs.generating(work.redrafted_tokens)
+        refining += costs.start + _JUDGING_PASSES * work.redrafted_tokens * costs.forward
     distilling = costs.steps(work.distilling_steps, work.distilling_step_tokens, _DISTILLING_PASSES, updates_all=False)
     labelling = work.labeller_tokens * (_LABELLER_PASSES * costs.forward + 1 / _ENCODER_TOKENS_A_SECOND)
     seconds = {
@@ -102,6 +104,7 @@ def seconds_by_phase(
         "tuning": tuning,
         "drafting": drafting,
         "rewriting": rewriting,
+        "refining": refining,
         "distilling": distilling,
         "labeller": labelling + costs.load / 2 if work.labeller_tokens else 0.0,
         "saving": costs.load + costs.generating(work.shown_tokens),

@@ -20,7 +20,7 @@ _VERBATIM = regex.compile(
     )
 )
 _NUMBER = regex.compile(r"\d+(?:[.,:]\d+)*")
-_CAPITALIZED = regex.compile(r"(?<=\w\W+)\p{Lu}\p{Ll}[\p{L}\p{M}]*")  # After the first word.
+_CAPITALIZED = regex.compile(r"(?<=\w\W+)\p{Lu}\p{Ll}[\p{L}\p{M}]*(?:-[\p{L}\p{M}]+)*")  # After the first word.
 _LONGEST_NAME = 2  # Words. A sentence with little else than more capitalized words is a heading.
 _OPENS_A_QUOTATION = regex.compile(r"(?<=\b\p{Ll}+[,;:]\W+|[\"\u201c])\p{Lu}\p{Ll}[\w']*(?= (?:\p{Ll}|I\b))")
 
@@ -51,6 +51,12 @@ def _names(sentence: str) -> set[str]:
     return set() if is_heading else names
 
 
+def _missing_names(sentence: str, other: str) -> list[str]:
+    """The names of a sentence that the other lacks, in any case."""
+    stems = set(_STEM.findall(words.folded(other)))
+    return [name for name in _names(sentence) if not stems.issuperset(_STEM.findall(words.folded(name)))]
+
+
 def changed_detail(before: str, after: str) -> str | None:
     """A phrase about a placeholder, markup, link, emoji, number or name that a rewrite drops or adds, if it has one."""
     old = collections.Counter(_VERBATIM.findall(before))
@@ -59,12 +65,12 @@ def changed_detail(before: str, after: str) -> str | None:
     after = _VERBATIM.sub(" ", after)
     old.update(set(_NUMBER.findall(before)))
     new.update(set(_NUMBER.findall(after)))
-    stems = set(_STEM.findall(words.folded(after)))
-    dropped = [*(old - new), *(name for name in _names(before) if words.folded(name) not in stems)]
+    dropped = [*(old - new), *_missing_names(before, after)]
+    added = [*(new - old), *_missing_names(after, before)]
     if dropped:
         return f"it drops {', '.join(sorted(dropped))}"
-    if new - old:
-        return f"it adds {', '.join(sorted(new - old))}"
+    if added:
+        return f"it adds {', '.join(sorted(added))}"
     return None
 
 

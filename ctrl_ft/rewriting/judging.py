@@ -1,19 +1,22 @@
 """Judge candidate rewrites: whether each has taken its codes, and has kept what it must of its source."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ctrl_ft.control.conditions import Condition
 from ctrl_ft.labelling.encoder import Encoder
+from ctrl_ft.labelling.entailment import Entailment
 from ctrl_ft.labelling.labeller import EVEN, Belief, Labeller
 from ctrl_ft.labelling.questions import ABSENT
 from ctrl_ft.rewriting import content, edits
 from ctrl_ft.text import words
+from ctrl_ft.tokenizers.taught import Taught
 
 TAKEN = 0.5  # The least probability of its codes in a rewrite.
 SURE = 0.8  # A text with this probability surely has the codes. More counts for no more.
 _LEAST_SIMILARITY = 0.6  # Of the encoder's embeddings, for a change of style.
 _SAME_MEANING = 0.85  # A similarity that counts as much as any higher one, which a timid rewrite would have.
+FOLLOWS = 0.5  # The least probability of entailment.
 _FEW_WORDS = 4  # A rewrite may always change this many, however short the sentence.
 
 
@@ -23,6 +26,14 @@ class Candidate(NamedTuple):
     source: str
     codes: Condition
     text: str
+
+    def forwards(self) -> tuple[str, str]:
+        """The premise and the hypothesis of an entailment that fails if the rewrite adds something."""
+        return self.source, self.text
+
+    def backwards(self) -> tuple[str, str]:
+        """The premise and the hypothesis of an entailment that fails if the rewrite omits something."""
+        return self.text, self.source
 
 
 class Verdict(NamedTuple):
@@ -69,12 +80,14 @@ def _changed_column(columns: Mapping[str | None, Sequence[str]], before: Belief,
 class Judge:
     """Judges by a labeller and its sentence encoder, and remembers what it has found of each text.
 
-    A change to one of the `style_codes` must keep the meaning. Any other changes it, and must keep most of the words.
+    A change to a code of style must keep the meaning, as far as `taught` says. Any other changes it, and must keep most
+    of the words.
     """
 
-    def __init__(self, labeller: Labeller, style_codes: Collection[str]) -> None:
+    def __init__(self, labeller: Labeller, taught: Taught, entailment: Entailment | None) -> None:
         self._labeller = labeller
-        self.style_codes = set(style_codes)
+        self.taught = taught
+        self._entailment = entailment
         self._beliefs: dict[str, Belief] = {}
 
     def _believed(self, texts: Sequence[str]) -> list[Belief]:
@@ -97,7 +110,7 @@ class Judge:
 
     def _closeness_and_fault(self, candidate: Candidate, similarity: float | None) -> tuple[float, str | None]:
         source, codes, text = candidate
-        is_style = self.style_codes.issuperset(codes)
+        is_style = set(codes).issubset(self.taught.style_codes or ())
         fault = content.changed_detail(source, text)
         if is_style:
             fault = fault or content.changed_negation(source, text) or content.changed_persons(source, text)
@@ -109,11 +122,30 @@ class Judge:
             fault = fault or "it keeps too little of the text"
         return edits.share_kept(source, text), fault
 
+    def _entailed(self, candidates: Sequence[Candidate], verdicts: Sequence[Verdict]) -> list[Verdict]:
+        """The verdicts after the checks of entailment. Those are slow, so only faultless candidates get them."""
+        checked = list(verdicts)
+        if not self._entailment:
+            return checked
+        checks = (
+            (self.taught.adds_nothing, Candidate.forwards, "it says something that the text does not"),
+            (self.taught.omits_nothing, Candidate.backwards, "it leaves out something that the text says"),
+        )
+        for codes, pair_of, fault in checks:
+            asked = [
+                at for at, each in enumerate(candidates) if set(each.codes) <= set(codes) and not checked[at].fault
+            ]
+            probabilities = self._entailment([pair_of(candidates[at]) for at in asked])
+            for at, probability in zip(asked, probabilities, strict=True):
+                closeness = checked[at].closeness * probability
+                checked[at] = Verdict(checked[at].probability, closeness, None if probability >= FOLLOWS else fault)
+        return checked
+
     def __call__(self, candidates: Sequence[Candidate]) -> list[Verdict]:
         """Judge each candidate. In each column that its codes leave open, it must keep the code of its source."""
         probabilities = self.probabilities([(each.text, each.codes) for each in candidates])
         self._believed([each.source for each in candidates if self._open_columns(each.codes)])
-        cosines = similarities(self._labeller.encoder if self.style_codes else None, candidates)
+        cosines = similarities(self._labeller.encoder if self.taught.style_codes else None, candidates)
         verdicts = []
         for each, probability, similarity in zip(candidates, probabilities, cosines, strict=True):
             closeness, fault = self._closeness_and_fault(each, similarity)
@@ -121,4 +153,4 @@ class Judge:
             if columns and not fault:
                 fault = _changed_column(columns, self._beliefs[each.source], self._beliefs[each.text])
             verdicts.append(Verdict(probability, closeness, fault))
-        return verdicts
+        return self._entailed(candidates, verdicts)

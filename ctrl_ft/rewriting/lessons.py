@@ -1,5 +1,6 @@
 """Make the pairs of a phase: have a model draft real sentences, in rounds that survive a kill, and judge the drafts."""
 
+import dataclasses
 import gc
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -7,7 +8,9 @@ from typing import NamedTuple, Self
 
 from ctrl_ft.inference.loading import load_for_short_texts
 from ctrl_ft.labelling import fitting
-from ctrl_ft.labelling.encoder_files import open_encoder
+from ctrl_ft.labelling.encoder import Encoder
+from ctrl_ft.labelling.encoder_files import open_encoder, open_entailment
+from ctrl_ft.labelling.entailment import Entailment
 from ctrl_ft.labelling.labeller import Labeller
 from ctrl_ft.labelling.middle_layer import MiddleLayer
 from ctrl_ft.labelling.questions import questions_of
@@ -23,6 +26,7 @@ from ctrl_ft.runtime import process
 from ctrl_ft.settings import config
 from ctrl_ft.storage import files
 from ctrl_ft.storage.journal import Journal
+from ctrl_ft.tokenizers.taught import Taught
 from ctrl_ft.training.prepare import Prepared
 from ctrl_ft.weights.pretrained import Pretrained
 
@@ -37,16 +41,16 @@ class Lesson(NamedTuple):
     """What a phase trains on."""
 
     pairs: list[Pair]
-    style_codes: list[str]
+    taught: Taught  # The model's, with what its rewrites must keep under each code.
 
     def write(self, path: Path) -> None:
-        files.write_json(path, self._asdict())
+        files.write_json(path, {"pairs": self.pairs, "taught": dataclasses.asdict(self.taught)})
 
     @classmethod
     def read(cls, path: Path) -> Self:
         stored = files.read_json(path)
         pairs = [Pair(source, tuple(codes), rewrite) for source, codes, rewrite in stored["pairs"]]
-        return cls(pairs, stored["style_codes"])
+        return cls(pairs, Taught.from_json(stored["taught"]))
 
 
 def free_memory() -> None:
@@ -114,20 +118,37 @@ def _labeller(prepared: Prepared, model: Pretrained, sentences: Sentences) -> La
     return fitting.fit(rows, questions_of(model), _views(prepared, model)).labeller
 
 
+def _measured(
+    prepared: Prepared, rewrites: Sequence[Candidate], encoder: Encoder | None, entailment: Entailment | None
+) -> Taught:
+    """Find from some successful rewrites which codes are about style, and which entailments hold under each."""
+    start = prepared.start.with_rewriting()
+    style_codes = tuple(sorted(pairing.style_codes(start.codes, rewrites, encoder)))
+    taught = dataclasses.replace(start.taught, style_codes=style_codes, adds_nothing=(), omits_nothing=())
+    if not entailment:
+        return taught
+    return dataclasses.replace(
+        taught,
+        adds_nothing=pairing.entailing_codes(style_codes, rewrites, entailment, Candidate.forwards),
+        omits_nothing=pairing.entailing_codes(style_codes, rewrites, entailment, Candidate.backwards),
+    )
+
+
 def from_drafts(
     prepared: Prepared, model: Pretrained, sentences: Sentences, drafts: Sequence[Drafted], earlier: Lesson | None
 ) -> Lesson:
-    """Judge drafts through `model`, and keep the good ones as pairs. The first lesson also finds the codes of style."""
+    """Judge drafts through `model`, and keep the good ones as pairs. The first lesson also measures what they keep."""
     with console.waiting("Judging the drafts"):
         labeller = _labeller(prepared, model, sentences)
-        judge = Judge(labeller, earlier.style_codes if earlier else ())
+        entailment = open_entailment() if labeller.encoder else None
+        judge = Judge(labeller, earlier.taught if earlier else model.taught, entailment)
         if not earlier:
-            rewrites = pairing.successful(judge, drafts)
-            judge.style_codes = set(pairing.style_codes(model.codes, rewrites, labeller.encoder))
-        return Lesson(pairing.pairs_from(judge, drafts), sorted(judge.style_codes))
+            judge.taught = _measured(prepared, pairing.successful(judge, drafts), labeller.encoder, entailment)
+        return Lesson(pairing.pairs_from(judge, drafts), judge.taught)
 
 
 def from_pairs(prepared: Prepared, model: Pretrained, pairs: list[Pair]) -> Lesson:
     """The lesson of pairs that the user has given."""
     rewrites = [Candidate(*pair) for pair in pairs]
-    return Lesson(pairs, pairing.style_codes(model.codes, rewrites, _views(prepared, model).encoder))
+    encoder = _views(prepared, model).encoder
+    return Lesson(pairs, _measured(prepared, rewrites, encoder, open_entailment() if encoder else None))

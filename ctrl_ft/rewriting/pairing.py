@@ -1,12 +1,13 @@
-"""Turn drafts into training pairs, and tell from the drafts which codes are about style."""
+"""Turn drafts into training pairs, and tell from the drafts what a rewrite must keep under each code."""
 
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from ctrl_ft.control.codes import Codes
 from ctrl_ft.labelling.encoder import Encoder
+from ctrl_ft.labelling.entailment import Entailment
 from ctrl_ft.rewriting import content, edits
-from ctrl_ft.rewriting.judging import SURE, TAKEN, Candidate, Judge, Verdict, similarities
+from ctrl_ft.rewriting.judging import FOLLOWS, SURE, TAKEN, Candidate, Judge, Verdict, similarities
 from ctrl_ft.rewriting.pairs import Pair
 from ctrl_ft.rewriting.sentences import Task
 
@@ -15,6 +16,8 @@ _MOST_KEPT = 0.7  # Of the words, unless a draft surely has its codes. A model t
 _MOST_NEGATIONS = 0.15  # The share of the rewrites between styles that change a negation. Sentiment changes far more.
 _LEAST_SIMILARITY = 0.65  # The median for rewrites between styles. Between topics it is far less.
 _MOST_MEASURED = 1000  # Rewrites of a column.
+_MOST_ENTAILED = 100  # Rewrites under a code, for the measures of entailment.
+_USUALLY = 0.6  # An entailment is demanded under a code if this share of its rewrites has it.
 
 Drafted = tuple[Task, Sequence[str]]
 
@@ -31,6 +34,26 @@ def style_codes(codes: Codes, rewrites: Sequence[Candidate], encoder: Encoder | 
         if negations <= _MOST_NEGATIONS and similarity >= _LEAST_SIMILARITY:
             found += names
     return found
+
+
+def entailing_codes(
+    codes: Iterable[str],
+    rewrites: Sequence[Candidate],
+    entailment: Entailment,
+    pair_of: Callable[[Candidate], tuple[str, str]],
+) -> tuple[str, ...]:
+    """Those of the codes whose rewrites usually have an entailment. `pair_of` gives its premise and hypothesis.
+
+    A polite rewrite omits the insults, and a poetic one adds images. In another language than English, neither holds.
+    """
+    found = []
+    for code in codes:
+        own = [rewrite for rewrite in rewrites if rewrite.codes == (code,)]
+        spread = own[:: 1 + len(own) // _MOST_ENTAILED]
+        follows = [probability >= FOLLOWS for probability in entailment(list(map(pair_of, spread)))]
+        if follows and statistics.fmean(follows) >= _USUALLY:
+            found.append(code)
+    return tuple(found)
 
 
 def _candidates(drafted: Iterable[Drafted]) -> list[tuple[Task, Candidate]]:

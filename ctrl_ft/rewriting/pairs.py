@@ -1,6 +1,5 @@
 """Windows in which each text is followed by its rewrite."""
 
-import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -23,11 +22,8 @@ class Pair(NamedTuple):
     rewrite: str
 
 
-def window_of(windows: Windows, layout: Layout, pairs: Iterable[Pair], edit_weight: float) -> Batch:
-    """One training row, with as many of the pairs as fit whole.
-
-    A token of a rewrite weighs `edit_weight`, unless it is a copy: one that follows the same token in the source.
-    """
+def window_of(windows: Windows, layout: Layout, pairs: Iterable[Pair]) -> Batch:
+    """One training row, with as many of the pairs as fit whole."""
     window = windows.new_window()
     misses = 0
     for source, codes, rewrite in pairs:
@@ -41,10 +37,7 @@ def window_of(windows: Windows, layout: Layout, pairs: Iterable[Pair], edit_weig
                 break
             misses += 1
             continue
-        copies = set(itertools.pairwise([None, *ids[:start]]))
-        weights = [1 if bigram in copies else edit_weight for bigram in itertools.pairwise([None, *ids[start:-1]])]
         places = window.add(prefix, text, scored)
-        window.row.weights[places[start:]] = [*weights, 1]  # The last is the end token.
         if windows.withholder:
             window.row.withheld[places[windows.withholder.mask(text, scored)]] = True
     return window.row

@@ -37,8 +37,8 @@ from ctrl_ft.training.tuning import Tuning
 from ctrl_ft.weights import checkpoint
 from ctrl_ft.weights.pretrained import Pretrained
 
-_CHOICE_STEPS_SHARE = 1 / 4  # Of the steps on pairs.
-_CHOICE_RATE_SHARE = 1 / 2  # Of the learning rate. That phase only refines.
+_LORA_RATE_SHARE = 1 / 5  # Of the tuning's learning rate. At that rate, adapters learn to invent and to drop details.
+_CHOICE_RATE_SHARE = 1 / 2  # Of the first phase's learning rate. The second only refines.
 
 
 def _folder(prepared: Prepared, model: Pretrained) -> Path:
@@ -51,10 +51,7 @@ def _sentences_of(prepared: Prepared) -> Sentences:
 
 
 def _choice_steps(prepared: Prepared) -> int:
-    """The steps of the second phase, which a run on given pairs does not have."""
-    if teachers.has_pairs(prepared.records):
-        return 0
-    return int(_CHOICE_STEPS_SHARE * prepared.resolved.rewrite_steps)
+    return recipes.refining_steps(prepared.records, prepared.resolved.rewrite_steps)
 
 
 def _require_the_same_teacher(prepared: Prepared) -> None:
@@ -72,7 +69,6 @@ def _require_the_same_teacher(prepared: Prepared) -> None:
 class _OnPairs(Tuning):
     """A phase that trains on pairs of texts. It goes on from the latest weights or adapters, with a new optimizer."""
 
-    estimated_as = "rewriting"
     folder_name: ClassVar[str]
 
     before: Pretrained
@@ -80,6 +76,8 @@ class _OnPairs(Tuning):
     @classmethod
     def _of(cls, prepared: Prepared, before: Pretrained, steps: int, rate_share: float = 1) -> Self:
         rate = rate_share * prepared.resolved.optimization.learning_rate
+        if prepared.resolved.settings.method == "lora":
+            rate *= _LORA_RATE_SHARE
         options = {"steps": steps, "warmup_steps": steps // 12, "schedule": "linear", "learning_rate": rate}
         run = Run(_folder(prepared, before) / cls.folder_name)
         return cls(prepared, run, prepared.resolved.with_options(**options), prepared.start.with_rewriting(), before)
@@ -136,7 +134,7 @@ class _OnPairs(Tuning):
         for number in numbers:
             random = np.random.default_rng([self.resolved.data.seed, 5, self.resolved.steps, number])
             if number % round(1 / recipe.plain_share):
-                row = window_of(self.windows, self.start.layout, self._pairs(random), recipe.edit_weight)
+                row = window_of(self.windows, self.start.layout, self._pairs(random))
                 rows.append(row._replace(seeds=np.array(random.integers(2**32), np.uint32)))
             else:
                 rows += self.windows.training_rows([int(random.integers(2**24))])
@@ -159,8 +157,7 @@ class _OnPairs(Tuning):
             "rewrite_steps": self.prepared.resolved.rewrite_steps,
             "checkpoint": path.relative_to(self.prepared.run.path).as_posix(),
         }
-        style_codes = tuple(self._lesson.style_codes) if self._lesson_file.exists() else None
-        taught = dataclasses.replace(model.taught, style_codes=style_codes)
+        taught = self._lesson.taught if self._lesson_file.exists() else model.taught
         return dataclasses.replace(model, history=history, taught=taught)
 
 
@@ -168,6 +165,7 @@ class LearningDrafts(_OnPairs):
     """The phase that trains on the teacher's drafts, or on the pairs that the text has."""
 
     title = "Learning to rewrite"
+    estimated_as = "rewriting"
     folder_name = "drafts"
 
     @classmethod
@@ -180,7 +178,7 @@ class LearningDrafts(_OnPairs):
             )
         if prepared.run.model_history().get("rewrite_steps") == prepared.resolved.rewrite_steps:
             _require_the_same_teacher(prepared)
-        elif not teachers.has_pairs(prepared.records):
+        elif not prepared.records.has_pairs:
             count = len(_sentences_of(prepared).rows)
             teacher = teachers.open_teacher(prepared.resolved.settings)
             console.say(f"{count:,} sentences will teach rewriting, as {teacher.name} drafts them under other codes.")
@@ -194,7 +192,7 @@ class LearningDrafts(_OnPairs):
 
     def _make_lesson(self) -> Lesson:
         prepared = self.prepared
-        if teachers.has_pairs(prepared.records):
+        if prepared.records.has_pairs:
             pairs = given_pairs(prepared.records, self.start.codes, self.start.tokenizer)
             return lessons.from_pairs(prepared, self.before, pairs)
         settings = prepared.resolved.settings
@@ -216,8 +214,8 @@ class LearningDrafts(_OnPairs):
     def announce(self) -> None:
         lesson = self._lesson
         console.say(f"Learning to rewrite: {self.resolved.steps:,} steps on {len(lesson.pairs):,} pairs.")
-        if lesson.style_codes:
-            codes = console.listing(lesson.style_codes, 6)
+        if lesson.taught.style_codes:
+            codes = console.listing(lesson.taught.style_codes, 6)
             console.say(f"These codes are about style, so a rewrite must keep the meaning: {codes}.")
         else:
             console.say("The codes are about meaning, so a rewrite must keep the subject and most of the words.")
@@ -227,6 +225,7 @@ class LearningChoices(_OnPairs):
     """The phase that trains on the best of the model's own drafts, so that one greedy pass gains what choosing does."""
 
     title = "Learning its best rewrites"
+    estimated_as = "refining"
     folder_name = "pairs"
 
     @classmethod

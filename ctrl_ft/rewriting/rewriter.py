@@ -153,7 +153,7 @@ class Rewriter:
 
     def __call__(self, asked: Sequence[Asked], sampling: config.Sampling) -> list[Rewrite]:
         """Rewrite each text under its codes. A sentence that occurs several times is rewritten once."""
-        judge = Judge(self._labeller, self._model.taught.style_codes or ())
+        judge = Judge(self._labeller, self._model.taught, self._labeller.entailment)
         of_texts = [[(sentence, codes) for sentence in segments.sentences(text)] for text, codes in asked]
         distinct = list(dict.fromkeys(each for sentences in of_texts for each in sentences))
         probability_of = dict(zip(distinct, judge.probabilities(distinct), strict=True))

@@ -39,8 +39,6 @@ class Recipe:
     student_drafts: int = 4  # Of each sentence that the model drafts itself, once it has learned the teacher's drafts.
     plain_share: float = 1 / 8  # Of the windows, the share that goes on training the codes alone.
     unchanged_share: float = 0.08  # Of the pairs, the share whose text already has the code.
-    # The weight in the gradient of a token that is no copy. Most tokens of a rewrite are copies.
-    edit_weight: float = 2.0
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:

@@ -15,6 +15,8 @@ class Taught:
     special_tokens: tuple[int, ...] = ()  # Those that the model reads and generates like any other token.
     rewrites: bool = False  # Whether its answer in a chat is a rewrite of the user's message.
     style_codes: tuple[str, ...] | None = None  # Under which a rewrite must keep the meaning. None if not measured.
+    adds_nothing: tuple[str, ...] = ()  # Those of them under which a rewrite must follow from its source.
+    omits_nothing: tuple[str, ...] = ()  # Those under which the source must follow from the rewrite.
 
     def __or__(self, other: "Taught") -> "Taught":
         """The form and the special tokens of a model that was trained on both texts. `rewrites` is not kept."""
@@ -26,4 +28,6 @@ class Taught:
         rewrites = stored.get("rewrites", False)
         names = stored.get("style_codes")
         style_codes = None if names is None else tuple(names)
-        return cls(stored["form"], tuple(stored["special_tokens"]), rewrites, style_codes)
+        adds_nothing = tuple(stored.get("adds_nothing", ()))
+        omits_nothing = tuple(stored.get("omits_nothing", ()))
+        return cls(stored["form"], tuple(stored["special_tokens"]), rewrites, style_codes, adds_nothing, omits_nothing)

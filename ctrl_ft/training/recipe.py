@@ -98,6 +98,7 @@ _TOKENS_FOR_CROSSOVER = (2000, 4000)  # For each code. With few, a model cannot 
 _MOST_ENDING_WEIGHT = 5  # With more, a model ends every text early, whatever was asked.
 _REWRITE_STEPS = (48, 120)  # The fewest and the most.
 _REWRITE_STEPS_FOR_A_TOKEN = 1 / 320  # With the usual batch, that is about two passes over the pairs.
+_REFINING_SHARE = 1 / 4  # Of the steps on pairs.
 _DRAFTED_SHARE = 0.4  # Of the tokens that the steps on pairs hold. A pair has two sentences, and many drafts fail.
 _REDRAFTED_SHARE = 0.06  # The same for the sentences that the model then drafts itself, several times each.
 _LABELLER_TOKENS = (30_000, 400_000)  # The fewest and the most.
@@ -277,6 +278,11 @@ def distill_steps(settings: config.Train, recipe: Recipe, start: Pretrained, rec
         return settings.distill_steps
     most = recipe.distill_steps_for_a_code * len(names)
     return min(math.ceil(recipe.distill_steps_share * (tuned_for or most)), most)
+
+
+def refining_steps(records: Records, rewrite_steps: int) -> int:
+    """Of the steps on pairs, those on the model's own drafts. A run on given pairs has none."""
+    return 0 if records.has_pairs else int(_REFINING_SHARE * rewrite_steps)
 
 
 def drafted_tokens(settings: config.Train, rewrite_steps: int) -> int:

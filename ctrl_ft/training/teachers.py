@@ -3,7 +3,6 @@
 import dataclasses
 from typing import TypeVar
 
-from ctrl_ft.data.records.store import Records
 from ctrl_ft.messages import console
 from ctrl_ft.messages.errors import Error, InputError
 from ctrl_ft.messages.flags import flag
@@ -19,11 +18,6 @@ _BUDGET_SHARE = 1 / 2  # The most of the time budget that drafting may take. A s
 _BYTES_PER_WEIGHT = 5  # With its KV cache.
 
 _Train = TypeVar("_Train", bound=config.Train)
-
-
-def has_pairs(records: Records) -> bool:
-    """Whether the texts have prompts. For rewriting, those are their sources, and no teacher is needed."""
-    return records.without_replay.taught.form == "prompts"
 
 
 def peak_bytes(teacher: Architecture) -> int:

@@ -20,7 +20,7 @@ def rewrite_steps(settings: config.Train, recipe: Recipe) -> int:
 
 def drafted_tokens(settings: config.Train, recipe: Recipe, records: Records) -> int:
     """About how many tokens of real sentences the teacher drafts. It is 0 if the run needs no teacher."""
-    if teachers.has_pairs(records):
+    if records.has_pairs:
         return 0
     most = recipes.drafted_tokens(settings, rewrite_steps(settings, recipe))
     return min(most, int(records.manifest["train_tokens"]))
@@ -32,6 +32,7 @@ def count(settings: config.Train, recipe: Recipe, records: Records, start: Pretr
     length = settings.sequence_len or 0
     batch_size = settings.global_batch_size
     pair_steps = rewrite_steps(settings, recipe)
+    refining_steps = recipes.refining_steps(records, pair_steps)
     drafted = drafted_tokens(settings, recipe, records)
     held_out = sum(counts.tokens_in(VALIDATION) for counts in records.codes.values())
     if not records.manifest.get("validates_whole"):
@@ -43,7 +44,8 @@ def count(settings: config.Train, recipe: Recipe, records: Records, start: Pretr
         validations=math.ceil(steps / recipes.validation_interval(settings, steps)) if steps else 0,
         validation_tokens=max(held_out, batch_size * length) if held_out else 0,
         replayed_tokens=replayed,
-        rewriting_steps=pair_steps,
+        rewriting_steps=pair_steps - refining_steps,
+        refining_steps=refining_steps,
         teacher=teachers.architecture_of(settings.teacher) if drafted and settings.teacher else None,
         drafted_tokens=drafted,
         redrafted_tokens=recipe.student_drafts * min(drafted, recipes.redrafted_tokens(settings, pair_steps)),

@@ -10,8 +10,10 @@ from ctrl_ft.rewriting.judging import Candidate, Judge, Verdict
 from ctrl_ft.rewriting.pairs import Pair
 from ctrl_ft.rewriting.rewriter import Choice, _assembled, _to_rewrite
 from ctrl_ft.rewriting.sentences import Task
+from ctrl_ft.tokenizers.taught import Taught
 
 OLD, NEW = ("old",), ("new",)
+STYLES = Taught(style_codes=("old", "new"))
 
 
 class ByOneWord(Labeller):
@@ -25,15 +27,15 @@ class ByOneWord(Labeller):
 
 def test_a_lost_negation_is_a_fault_only_in_a_change_of_style():
     candidate = Candidate("I won't marry yet", OLD, "I shall marry thee")
-    assert Judge(ByOneWord(), ["old", "new"])([candidate])[0].fault == "it drops a negation"
-    assert Judge(ByOneWord(), [])([candidate])[0].is_good
+    assert Judge(ByOneWord(), STYLES, None)([candidate])[0].fault == "it drops a negation"
+    assert Judge(ByOneWord(), Taught(), None)([candidate])[0].is_good
 
 
 def test_the_best_draft_is_the_source_of_the_real_sentence():
     task = Task("I will go to Rome.", NEW, OLD)
     drafts = ["I will go to Rome!", "I shall go to Paris.", "Thither shall I go, Rome.", "I shall go to Rome."]
     timid = Task("We will see it.", NEW, OLD), ["We will view it."]
-    pairs = pairing.pairs_from(Judge(ByOneWord(), []), [(task, drafts), timid])
+    pairs = pairing.pairs_from(Judge(ByOneWord(), Taught(), None), [(task, drafts), timid])
     assert pairs == [Pair(drafts[-1], NEW, task.sentence), Pair(task.sentence, OLD, drafts[-1])]
 
 

@@ -11,6 +11,8 @@ from ctrl_ft.rewriting import content
         ("We met kind Mario at 7:30 in the hotel bar.", "it drops Maria"),
         ("We met kind Maria at 7:00 in the hotel bar.", "it drops 7:30"),
         ("We met kind Maria at 7:30 in the 5 star bar.", "it adds 5"),
+        ("We met kind Maria at 7:30 in the Hilton bar.", "it adds Hilton"),
+        ("We met kind Maria-Luisa at 7:30 in the hotel bar.", "it adds Maria-Luisa"),
     ],
 )
 def test_names_and_numbers_must_stay(after, fault):
@@ -35,6 +37,10 @@ def test_names_and_numbers_must_stay(after, fault):
 def test_placeholders_markup_links_and_emoji_must_stay(span):
     assert content.changed_detail(f"The {span} was cold.", f"The {span} was hot.") is None
     assert content.changed_detail(f"The {span} was cold.", "The soup was hot.") == f"it drops {span}"
+
+
+def test_each_part_of_a_hyphenated_name_must_stay():
+    assert content.changed_detail("We stay in Beth-merhak.", "We stay in Beth-horon.") == "it drops Beth-merhak"
 
 
 def test_the_word_that_opens_a_quotation_is_no_name():

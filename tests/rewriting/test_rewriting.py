@@ -103,7 +103,7 @@ def test_the_report_has_the_share_that_took_the_code_and_what_was_kept(run, tmp_
     assert figures["answers"]["Does it rewrite?"].startswith("Yes")
 
 
-def test_a_table_with_pairs_needs_no_teacher(tmp_path):
+def test_a_table_with_pairs_needs_no_teacher_and_no_prompt_template(tmp_path, capsys):
     rows = [{"source": row["text"], "target": row["text"].replace("vile", "good")} for row in ROWS]
     options = (
         TINY | SIZES_OF_A_MODEL | {"sequence_len": 64, "steps": 20, "learning_rate": 5e-3, "validation_fraction": 0}
@@ -111,6 +111,9 @@ def test_a_table_with_pairs_needs_no_teacher(tmp_path):
     run = api.train(
         **options, input=rows, prompt_column="source", text_column="target", rewrite_steps=200, output=tmp_path / "run"
     )
+    assert "run straight into" not in capsys.readouterr().err
+    api.build_records(input=rows, prompt_column="source", text_column="target", model=run, output=tmp_path / "records")
+    assert "run straight into" in capsys.readouterr().err
     rewritten = api.rewrite(model=run, input=[{"source": "tea vile NS."}], precision="float32")
     assert rewritten == [{"source": "tea vile NS.", "rewritten": "tea good NS.", "rewritten_fault": None}]
 

@@ -193,6 +193,11 @@ class Records:
         """The run's own records, without any that are mixed in for replay. A plain folder has none of those."""
         return self
 
+    @property
+    def has_pairs(self) -> bool:
+        """Whether the texts have prompts. For rewriting, those are their sources, and no teacher is needed."""
+        return self.without_replay.taught.form == "prompts"
+
     def withholds_names(self, stream: str) -> bool:
         """Whether rare names in this stream are withheld from training."""
         return self.lexicon is not None

@@ -84,6 +84,11 @@ class Text(Reading):
         if len(self.quote_char or "") > 1:
             raise InputError(f"{flag('quote_char')} takes one character, not {self.quote_char!r}.")
 
+    @property
+    def asks_for_rewriting(self) -> bool:
+        """Whether the text is read for a run that learns to rewrite. Only `train` has options that say so."""
+        return False
+
 
 @dataclass(frozen=True, kw_only=True)
 class BuildRecords(Text):

@@ -186,11 +186,13 @@ class Train(Text, Hardware):
         return self.batch_size or _DEFAULT_BATCH_SIZE
 
     @property
+    def asks_for_rewriting(self) -> bool:
+        return bool(self.rewrite or self.rewrite_steps or self.teacher)
+
+    @property
     def budget_minutes(self) -> float:
         """`time_budget`, or else its default."""
-        return self.time_budget or (
-            _DEFAULT_MINUTES_TO_REWRITE if self.rewrite or self.rewrite_steps or self.teacher else _DEFAULT_MINUTES
-        )
+        return self.time_budget or (_DEFAULT_MINUTES_TO_REWRITE if self.asks_for_rewriting else _DEFAULT_MINUTES)
 
     @property
     def recent_checkpoints(self) -> int:

@@ -68,7 +68,7 @@ def read_documents(source: Source, settings: config.Text, labels: Labels) -> Ite
     bad_rows.report(count)
     if without_text:
         console.say(f"Skipped (no text): {without_text:,} of the rows of {name}")
-    if running_on:
+    if running_on and not settings.asks_for_rewriting:  # Rewriting puts an arrow between the two.
         console.warn(
             f"In {name}, {running_on:,} prompts run straight into their text. To put a line break between them, pass "
             f"--prompt_template '{{{source.schema.prompt_column or 'prompt'}}}\\n'."
