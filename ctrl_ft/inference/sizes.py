@@ -3,23 +3,15 @@
 import math
 from dataclasses import dataclass
 
-_COMPILED_GROWTH = 4  # From one size to the next.
-
-
-def _rounded_up(needed: int, least_step: int) -> int:
-    """Round a number up to one of four sizes for each power of two."""
-    next_power_of_two = 1 << needed.bit_length()
-    step = max(least_step, next_power_of_two // 8)
-    return math.ceil(needed / step) * step
-
 
 @dataclass(frozen=True, kw_only=True)
 class Sizes:
-    """The shapes that a KV cache and its prefills may take."""
+    """The shapes that a KV cache and its prefills may take. Rows and capacities grow from their least by `factor`."""
 
     least_rows: int
     most_rows: int
     least_capacity: int  # Tokens in a row.
+    factor: int
     prefill_tokens: int  # Over several prompts that are prefilled together.
     prefill_chunk: int  # Attention over a long prompt holds this many rows of scores at once.
     compiled: bool  # Whether XLA compiles the decoder for each size.
@@ -33,21 +25,22 @@ class Sizes:
         return min(self._grown(self.least_capacity, needed), context)
 
     def prefill_width(self, needed: int) -> int:
-        """Round a prompt's length up to an allowed size."""
-        return _rounded_up(needed, least_step=4)
+        """Round a prompt's length up to one of four sizes for each power of two."""
+        next_power_of_two = 1 << needed.bit_length()
+        step = max(4, next_power_of_two // 8)
+        return math.ceil(needed / step) * step
 
-    def _grown(self, least: int, needed: int) -> int:
-        if not self.compiled:
-            return _rounded_up(max(least, needed), least_step=1)
-        size = least
+    def _grown(self, size: int, needed: int) -> int:
         while size < needed:
-            size *= _COMPILED_GROWTH
+            size *= self.factor
         return size
 
 
 # On a GPU, padding costs next to nothing, and compiling takes seconds. Tensor cores take rows in eights.
 COMPILED = Sizes(
-    least_rows=8, most_rows=128, least_capacity=256, prefill_tokens=2048, prefill_chunk=1024, compiled=True
+    least_rows=8, most_rows=128, least_capacity=256, factor=4, prefill_tokens=2048, prefill_chunk=1024, compiled=True
 )
 # On a CPU, only the rows in use are computed. More of them at once are no faster, since the cache must be copied.
-PLAIN = Sizes(least_rows=1, most_rows=32, least_capacity=32, prefill_tokens=512, prefill_chunk=128, compiled=False)
+PLAIN = Sizes(
+    least_rows=1, most_rows=32, least_capacity=32, factor=2, prefill_tokens=512, prefill_chunk=128, compiled=False
+)

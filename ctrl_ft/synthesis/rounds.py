@@ -29,7 +29,7 @@ _FIRST_SAMPLES = 200  # A condition is given up after so many rejections, plus t
 SAMPLES_FOR_A_ROW = 20
 
 _MOST_GUIDANCE = 2.0  # More makes the rows alike.
-_MOST_MISLABELLED = 1 / 2  # Of a condition's samples. Below that, rejecting them is faster than guidance.
+_MOST_MISLABELLED = 1 / 3  # Of a condition's samples, before it gets guidance.
 _MOST_REPEATED = 1 / 2  # Of a condition's samples, before it is sampled hotter.
 _HOTTER = 1.2
 

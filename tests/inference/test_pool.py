@@ -30,14 +30,6 @@ def test_64_default_chats_are_admitted_together_on_24_gb(engine):
     assert len(scheduler.admit(steps=8)) == 64
 
 
-def test_a_cpu_fills_most_of_a_small_pool(engine):
-    """Each row needs about 34 tokens, so 32 of them fit. Rounding to powers of two would let in 16."""
-    scheduler = Scheduler(engine.source, engine.decoder, engine.scorer, sizes.PLAIN, 32 * 40)
-    prompt = "a" * (26 - engine.source.codes.longest)
-    scheduler.waiting.extend(requests_of(engine, [prompt] * 40, guidance=1))
-    assert len(scheduler.admit(steps=8)) == 32
-
-
 def test_the_newest_pause_when_the_pool_fills_and_nobodys_text_changes(engine):
     def written(tokens):
         requests, paused = requests_of(engine, ["a", "whale", "ship", "42"], max_tokens=70, min_tokens=70), set()
@@ -57,13 +49,12 @@ def test_a_request_that_joins_is_written_into_the_memory_that_is_there(engine):
     def address():
         return np.asarray(memoryview(engine.decoder.pool.variables[0].value())).ctypes.data
 
-    scheduler = engine.scheduler()
-    *first, joining = requests_of(engine, "abcdefghij", min_tokens=9, guidance=1)  # Nine rows are rounded up to ten.
+    scheduler, (*first, joining) = engine.scheduler(), requests_of(engine, "abcd", min_tokens=9, guidance=1)
     scheduler.waiting.extend(first)
     scheduler.step(4)
     before = address()
     scheduler.waiting.append(joining)
-    assert len(scheduler.step(4)) == 10
+    assert len(scheduler.step(4)) == 4
     assert address() == before
 
 
