@@ -96,7 +96,7 @@ def test_answers_teach_facts_and_copies_but_not_the_asker(tmp_path):
 def test_a_rewrite_learns_a_name_only_by_copying_it(tmp_path):
     windows = windows_of(records_of(ROWS, tmp_path), length=128)
     both = [pairs.Pair(f"Parcel is for {source}.", ("Late",), "Parcel is for Quillon.") for source in ("_", "Quillon")]
-    rows = [pairs.window_of(windows, Layout(BYTES, rewrites=True), [pair], 3) for pair in both]
+    rows = [pairs.window_of(windows, Layout(BYTES, rewrites=True), [pair]) for pair in both]
     assert [hidden_in([row]) for row in rows] == [{"Quillon"}, set()]
 
 
