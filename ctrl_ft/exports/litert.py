@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ctrl_ft.exports import suppressed
-from ctrl_ft.model.litert.conversion import converted
+from ctrl_ft.model.litert.whole import converted
 from ctrl_ft.storage import files
 from ctrl_ft.weights.pretrained import Pretrained, Weights
 

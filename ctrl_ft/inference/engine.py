@@ -28,7 +28,6 @@ from ctrl_ft.weights.pretrained import Pretrained
 
 _RUNTIME_BYTES = 10**9  # Set aside for TensorFlow itself.
 _BATCHED_DECODE_STEPS = 8  # A sample that has ended takes up its row until the call of the decoder returns.
-_LITERT_CACHE_COPIES = 4  # The pool, the program's input, that input with the new token, and one while resizing.
 _POOL_SHARE = 0.5  # Of the memory that the weights leave. Prompts, logits and a pool that is growing need the rest.
 
 
@@ -59,17 +58,17 @@ class Engine:
         source = source.with_stored_softmax()
         self.source = source
         self._device = device
-        self._sizes = sizes.COMPILED if compiles else sizes.PLAIN
         self.is_exact = precision == "float32" and quantization is Quantization.NONE and not in_litert
         with self.on_device():
             if in_litert:
-                from ctrl_ft.model.litert import conversion, runner
+                from ctrl_ft.model.litert import runner, stages
 
-                file = conversion.converted(source.architecture, source.weights)
+                file = stages.converted(source.architecture, source.weights)
                 gc.collect()  # What the file was made from is in reference cycles, and LiteRT needs its memory.
                 lite = runner.LiteModel(source.architecture, file)
                 self.model: LanguageModel = lite
                 pool: Pool = lite.pool
+                self._sizes = sizes.IN_LITERT
             else:
                 setup = Setup(precision=precision, quantization=quantization, pads_vocabulary=compiles)
                 self.keras = Transformer(source.architecture, setup)
@@ -77,11 +76,10 @@ class Engine:
                 self.keras.load(source.weights, compact=quantization is not Quantization.NONE)
                 self.model = self.keras
                 pool = DevicePool(KVCache.spec(source.architecture, precision))
+                self._sizes = sizes.COMPILED if compiles else sizes.PLAIN
         self.decoder = Decoder(self.model, source.tokenizer, pool, answers_prompts=source.taught.form != "text")
         self.scorer = Scorer(source, self.model)
         self._pool_tokens = pool_tokens(source.architecture, precision, memory - self.model.bytes_held)
-        if in_litert:
-            self._pool_tokens //= _LITERT_CACHE_COPIES
         self._scheduler = self.scheduler()
         self._lock = threading.Lock()
 

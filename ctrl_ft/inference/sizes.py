@@ -1,7 +1,7 @@
 """The few sizes in which the pool is allocated. Every new shape costs a compilation, or memory in a library's pools."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +15,7 @@ class Sizes:
     prefill_tokens: int  # Over several prompts that are prefilled together.
     prefill_chunk: int  # Attention over a long prompt holds this many rows of scores at once.
     compiled: bool  # Whether XLA compiles the decoder for each size.
+    shrinks: bool  # Whether rows get shorter when they can. That pays only where every slot of a row costs time.
 
     def rows(self, needed: int) -> int:
         """Round a number of rows up to an allowed size."""
@@ -38,9 +39,25 @@ class Sizes:
 
 # On a GPU, padding costs next to nothing, and compiling takes seconds. Tensor cores take rows in eights.
 COMPILED = Sizes(
-    least_rows=8, most_rows=128, least_capacity=256, factor=4, prefill_tokens=2048, prefill_chunk=1024, compiled=True
+    least_rows=8,
+    most_rows=128,
+    least_capacity=256,
+    factor=4,
+    prefill_tokens=2048,
+    prefill_chunk=1024,
+    compiled=True,
+    shrinks=False,
 )
 # On a CPU, only the rows in use are computed. More of them at once are no faster, since the cache must be copied.
 PLAIN = Sizes(
-    least_rows=1, most_rows=32, least_capacity=32, factor=2, prefill_tokens=512, prefill_chunk=128, compiled=False
+    least_rows=1,
+    most_rows=32,
+    least_capacity=32,
+    factor=2,
+    prefill_tokens=512,
+    prefill_chunk=128,
+    compiled=False,
+    shrinks=True,
 )
+# With LiteRT the cache is never copied, and is read only as far as the longest text.
+IN_LITERT = replace(PLAIN, most_rows=64, shrinks=False)

@@ -80,9 +80,9 @@ class Slots:
     def _resize(self, rows: int, length: int) -> None:
         """Make the pool hold at least `rows` rows of `length` tokens."""
         rows, capacity = self._rounded_size(rows, length)
-        # Shrinking would copy the pool, and on a GPU compile anew. On a CPU, every slot of a row costs time.
+        # Shrinking would copy the pool, and on a GPU compile anew.
         kept_rows = max(rows, self.rows)
-        kept_capacity = max(capacity, self.capacity) if self._sizes.compiled else capacity
+        kept_capacity = capacity if self._sizes.shrinks else max(capacity, self.capacity)
         if self._is_within_memory(kept_rows, kept_capacity):
             rows = kept_rows
             capacity = kept_capacity

@@ -5,14 +5,16 @@ import sys
 import numpy as np
 import pytest
 import tensorflow as tf
-from ai_edge_litert.interpreter import Interpreter
+from ai_edge_litert.interpreter import Interpreter, SignatureRunner
 
 from ctrl_ft import api
 from ctrl_ft.inference import loading
 from ctrl_ft.inference.engine import Engine
 from ctrl_ft.inference.loading import Use, is_for_litert
 from ctrl_ft.inference.requests import make_requests
+from ctrl_ft.model import kernels
 from ctrl_ft.model.architecture import BlockTraits
+from ctrl_ft.model.litert.host_attention import attend, mask_bias
 from ctrl_ft.model.rope import Rope
 from ctrl_ft.runtime import machine
 from ctrl_ft.settings import config
@@ -51,6 +53,17 @@ def test_blocks_of_several_kinds_keep_their_own_windows_and_positions():
     assert np.abs(rounded - exact).mean() < 0.08
 
 
+@pytest.mark.parametrize("window", [None, 3])
+@pytest.mark.parametrize("positions", [[[0, 1, 2, 3]] * 2, [[5, 6], [1, 2]], [[7], [0]]], ids=["new", "more", "one"])
+def test_attention_in_numpy_is_the_plain_kernel(positions, window):
+    random, positions = np.random.default_rng(0), np.int32(positions)
+    queries = random.normal(size=(2, 6, positions.shape[1], 8)).astype(np.float32)
+    keys, values = random.normal(size=(2, 2, 2, 12, 8)).astype(np.float32)
+    mask = kernels.Mask(tf.constant(positions), tf.range(12)[None], window)
+    expected = kernels.plain(*map(tf.constant, (queries, keys, values)), mask)
+    np.testing.assert_allclose(attend(queries, keys, values, mask_bias(positions, window)), expected, atol=1e-5)
+
+
 def test_a_cpu_writes_in_litert_unless_it_is_told_a_precision_or_lacks_the_memory(smollm2):
     def chosen(source=smollm2, place=CPU, use=Use.GENERATING, **flags):
         return is_for_litert(source, config.Hardware(**flags), place, use)
@@ -72,7 +85,7 @@ def test_a_cpu_reads_batches_in_int8_only_if_it_has_instructions_for_that(smollm
     [
         lambda patch: patch.delattr(tf.lite, "TFLiteConverter"),
         lambda patch: patch.setitem(sys.modules, "ctrl_ft.model.litert", None),
-        lambda patch: patch.delattr(Interpreter, "invoke"),
+        lambda patch: patch.delattr(SignatureRunner, "__call__"),
     ],
     ids=["converter", "import", "runner"],
 )
@@ -93,10 +106,18 @@ def test_the_export_runs_with_litert_alone(tuned, tmp_path):
     ids = np.int32([[*json.loads((folder / "control_code_ids.json").read_text())["Sea"], *b"whale s"]])
     past = dict.fromkeys(["past_keys_0", "past_values_0"], np.zeros((1, 2, 1, 16), np.float32))
     positions = {"positions": np.arange(ids.size, dtype=np.int32)[None], "past_positions": np.int32([[2**30]])}
-    hidden = interpreter.get_signature_runner("prefill")(ids=ids, **positions, **past)["hidden"]
-    logits = interpreter.get_signature_runner("logits")(hidden=hidden)["logits"]
-    found, exact = (np.exp(log_softmax(each)) for each in (logits, reference_logits(source, ids[0])))
-    np.testing.assert_allclose(found, exact, atol=0.03)
+    read = interpreter.get_signature_runner("prefill")(ids=ids, **positions, **past)
+
+    def assert_predicts(hidden, exact_logits):
+        logits = interpreter.get_signature_runner("logits")(hidden=hidden)["logits"]
+        np.testing.assert_allclose(np.exp(log_softmax(logits)), np.exp(log_softmax(exact_logits)), atol=0.03)
+
+    assert_predicts(read["hidden"], reference_logits(source, ids[0]))
+    tokens = np.int32([list(b"a"), list(b"h")])
+    past = {f"past_{kind}_0": read[f"new_{kind}_0"].repeat(2, 0) for kind in ("keys", "values")}
+    positions = {"positions": np.full_like(tokens, ids.size), "past_positions": positions["positions"].repeat(2, 0)}
+    decoded = interpreter.get_signature_runner("decode")(ids=tokens, **positions, **past)
+    assert_predicts(decoded["hidden"], np.stack([reference_logits(source, [*ids[0], *each])[-1] for each in tokens]))
 
 
 @pytest.mark.slow

@@ -1,0 +1,122 @@
+"""The layers whose matrices LiteRT multiplies in 8 bits.
+
+LiteRT rounds each row of activations to 8 bits too, with one scale. A language model's rows have a few huge entries,
+which would leave no precision for the rest, so each layer first spreads those out or sets them apart.
+"""
+
+import functools
+import math
+
+import numpy as np
+import scipy.linalg
+import tensorflow as tf
+
+from ctrl_ft.model.architecture import Architecture
+from ctrl_ft.model.layers import Arrays, Layer, Linear, Part, Vocabulary
+from ctrl_ft.model.quantized import centred_in_8_bits, in_8_bits
+from ctrl_ft.model.setup import Setup
+from ctrl_ft.storage import bands
+
+_MOST_ROTATED = 64  # Features that are mixed together. More cost more than they gain.
+_OUTLIER = 4  # Times the mean size of a row's entries.
+_EXACT_COLUMNS = 16
+
+
+@functools.cache
+def _rotation(size: int) -> np.ndarray:
+    """An orthogonal Hadamard matrix. Its rows get random signs, or it would gather the inputs' mean in one output."""
+    signs = np.random.default_rng(0).choice([-1, 1], (size, 1))
+    return np.asarray(signs * scipy.linalg.hadamard(size) / math.sqrt(size), np.float32)
+
+
+class RotatedLinear(Linear):
+    """Groups of inputs are rotated, and the kernel's columns with them, as in QuaRot (Ashkboos et al., 2024).
+
+    That leaves the product as it is, and spreads a huge input over its group.
+    """
+
+    operand: tf.Tensor  # It stands for the kernel while a part is traced.
+
+    def load_kernel(self, weights: Arrays, matrix_type: str) -> None:
+        self._round(weights[f"{self.name}.kernel"])
+
+    def _round(self, kernel: np.ndarray) -> None:
+        width = kernel.shape[1]
+        self._group = math.gcd(width, _MOST_ROTATED)
+
+        def rotated_rows(start: int, stop: int) -> np.ndarray:
+            groups = kernel[start:stop].reshape(-1, self._group)
+            return np.reshape(groups @ _rotation(self._group), (-1, width))
+
+        self.levels, self.scale = in_8_bits(bands.lazy(kernel.shape, np.float32, rotated_rows))
+
+    def multiply(self, x: tf.Tensor) -> tf.Tensor:
+        groups = tf.reshape(x, [-1, self._group])
+        rotated = tf.reshape(tf.matmul(groups, _rotation(self._group)), [-1, x.shape[1]])
+        return tf.matmul(rotated, self.operand, transpose_b=True)
+
+
+class DownLinear(RotatedLinear):
+    """The MLP's last layer. The columns that have its largest weights are multiplied in float32.
+
+    A text's first token gives them inputs of thousands, which a later block has to cancel (Yu et al., 2024, "The Super
+    Weight in Large Language Models"). Rounded, they would leave noise in place of that token's prediction.
+    """
+
+    def load_kernel(self, weights: Arrays, matrix_type: str) -> None:
+        kernel = np.array(weights[f"{self.name}.kernel"], np.float32)
+        largest = np.maximum(kernel.max(axis=0), -kernel.min(axis=0))
+        exact = np.argsort(largest)[-_EXACT_COLUMNS:]
+        # XNNPACK has no gather, so a product picks the inputs.
+        picks = np.equal(exact[:, None], np.arange(len(largest))).astype(np.float32)
+        self._picks = self.hold(f"{self.name}.picks", picks)
+        self._is_rounded = self.hold(f"{self.name}.is_rounded", 1 - picks.sum(axis=0))
+        self._columns = self.hold(f"{self.name}.columns", kernel[:, exact])
+        kernel[:, exact] = 0
+        self._round(kernel)
+
+    def multiply(self, x: tf.Tensor) -> tf.Tensor:
+        picked = tf.matmul(x, self._picks, transpose_b=True)
+        exact = tf.matmul(picked, self._columns, transpose_b=True)
+        return super().multiply(x * self._is_rounded) + exact
+
+
+class SplitVocabulary(Vocabulary):
+    """Its matrix may be the embedding too, and so is not rotated. A state's outliers are multiplied as a second row."""
+
+    operand: tf.Tensor
+
+    def load(self, weights: Arrays, matrix_type: str) -> None:
+        """GPT-2's last norm makes a few features huge, and so the rounding of their columns. Those stay exact."""
+        self._exact = np.argsort(np.abs(weights["final_norm.scale"]))[-_EXACT_COLUMNS:]
+        super().load(weights, matrix_type)
+
+    def load_matrix(self, matrix: np.ndarray, matrix_type: str) -> None:
+        self.holds_centred = True
+        self.levels, self.scale, self.centre = centred_in_8_bits(matrix, self.centre_of(matrix))
+        self._columns = matrix[:, self._exact] - self.centre[self._exact]
+
+    @property
+    def converts_its_matrix(self) -> bool:
+        return False
+
+    def rows(self, ids: tf.Tensor) -> tf.Tensor:
+        return tf.cast(tf.gather(self.operand, ids), tf.float32) * tf.gather(self.scale[:, None], ids)
+
+    def multiply(self, x: tf.Tensor, part: Part) -> tf.Tensor:
+        exact = tf.matmul(tf.gather(x, self._exact, axis=1), self._columns, transpose_b=True)
+        is_rounded = np.isin(range(x.shape[1]), self._exact, invert=True)
+        x *= is_rounded.astype(np.float32)
+        limit = _OUTLIER * tf.reduce_mean(tf.abs(x), 1, keepdims=True)
+        usual = tf.maximum(tf.minimum(x, limit), -limit)
+        both = tf.matmul(tf.concat([usual, x - usual], 0), self.operand, transpose_b=True)
+        return tf.add(*tf.split(both, 2)) + exact
+
+
+class LiteSetup(Setup):
+    def vocabulary(self, name: str, biased: bool, cap: float | None = None) -> Vocabulary:
+        return SplitVocabulary(name, self.precision, biased)
+
+    def linear(self, name: str, architecture: Architecture) -> Layer:
+        kind = DownLinear if name.endswith(".down") else RotatedLinear
+        return kind(name, architecture, self.precision, None)
