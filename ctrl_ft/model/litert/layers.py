@@ -29,56 +29,50 @@ def _rotation(size: int) -> np.ndarray:
     return np.asarray(signs * scipy.linalg.hadamard(size) / math.sqrt(size), np.float32)
 
 
+def _rotated(matrix: np.ndarray, group: int) -> np.ndarray:
+    """A lazy matrix in which each `group` of columns is rotated."""
+
+    def read(start: int, stop: int) -> np.ndarray:
+        groups = matrix[start:stop].reshape(-1, group)
+        return np.reshape(groups @ _rotation(group), (stop - start, -1))
+
+    rows, columns = matrix.shape
+    return bands.lazy((rows, columns), np.float32, read)
+
+
 class RotatedLinear(Linear):
     """Groups of inputs are rotated, and the kernel's columns with them, as in QuaRot (Ashkboos et al., 2024).
 
-    That leaves the product as it is, and spreads a huge input over its group.
+    That leaves the product as it is, and spreads a large input over its group.
+
+    The columns that have the largest weights stay in float32. A text's first token gives them inputs of thousands,
+    whose effect a later block has to cancel (Yu et al., 2024, "The Super Weight in Large Language Models").
+    Rounded, they would leave noise in place of the prediction after that token.
     """
 
     operand: tf.Tensor  # It stands for the kernel while a part is traced.
 
     def load_kernel(self, weights: Arrays, matrix_type: str) -> None:
-        self._round(weights[f"{self.name}.kernel"])
-
-    def _round(self, kernel: np.ndarray) -> None:
-        width = kernel.shape[1]
-        self._group = math.gcd(width, _MOST_ROTATED)
-
-        def rotated_rows(start: int, stop: int) -> np.ndarray:
-            groups = kernel[start:stop].reshape(-1, self._group)
-            return np.reshape(groups @ _rotation(self._group), (-1, width))
-
-        self.levels, self.scale = in_8_bits(bands.lazy(kernel.shape, np.float32, rotated_rows))
-
-    def multiply(self, x: tf.Tensor) -> tf.Tensor:
-        groups = tf.reshape(x, [-1, self._group])
-        rotated = tf.reshape(tf.matmul(groups, _rotation(self._group)), [-1, x.shape[1]])
-        return tf.matmul(rotated, self.operand, transpose_b=True)
-
-
-class DownLinear(RotatedLinear):
-    """The MLP's last layer. The columns that have its largest weights are multiplied in float32.
-
-    A text's first token gives them inputs of thousands, which a later block has to cancel (Yu et al., 2024, "The Super
-    Weight in Large Language Models"). Rounded, they would leave noise in place of that token's prediction.
-    """
-
-    def load_kernel(self, weights: Arrays, matrix_type: str) -> None:
         kernel = np.array(weights[f"{self.name}.kernel"], np.float32)
+        width = kernel.shape[1]
         largest = np.maximum(kernel.max(axis=0), -kernel.min(axis=0))
         exact = np.argsort(largest)[-_EXACT_COLUMNS:]
         # XNNPACK has no gather, so a product picks the inputs.
-        picks = np.equal(exact[:, None], np.arange(len(largest))).astype(np.float32)
+        picks = np.equal(exact[:, None], np.arange(width)).astype(np.float32)
         self._picks = self.hold(f"{self.name}.picks", picks)
         self._is_rounded = self.hold(f"{self.name}.is_rounded", 1 - picks.sum(axis=0))
         self._columns = self.hold(f"{self.name}.columns", kernel[:, exact])
+
         kernel[:, exact] = 0
-        self._round(kernel)
+        self._group = math.gcd(width, _MOST_ROTATED)
+        self.levels, self.scale = in_8_bits(_rotated(kernel, self._group))
 
     def multiply(self, x: tf.Tensor) -> tf.Tensor:
         picked = tf.matmul(x, self._picks, transpose_b=True)
         exact = tf.matmul(picked, self._columns, transpose_b=True)
-        return super().multiply(x * self._is_rounded) + exact
+        groups = tf.reshape(x * self._is_rounded, [-1, self._group])
+        rotated = tf.reshape(tf.matmul(groups, _rotation(self._group)), [-1, x.shape[1]])
+        return tf.matmul(rotated, self.operand, transpose_b=True) + exact
 
 
 class SplitVocabulary(Vocabulary):
@@ -118,5 +112,4 @@ class LiteSetup(Setup):
         return SplitVocabulary(name, self.precision, biased)
 
     def linear(self, name: str, architecture: Architecture) -> Layer:
-        kind = DownLinear if name.endswith(".down") else RotatedLinear
-        return kind(name, architecture, self.precision, None)
+        return RotatedLinear(name, architecture, self.precision, None)
