@@ -99,6 +99,19 @@ def test_a_competing_sentence_comes_before_some_texts_and_counts_in_no_loss(tmp_
     assert np.mean(crossed) == pytest.approx(expected, rel=0.3)
 
 
+@pytest.mark.parametrize(("crossover", "weight"), [(0.25, 5), (0, 1)])
+def test_with_crossover_the_tokens_that_end_a_row_or_go_on_weigh_more(tmp_path, crossover, weight):
+    rows = [{"text": f"{n} {text}", "code": code} for code, text in {"A": "ok.", "B": "no."}.items() for n in range(99)]
+    junctions = 0
+    for row in windows_of(tmp_path, rows, 32, crossover=crossover, contrast=0).training_rows(range(12)):
+        goes_on = (row.ids == ord(".")) & (row.targets == ord(" "))
+        is_boundary = goes_on | (row.targets == 256)
+        assert set(row.weights[is_boundary]) == {weight}
+        assert set(row.weights[~is_boundary]) == {0, 1}
+        junctions += goes_on.sum()
+    assert bool(junctions) == bool(crossover)
+
+
 @pytest.mark.parametrize(("opening", "between"), [("¿", " "), ("é", " "), ("好", "")])
 def test_a_crossed_row_is_parted_from_the_sentence_before_it_as_its_script_has_it(tmp_path, opening, between):
     rows = [{"text": f"{opening}{n}{code}.", "code": code} for code in "AB" for n in range(10, 60)]

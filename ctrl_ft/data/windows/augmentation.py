@@ -49,3 +49,18 @@ class Augmenter:
         if self._spec.contrast and targets[-1] in self._tokenizer.ends:
             weights[-_ENDING:] *= self._recipe.ending_weight
         return np.asarray(weights)
+
+    def boundaries(self, text: np.ndarray, scored: np.ndarray) -> np.ndarray:
+        """Whether each token of a short text is its end token, or the first after a distractor."""
+        is_boundary = np.isin(text, self._tokenizer.ends)
+        is_boundary[1:] |= ~scored[:-1]
+        return np.asarray(is_boundary & scored)
+
+    @property
+    def boundary_weight(self) -> float:
+        """The weight of `boundaries` in the gradient, which grows with the share of texts that get a distractor.
+
+        Only those tokens teach that a text may end after a sentence of its own code, and not after one of another. At
+        the weight of the others, a model would overfit before it had learned that.
+        """
+        return 1 + self._recipe.boundary_emphasis * self._spec.crossover

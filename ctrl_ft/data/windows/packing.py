@@ -254,8 +254,12 @@ class Windows:
         row, texts, _ = self.pack(reader, TRAIN, name, position, some_of, cross)
         counts = self.records.streams[name]
         begins_often = counts.tokens <= counts.documents * self.length * _WINDOWS_IN_A_SHORT_DOCUMENT
+        has_prompts = bool(self.records.manifest["prompted_lengths"])
+        has_crossed_rows = self._spec.crossover and self._has_short_texts(name) and not has_prompts
         for codes, text, scored, places, start in texts:
             row.weights[places[scored]] = self.augmenter.contrast(codes, text)[scored]
+            if codes and has_crossed_rows:
+                row.weights[places[self.augmenter.boundaries(text, scored)]] = self.augmenter.boundary_weight
             if start and begins_often:  # Then only real beginnings teach what follows the code.
                 row.weights[places[0]] *= _FAINT
         return row._replace(seeds=np.array(dropout_seed, np.uint32))
