@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -117,14 +117,23 @@ class Engine:
             for request in reported:
                 request.cancel()
 
-    def finish(self, requests: Sequence[Request], title: str | None = None) -> None:
-        """Generate every request to its end, in place. With a `title`, show a progress bar."""
+    def finish(
+        self,
+        requests: Sequence[Request],
+        title: str | None = None,
+        gives_up: Callable[[Request], bool] = lambda request: False,
+    ) -> None:
+        """Generate every request in place, to its end or until `gives_up` says so. With a `title`, show progress."""
         steps = MAX_DECODE_STEPS if len(requests) == 1 else _BATCHED_DECODE_STEPS
-        finished = (request for request in self.generate(requests, steps) if request.finish_reason)
         progress = console.progress(title, len(requests)) if title else contextlib.nullcontext(lambda *_: None)
+        done = 0
         with progress as show:
-            for done, _ in enumerate(finished, 1):
-                show(done, f"{done} of {len(requests)} samples")
+            for request in self.generate(requests, steps):
+                if request.finish_reason:
+                    done += 1
+                    show(done, f"{done} of {len(requests)} samples")
+                elif gives_up(request):
+                    request.cancel()
 
     def prompt_logprobs(self, request: Request) -> list[Logprob]:
         """Return the log-probability of each token of the request's prompt but the first."""

@@ -14,6 +14,7 @@ from ctrl_ft.text import words
 COPIED = "copied from the training text"
 DUPLICATE = "a duplicate, or nearly"
 MISLABELLED = "attributed to another code"
+_UNUSUAL_LENGTH = "longer or shorter than any real row"
 _TRUSTED = 0.8  # The probability that the labeller must give to a code in its usual real row, to be relied on alone.
 _ENOUGH_ROWS = 50  # To know how long real rows are.
 _LEAST_SUPPORT = 0.9  # Of the probability that the labeller gives to the codes of a usual real row.
@@ -74,7 +75,10 @@ class Filters:
             checks.append(self._unusual_lengths)
         checks += [self._duplicates, functools.partial(self._mislabelled, checks_kind=is_free)]
 
-        rejections = [self._form.fault(condition, request) for condition, request in sampled]
+        rejections = [
+            _UNUSUAL_LENGTH if self.is_too_long(request) else self._form.fault(condition, request)
+            for condition, request in sampled
+        ]
         rows = [Labelled(condition, request.text.strip()) for condition, request in sampled]
         for check in checks:
             passed = [index for index, rejection in enumerate(rejections) if rejection is None]
@@ -84,6 +88,12 @@ class Filters:
             for index, rejection in zip(passed, verdicts, strict=True):
                 rejections[index] = rejection
         return rejections
+
+    def is_too_long(self, request: Request) -> bool:
+        """Whether a sample, finished or not, is already too long to be kept."""
+        if self._lengths is None or _is_constrained(request):
+            return False
+        return len(words.letters(request.text)) >= self._lengths.stop
 
     def can_verify(self, condition: Condition) -> bool:
         """Whether the labeller tells each code of a condition well. It checks no number."""
@@ -100,7 +110,7 @@ class Filters:
         if self._lengths is None:
             return [None] * len(rows)
         lengths = [len(words.letters(row.text)) for row in rows]
-        return [None if length in self._lengths else "longer or shorter than any real row" for length in lengths]
+        return [None if length in self._lengths else _UNUSUAL_LENGTH for length in lengths]
 
     def _mislabelled(self, rows: Sequence[Labelled], checks_kind: bool) -> list[str | None]:
         beliefs = self._labeller.beliefs([row.text for row in rows], EVEN)

@@ -22,7 +22,7 @@ from ctrl_ft.synthesis.table import Table
 if TYPE_CHECKING:
     from ctrl_ft.inference.engine import Engine
 
-_ROUND_SIZE = 192
+_ROUND_SIZE = 256
 _SAMPLES_IN_A_TURN = 6  # Of one condition, so that there are several to choose among.
 _SAMPLES_EXPECTED = 3  # For a row, before a condition has had any.
 _FIRST_SAMPLES = 200  # A condition is given up after so many rejections, plus the next for each row that it has.
@@ -68,23 +68,26 @@ class Rounds:
     chooser: Chooser
     samples: Samples
 
-    def _guidance(self, condition: Condition) -> float:
-        """The guidance for a condition's next samples.
+    def _steered(self, condition: Condition) -> config.Sampling:
+        """The settings with the steering for a condition's next samples. By default that is its distilled codes.
 
-        Guidance takes twice the time and costs variety. So by default it is used only where the labeller rejects many
-        samples, or cannot be trusted to.
+        Without those it is guidance, which takes twice the time and costs variety. So it is used only where the
+        labeller rejects many samples, or cannot be trusted to.
         """
         if self.sampling.guidance is not None:
-            return self.sampling.guidance
+            return self.sampling
+        codes = self.engine.source.codes
+        if codes.is_distilled(codes.weights(JOIN.join(condition))):
+            return dataclasses.replace(self.sampling, plausibility=None)
         mislabelled = self.samples.rejected[condition, MISLABELLED]
-        is_needed = mislabelled > _MOST_MISLABELLED * self.samples.sampled[condition]
-        if is_needed or not self.filters.can_verify(condition):
-            return min(self.engine.source.codes.default_guidance, _MOST_GUIDANCE)
-        return 1.0
+        is_often_wrong = mislabelled > _MOST_MISLABELLED * self.samples.sampled[condition]
+        is_needed = is_often_wrong or not self.filters.can_verify(condition)
+        guidance = min(codes.default_guidance, _MOST_GUIDANCE) if is_needed else 1.0
+        return dataclasses.replace(self.sampling, guidance=guidance)
 
     def _sampling_for(self, condition: Condition) -> config.Sampling:
         """The settings for a condition's next samples. By default they get hotter where most are copies or repeats."""
-        sampling = dataclasses.replace(self.sampling, guidance=self._guidance(condition))
+        sampling = self._steered(condition)
         is_default = (sampling.temperature, sampling.min_p) == (config.Synthesize.temperature, config.Synthesize.min_p)
         repeated = self.samples.rejected[condition, COPIED] + self.samples.rejected[condition, DUPLICATE]
         if is_default and repeated > _MOST_REPEATED * self.samples.sampled[condition]:
@@ -99,7 +102,9 @@ class Rounds:
             code = JOIN.join(condition)
             sampling = self._sampling_for(condition)
             seed = zlib.crc32(f"{self.samples.seed} {code}".encode()) >> 1
-            for request in make_requests(self.engine.source, [("", code) for _ in group], sampling, top_logprobs=0):
+            for request in make_requests(self.engine.source, [("", code) for _ in group], sampling):
+                # Asked for above, log-probabilities would rule out the distilled codes.
+                request.top_logprobs = 0
                 requests.append(dataclasses.replace(request, seed=seed, repeat=next(numbers[condition])))
         return requests
 
@@ -126,7 +131,7 @@ class Rounds:
             while conditions := next_round(samples, wanted):
                 progress(len(samples.rows), f"{len(samples.rows):,} of {wanted.total():,}")
                 requests = self._requests(conditions)
-                self.engine.finish(requests)
+                self.engine.finish(requests, gives_up=self.filters.is_too_long)
                 outcomes = self._outcomes(list(zip(conditions, requests, strict=True)), missing=wanted - samples.kept)
                 samples.add(outcomes)
                 self.filters.keep([text for _, text, _ in outcomes if text])

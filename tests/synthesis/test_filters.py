@@ -5,6 +5,7 @@ from ctrl_ft import api
 from ctrl_ft.control.conditions import Labelled
 from ctrl_ft.data.records.decoding import training_text
 from ctrl_ft.data.records.store import Records
+from ctrl_ft.inference.engine import Engine
 from ctrl_ft.inference.requests import make_requests
 from ctrl_ft.labelling.opening import stored
 from ctrl_ft.settings import config
@@ -69,6 +70,19 @@ def test_a_row_that_is_unlike_any_real_one_in_length_is_rejected(tuned):
         filters = Filters(stored(model, config.Hardware()), training, real, kept=[])
         assert filters.rejections(finished(model, asked)) == ["longer or shorter than any real row"] * 2
         assert "longer or shorter than any real row" not in filters.rejections(finished(model, asked, stop=["\n"]))
+
+
+def test_a_sample_is_given_up_once_it_is_longer_than_any_real_row(tuned):
+    model, real = open_model(str(tuned)), [Labelled(("Sea",), "ship sail")] * 50
+    requests = make_requests(model, [("", "Sea")] * 2, config.Sampling(max_tokens=200, seed=0))
+    for request in requests:
+        request.least_tokens = 200
+    with training_text([], model.tokenizer) as training:
+        filters = Filters(stored(model, config.Hardware()), training, real, kept=[])
+        Engine(model).finish(requests, gives_up=filters.is_too_long)
+        assert [len(request.token_ids) for request in requests] == [16, 16]
+        rejections = filters.rejections([(("Sea",), request) for request in requests])
+    assert rejections == ["longer or shorter than any real row"] * 2
 
 
 def test_what_is_asked_for_or_usual_under_a_rare_code_is_no_fault():
