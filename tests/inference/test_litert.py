@@ -14,7 +14,7 @@ from ctrl_ft.inference.loading import Use, is_for_litert
 from ctrl_ft.inference.requests import make_requests
 from ctrl_ft.model import kernels
 from ctrl_ft.model.architecture import BlockTraits
-from ctrl_ft.model.litert.host_attention import attend, mask_bias
+from ctrl_ft.model.litert.host_attention import Starts, attend, mask_bias, shared_starts
 from ctrl_ft.model.rope import Rope
 from ctrl_ft.runtime import machine
 from ctrl_ft.settings import config
@@ -61,7 +61,25 @@ def test_attention_in_numpy_is_the_plain_kernel(positions, window):
     keys, values = random.normal(size=(2, 2, 2, 12, 8)).astype(np.float32)
     mask = kernels.Mask(tf.constant(positions), tf.range(12)[None], window)
     expected = kernels.plain(*map(tf.constant, (queries, keys, values)), mask)
-    np.testing.assert_allclose(attend(queries, keys, values, mask_bias(positions, window)), expected, atol=1e-5)
+    found = attend(queries, keys, values, mask_bias(positions, window), Starts())
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_rows_that_start_alike_read_that_start_from_one_of_them():
+    random = np.random.default_rng(0)
+    ids = random.integers(50, size=(5, 120))
+    ids[[2, 3], :100] = ids[0, :100]
+    ids[4, :110] = ids[1, :110]
+    starts = shared_starts(ids[:, :115])
+    assert (starts.length, sorted(map(list, starts.groups))) == (96, [[0, 2, 3], [1, 4]])
+    assert shared_starts(ids[:2]) == shared_starts(ids[:, :40]) == Starts()
+
+    keys, values = random.normal(size=(2, 50, 2, 8)).astype(np.float32)[:, ids].swapaxes(2, 3)
+    queries = random.normal(size=(5, 6, 2, 8)).astype(np.float32)
+    bias = mask_bias(np.add.outer([115, 118, 116, 115, 117], [0, 1]), None)
+    expected = attend(queries, keys, values, bias, Starts())
+    keys[2:, :, :96] = values[2:, :, :96] = np.nan
+    np.testing.assert_allclose(attend(queries, keys, values, bias, starts), expected, atol=1e-5)
 
 
 def test_a_cpu_writes_in_litert_unless_it_is_told_a_precision_or_lacks_the_memory(smollm2):

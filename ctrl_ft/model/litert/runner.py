@@ -9,7 +9,7 @@ from threadpoolctl import ThreadpoolController
 from ctrl_ft.messages.streams import native_stderr_silenced
 from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.model.cache import KVCache
-from ctrl_ft.model.litert.host_attention import attend, mask_bias
+from ctrl_ft.model.litert.host_attention import Starts, attend, mask_bias, shared_starts
 from ctrl_ft.model.litert.host_cache import HostPool
 from ctrl_ft.model.litert.stages import stage_name
 from ctrl_ft.runtime import machine
@@ -78,6 +78,11 @@ class LiteModel:
         blocks = self.architecture.blocks
         biases = {window: mask_bias(positions, window) for window in {block.window for block in blocks}}
         flat_positions = positions.reshape(1, -1)
+        starts = Starts()
+        if first is not None:
+            held_ids = self.pool.ids(slice(first, first + rows))
+            held_ids[row_indices, positions] = ids
+            starts = shared_starts(held_ids[:, : positions.min()])
 
         results = self._stages[0](ids=ids.reshape(1, -1), positions=flat_positions)
         for index, block in enumerate(blocks):
@@ -88,6 +93,6 @@ class LiteModel:
                     held[row_indices, :, positions] = new.swapaxes(1, 2)
                 states = cached
             keys, values = states
-            mixed = attend(queries, keys, values, biases[block.window])
+            mixed = attend(queries, keys, values, biases[block.window], starts)
             results = self._stages[index + 1](x=results["x"], mixed=_end_to_end(mixed), positions=flat_positions)
         return np.reshape(results["hidden"], (*ids.shape, -1))
