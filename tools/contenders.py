@@ -197,6 +197,12 @@ def sample_ctranslate2(model: str, precision: str, batch: int = 1) -> Rounds:
         )
 
 
+def _prompts(length: int) -> Iterator[str]:
+    """A prompt for each round, of about `length` tokens or else the usual one. No cache helps with a long one."""
+    for number in itertools.count():
+        yield f"{number}{' and' * length}" if length else PROMPT
+
+
 def sample_ctrl_ft(model: str, precision: str, batch: int = 1, prompt: int = 0, **settings: Any) -> Rounds:
     """As the peers, it is kept from ending early. With a `prompt` of so many tokens, those are what is counted."""
     from ctrl_ft import api
@@ -207,8 +213,8 @@ def sample_ctrl_ft(model: str, precision: str, batch: int = 1, prompt: int = 0, 
     settings |= {"max_tokens": count, "min_tokens": count, "seed": 0}
     words = sorted(set(re.findall("[a-z]{4,}", " ".join(topics.values()).lower())))  # Those of Python's manual.
     settings["ban"] = [f" {word} " for word in words[: settings.pop("bans", 0)]]
-    while True:
-        loaded.generate(" and" * prompt or PROMPT, next(iter(loaded.codes), None), samples=batch, **settings)
+    for text in _prompts(prompt):
+        loaded.generate(text, next(iter(loaded.codes), None), samples=batch, **settings)
         yield prompt or batch * count
 
 
@@ -217,11 +223,12 @@ def sample_llama_cpp(model: str, precision: str, batch: int = 1, prompt: int = 0
     from measuring import llama_server
 
     (code,) = json.loads(Path(model, "gguf", "control_codes.json").read_text()).values()
-    body = {"prompt": [code + (" and" * prompt or PROMPT)] * batch, "n_predict": tokens, "ignore_eos": True}
-    body |= {"top_k": 40, "top_p": 1, "min_p": 0, "cache_prompt": False}
+    body = {"n_predict": tokens, "ignore_eos": True, "top_p": 1, "min_p": 0, "cache_prompt": False}
+    body["top_k"] = 1 if prompt else 40  # The server fails on a lone token that is part of a character.
     with llama_server(Path(model, "gguf", "model.gguf"), slots=batch) as url:
-        while True:
-            urllib.request.urlopen(f"{url}/completion", json.dumps(body).encode()).read()
+        for text in _prompts(prompt):
+            asked = body | {"prompt": [code + text] * batch}
+            urllib.request.urlopen(f"{url}/completion", json.dumps(asked).encode()).read()
             yield prompt or batch * tokens
 
 
