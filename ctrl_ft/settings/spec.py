@@ -21,7 +21,7 @@ class Recipe:
     plausibility: float = 0.02  # The tuned model's default min-p under guidance.
     most_contrast: float = 4.0  # The most that a token's frequency under its code counts for.
     ending_weight: float = 1.0  # The weight of a text's last tokens in the gradient.
-    boundary_emphasis: float = 16.0  # See `Augmenter.boundary_weight`.
+    boundary_emphasis: float = 0.0  # See `Augmenter.boundary_weight`.
     whole_condition_share: float = 0.5  # Of the windows with several codes, the share that keeps them all.
     # Whether the texts of a window share one copy of their codes. A mixer with a running state needs a copy for each.
     shares_codes: bool = True

@@ -68,26 +68,23 @@ class Rounds:
     chooser: Chooser
     samples: Samples
 
-    def _steered(self, condition: Condition) -> config.Sampling:
-        """The settings with the steering for a condition's next samples. By default that is its distilled codes.
+    def _guidance(self, condition: Condition) -> float:
+        """The guidance for a condition's next samples.
 
-        Without those it is guidance, which takes twice the time and costs variety. So it is used only where the
-        labeller rejects many samples, or cannot be trusted to.
+        Guidance takes twice the time and costs variety. So by default it is used only where the labeller rejects many
+        samples, or cannot be trusted to. Distilled codes would be faster, but they more often run two rows together.
         """
         if self.sampling.guidance is not None:
-            return self.sampling
-        codes = self.engine.source.codes
-        if codes.is_distilled(codes.weights(JOIN.join(condition))):
-            return dataclasses.replace(self.sampling, plausibility=None)
+            return self.sampling.guidance
         mislabelled = self.samples.rejected[condition, MISLABELLED]
-        is_often_wrong = mislabelled > _MOST_MISLABELLED * self.samples.sampled[condition]
-        is_needed = is_often_wrong or not self.filters.can_verify(condition)
-        guidance = min(codes.default_guidance, _MOST_GUIDANCE) if is_needed else 1.0
-        return dataclasses.replace(self.sampling, guidance=guidance)
+        is_needed = mislabelled > _MOST_MISLABELLED * self.samples.sampled[condition]
+        if is_needed or not self.filters.can_verify(condition):
+            return min(self.engine.source.codes.default_guidance, _MOST_GUIDANCE)
+        return 1.0
 
     def _sampling_for(self, condition: Condition) -> config.Sampling:
         """The settings for a condition's next samples. By default they get hotter where most are copies or repeats."""
-        sampling = self._steered(condition)
+        sampling = dataclasses.replace(self.sampling, guidance=self._guidance(condition))
         is_default = (sampling.temperature, sampling.min_p) == (config.Synthesize.temperature, config.Synthesize.min_p)
         repeated = self.samples.rejected[condition, COPIED] + self.samples.rejected[condition, DUPLICATE]
         if is_default and repeated > _MOST_REPEATED * self.samples.sampled[condition]:
@@ -102,9 +99,7 @@ class Rounds:
             code = JOIN.join(condition)
             sampling = self._sampling_for(condition)
             seed = zlib.crc32(f"{self.samples.seed} {code}".encode()) >> 1
-            for request in make_requests(self.engine.source, [("", code) for _ in group], sampling):
-                # Asked for above, log-probabilities would rule out the distilled codes.
-                request.top_logprobs = 0
+            for request in make_requests(self.engine.source, [("", code) for _ in group], sampling, top_logprobs=0):
                 requests.append(dataclasses.replace(request, seed=seed, repeat=next(numbers[condition])))
         return requests
 

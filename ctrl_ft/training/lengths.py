@@ -1,5 +1,7 @@
-"""What a column of numbers, such as a count of words, says about the lengths of its texts."""
+"""How long the texts are, and what a column of numbers, such as a count of words, says about that."""
 
+import itertools
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -7,9 +9,12 @@ import numpy as np
 
 from ctrl_ft.control.conditions import value_of
 from ctrl_ft.data.records.store import TRAIN, Records
+from ctrl_ft.tokenizers.base import Tokenizer
 
 _TELLS_THE_LENGTH = 0.7  # The least share of the variance that such a column explains.
 _LEAST_SHARE = 0.8  # Of the usual length. A text that may end from there on still has a sentence to finish.
+_NEXT_SENTENCE = re.compile(r"[.!?]\s+\w|[\n\u3002\uff01\uff1f]\s*\w")
+_CODES_TO_SAMPLE = 8
 
 
 class _Fit(NamedTuple):
@@ -49,3 +54,10 @@ def least_tokens(records: Records) -> dict[str, int]:
         return {}
     end_token = 1
     return {code: max(0, round(_LEAST_SHARE * (tokens - end_token))) for code, tokens in best.usual_tokens.items()}
+
+
+def single_sentence_share(records: Records, tokenizer: Tokenizer) -> float:
+    """The share of a sample of the texts that are one sentence each."""
+    codes = itertools.islice(records.codes, _CODES_TO_SAMPLE)
+    texts = [tokenizer.decode(piece.tokens) for code in codes for piece in records.sample(TRAIN, code, 8, 256)]
+    return sum(not _NEXT_SENTENCE.search(text) for text in texts) / max(1, len(texts))

@@ -95,6 +95,8 @@ _SUBTLE_GUIDANCE = (1.5, 2.5)  # Codes count as more and more subtle as their gu
 _CODES_TO_MEASURE = 20  # Of each column.
 
 _TOKENS_FOR_CROSSOVER = (2000, 4000)  # For each code. With few, a model cannot tell an opposing row from its own.
+_SINGLE_SENTENCES = (0.5, 0.7)  # Their shares of the texts, between which the emphasis on boundaries rises to its most.
+_MOST_BOUNDARY_EMPHASIS = 16
 _MOST_ENDING_WEIGHT = 5  # With more, a model ends every text early, whatever was asked.
 _REWRITE_STEPS = (48, 120)  # The fewest and the most.
 _REWRITE_STEPS_FOR_A_TOKEN = 1 / 320  # With the usual batch, that is about two passes over the pairs.
@@ -141,6 +143,15 @@ def _ending_weight(records: Records) -> float:
     return round(1 + (_MOST_ENDING_WEIGHT - 1) * lengths.explained(records), 2)
 
 
+def _boundary_emphasis(records: Records, base: Pretrained) -> float:
+    """The emphasis on whether a row ends or goes on after a sentence, which only rows of one sentence get.
+
+    In longer rows, it would outweigh the usual ways to go on, and the model would begin a second row within the first.
+    """
+    share = lengths.single_sentence_share(records, base.tokenizer)
+    return round(float(np.interp(share, _SINGLE_SENTENCES, (0, _MOST_BOUNDARY_EMPHASIS))), 1)
+
+
 def _default_guidance(records: Records, base: Pretrained, frequencies: Frequencies) -> float:
     """The guidance that the tuned model will use by default. It is at least the base's, whose codes keep theirs.
 
@@ -162,6 +173,7 @@ def work_out(records: Records, base: Pretrained, frequencies: Frequencies) -> Re
     return Recipe(
         guidance=guidance,
         ending_weight=_ending_weight(records),
+        boundary_emphasis=_boundary_emphasis(records, base),
         shares_codes=not base.architecture.has_running_state,
         distill_steps_share=float(np.interp(_subtlety(guidance), (0, 1), steps_shares)),
         distill_rate=max(defaults.distill_rate / pairs_of_codes, defaults.least_distill_rate),

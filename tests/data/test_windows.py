@@ -16,7 +16,7 @@ from tests.support import TINY, WORDS, metrics, prose, random_model, resolved_ru
 CODES = Codes().with_new_codes(["A", "B"], start=(256,), first_id=257, count=1)
 
 
-def windows_of(tmp_path, rows, length, prompt_column=None, **settings):
+def windows_of(tmp_path, rows, length, prompt_column=None, boundary_emphasis=0, **settings):
     (tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, rows)))
     options = {"model": "scratch", "validation_fraction": 0, "prompt_column": prompt_column}
     api.build_records(input=tmp_path / "t.jsonl", output=tmp_path / "r", **options)
@@ -25,7 +25,7 @@ def windows_of(tmp_path, rows, length, prompt_column=None, **settings):
         CODES,
         HuggingFaceTokenizer.of_bytes(),
         resolved_run(sequence_len=length, **{"no_code_share": 0} | settings).data,
-        Recipe(),
+        Recipe(boundary_emphasis=boundary_emphasis),
     )
 
 
@@ -103,7 +103,8 @@ def test_a_competing_sentence_comes_before_some_texts_and_counts_in_no_loss(tmp_
 def test_with_crossover_the_tokens_that_end_a_row_or_go_on_weigh_more(tmp_path, crossover, weight):
     rows = [{"text": f"{n} {text}", "code": code} for code, text in {"A": "ok.", "B": "no."}.items() for n in range(99)]
     junctions = 0
-    for row in windows_of(tmp_path, rows, 32, crossover=crossover, contrast=0).training_rows(range(12)):
+    windows = windows_of(tmp_path, rows, 32, boundary_emphasis=16, crossover=crossover, contrast=0)
+    for row in windows.training_rows(range(12)):
         goes_on = (row.ids == ord(".")) & (row.targets == ord(" "))
         is_boundary = goes_on | (row.targets == 256)
         assert set(row.weights[is_boundary]) == {weight}

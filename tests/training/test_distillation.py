@@ -1,8 +1,6 @@
 import dataclasses
 import json
 import shutil
-from collections import Counter
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,7 +13,6 @@ from ctrl_ft.data.windows.packing import Windows
 from ctrl_ft.inference.requests import make_requests
 from ctrl_ft.settings import config
 from ctrl_ft.settings.spec import Recipe
-from ctrl_ft.synthesis.rounds import Rounds
 from ctrl_ft.training.objectives import Distillation
 from ctrl_ft.weights import checkpoint
 from ctrl_ft.weights.opening import open_model
@@ -233,14 +230,3 @@ def test_an_adapter_keeps_its_distilled_codes(tuned, table, tmp_path):
     adapter = open_model(str(api.export(model=run, format="adapter", output=tmp_path / "adapter")))
     assert adapter.codes == model.codes
     assert all(np.array_equal(adapter.weights[name], model.weights[name]) for name in model.weights)
-
-
-@pytest.mark.parametrize(("guidance", "is_distilled", "rows"), [(None, True, 1), (1, False, 1), (2, False, 2)])
-def test_synthetic_rows_come_from_the_distilled_codes_unless_guidance_is_given(distilled, guidance, is_distilled, rows):
-    model = open_model(str(distilled))
-    sampling = config.Sampling(**config.Synthesize(guidance=guidance).only(config.Sampling))
-    samples = SimpleNamespace(seed=0, sampled=Counter(), rejected=Counter())
-    (request,) = Rounds(SimpleNamespace(source=model), sampling, None, None, samples)._requests([("Sea",)])
-    expected = model.codes.distilled if is_distilled else model.codes.prefixes
-    assert request.codes.prefixes["Sea"] == expected["Sea"]
-    assert (len(request.mixture), request.top_logprobs) == (rows, 0)

@@ -46,6 +46,16 @@ def test_many_codes_are_distilled_at_a_lower_rate_and_subtle_ones_for_longer(voc
     assert (found.distill_rate, found.distill_steps_share) == (rate, steps_share)
 
 
+@pytest.mark.parametrize(
+    ("text", "emphasis"), [("It cost 3.50, see a.b.", 16), ("Late again! Why?", 0), ("晚了。为何", 0)]
+)
+def test_only_rows_of_one_sentence_get_an_emphasis_on_their_boundaries(text, emphasis, tmp_path):
+    rows = [{"text": f"{n} {text}", "code": "AB"[n % 2]} for n in range(60)]
+    api.build_records(input=rows, model="scratch", output=tmp_path / "r")
+    records = Records(tmp_path / "r")
+    assert recipe.work_out(records, random_model(with_codes=False), Frequencies(records)).boundary_emphasis == emphasis
+
+
 def test_subtle_codes_keep_their_guidance_when_distinct_ones_are_added(tmp_path):
     base, records = random_model(), records_of(FAR, tmp_path / "r")
     base = dataclasses.replace(base, stored_codes=dataclasses.replace(base.codes, default_guidance=3.0))

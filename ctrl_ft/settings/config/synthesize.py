@@ -26,7 +26,7 @@ class Synthesize(Sampling, Loading):
     )
     guidance: float | None = option(
         None,
-        "How hard to lean towards the code. 1 is off. Default: the distilled codes, or else up to 2 where needed.",
+        "How hard to lean towards the code. 1 is off. Default: off, or up to 2 for a code that needs it.",
         low=0,
         high=100,
     )
