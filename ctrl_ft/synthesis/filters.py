@@ -14,7 +14,6 @@ from ctrl_ft.text import words
 COPIED = "copied from the training text"
 DUPLICATE = "a duplicate, or nearly"
 MISLABELLED = "attributed to another code"
-_UNUSUAL_LENGTH = "longer or shorter than any real row"
 _TRUSTED = 0.8  # The probability that the labeller must give to a code in its usual real row, to be relied on alone.
 _ENOUGH_ROWS = 50  # To know how long real rows are.
 _LEAST_SUPPORT = 0.9  # Of the probability that the labeller gives to the codes of a usual real row.
@@ -75,8 +74,9 @@ class Filters:
             checks.append(self._unusual_lengths)
         checks += [self._duplicates, functools.partial(self._mislabelled, checks_kind=is_free)]
 
+        # A sample that was given up for its length is left to that check, and not called cut off.
         rejections = [
-            _UNUSUAL_LENGTH if self.is_too_long(request) else self._form.fault(condition, request)
+            None if self.is_too_long(request) else self._form.fault(condition, request)
             for condition, request in sampled
         ]
         rows = [Labelled(condition, request.text.strip()) for condition, request in sampled]
@@ -110,7 +110,7 @@ class Filters:
         if self._lengths is None:
             return [None] * len(rows)
         lengths = [len(words.letters(row.text)) for row in rows]
-        return [None if length in self._lengths else _UNUSUAL_LENGTH for length in lengths]
+        return [None if length in self._lengths else "longer or shorter than any real row" for length in lengths]
 
     def _mislabelled(self, rows: Sequence[Labelled], checks_kind: bool) -> list[str | None]:
         beliefs = self._labeller.beliefs([row.text for row in rows], EVEN)
