@@ -78,8 +78,9 @@ def test_twenty_steps_of_adamw_in_several_bands(family, plan, table, tmp_path, m
     start = with_codes(base, records, 2)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "theirs").eval()
     codes = torch.nn.Parameter(torch.tensor(start.weights["code_embedding"]))
+    recipe = Recipe(boundary_emphasis=16)  # The table's rows are one sentence each.
     losses, norms = train_in_pytorch(
-        theirs, codes, Windows(records, start.codes, start.tokenizer, resolved_run(**OPTIONS).data, Recipe())
+        theirs, codes, Windows(records, start.codes, start.tokenizer, resolved_run(**OPTIONS).data, recipe)
     )
 
     assert min(norms) < OPTIONS["clip_norm"] < max(norms)
