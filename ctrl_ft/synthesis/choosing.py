@@ -1,4 +1,4 @@
-"""Choose, among the samples that pass the filters, those that become rows: fluent ones that add the most variety.
+"""Choose, among the samples that pass the filters, those that become rows: likely ones that add the most variety.
 
 Sampling hotter would give variety too, but a reader drops most of what it gives.
 """
@@ -10,21 +10,21 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from ctrl_ft.control.conditions import Condition
 from ctrl_ft.synthesis.quotas import Quotas
 from ctrl_ft.text import words
 
-_DISFLUENT_SHARE = 0.15  # Of a condition's candidates, those with the highest loss are passed over.
-_CHOSEN_SHARE = 0.5  # Of a condition's candidates, unless the fluent ones can complete its rows.
+_CHOSEN_SHARE = 1 / 3  # Of a condition's candidates.
+_COMPLETING_SHARE = 1 / 2  # So many are chosen if that completes the condition's rows, and so saves a round.
+_LOSS_WEIGHT = 0.4  # Of the logarithm of a text's loss, against the share of its word pairs that are new.
 _LENGTH_PULL = 3.0  # How hard the choice pulls the rows' mean length towards that of real rows.
 
 
 class Candidate(NamedTuple):
     condition: Condition
     text: str
-    loss: float  # The model's, for a token of the text.
+    # The model's, summed over the text. One slip spoils a row, so the sum predicts a reader better than the mean does.
+    loss: float
 
 
 def _pairs(text: str) -> list[tuple[str, str]]:
@@ -48,32 +48,35 @@ class Chooser:
         self._rows += 1
         self._pair_count += len(pairs)
 
-    def _merit(self, pairs: Sequence[tuple[str, str]]) -> float:
-        """The share of a text's pairs that are new, less a penalty if it takes the mean length the wrong way."""
-        novelty = len(set(pairs) - self._pairs) / len(pairs)
+    def _length_penalty(self, length: int) -> float:
+        """How far a text of so many pairs would take the rows' mean length the wrong way."""
         if not self._real_length or not self._rows:
-            return novelty
+            return 0.0
         excess_so_far = math.log(self._pair_count / self._rows / self._real_length)
-        own_excess = math.log(len(pairs) / self._real_length)
-        return novelty - _LENGTH_PULL * max(0.0, excess_so_far * own_excess)
+        own_excess = math.log(length / self._real_length)
+        return max(0.0, excess_so_far * own_excess)
+
+    def _merit(self, pairs: Sequence[tuple[str, str]], loss: float) -> float:
+        """The share of a text's pairs that are new, less penalties for its loss and for its length."""
+        novelty = len(set(pairs) - self._pairs) / len(pairs)
+        return novelty - _LOSS_WEIGHT * math.log1p(loss) - _LENGTH_PULL * self._length_penalty(len(pairs))
 
     def choose(self, candidates: Sequence[Candidate], missing: Quotas) -> set[int]:
         """Return the indices of the candidates that become rows. The conditions take turns to choose one."""
         by_condition = collections.defaultdict[Condition, list[int]](list)
-        for index in np.argsort([candidate.loss for candidate in candidates], kind="stable").tolist():
-            by_condition[candidates[index].condition].append(index)
+        for index, candidate in enumerate(candidates):
+            by_condition[candidate.condition].append(index)
 
         turns = []
         for condition, indices in by_condition.items():
-            share = math.ceil(_CHOSEN_SHARE * len(indices))
-            del indices[math.ceil((1 - _DISFLUENT_SHARE) * len(indices)) :]
-            count = missing[condition] if missing[condition] <= len(indices) else share
+            can_complete = missing[condition] <= math.ceil(_COMPLETING_SHARE * len(indices))
+            count = missing[condition] if can_complete else math.ceil(_CHOSEN_SHARE * len(indices))
             turns += [(turn, condition) for turn in range(count)]
 
         pairs = [_pairs(candidate.text) for candidate in candidates]
         chosen = set()
         for _, condition in sorted(turns):
-            best = max(by_condition[condition], key=lambda index: self._merit(pairs[index]))
+            best = max(by_condition[condition], key=lambda index: self._merit(pairs[index], candidates[index].loss))
             by_condition[condition].remove(best)
             self._add(pairs[best])
             chosen.add(best)

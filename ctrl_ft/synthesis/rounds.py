@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import itertools
 import math
-import statistics
 import zlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
 
 _ROUND_SIZE = 256
 _SAMPLES_IN_A_TURN = 6  # Of one condition, so that there are several to choose among.
-_SAMPLES_EXPECTED = 3  # For a row, before a condition has had any.
+_SAMPLES_EXPECTED = 4  # For a row, before a condition has had any.
 _FIRST_SAMPLES = 200  # A condition is given up after so many rejections, plus the next for each row that it has.
 SAMPLES_FOR_A_ROW = 20
 
@@ -55,7 +54,7 @@ def next_round(samples: Samples, wanted: Quotas) -> list[Condition]:
 
 
 def _loss(request: Request) -> float:
-    return -statistics.fmean(logprob.value for logprob in request.logprobs)
+    return -sum(logprob.value for logprob in request.logprobs)
 
 
 @dataclasses.dataclass(frozen=True)

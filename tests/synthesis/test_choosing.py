@@ -1,4 +1,3 @@
-import collections
 import random
 
 import numpy as np
@@ -24,10 +23,10 @@ def test_a_fluent_row_with_new_word_pairs_wins():
     assert [texts[index] for index in chosen] == ["we loved the soup"]
 
 
-def test_half_of_the_candidates_are_chosen_unless_they_can_complete_the_rows():
-    candidates = [Candidate((code,), f"{code} {at}", at) for code in "abc" for at in range(10)]
-    chosen = Chooser([], real=[]).choose(candidates, Quotas({("a",): 100, ("b",): 8}))
-    assert collections.Counter(candidates[index].condition for index in chosen) == {("a",): 5, ("b",): 8}
+def test_the_likeliest_third_is_chosen_or_up_to_half_if_that_completes_the_rows():
+    candidates = [Candidate((code,), f"{code}{at}", 12 - at) for code in "abc" for at in range(12)]
+    chosen = Chooser([], real=[]).choose(candidates, Quotas({("a",): 7, ("b",): 6}))
+    assert {candidates[index].text for index in chosen} == set("a8 a9 a10 a11 b6 b7 b8 b9 b10 b11".split())
 
 
 @pytest.mark.parametrize("real_length", [6, 14])
@@ -35,7 +34,8 @@ def test_the_rows_come_near_the_mean_length_of_real_ones(real_length):
     rng = random.Random(0)
     texts = [" ".join(f"w{rng.randrange(10**6)}" for _ in range(rng.randint(2, 18))) for _ in range(200)]
     chooser = Chooser([], real=["word " * real_length])
-    chosen = chooser.choose([Candidate(("a",), text, 1.0) for text in texts], Quotas({("a",): 60}))
+    candidates = [Candidate(("a",), text, loss=3.0 * len(text.split())) for text in texts]
+    chosen = chooser.choose(candidates, Quotas({("a",): 60}))
     assert np.mean([len(texts[index].split()) for index in chosen]) == pytest.approx(real_length, rel=0.2)
 
 
