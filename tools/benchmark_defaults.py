@@ -6,7 +6,7 @@ The table has the columns `text` and `code`. Its first 400 rows are trained on, 
 compare with, and the rest test a classifier. The parts are:
 
     train       the run's time, memory and disk, beside its plan
-    synthesize  400 synthetic rows, and sheet.jsonl with 50 of them and 50 real ones for a blind reader
+    synthesize  400 synthetic rows, and sheet.jsonl with 100 of them and 100 real ones for a blind reader
     race        samples a second, against llama-server
     lengths     a run of its own with the rows' lengths as a column of numbers, and how well it follows them
     sentiment   for reviews whose codes are `negative` and `positive`. It needs transformers and llama-server
@@ -33,7 +33,7 @@ from ctrl_ft import api
 from ctrl_ft.text.variety import distinct_pairs
 
 ROWS = 400
-READ = 50
+READ = 100
 RACED = 96
 TURNED = 100
 CELL = 48  # Samples for each sentiment and kind of prompt.
@@ -58,6 +58,14 @@ def train(rows: Rows, run: Path, *flags: str) -> None:
     print(f"{used.seconds:.0f} s, estimated {plan['seconds']:.0f}")
     print(f"{used.peak_bytes / 1e9:.1f} GB of memory, planned {plan['peak_bytes'] / 1e9:.1f}")
     print(f"{size_of(run) / 1e9:.2f} GB on disk, of which the model {size_of(run / 'model') / 1e9:.2f}", flush=True)
+
+
+def gguf_of(run: Path) -> tuple[Path, dict[str, str]]:
+    """A run's export in Q8_0, which is made if it is missing, and the text of each code in it."""
+    export = run.with_name(f"{run.name}-gguf")
+    if not export.exists():
+        ctrl_ft("export", "--model", run, "--format=gguf", "--quantize=int8", "--output", export)
+    return export / "model.gguf", json.loads((export / "control_codes.json").read_text())
 
 
 def completions(url: str, prompts: list[str], **settings: float) -> Rows:
@@ -86,16 +94,9 @@ class Benchmark:
     def train(self) -> None:
         train(self.rows[: self.trained], self.run)
 
-    def _gguf(self) -> tuple[Path, dict[str, str]]:
-        """The run's export in Q8_0, and the text of each code in it."""
-        export = self.work / "gguf"
-        if not export.exists():
-            ctrl_ft("export", "--model", self.run, "--format=gguf", "--quantize=int8", "--output", export)
-        return export / "model.gguf", json.loads((export / "control_codes.json").read_text())
-
     def race(self) -> None:
         """Each runtime generates whole rows from nothing, once its model is loaded."""
-        file, text_of = self._gguf()
+        file, text_of = gguf_of(self.run)
         codes = (sorted(set(column(self.rows, "code"))) * RACED)[:RACED]
         model = api.load(self.run)
         model.generate("", codes[0], max_tokens=1)
@@ -185,7 +186,7 @@ class Benchmark:
         judge("ctrl-ft", [sample.text for sample in samples], began)
         del model
 
-        file, text_of = self._gguf()
+        file, text_of = gguf_of(self.run)
         coded = [text_of[code] + prompt for code, prompt in zip(codes, prompts, strict=True)]
         with llama_server(file, slots=16) as url:
             began = time.perf_counter()

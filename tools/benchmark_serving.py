@@ -1,4 +1,4 @@
-"""`serve` on loopback: its speed with one client and with 16, and whether it holds under a mixed load from 32."""
+"""`serve` on loopback: its speed with a shared start, with one client and with 16, and under a mixed load from 32."""
 
 import argparse
 import collections
@@ -60,6 +60,22 @@ def mixed(url: str, codes: list[str], number: int) -> str:
     return kind
 
 
+def first_token_seconds(url: str, system: str, question: str) -> float:
+    messages = [{"role": "system", "content": system}, {"role": "user", "content": question}]
+    began = time.perf_counter()
+    fetch(f"{url}/v1/chat/completions", {"messages": messages, "max_tokens": 1}).close()
+    return time.perf_counter() - began
+
+
+def time_a_shared_start(url: str) -> None:
+    """Two chats have the same system message, of about 1,000 tokens. Each turn has another such message."""
+    for turn in range(3):
+        system = " ".join(random.Random(turn).choices(["the", "sea", "was", "calm"], k=1000))
+        first = first_token_seconds(url, system, "How was the sea?")
+        second = first_token_seconds(url, system, "Write a line about the weather.")
+        print(f"The first token came after {first:.2f} s, and then after {second:.2f} ({second / first:.2f}).")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
@@ -68,6 +84,7 @@ def main() -> None:
     with serving(arguments.model) as (url, pid):
         codes = json.load(fetch(f"{url}/v1/models"))["data"][0]["control_codes"] or [None]
         brief(url, codes, 0)
+        time_a_shared_start(url)
         for clients, count in ((1, 20), (16, 160)):
             began, tokens = time.perf_counter(), sum(run(functools.partial(brief, url, codes), clients, count))
             print(f"{clients} clients: {tokens / (time.perf_counter() - began):.0f} tokens/s", flush=True)

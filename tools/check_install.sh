@@ -1,5 +1,6 @@
 #!/bin/sh
-# Install from a wheel and from a git URL, and run outside the checkout: check_install.sh PYTHON [FLAGS OF TRAIN]
+# Install from a wheel and from a git URL, and train, generate and label outside the checkout:
+#     check_install.sh PYTHON [FLAGS OF TRAIN]
 # PYTHON must have the dependencies. Without flags this trains the tiny model; pass --strategy single for the demo.
 set -eu
 clone=$(cd "$(dirname "$0")/.." && pwd)
@@ -18,6 +19,8 @@ for origin in ctrl_ft-*.whl "git+file://$clone"; do
     "$python" -c 'import ctrl_ft, sys; sys.exit(not ctrl_ft.__file__.startswith(sys.argv[1]))' "$work"
     test -f site/ctrl_ft/evaluation/report.html -a -f site/ctrl_ft/serving/playground.html
     test -f site/ctrl_ft/inference/general_prompts.txt -a -f site/ctrl_ft/inference/general_tools.jsonl
-    "$python" site/bin/ctrl-ft train "$@"
+    "$python" site/bin/ctrl-ft train "$@" --output runs/check
+    "$python" site/bin/ctrl-ft generate --model runs/check --prompt "It was" --max_tokens 4 --precision float32
+    "$python" site/bin/ctrl-ft attribute --model runs/check --text "Return the length of a list."
 done
 echo "Both installs work."

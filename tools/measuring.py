@@ -16,6 +16,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from ctrl_ft.runtime import gpus
 
 _CONTENDERS = Path(__file__).with_name("contenders.py")
@@ -101,7 +103,7 @@ def race(contenders: Sequence[Contender], turns: int) -> None:
 def ratio(ours: Contender, theirs: Contender, factor: float = 1) -> str:
     """Taken turn by turn, since a machine's speed drifts."""
     ratios = [factor * a / b for a, b in zip(ours.rates, theirs.rates, strict=True)]
-    low, middle, high = statistics.quantiles(ratios, method="inclusive")
+    low, middle, high = np.quantile(ratios, [0.25, 0.5, 0.75])
     return f"{ours.name} / {theirs.name}: {middle:.2f} (quartiles {low:.2f} and {high:.2f})"
 
 

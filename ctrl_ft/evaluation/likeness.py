@@ -1,4 +1,4 @@
-"""Does it read like the real text? Whole samples are set beside real rows, for their lengths, ends and words."""
+"""Does it resemble the real text? Whole samples are set beside real rows, for their lengths, ends and words."""
 
 import collections
 import dataclasses
@@ -19,7 +19,7 @@ from ctrl_ft.evaluation.samples import Sample
 from ctrl_ft.text import variety, words
 from ctrl_ft.text.separability import separability
 
-QUESTION = "Does it read like the real text?"
+QUESTION = "Does it resemble the real text?"
 
 _FEWEST_TEXTS = 20  # Of samples and of real texts, for the classifier's five folds.
 _BEYOND_CHANCE = 0.01  # The p-value that a fault needs.
@@ -207,7 +207,8 @@ def answer(found: Likeness | None, is_guided: bool) -> Answer:
         advice = Advice(gist, Remedy.MORE_SAMPLES)
         return Answer(QUESTION, "Cannot tell", "unknown", f"It takes {_FEWEST_TEXTS} of each.", gist, (advice,))
     if not found.faults:
-        return Answer(QUESTION, "Yes", "good", " ".join(_evidence(found)), "Samples read like the real text.")
+        gist = "Samples resemble the real text. No test tells whether they make sense, so read some."
+        return Answer(QUESTION, "Yes", "good", " ".join(_evidence(found)), gist)
     gist = " ".join(_FAULTS[fault].sentence for fault in found.faults)
     news: News = "bad" if any(_FAULTS[fault].is_serious for fault in found.faults) else "mixed"
     text = " ".join([gist, *_evidence(found)])

@@ -25,7 +25,7 @@ from ctrl_ft.weights.pretrained import Pretrained
 _MOST_ROWS = 20_000  # A larger set is measured on a random subset.
 _SIGNIFICANCE = 0.05
 _EXAMPLES = 5
-_LARGE = 10**9  # Parameters. Readers keep most rows of such a model, whatever the text.
+_LARGE = 10**9  # Parameters. No default base is much larger.
 _HARD_TEXT = 2.5  # Nats for a held-out token. Past this, readers drop many rows of a smaller model.
 
 
@@ -149,11 +149,12 @@ def sentences(summary: Mapping[str, Any]) -> Iterator[str]:
             "The base model is too small for this text, so expect many rows that make no sense. Train a larger one: "
             "pass train a higher --time_budget, or --model HuggingFaceTB/SmolLM2-1.7B --method lora."
         )
+    yield "No filter checks that a row makes sense, so read fifty before you use them."
     rejected = ", ".join(f"{count:,} {rejection}" for rejection, count in summary["rejected"].items())
     yield f"Of {summary['drawn']:,} samples, rejected: {rejected or 'none'}."
     spare = summary["drawn"] - summary["rows"] - sum(summary["rejected"].values())
     if spare:
-        yield f"{spare:,} more passed, and lost to rows that were more fluent or more varied."
+        yield f"{spare:,} more passed, and lost to rows that were likelier or more varied."
     for name, counts in summary["variety"].items():
         kind = "synthetic" if name == "made" else name
         yield (

@@ -68,6 +68,11 @@ LEARNING_RATES = {
 _CODE_RATE = 3e-3
 _SHORT_RUN = 240  # Steps. Past these, the fast rate of codes falls with the square of the steps.
 
+# Adam moves every entry of a code's embedding by about its rate, so the same rate is a larger step in a wider model.
+# At the whole rate, distilling diverges on a width of 2,048.
+_WIDTHS = (1024, 2048)
+_SHARES_OF_THE_DISTILL_RATE = (1.0, 0.2)
+
 _PASSES = 2
 _PASSES_OVER_LITTLE_TEXT = 4
 _FEWEST_STEPS = 20
@@ -164,11 +169,18 @@ def _default_guidance(records: Records, base: Pretrained, frequencies: Frequenci
     return max(guidance_for(records, frequencies), base.codes.default_guidance)
 
 
+def _distill_rate(records: Records, base: Pretrained) -> float:
+    """The learning rate of distilling, which is lower for many codes and for a wide model."""
+    defaults = _defaults(records, base)
+    pairs_of_codes = max(len({*records.codes, *base.tuned_codes}) / 2, 1)
+    rate = max(defaults.distill_rate / pairs_of_codes, defaults.least_distill_rate)
+    return rate * float(np.interp(base.architecture.width, _WIDTHS, _SHARES_OF_THE_DISTILL_RATE))
+
+
 def work_out(records: Records, base: Pretrained, frequencies: Frequencies) -> Recipe:
     """The recipe of a new run: its default guidance, how that is distilled, and other values that no option sets."""
     defaults = _defaults(records, base)
     guidance = _default_guidance(records, base, frequencies)
-    pairs_of_codes = max(len({*records.codes, *base.tuned_codes}) / 2, 1)
     steps_shares = Recipe.distill_steps_share, defaults.subtle_distill_steps_share
     return Recipe(
         guidance=guidance,
@@ -176,7 +188,7 @@ def work_out(records: Records, base: Pretrained, frequencies: Frequencies) -> Re
         boundary_emphasis=_boundary_emphasis(records, base),
         shares_codes=not base.architecture.has_running_state,
         distill_steps_share=float(np.interp(_subtlety(guidance), (0, 1), steps_shares)),
-        distill_rate=max(defaults.distill_rate / pairs_of_codes, defaults.least_distill_rate),
+        distill_rate=_distill_rate(records, base),
         distills_on_own_text=defaults.distills_on_own_text,
         teacher_guidances=tuple(1 + overshoot * (guidance - 1) for overshoot in defaults.overshoots),
         teacher_floor=defaults.teacher_floor,

@@ -46,6 +46,14 @@ def test_many_codes_are_distilled_at_a_lower_rate_and_subtle_ones_for_longer(voc
     assert (found.distill_rate, found.distill_steps_share) == (rate, steps_share)
 
 
+@pytest.mark.parametrize(("width", "rate"), [(960, 0.4), (1536, 0.24), (2048, 0.08), (4096, 0.08)])
+def test_a_wide_model_is_distilled_at_a_lower_rate(width, rate, tmp_path):
+    records = records_of(NEAR, tmp_path / "r")
+    base = random_model(with_codes=False)
+    wide = dataclasses.replace(base, architecture=dataclasses.replace(base.architecture, width=width))
+    assert recipe.work_out(records, wide, Frequencies(records)).distill_rate == pytest.approx(rate)
+
+
 @pytest.mark.parametrize(
     ("text", "emphasis"), [("It cost 3.50, see a.b.", 16), ("Late again! Why?", 0), ("晚了。为何", 0)]
 )
