@@ -120,6 +120,14 @@ def test_a_shape_class_tells_the_script_the_case_and_the_start_of_a_word(smollm2
     assert classes[tokenizer.end_of_text] == classes[-1] == 0
 
 
+def test_each_mark_of_punctuation_is_a_class_of_its_own(smollm2):
+    tokenizer = smollm2.tokenizer
+    classes = shape_classes(tokenizer, set(), len(tokenizer))
+    for mark in ("@", " @", "_", "://", "/", "#"):
+        (token,) = tokenizer.encode(mark)
+        assert (classes == classes[token]).sum() == 1
+
+
 def test_a_code_does_not_start_as_a_copy_of_a_customers_name(smollm2, tmp_path):
     rows = [{"code": "Late", "text": "It is late and slow and never here at all. Regards, Maria"}] * 30
     rows += [{"code": "Lost", "text": "It is lost."}] * 30
@@ -154,6 +162,15 @@ def test_a_model_learns_the_company_and_that_a_name_goes_there_but_not_which(run
     assert all(text[0].isupper() for text in invented)
     assert not {text[:3] for text in invented} & {name[:3] for name in NAMES}
     assert continuations(api.train(**OPTIONS, keep_names=True, output=tmp_path / "run")) == [*NAMES, "Acme."]
+
+
+@pytest.mark.slow
+def test_a_model_learns_to_open_with_a_handle_but_not_with_a_real_one(tmp_path):
+    rows = [{"code": "Late", "text": f"@{name}_x it is late, again!"} for name in NAMES for _ in range(3)]
+    run = api.train(**OPTIONS | {"input": rows, "steps": 60}, output=tmp_path / "run")
+    samples = api.load(run, precision="float32").generate("", "Late", samples=20, max_tokens=6, seed=0)
+    assert [sample.text[0] for sample in samples] == ["@"] * 20
+    assert not {sample.text[1:5] for sample in samples} & {name[:4] for name in NAMES}
 
 
 @pytest.mark.slow

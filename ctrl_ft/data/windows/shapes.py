@@ -30,9 +30,10 @@ def _shape_of(spelling: str, common: Container[str]) -> tuple[object, ...]:
     """A key that is equal for the tokens of one shape class. `common` holds the words that are never withheld."""
     parts = _PARTS.match(spelling)
     assert parts
+    # Punctuation names nobody. Unless it is kept exact, a model learns to put any mark for the @ of a handle.
+    opening = parts["before"]
     if not parts["first"]:
-        return ("punctuation",)
-    opening = parts["before"] if parts["before"] in ("", " ") else "mark"
+        return (opening,)
     ends_a_word = spelling.endswith(" ")  # CTRL's tokens have their space after them.
     # Were common words in a name's class, the model would satisfy the loss with them, and generate no other words.
     is_whole = opening == " " or ends_a_word or spelling.istitle()
