@@ -10,7 +10,8 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ctrl_ft.control.conditions import Condition
+from ctrl_ft.control.conditions import Condition, Labelled
+from ctrl_ft.synthesis.overuse import Overuse
 from ctrl_ft.synthesis.quotas import Quotas
 from ctrl_ft.text import words
 
@@ -18,6 +19,7 @@ _CHOSEN_SHARE = 1 / 3  # Of a condition's candidates.
 _COMPLETING_SHARE = 1 / 2  # So many are chosen if that completes the condition's rows, and so saves a round.
 _LOSS_WEIGHT = 0.4  # Of the logarithm of a text's loss, against the share of its word pairs that are new.
 _LENGTH_PULL = 3.0  # How hard the choice pulls the rows' mean length towards that of real rows.
+_OVERUSE_WEIGHT = 4.0  # A word that is in a third of the rows too many then outweighs all of a text's new pairs.
 
 
 class Candidate(NamedTuple):
@@ -33,17 +35,20 @@ def _pairs(text: str) -> list[tuple[str, str]]:
 
 
 class Chooser:
-    """Holds the word pairs and the lengths of the rows so far, and chooses the next rows against them."""
+    """Holds the words, the word pairs and the lengths of the rows so far, and chooses the next rows against them."""
 
-    def __init__(self, kept: Sequence[str], real: Sequence[str]) -> None:
+    def __init__(self, kept: Sequence[Labelled], real: Sequence[Labelled]) -> None:
         self._pairs: set[tuple[str, str]] = set()
         self._rows = 0
         self._pair_count = 0
-        self._real_length = statistics.fmean(len(_pairs(text)) for text in real) if real else None
-        for text in kept:
-            self._add(_pairs(text))
+        self._real_length = statistics.fmean(len(_pairs(row.text)) for row in real) if real else None
+        self._overuse = Overuse(real)
+        for row in kept:
+            self._add(row.codes, row.text)
 
-    def _add(self, pairs: Sequence[tuple[str, str]]) -> None:
+    def _add(self, condition: Condition, text: str) -> None:
+        pairs = _pairs(text)
+        self._overuse.add(condition, text)
         self._pairs.update(pairs)
         self._rows += 1
         self._pair_count += len(pairs)
@@ -56,10 +61,15 @@ class Chooser:
         own_excess = math.log(length / self._real_length)
         return max(0.0, excess_so_far * own_excess)
 
-    def _merit(self, pairs: Sequence[tuple[str, str]], loss: float) -> float:
-        """The share of a text's pairs that are new, less penalties for its loss and for its length."""
+    def _merit(self, candidate: Candidate, pairs: Sequence[tuple[str, str]]) -> float:
+        """The share of a text's pairs that are new, less penalties for its loss, its length and overused words."""
         novelty = len(set(pairs) - self._pairs) / len(pairs)
-        return novelty - _LOSS_WEIGHT * math.log1p(loss) - _LENGTH_PULL * self._length_penalty(len(pairs))
+        penalties = (
+            _LOSS_WEIGHT * math.log1p(candidate.loss),
+            _LENGTH_PULL * self._length_penalty(len(pairs)),
+            _OVERUSE_WEIGHT * self._overuse.of(candidate.condition, candidate.text),
+        )
+        return novelty - sum(penalties)
 
     def choose(self, candidates: Sequence[Candidate], missing: Quotas) -> set[int]:
         """Return the indices of the candidates that become rows. The conditions take turns to choose one."""
@@ -76,8 +86,8 @@ class Chooser:
         pairs = [_pairs(candidate.text) for candidate in candidates]
         chosen = set()
         for _, condition in sorted(turns):
-            best = max(by_condition[condition], key=lambda index: self._merit(pairs[index], candidates[index].loss))
+            best = max(by_condition[condition], key=lambda index: self._merit(candidates[index], pairs[index]))
             by_condition[condition].remove(best)
-            self._add(pairs[best])
+            self._add(condition, candidates[best].text)
             chosen.add(best)
         return chosen

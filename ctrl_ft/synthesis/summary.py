@@ -158,7 +158,7 @@ def sentences(summary: Mapping[str, Any]) -> Iterator[str]:
     for name, counts in summary["variety"].items():
         kind = "synthetic" if name == "made" else name
         yield (
-            f"{counts['rows']:,} {kind} rows have {counts['words']:.0f} words each, "
+            f"{counts['rows']:,} {kind} rows have {counts['words']:.0f} words on average, "
             f"and {counts['distinct_pairs'] or 0:.0%} of their word pairs are distinct."
         )
     for column, scores in summary["classifier"].items():

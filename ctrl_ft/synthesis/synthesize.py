@@ -158,7 +158,7 @@ def _write_table(
             labeller = opening.labeller_of(model, settings, engine.score)
             kept = [row.text for row in samples.rows]
             filters = Filters(labeller, training, real, kept)
-            chooser = Chooser(kept, [row.text for row in real])
+            chooser = Chooser(samples.rows, real)
             rounds.Rounds(engine, config.Sampling(**sampling), filters, chooser, samples).fill(table, wanted)
         table.require_unchanged(samples)
         table.write(samples)

@@ -5,7 +5,7 @@ import pytest
 
 from ctrl_ft import api
 from ctrl_ft.control.codes import Codes
-from ctrl_ft.control.conditions import Column
+from ctrl_ft.control.conditions import Column, Labelled
 from ctrl_ft.data.records.store import Records
 from ctrl_ft.storage.journal import Journal
 from ctrl_ft.synthesis.choosing import Candidate, Chooser
@@ -19,7 +19,7 @@ def test_a_fluent_row_with_new_word_pairs_wins():
     texts = ["the food was good", "the food was great", "we loved the soup", "purple monkey dish washer"]
     texts += ["the food was fine", "the food was nice", "the food was ok"]
     candidates = [Candidate(("a",), text, 9.0 if "monkey" in text else 2.0) for text in texts]
-    chosen = Chooser(["the food was tasty"], real=[]).choose(candidates, Quotas({("a",): 1}))
+    chosen = Chooser([Labelled(("a",), "the food was tasty")], real=[]).choose(candidates, Quotas({("a",): 1}))
     assert [texts[index] for index in chosen] == ["we loved the soup"]
 
 
@@ -33,10 +33,32 @@ def test_the_likeliest_third_is_chosen_or_up_to_half_if_that_completes_the_rows(
 def test_the_rows_come_near_the_mean_length_of_real_ones(real_length):
     rng = random.Random(0)
     texts = [" ".join(f"w{rng.randrange(10**6)}" for _ in range(rng.randint(2, 18))) for _ in range(200)]
-    chooser = Chooser([], real=["word " * real_length])
+    chooser = Chooser([], real=[Labelled(("a",), "word " * real_length)])
     candidates = [Candidate(("a",), text, loss=3.0 * len(text.split())) for text in texts]
     chosen = chooser.choose(candidates, Quotas({("a",): 60}))
     assert np.mean([len(texts[index].split()) for index in chosen]) == pytest.approx(real_length, rel=0.2)
+
+
+@pytest.mark.parametrize("form", ["@{} {} {} {}", "{} awesome {} {} {}"])
+def test_likely_rows_with_one_opening_or_word_are_chosen_about_as_often_as_their_code_has_them(form):
+    rng = random.Random(0)
+
+    def texts(form, count):
+        return [form.format(*(f"w{rng.randrange(10**6)}" for _ in range(4))) for _ in range(count)]
+
+    plain = "{} {} {} {}"
+    real = [Labelled(("seldom",), text) for text in texts(form, 20) + texts(plain, 80)]
+    real += [Labelled(("mostly",), text) for text in texts(form, 90) + texts(plain, 10)]
+    likely = texts(form, 150)
+    losses = dict.fromkeys(likely, 20.0) | dict.fromkeys(texts(plain, 150), 30.0)
+
+    def share_under(code):
+        candidates = [Candidate((code,), text, loss) for text, loss in losses.items()]
+        chosen = Chooser([], real).choose(candidates, Quotas({(code,): 100}))
+        return np.mean([candidates[index].text in likely for index in chosen])
+
+    assert 0.2 <= share_under("seldom") <= 0.4
+    assert share_under("mostly") >= 0.9
 
 
 def test_only_the_combinations_that_exist_are_wanted_unless_another_is_named():
