@@ -10,7 +10,7 @@ class Remedy(enum.Enum):
     FEWER_STEPS = "Train again with fewer --steps."
     MORE_TEXT = "Train on more text."
     MORE_GUIDANCE = "Generate with more --guidance."
-    NO_GUIDANCE = "Generate with --guidance 1. If that helps, train with --distill_steps 0."
+    NO_GUIDANCE = "Generate with --guidance 1. If that helps, train with --distill_steps 0. If not, try --penalty 1.2."
     LARGER_BASE = "Train from a larger --model, or from one that knows the language better."
     MORE_REPLAY = "Train again with more --replay, such as 0.6."
     BETTER_REWRITES = "Train again with a larger --teacher and --model, or on pairs."
@@ -39,9 +39,14 @@ class Advice(NamedTuple):
     remedy: Remedy
 
 
-def reconcile(advice: Sequence[Advice]) -> list[str]:
-    """One line for each remedy, after the problems that it is for, in the order of `advice`."""
+def reconcile(advice: Sequence[Advice], has_overfitted: bool = False) -> list[str]:
+    """One line for each remedy, after the problems that it is for, in the order of `advice`.
+
+    A run that `has_overfitted` has already tried more steps.
+    """
     wanted = {each.remedy for each in advice}
+    if has_overfitted:
+        wanted.add(Remedy.FEWER_STEPS)
     instead = {remedy: other for remedy, (opposite, other) in _OVERRULED.items() if opposite in wanted}
     problems: dict[Remedy, list[str]] = {}
     for problem, remedy in dict.fromkeys(advice):

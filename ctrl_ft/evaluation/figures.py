@@ -50,6 +50,7 @@ class Figures:
     guidance: float
     is_distilled: bool  # Whether the `guided` samples are from the distilled codes.
     is_tuned: bool
+    has_overfitted: bool  # Whether its run went on past its step, and only did worse on held-out text.
     withholds_names: bool  # Whether every run behind it learned rare names only by their shape.
     held_out_digest: str  # Equal for models that were scored on the same text.
     codes_left_out: int
@@ -158,6 +159,7 @@ def measure(model: Pretrained, bases: Bases, text: RealText, settings: config.Ev
         guidance=model.codes.default_guidance if settings.guidance is None else settings.guidance,
         is_distilled=settings.guidance is None and bool(model.codes.distilled),
         is_tuned=bases.direct is not model,
+        has_overfitted=model.history.get("has_overfitted", False),
         withholds_names=_withholds_names(model, text),
         held_out_digest=_held_out_digest(model, trial),
         codes_left_out=len(text.held_out) - len(codes),

@@ -97,10 +97,12 @@ def _what_next(advice: Sequence[str], good: Answer, safe: Answer) -> Answer:
     return Answer(NEXT, None, news, f"Do not share it yet. {first_step}" if safe.news == "bad" else first_step)
 
 
-def sum_up(quality: list[Answer], safety: list[Answer], notes: Sequence[Advice] = ()) -> Findings:
+def sum_up(
+    quality: list[Answer], safety: list[Answer], notes: Sequence[Advice] = (), has_overfitted: bool = False
+) -> Findings:
     """Open the answers with the three plain ones, and order their advice by urgency."""
     problems = [advice for answer in _worst_first([*safety, *quality]) for advice in answer.advice]
-    advice = reconcile([*problems, *notes])
+    advice = reconcile([*problems, *notes], has_overfitted)
     copying = [  # A model that recites its text is not good either.
         dataclasses.replace(answer, gist=each.problem)
         for answer in safety
@@ -115,7 +117,7 @@ def of(figures: Figures) -> Findings:
     notes = []
     if figures.codes_left_out:
         notes.append(Advice(f"{figures.codes_left_out:,} smaller codes were not judged.", Remedy.MORE_CODES))
-    return sum_up(_quality_questions(figures), _safety_questions(figures), notes)
+    return sum_up(_quality_questions(figures), _safety_questions(figures), notes, figures.has_overfitted)
 
 
 def about_comparing(models: Sequence[Figures]) -> list[str]:

@@ -42,7 +42,9 @@ class Column:
 
     @property
     def bar(self) -> float:
-        """The score that samples must reach."""
+        """The score that samples must reach. Real text lowers it only if the judge is shown to beat chance on it."""
+        if self.real.low <= self.real.chance:
+            return _STEERS
         return min(_STEERS, self.real.high)
 
     @property

@@ -124,9 +124,7 @@ def announce(prepared: Prepared, windows: Windows, distill_steps: int) -> None:
     if resolved.rewrite_steps:
         console.say("After those steps, the model learns to rewrite.")
     if distill_steps:
-        console.say(
-            f"Last, up to {distill_steps:,} smaller steps distil guidance into the codes, so that they steer harder."
-        )
+        console.say(f"Last, {distill_steps:,} smaller steps distil guidance into the codes, so that they steer harder.")
     seconds = prepared.seconds_by_phase
     phases = ", ".join(f"{name} {spoken(time)}" for name, time in seconds.items())
     console.say(f"Time: about {spoken(sum(seconds.values()))} ({phases}).")

@@ -27,10 +27,10 @@ from ctrl_ft.weights import checkpoint
 from ctrl_ft.weights.pretrained import Pretrained
 
 
-def steps_after(prepared: Prepared, tuning_steps: int) -> int:
-    """The number of distillation steps for this run's model, if its weights are those of step `tuning_steps`."""
+def steps_of(prepared: Prepared) -> int:
+    """The number of distillation steps in this run. A model that overfitted early needs no fewer than another."""
     resolved = prepared.resolved
-    tuned_for = tuning_steps or prepared.base.history.get("steps", 0)
+    tuned_for = resolved.steps or prepared.base.history.get("steps", 0)
     return recipe.distill_steps(resolved.settings, resolved.recipe, prepared.start, prepared.records, tuned_for)
 
 
@@ -94,7 +94,7 @@ class Distilling(Phase):
 
     @classmethod
     def after(cls, prepared: Prepared, before: Pretrained) -> Self | None:
-        steps = steps_after(prepared, before.history["steps"])
+        steps = steps_of(prepared)
         if not steps:
             return None
         tuning = prepared.resolved

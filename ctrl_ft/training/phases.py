@@ -26,7 +26,7 @@ def _has_model_of(prepared: Prepared, step: int) -> bool:
     return (
         history.get("steps") == step
         and history.get("rewrite_steps", 0) == prepared.resolved.rewrite_steps
-        and history.get("distill_steps", 0) == distilling.steps_after(prepared, step)
+        and history.get("distill_steps", 0) == distilling.steps_of(prepared)
         and history.items() >= prepared.resolved.encoder_entry.items()
     )
 

@@ -36,7 +36,7 @@ class Tuning(Phase):
         return cls(prepared, prepared.run, prepared.resolved, prepared.start)
 
     def announce(self) -> None:
-        announce(self.prepared, self.windows, distilling.steps_after(self.prepared, self.resolved.steps))
+        announce(self.prepared, self.windows, distilling.steps_of(self.prepared))
 
     def rows(self, numbers: range, progress: Progress) -> list[Batch]:
         return self.windows.training_rows(numbers)
@@ -80,8 +80,10 @@ class Tuning(Phase):
         path = checkpoint.path_of(self.run.path, step)
         if progress.step < self.resolved.steps:
             console.say(f"Stopped early, at step {progress.step}.")
-        if step != progress.step:
+        has_overfitted = step != progress.step
+        if has_overfitted:
             console.say(f"The model is that of step {step}, which had the best validation loss.")
             if not checkpoint.is_intact(path):
                 raise InputError(f"{path} is damaged. Pass {flag('keep_best', False)} to take the latest checkpoint.")
-        return checkpoint.read(path, lambda _: self.prepared.base)
+        model = checkpoint.read(path, lambda _: self.prepared.base)
+        return dataclasses.replace(model, history={**model.history, "has_overfitted": has_overfitted})

@@ -36,6 +36,12 @@ def test_the_plain_answers_follow_from_the_worst_news(quality, safety, verdicts,
     assert next_step in what_next.text
 
 
+@pytest.mark.parametrize(("has_overfitted", "remedy"), [(False, Remedy.MORE_STEPS), (True, Remedy.MORE_TEXT)])
+def test_a_run_that_has_overfitted_is_not_told_to_train_longer(has_overfitted, remedy):
+    [advice] = findings.sum_up([learned(9.0, 9.0)], [FINE], has_overfitted=has_overfitted).advice
+    assert advice.endswith(remedy.value)
+
+
 @given(st.lists(st.sampled_from(Remedy)))
 def test_no_setting_is_pulled_both_ways_and_no_problem_is_dropped(remedies):
     advice = " ".join(reconcile([Advice(f"Problem {at}.", remedy) for at, remedy in enumerate(remedies)]))

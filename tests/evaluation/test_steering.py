@@ -71,13 +71,17 @@ def test_rows_that_share_a_long_opening_are_judged_whole(tmp_path, repeats):
     assert (answer.verdict, answer.advice) == ("Yes", ())
 
 
-def column(rights, count, real=1.0):
+def column(rights, count, real=1.0, real_texts=300):
     by_code = {
         name: steering.CodeSteering(Rate(right, count), other, False, False)
         for (name, other), right in zip(itertools.permutations("AB"), rights, strict=True)
     }
     samples = Score.of(sum(rights) / (2 * count), 0.5, 2 * count)
-    return steering.Column(None, ["A", "B"], False, samples, Score.of(real, 0.5, 300), 0, by_code, {})
+    return steering.Column(None, ["A", "B"], False, samples, Score.of(real, 0.5, real_texts), 0, by_code, {})
+
+
+def test_a_few_real_texts_that_the_judge_gets_wrong_do_not_lower_the_bar():
+    assert column((27, 27), 40, real=0.0, real_texts=2).verdict == "Partly"
 
 
 @pytest.mark.parametrize(

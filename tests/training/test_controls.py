@@ -71,6 +71,21 @@ def test_a_run_by_epochs_is_stopped_by_a_callback_goes_on_and_ends_with_its_best
 
 
 @pytest.mark.slow
+def test_a_run_that_overfits_distils_for_as_long_as_planned_and_the_report_knows_of_it(tmp_path):
+    rng = random.Random(0)
+    rows = [f"{code},{''.join(rng.choices('abcdefghijklmnop ', k=20))}.\n" for code in "AB" * 20]
+    (tmp_path / "noise.csv").write_text("code,text\n" + "".join(rows))
+    options = TINY | {"input": tmp_path / "noise.csv", "steps": 120, "learning_rate": 0.01, "distill_steps": None}
+    options |= {"validate_every": 20, "keep_names": True}
+    run = api.train(**options, keep_best=True, output=tmp_path / "run")
+
+    history = open_model(str(run)).history
+    assert history["steps"] < options["steps"]
+    assert history["distill_steps"] == api.plan(**options)["settings"]["distill_steps"]
+    assert api.evaluate(model=run, samples=4, precision="float32")["has_overfitted"]
+
+
+@pytest.mark.slow
 def test_earlier_codes_are_watched_and_reported_and_models_stand_side_by_side(tuned, tmp_path, capsys):
     (tmp_path / "new.txt").write_text(prose("qqq zzz xxx".split(), 40))
     options = {key: TINY[key] for key in ("precision", "show_samples", "sequence_len", "code_tokens")}
