@@ -16,18 +16,18 @@ from ctrl_ft.storage.text import read_text
 
 
 def _show_labelled(summary: Mapping[str, Any]) -> None:
-    """Print what labelling a table has found, with the labels that are likeliest to be wrong."""
+    """Print what labelling a table has found, with the labels that it disagrees with most."""
     print(f"{summary['output']} has {summary['rows']:,} rows. Their predicted codes are model-labelled.")
     if summary["without_text"]:
         print(f"Rows with no text, and so no prediction: {summary['without_text']:,}.")
     if summary["unlike"]:
-        print(f"{summary['unlike']:,} rows are unlike the training text, and have no code. --label_all gives them one.")
+        print(f"Rows unlike the training text, and so with no code: {summary['unlike']:,}. --label_all gives them one.")
         if 2 * summary["unlike"] > summary["rows"]:
             print("If they are in another language, add a multilingual --encoder to the model's train command.")
     if summary["labels"]:
         print(f"The predictions agree with {summary['agreement']:.1%} of the {summary['labels']:,} labels that it had.")
     if summary["suspects"]:
-        print("These labels are the likeliest to be wrong:")
+        print("It disagrees most with these labels. Read each text, since either side can be wrong:")
         rows = (
             [
                 f"{row['sheet']} {row['line']}".strip(),

@@ -39,7 +39,10 @@ def _report(fit: "Fit", doubtful: int, prepared: Prepared) -> None:
     views = " and ".join(_VIEWS[probe.view.kind] for probe in labeller.probes)
     console.say(f"The labeller reads {views}. With each training row left out, it found {console.listing(figures, 6)}.")
     if doubtful:
-        console.say(f"It doubts {doubtful:,} labels, the worst first in {prepared.run.path / doubts.FILE}.")
+        console.say(
+            f"Labels that it disagrees with: {doubtful:,}, the surest first in {prepared.run.path / doubts.FILE}. "
+            "Many will be its own mistakes."
+        )
 
 
 def _middle_layer(prepared: Prepared, model: Pretrained) -> MiddleLayer | None:

@@ -114,8 +114,10 @@ def seconds_by_phase(
 
 def spoken(seconds: float) -> str:
     """A time as a phrase, in a unit that suits a rough estimate."""
+    if seconds < 1.5:
+        return "1 second"
     if seconds < 90:
-        return f"{max(1, round(seconds))} seconds"
+        return f"{seconds:.0f} seconds"
     if seconds < 90 * 60:
         return f"{seconds / 60:.0f} minutes"
     return f"{seconds / 3600:.1f} hours"

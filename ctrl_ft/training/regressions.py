@@ -106,7 +106,7 @@ class RegressionCheck(Validator):
         if not regressions[0]:
             return
         if progress.guidance > 1:
-            outcome = f"the codes learn a guidance of {progress.guidance:g}"
+            outcome = f"the codes learn a guidance of {progress.guidance:g}, and not {recipe.teacher_guidances[0]:g}"
         else:
             outcome = "nothing is distilled"
         console.say(f"On held-out rows, the strongest steering leads the model {regressions[0]}. So {outcome}.")

@@ -44,6 +44,8 @@ def show_samples(output: Path, settings: config.Train, codes: Sequence[str]) -> 
     load_engine(model, _hardware(settings, plan, place.precision), use).finish(requests)
     for request, exchanges in zip(requests, held_out, strict=True):
         shown = request.text.strip()
+        if request.finish_reason == "length":
+            shown += " ..."
         if exchanges:
             _, answer = exchanges[0]
             prompt = request.prompt[-_SHOWN_CHARACTERS:].strip()
