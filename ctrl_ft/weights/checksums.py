@@ -1,6 +1,7 @@
 """The checksums of a folder's weights, in the form that `sha256sum --check` reads."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ctrl_ft.storage import files
@@ -12,7 +13,9 @@ _WEIGHTS = ("*.safetensors",)
 def _listing(folder: Path, patterns: Sequence[str]) -> str:
     """What the checksum file should hold, for the folder's files that match these patterns."""
     covered = sorted(path for pattern in patterns for path in folder.glob(pattern))
-    return "".join(f"{files.checksum(path)}  {path.name}\n" for path in covered)
+    with ThreadPoolExecutor() as pool:
+        digests = pool.map(files.checksum, covered)
+        return "".join(f"{digest}  {path.name}\n" for digest, path in zip(digests, covered, strict=True))
 
 
 def _stored(folder: Path) -> str:

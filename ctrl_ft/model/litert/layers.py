@@ -6,13 +6,14 @@ which would leave no precision for the rest, so each layer first spreads those o
 
 import functools
 import math
+from collections.abc import Mapping
 
 import numpy as np
-import scipy.linalg
 import tensorflow as tf
 
 from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.model.layers import Arrays, Layer, Linear, Part, Vocabulary
+from ctrl_ft.model.litert.linking import Weight
 from ctrl_ft.model.quantized import centred_in_8_bits, in_8_bits
 from ctrl_ft.model.setup import Setup
 from ctrl_ft.storage import bands
@@ -25,8 +26,11 @@ _EXACT_COLUMNS = 16
 @functools.cache
 def _rotation(size: int) -> np.ndarray:
     """An orthogonal Hadamard matrix. Its rows get random signs, or it would gather the inputs' mean in one output."""
+    hadamard: np.ndarray = np.ones((1, 1))
+    while len(hadamard) < size:
+        hadamard = np.kron([[1, 1], [1, -1]], hadamard)
     signs = np.random.default_rng(0).choice([-1, 1], (size, 1))
-    return np.asarray(signs * scipy.linalg.hadamard(size) / math.sqrt(size), np.float32)
+    return np.asarray(signs * hadamard / math.sqrt(size), np.float32)
 
 
 def _rotated(matrix: np.ndarray, group: int) -> np.ndarray:
@@ -50,29 +54,37 @@ class RotatedLinear(Linear):
     Rounded, they would leave noise in place of the prediction after that token.
     """
 
-    operand: tf.Tensor  # It stands for the kernel while a part is traced.
+    held: Mapping[str, Weight]  # The kernel, in the pieces that `multiply` needs.
+    operands: Mapping[str, tf.Tensor]  # They stand for those pieces while a part is traced.
+
+    @property
+    def _group(self) -> int:
+        return math.gcd(self.shape[1], _MOST_ROTATED)
 
     def load_kernel(self, weights: Arrays, matrix_type: str) -> None:
-        kernel = np.array(weights[f"{self.name}.kernel"], np.float32)
-        width = kernel.shape[1]
+        """Leave the kernel to `round_kernel`, which can run for several layers at once."""
+
+    def round_kernel(self, kernel: np.ndarray) -> None:
+        """Take a float32 kernel, and overwrite it."""
         largest = np.maximum(kernel.max(axis=0), -kernel.min(axis=0))
         exact = np.argsort(largest)[-_EXACT_COLUMNS:]
         # XNNPACK has no gather, so a product picks the inputs.
-        picks = np.equal(exact[:, None], np.arange(width)).astype(np.float32)
-        self._picks = self.hold(f"{self.name}.picks", picks)
-        self._is_rounded = self.hold(f"{self.name}.is_rounded", 1 - picks.sum(axis=0))
-        self._columns = self.hold(f"{self.name}.columns", kernel[:, exact])
-
+        picks = np.equal(exact[:, None], np.arange(self.shape[1])).astype(np.float32)
+        columns = kernel[:, exact]
         kernel[:, exact] = 0
-        self._group = math.gcd(width, _MOST_ROTATED)
-        self.levels, self.scale = in_8_bits(_rotated(kernel, self._group))
+        self.held = {
+            "picks": Weight(picks),
+            "columns": Weight(columns),
+            "is_rounded": Weight(1 - picks.sum(axis=0)),
+            "matrix": Weight(*in_8_bits(_rotated(kernel, self._group))),
+        }
 
     def multiply(self, x: tf.Tensor) -> tf.Tensor:
-        picked = tf.matmul(x, self._picks, transpose_b=True)
-        exact = tf.matmul(picked, self._columns, transpose_b=True)
-        groups = tf.reshape(x * self._is_rounded, [-1, self._group])
+        picked = tf.matmul(x, self.operands["picks"], transpose_b=True)
+        exact = tf.matmul(picked, self.operands["columns"], transpose_b=True)
+        groups = tf.reshape(x * self.operands["is_rounded"], [-1, self._group])
         rotated = tf.reshape(tf.matmul(groups, _rotation(self._group)), [-1, x.shape[1]])
-        return tf.matmul(rotated, self.operand, transpose_b=True) + exact
+        return tf.matmul(rotated, self.operands["matrix"], transpose_b=True) + exact
 
 
 class SplitVocabulary(Vocabulary):

@@ -1,10 +1,14 @@
 """The pieces of the usual forward pass, converted for LiteRT without their matrices, and the weights for them."""
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
+from threadpoolctl import threadpool_limits
 
 from ctrl_ft.model.architecture import Architecture
 from ctrl_ft.model.block import Block
@@ -12,6 +16,9 @@ from ctrl_ft.model.layers import Arrays, Layer
 from ctrl_ft.model.litert.layers import LiteSetup, RotatedLinear
 from ctrl_ft.model.litert.linking import Linker, Signature, Weight, convert
 from ctrl_ft.model.transformer import Transformer
+from ctrl_ft.runtime import machine
+
+_MOST_THREADS = 4  # Each holds a kernel in float32.
 
 Inputs = Mapping[str, tf.Tensor]
 
@@ -22,10 +29,26 @@ def _linears(layer: Layer) -> list[RotatedLinear]:
     return [linear for part in vars(layer).values() if isinstance(part, Layer) for linear in _linears(part)]
 
 
+def _round_kernels(blocks: Sequence[Block], weights: Arrays) -> None:
+    """Round the blocks' kernels on several cores. That is most of the time that a large model takes to load."""
+    reading = threading.Lock()  # Not every format's reader is safe in threads.
+
+    def round_kernel(linear: RotatedLinear) -> None:
+        with reading:
+            kernel = weights[f"{linear.name}.kernel"]
+        linear.round_kernel(np.array(kernel, np.float32))
+
+    linears = [linear for block in blocks for linear in _linears(block)]
+    threads = min(machine.usable_cores(), _MOST_THREADS)
+    with threadpool_limits(1, user_api="blas"), ThreadPoolExecutor(threads) as pool:
+        list(pool.map(round_kernel, linears))
+
+
 def weights_of(block: Block) -> dict[str, Weight]:
     """A block's weights, under the names of the inputs that `block_part` has for them."""
-    matrices = {f"matrix_{at}": Weight(linear.levels, linear.scale) for at, linear in enumerate(_linears(block))}
-    return matrices | {f"vector_{at}": Weight(variable.numpy()) for at, variable in enumerate(block.variables)}
+    linears = enumerate(_linears(block))
+    kernels = {f"{piece}_{at}": weight for at, linear in linears for piece, weight in linear.held.items()}
+    return kernels | {f"vector_{at}": Weight(variable.numpy()) for at, variable in enumerate(block.variables)}
 
 
 def block_part(block: Block, call: Callable[[Inputs], Sequence[tf.Tensor]], specs: Sequence[tf.TensorSpec]) -> Any:
@@ -33,7 +56,7 @@ def block_part(block: Block, call: Callable[[Inputs], Sequence[tf.Tensor]], spec
 
     def with_given_weights(inputs: Inputs) -> Sequence[tf.Tensor]:
         for at, linear in enumerate(_linears(block)):
-            linear.operand = inputs[f"matrix_{at}"]
+            linear.operands = {piece: inputs[f"{piece}_{at}"] for piece in linear.held}
         vectors = [(variable, inputs[f"vector_{at}"]) for at, variable in enumerate(block.variables)]
         with keras.StatelessScope(vectors):
             return call(inputs)
@@ -50,6 +73,7 @@ class Parts:
         model.trainable = False
         self._model = model.load(weights)
         self.blocks: Sequence[Block] = model.blocks
+        _round_kernels(self.blocks, weights)
         self.block_weights = list(map(weights_of, model.blocks))
         self.block_of_kind = {block.traits: block for block in model.blocks}
 
