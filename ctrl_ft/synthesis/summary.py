@@ -146,8 +146,8 @@ def sentences(summary: Mapping[str, Any]) -> Iterator[str]:
         yield f"  [{example['code']}] {console.excerpt(example['text'], 200)}"
     if summary["base_is_too_small"]:
         yield (
-            "The base model is too small for this text, so expect many rows that make no sense. Train a larger one: "
-            "pass train a higher --time_budget, or --model HuggingFaceTB/SmolLM2-1.7B --method lora."
+            "The base model is too small for this text, so expect many rows that make no sense. Train a larger one, "
+            "with a higher --time_budget or with --model HuggingFaceTB/SmolLM2-1.7B --method lora."
         )
     yield "No filter checks that a row makes sense, so read fifty before you use them."
     rejected = ", ".join(f"{count:,} {rejection}" for rejection, count in summary["rejected"].items())
