@@ -147,7 +147,9 @@ def test_the_commands_of_a_page_run_on_the_tiny_config(page, prepared, tmp_path,
         if "--prompt" in flags and "--chat" not in flags:
             assert value_of["--prompt"] in printed.out
         if name == "synthesize":
-            assert len(Path(value_of["--output"]).read_text().splitlines()) == 13
+            table = Path(value_of["--output"])
+            header_lines = 1 if table.suffix == ".csv" else 0
+            assert len(table.read_text().splitlines()) == header_lines + 12
     if page.name == "export.md":
         assert (tmp_path / "exported/tensorflow/saved_model.pb").is_file()
         exec(blocks(page, "python")[0], {})
